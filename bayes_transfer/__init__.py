@@ -1,0 +1,50 @@
+"""Transfer learning with uncertainty you can report.
+
+The public names are imported on first use, so that importing the package loads neither
+Torch nor JAX.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bayes_transfer.fewshot.classifier import FewShotClassifier
+    from bayes_transfer.fewshot.features import extract_features
+    from bayes_transfer.inference.convergence import ConvergenceWarning
+
+__all__ = ["ConvergenceWarning", "FewShotClassifier", "extract_features", "load"]
+
+_ESTIMATORS = {"FewShotClassifier": "fewshot.classifier"}
+_HOMES = {
+    **_ESTIMATORS,
+    "ConvergenceWarning": "inference.convergence",
+    "extract_features": "fewshot.features",
+}
+
+
+def load(path: str | PathLike[str]) -> Any:
+    """Restore an estimator from a file that its ``save`` method wrote.
+
+    The file holds arrays and JSON only, so loading it runs no code from it.
+    """
+    from bayes_transfer import storage
+
+    saved = storage.read(path, kinds=_ESTIMATORS)
+    estimator = __getattr__(saved.kind)
+    with storage.complete(path):
+        return estimator._restore(saved)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("bayes-transfer")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Images and feature tables in; validated, labelled arrays out."""

@@ -1,0 +1,54 @@
+"""Where and how the package writes files."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+type PathLike = str | os.PathLike[str]
+
+
+def cache_directory() -> Path:
+    """The folder of cached features and compiled samplers; safe to delete at any time."""
+    chosen = os.environ.get("BAYES_TRANSFER_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("bayes-transfer")
+
+
+def writable_path(path: PathLike) -> Path:
+    """Check that a file can be written at ``path``, before any work is spent on it."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+    if not target.parent.is_dir():
+        raise ValueError(
+            f"Cannot write {path}: the folder {target.parent} does not exist. Create it first."
+        )
+    if not os.access(target.parent, os.W_OK):
+        raise ValueError(f"Cannot write {path}: its folder is read-only. Choose another folder.")
+    return target
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that replaces ``path`` only if the block finishes."""
+    target = writable_path(path)
+    scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            scratch.chmod(target.stat().st_mode)
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def printable(name: object) -> str:
+    """Text for ``name`` that is valid UTF-8 even if it is a file name in another encoding."""
+    return str(name).encode("utf-8", "backslashreplace").decode("utf-8")

@@ -1,0 +1,174 @@
+"""Checks on arguments, feature tables and labels."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import sparse
+
+
+@dataclass(frozen=True)
+class FeatureTable:
+    """Finite numbers (sample x feature), with the names that came with them."""
+
+    values: np.ndarray
+    samples: np.ndarray
+    columns: np.ndarray | None
+
+
+def positive_integer(name: str, value: Any, least: int = 1) -> int:
+    """``value`` as an int of at least ``least``."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+    return int(value)
+
+
+def probability(name: str, value: Any) -> float:
+    """``value`` as a float strictly between 0 and 1."""
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as 0.9 for 90%; got {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """``value``, which must be one of ``choices``."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def read_features(X: Any, columns: np.ndarray | None = None) -> FeatureTable:
+    """Validate a 2-D table. If it has named columns, they are put in the order of ``columns``."""
+    if sparse.issparse(X):
+        raise TypeError("Sparse features are not supported. Convert them with X.toarray().")
+    samples = names = None
+    if isinstance(X, xr.DataArray) and X.ndim == 2:
+        X = X.transpose("sample", ...) if "sample" in X.dims else X
+        samples = X[X.dims[0]].to_numpy()
+    elif isinstance(X, pd.DataFrame):
+        samples = X.index.to_flat_index().to_numpy()
+        if X.shape[1] and all(isinstance(name, str) for name in X.columns):
+            X = _match_columns(X, columns)
+            names = X.columns.to_numpy(dtype=object)
+        if text := [name for name, kind in X.dtypes.items() if not pd.api.types.is_numeric_dtype(kind)]:
+            raise ValueError(
+                f"The columns {text[:10]} are not numeric. Drop them, or encode them as numbers."
+            )
+        X = X.to_numpy(na_value=np.nan, dtype=np.float32 if (X.dtypes == "float32").all() else float)
+    elif hasattr(X, "detach"):
+        X = X.detach().cpu().float()
+
+    values = np.asarray(X)
+    if values.dtype.kind == "c":
+        raise ValueError("Complex data not supported. Pass real and imaginary parts as columns.")
+    if values.dtype not in (np.float32, np.float64):
+        values = values.astype(np.float64)
+    if values.ndim != 2:
+        raise ValueError(
+            f"Features must be a 2-D table of samples by features; got shape {values.shape}. "
+            "Reshape your data with X.reshape(1, -1) if it is a single sample."
+        )
+    if values.shape[1] == 0:
+        raise ValueError(
+            f"Found 0 feature(s) (shape={values.shape}) while a minimum of 1 is required."
+        )
+    if values.size and not np.isfinite([values.min(), values.max()]).all():
+        rows, places = np.nonzero(~np.isfinite(values))
+        column = places[0] if names is None else repr(names[places[0]])
+        raise ValueError(
+            f"The features hold {len(rows)} NaN or infinite values, the first at row {rows[0]}, "
+            f"column {column}. Remove or fill those rows."
+        )
+    return FeatureTable(values, np.arange(len(values)) if samples is None else samples, names)
+
+
+def read_labels(y: Any, n_samples: int) -> np.ndarray:
+    """Validate one class label per sample."""
+    labels = np.asarray(y)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.shape != (n_samples,):
+        raise ValueError(
+            f"y must hold one label for each of the {n_samples} samples; got shape {labels.shape}."
+        )
+    # NumPy would turn a NaN in a list of strings into the word "nan".
+    as_given = np.asarray(y, dtype=object).reshape(-1)
+    if (absent := np.flatnonzero(pd.isna(as_given))).size:
+        raise ValueError(
+            f"y has no label (NaN or None) in rows {absent[:10].tolist()}. "
+            "Label or remove those rows."
+        )
+    if len({isinstance(label, str) for label in as_given}) > 1:
+        raise TypeError("y mixes text and numbers. Convert all labels to one of them.")
+    if labels.dtype == object:
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8")
+    if labels.dtype.kind not in "Ubiuf" or labels.ndim != 1:
+        raise TypeError(
+            f"Unknown label type {labels.dtype}: labels must be text or whole numbers. "
+            "Convert them with str."
+        )
+    if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
+        raise ValueError(
+            "Unknown label type: y holds continuous values, not classes. "
+            "Use text or whole numbers as labels."
+        )
+    return labels
+
+
+def class_positions(labels: Any, classes: np.ndarray, what: str) -> np.ndarray:
+    """The position in ``classes`` of each label, by name: the folder "7" is the class 7."""
+    known = classes.tolist()
+    position = {str(name): i for i, name in enumerate(known)} | {n: i for i, n in enumerate(known)}
+    found = [position.get(label, position.get(str(label))) for label in labels]
+    if unknown := {str(label) for label, i in zip(labels, found, strict=True) if i is None}:
+        raise ValueError(
+            f"{what} names classes that were not fitted: {sorted(unknown)[:10]}. "
+            f"The classes are {known[:30]}; check the spelling."
+        )
+    return np.array(found, dtype=int)
+
+
+def read_frequencies(frequencies: Any, classes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """How common each class is expected to be, as positive shares that sum to one."""
+    if isinstance(frequencies, str):
+        choice = one_of("class_frequencies", frequencies, ("uniform", "observed"))
+        shares = counts if choice == "observed" else np.ones(len(classes))
+        return shares / shares.sum()
+    if not isinstance(frequencies, Mapping | pd.Series):
+        raise TypeError(
+            "class_frequencies must be 'uniform', 'observed' or a dict from class name to "
+            f"frequency, such as {{'cat': 0.9, 'dog': 0.1}}; got {type(frequencies).__name__}."
+        )
+    given = dict(frequencies)
+    shares = np.full(len(classes), np.nan)
+    shares[class_positions(list(given), classes, "class_frequencies")] = list(given.values())
+    if (bad := ~(np.isfinite(shares) & (shares > 0))).any():
+        raise ValueError(
+            f"class_frequencies needs a positive number for every class; "
+            f"give one for {classes[bad].tolist()}."
+        )
+    return shares / shares.sum()
+
+
+def _match_columns(table: pd.DataFrame, columns: np.ndarray | None) -> pd.DataFrame:
+    if table.columns.has_duplicates:
+        repeated = table.columns[table.columns.duplicated()].unique().tolist()
+        raise ValueError(f"The column names {repeated[:10]} occur twice. Rename them.")
+    if columns is None:
+        return table
+    expected = pd.Index(columns)
+    missing, extra = expected.difference(table.columns), table.columns.difference(expected)
+    if len(missing) or len(extra):
+        raise ValueError(
+            f"The columns differ from those seen in fit: missing {missing[:10].tolist()}, "
+            f"unexpected {extra[:10].tolist()}. Pass the same columns, in any order."
+        )
+    return table[expected]

@@ -1,0 +1,1 @@
+"""Calibration measures, plots and the HTML report."""

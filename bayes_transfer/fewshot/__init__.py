@@ -1,0 +1,1 @@
+"""Few-shot classification on the features of a pretrained network (thesis chapter 4)."""

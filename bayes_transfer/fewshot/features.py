@@ -1,0 +1,146 @@
+"""Images to feature vectors, in batches of bounded size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import batched
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+from tqdm import tqdm
+
+from bayes_transfer.data.decoding import ImageSource, UnreadableImageError, decode
+from bayes_transfer.data.images import ImageSet, content_key, find_images
+from bayes_transfer.data.validation import positive_integer
+from bayes_transfer.fewshot.feature_cache import FeatureCache
+
+if TYPE_CHECKING:
+    import torch
+
+    from bayes_transfer.fewshot.backbones import Backbone
+
+
+def extract_features(
+    images: Any,
+    backbone: str | torch.nn.Module = "resnet18",
+    *,
+    batch_size: int | None = None,
+    device: str | None = None,
+    cache: bool = True,
+    progressbar: bool = True,
+) -> xr.DataArray:
+    """Compute the activations that feed a pretrained network's softmax layer.
+
+    Parameters
+    ----------
+    images
+        A folder (searched to any depth, sorted by name), a list of paths, arrays or Pillow
+        images, or a uint8 array of shape N x H x W or N x H x W x 3.
+    backbone
+        ``"resnet18"``, ``"resnet50"``, ``"dinov2-small"``, any timm model's name, or a
+        ``torch.nn.Module``. A module gets 224 x 224 crops with ImageNet's mean and deviation,
+        unless it has a dict ``pretrained_cfg`` with its own ``input_size``, ``mean``, ``std``
+        and ``crop_pct``, as timm's models do.
+    batch_size
+        Images per forward pass; by default 8 on a CPU and 64 on a GPU.
+    device
+        A Torch device; by default CUDA, else MPS, else the CPU.
+    cache
+        Keep features on disk, keyed by image content and backbone.
+    progressbar
+        Show progress on jobs that take more than a second.
+
+    Returns
+    -------
+    xarray.DataArray
+        float32 over ``(sample, feature)``. ``sample`` holds the file names, if there are any.
+
+    Raises
+    ------
+    ValueError
+        If images cannot be read. All of them are named at once.
+    """
+    found = find_images(images)
+    from bayes_transfer.fewshot.backbones import load_backbone
+
+    return embed_images(
+        found,
+        load_backbone(backbone),
+        batch_size=batch_size,
+        device=device,
+        cache=cache,
+        progressbar=progressbar,
+    )
+
+
+def embed_images(
+    images: ImageSet,
+    backbone: Backbone,
+    *,
+    batch_size: int | None = None,
+    device: str | None = None,
+    cache: bool = True,
+    progressbar: bool = True,
+) -> xr.DataArray:
+    """`extract_features` for images that are already listed and a backbone that is loaded."""
+    from bayes_transfer.fewshot.backbones import choose_device
+
+    target = choose_device(device)
+    if batch_size is None:
+        batch_size = 8 if target.type == "cpu" else 64
+    batch_size = positive_integer("batch_size", batch_size)
+    store = FeatureCache(backbone.fingerprint if cache else None)
+    faults: dict[int, str] = {}
+
+    def attempt[T](step: Callable[[ImageSource], T], index: int) -> T | None:
+        try:
+            return step(images.sources[index])
+        except UnreadableImageError as error:
+            faults[index] = str(error)
+            return None
+
+    def prepare(index: int) -> torch.Tensor | None:
+        return attempt(lambda source: backbone.prepare(decode(source)), index)
+
+    keys = [attempt(content_key, index) for index in range(len(images))]
+    index_of = {key: index for index, key in enumerate(keys) if key is not None}
+    vectors = store.get(list(index_of))
+    missing = [key for key in index_of if key not in vectors]
+
+    batches = list(batched(missing, batch_size))
+    prepared = _read_ahead(prepare, [[index_of[key] for key in batch] for batch in batches])
+    with tqdm(
+        total=len(missing), desc="Features", unit="image", delay=1, disable=not progressbar
+    ) as bar:
+        for batch, tensors in zip(batches, prepared, strict=True):
+            if not faults:  # After a fault, the rest are only read, to name every other one.
+                computed = dict(zip(batch, backbone.embed(tensors, target), strict=True))
+                store.put(computed)
+                vectors |= computed
+            bar.update(len(batch))
+    if faults:
+        copies = {i: index_of[key] for i, key in enumerate(keys) if key is not None}
+        raise images.unreadable(faults | {i: faults[j] for i, j in copies.items() if j in faults})
+
+    return xr.DataArray(
+        np.stack([vectors[key] for key in keys if key is not None]),
+        dims=("sample", "feature"),
+        coords={"sample": images.names},
+        name="features",
+        attrs={"backbone": backbone.name},
+    )
+
+
+def _read_ahead[T](read: Callable[[int], T], batches: list[list[int]]) -> Iterator[list[T]]:
+    """Yield each batch while threads read the next. Threads, since forking after JAX hangs."""
+    with ThreadPoolExecutor(max_workers=4) as pool:
+        current = None
+        for batch in batches:
+            following = pool.map(read, batch)
+            if current is not None:
+                yield list(current)
+            current = following
+        if current is not None:
+            yield list(current)

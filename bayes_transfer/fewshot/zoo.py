@@ -1,0 +1,29 @@
+"""The backbones that come with a card and a fitted prior."""
+
+from __future__ import annotations
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the folder inside the package; a checkout has it beside the package.
+FOLDER = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
+
+
+@cache
+def recipes() -> dict[str, dict[str, Any]]:
+    """Each card's recipe, by the card's name."""
+    paths = sorted(FOLDER.glob("*/recipe.toml"))
+    return {path.parent.name: tomllib.loads(path.read_text("utf-8")) for path in paths}
+
+
+def names() -> list[str]:
+    """The names of the backbones with a card."""
+    return [name for name, recipe in recipes().items() if "source" in recipe]
+
+
+def source_of(name: str) -> str:
+    """The full name under which a backbone's weights are published."""
+    return recipes()[name]["source"] if name in names() else name.removeprefix("timm/")

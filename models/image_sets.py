@@ -1,0 +1,104 @@
+"""The public images that the shipped priors are fitted on, and those that they are scored on.
+
+No image is on both sides. CIFAR-100 is split by superclass and Omniglot by alphabet, so their
+classes are disjoint too. The flowers are never fitted on. README.md describes the files.
+"""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+from PIL import Image
+from sklearn.datasets import load_digits, load_sample_images
+
+_PHOTOGRAPHS = (
+    *("astronaut", "brick", "camera", "chelsea", "coffee", "coins", "grass", "gravel"),
+    *("hubble_deep_field", "immunohistochemistry", "moon", "rocket"),
+)
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    """Images with a class each; ``groups`` joins classes that are hard to tell apart."""
+
+    name: str
+    images: list[np.ndarray] | list[Image.Image]
+    labels: np.ndarray
+    groups: np.ndarray | None = None
+
+
+def fitting_sets(folder: Path) -> Iterator[LabelledImages]:
+    """The sets that priors are fitted on."""
+    cifar = np.load(folder / "cifar100-train-50.npz")
+    yield subset("cifar100", cifar, 20, cifar["coarse_labels"] % 2 == 0, "coarse_labels")
+    omniglot = np.load(folder / "omniglot-28.npz")
+    keep = _some_characters(omniglot, ~omniglot["is_evaluation"].astype(bool))
+    yield subset("omniglot", omniglot, 20, keep, "alphabet_labels")
+    yield subset("mnist", np.load(folder / "mnist-train.npz"), 25)
+    digits = load_digits()
+    pixels = np.rint(255 - digits.images * 255 / 16).astype(np.uint8)
+    yield subset("digits", {"images": pixels, "labels": digits.target}, 20)
+    yield _photograph_patches(16)
+
+
+def scoring_sets(folder: Path) -> Iterator[LabelledImages]:
+    """The sets that priors are scored on."""
+    with zipfile.ZipFile(folder / "flowers.zip") as archive:
+        names = sorted(name for name in archive.namelist() if name.endswith(".jpg"))
+        photos = [Image.open(io.BytesIO(archive.read(name))).convert("RGB") for name in names]
+    yield LabelledImages("flowers", photos, np.array([name.split("/")[-2] for name in names]))
+    cifar = np.load(folder / "cifar100-test.npz")
+    yield subset("cifar100", cifar, 20, cifar["coarse_labels"] % 2 == 1)
+    yield subset("mnist", np.load(folder / "mnist-test.npz"), 30)
+    omniglot = np.load(folder / "omniglot-28.npz")
+    keep = omniglot["is_evaluation"].astype(bool)
+    chosen = np.random.default_rng(0).choice(np.unique(omniglot["labels"][keep]), 30, replace=False)
+    yield subset("omniglot", omniglot, 20, np.isin(omniglot["labels"], chosen))
+
+
+def subset(
+    name: str,
+    arrays: dict[str, np.ndarray],
+    per_class: int,
+    keep: np.ndarray | None = None,
+    groups: str | None = None,
+) -> LabelledImages:
+    """A seeded choice of ``per_class`` images from each class that ``keep`` marks."""
+    rng = np.random.default_rng(0)
+    labels = arrays["labels"]
+    classes = np.unique(labels if keep is None else labels[keep])
+    rows = np.concatenate([rng.permutation(np.flatnonzero(labels == c))[:per_class] for c in classes])
+    grouping = None if groups is None else arrays[groups][rows]
+    return LabelledImages(name, list(arrays["images"][rows]), labels[rows], grouping)
+
+
+def _some_characters(omniglot: dict[str, np.ndarray], keep: np.ndarray) -> np.ndarray:
+    """Mark five characters from each of five alphabets."""
+    rng = np.random.default_rng(0)
+    labels, alphabets = omniglot["labels"], omniglot["alphabet_labels"]
+    chosen = [
+        rng.choice(np.unique(labels[alphabets == alphabet]), 5, replace=False)
+        for alphabet in rng.choice(np.unique(alphabets[keep]), 5, replace=False)
+    ]
+    return np.isin(labels, chosen)
+
+
+def _photograph_patches(per_class: int) -> LabelledImages:
+    """Sharp crops of photographs, each photograph a class: an easy task at full resolution."""
+    rng = np.random.default_rng(0)
+    photographs = [getattr(skimage.data, name)() for name in _PHOTOGRAPHS]
+    photographs += load_sample_images().images
+    patches = []
+    for photograph in photographs:
+        height, width = photograph.shape[:2]
+        for _ in range(per_class):
+            side = int(min(height, width) * rng.uniform(0.2, 0.45))
+            top, left = rng.integers(height - side), rng.integers(width - side)
+            patches.append(photograph[top : top + side, left : left + side])
+    return LabelledImages("patches", patches, np.repeat(np.arange(len(photographs)), per_class))
