@@ -15,7 +15,9 @@ from pathlib import Path
 import numpy as np
 import skimage.data
 from PIL import Image
-from sklearn.datasets import load_digits, load_sample_images
+from sklearn.datasets import load_sample_images
+
+from bayes_transfer.data.digits import digit_images
 
 _PHOTOGRAPHS = (
     *("astronaut", "brick", "camera", "chelsea", "coffee", "coins", "grass", "gravel"),
@@ -41,9 +43,8 @@ def fitting_sets(folder: Path) -> Iterator[LabelledImages]:
     keep = _some_characters(omniglot, ~omniglot["is_evaluation"].astype(bool))
     yield subset("omniglot", omniglot, 20, keep, "alphabet_labels")
     yield subset("mnist", np.load(folder / "mnist-train.npz"), 25)
-    digits = load_digits()
-    pixels = np.rint(255 - digits.images * 255 / 16).astype(np.uint8)
-    yield subset("digits", {"images": pixels, "labels": digits.target}, 20)
+    scans, digits = digit_images(for_priors=True)
+    yield LabelledImages("digits", list(scans), digits)
     yield _photograph_patches(16)
 
 
@@ -73,7 +74,9 @@ def subset(
     rng = np.random.default_rng(0)
     labels = arrays["labels"]
     classes = np.unique(labels if keep is None else labels[keep])
-    rows = np.concatenate([rng.permutation(np.flatnonzero(labels == c))[:per_class] for c in classes])
+    rows = np.concatenate(
+        [rng.permutation(np.flatnonzero(labels == c))[:per_class] for c in classes]
+    )
     grouping = None if groups is None else arrays[groups][rows]
     return LabelledImages(name, list(arrays["images"][rows]), labels[rows], grouping)
 

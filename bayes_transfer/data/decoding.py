@@ -50,6 +50,15 @@ def decode(source: ImageSource) -> Image.Image:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
 
 
+def thumbnail(source: ImageSource, side: int = 160) -> bytes:
+    """A JPEG that fits a square of ``side`` pixels and carries none of the original's metadata."""
+    small = decode(source).copy()
+    small.thumbnail((side, side))
+    small.info = {}
+    small.save(buffer := io.BytesIO(), "JPEG", quality=85, subsampling=0)
+    return buffer.getvalue()
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):

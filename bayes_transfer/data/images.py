@@ -75,7 +75,7 @@ def find_images(images: Any, *, labelled: bool = False) -> ImageSet:
     """List the images in a folder, a list or an array.
 
     A folder is searched to any depth and its files are sorted by name. With ``labelled``,
-    each of its subfolders is a class.
+    it must hold one subfolder per class and no other image.
     """
     if isinstance(images, ImageSet):
         return images
@@ -151,7 +151,8 @@ def _folder(root: Path) -> ImageSet:
     paths = _images_below([root])[0]
     if not paths:
         raise ValueError(f"{printable(root)} holds no images. Check the path.")
-    return ImageSet(paths, _relative_names(paths, root))
+    sorted_into_folders = all(path.parent != root for path in paths)
+    return _in_folder(root, paths, labelled=sorted_into_folders)
 
 
 def _class_folders(root: Path) -> ImageSet:
@@ -174,14 +175,14 @@ def _class_folders(root: Path) -> ImageSet:
         raise ValueError(
             f"These class folders hold no images: {_listed(empty)}. Add images or remove them."
         )
-    paths = [path for group in groups.values() for path in group]
+    return _in_folder(root, [path for group in groups.values() for path in group], labelled=True)
+
+
+def _in_folder(root: Path, paths: list[Path], labelled: bool) -> ImageSet:
+    names = [printable(path.relative_to(root).as_posix()) for path in paths]
     # macOS stores accents apart from their letters; the class is the same on every system.
-    labels = [
-        unicodedata.normalize("NFC", printable(folder.name))
-        for folder, group in groups.items()
-        for _ in group
-    ]
-    return ImageSet(paths, _relative_names(paths, root), np.array(labels))
+    labels = [unicodedata.normalize("NFC", name.partition("/")[0]) for name in names]
+    return ImageSet(paths, np.array(names), np.array(labels) if labelled else None)
 
 
 def _images_below(folders: Sequence[Path]) -> list[list[Path]]:
@@ -218,10 +219,6 @@ def _is_image(path: Path) -> bool:
     if path.exists() and not path.is_file():  # Reading a pipe would block.
         return False
     return bool(_IMAGE_SUFFIX.search(path.name)) or looks_like_image(path)
-
-
-def _relative_names(paths: Sequence[Path], root: Path) -> np.ndarray:
-    return np.array([printable(path.relative_to(root).as_posix()) for path in paths])
 
 
 def _listed(paths: Sequence[Path], most: int = 20) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -20,6 +21,9 @@ class FeatureTable:
     values: np.ndarray
     samples: np.ndarray
     columns: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.values)
 
 
 def positive_integer(name: str, value: Any, least: int = 1) -> int:
@@ -43,6 +47,18 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
+def random_generator(random_state: Any) -> np.random.Generator:
+    """A generator for scikit-learn's ``random_state``: None, an int, or a NumPy generator."""
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31)
+    try:
+        return np.random.default_rng(random_state)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"random_state must be None or a whole number of at least 0; got {random_state!r}."
+        ) from error
+
+
 def read_features(X: Any, columns: np.ndarray | None = None) -> FeatureTable:
     """Validate a 2-D table. If it has named columns, they are put in the order of ``columns``."""
     if sparse.issparse(X):
@@ -56,11 +72,15 @@ def read_features(X: Any, columns: np.ndarray | None = None) -> FeatureTable:
         if X.shape[1] and all(isinstance(name, str) for name in X.columns):
             X = _match_columns(X, columns)
             names = X.columns.to_numpy(dtype=object)
-        if text := [name for name, kind in X.dtypes.items() if not pd.api.types.is_numeric_dtype(kind)]:
+        if text := [
+            name for name, kind in X.dtypes.items() if not pd.api.types.is_numeric_dtype(kind)
+        ]:
             raise ValueError(
                 f"The columns {text[:10]} are not numeric. Drop them, or encode them as numbers."
             )
-        X = X.to_numpy(na_value=np.nan, dtype=np.float32 if (X.dtypes == "float32").all() else float)
+        X = X.to_numpy(
+            na_value=np.nan, dtype=np.float32 if (X.dtypes == "float32").all() else float
+        )
     elif hasattr(X, "detach"):
         X = X.detach().cpu().float()
 
@@ -123,17 +143,15 @@ def read_labels(y: Any, n_samples: int) -> np.ndarray:
     return labels
 
 
-def class_positions(labels: Any, classes: np.ndarray, what: str) -> np.ndarray:
-    """The position in ``classes`` of each label, by name: the folder "7" is the class 7."""
-    known = classes.tolist()
-    position = {str(name): i for i, name in enumerate(known)} | {n: i for i, n in enumerate(known)}
-    found = [position.get(label, position.get(str(label))) for label in labels]
-    if unknown := {str(label) for label, i in zip(labels, found, strict=True) if i is None}:
-        raise ValueError(
-            f"{what} names classes that were not fitted: {sorted(unknown)[:10]}. "
-            f"The classes are {known[:30]}; check the spelling."
-        )
-    return np.array(found, dtype=int)
+def class_positions(labels: Any, classes: np.ndarray) -> np.ndarray:
+    """The position in ``classes`` of each label, or -1. The folder "7" is the class 7."""
+
+    def text(label: Any) -> str:
+        return unicodedata.normalize("NFC", str(label))
+
+    by_value = {name: i for i, name in enumerate(classes.tolist())}
+    by_text = {text(name): i for name, i in by_value.items()}
+    return np.array([by_value.get(x, by_text.get(text(x), -1)) for x in labels], dtype=int)
 
 
 def read_frequencies(frequencies: Any, classes: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -149,7 +167,13 @@ def read_frequencies(frequencies: Any, classes: np.ndarray, counts: np.ndarray) 
         )
     given = dict(frequencies)
     shares = np.full(len(classes), np.nan)
-    shares[class_positions(list(given), classes, "class_frequencies")] = list(given.values())
+    positions = class_positions(given, classes)
+    if unknown := [name for name, i in zip(given, positions, strict=True) if i < 0]:
+        raise ValueError(
+            f"class_frequencies names {unknown}, but the classes are {classes[:30].tolist()}. "
+            "Check the spelling."
+        )
+    shares[positions] = list(given.values())
     if (bad := ~(np.isfinite(shares) & (shares > 0))).any():
         raise ValueError(
             f"class_frequencies needs a positive number for every class; "

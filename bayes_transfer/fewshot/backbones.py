@@ -18,6 +18,7 @@ from bayes_transfer.fewshot import zoo
 
 # Networks crop the centre, so trimming a long strip first changes nothing but the memory used.
 _MAX_ASPECT_RATIO = 16
+_DINOV2 = "facebook/dinov2"
 
 
 class BackboneUnavailableError(OSError):
@@ -78,6 +79,12 @@ class Backbone:
         prepared = self.prepare(Image.fromarray(picture.astype(np.uint8)))
         return self.embed([prepared], torch.device("cpu"))[0]
 
+    def has_signature(self, signature: np.ndarray) -> bool:
+        """Whether this is the backbone that gave ``signature``, perhaps on another machine."""
+        return self.signature.shape == signature.shape and bool(
+            np.linalg.norm(self.signature - signature) <= 0.02 * np.linalg.norm(signature)
+        )
+
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the weights and the preprocessing, which keys the feature cache."""
@@ -93,14 +100,26 @@ class Backbone:
 
 def load_backbone(backbone: str | torch.nn.Module) -> Backbone:
     """Load a named backbone, or wrap a copy of the user's module, which is left as it is."""
+    check_backbone(backbone)
     if isinstance(backbone, str):
         return _load_named(zoo.source_of(backbone))
-    if not isinstance(backbone, torch.nn.Module):
+    return _wrap(f"<{type(backbone).__name__}>", copy.deepcopy(backbone).float())
+
+
+def check_backbone(backbone: object) -> None:
+    """Refuse what cannot be a backbone, without downloading anything."""
+    if isinstance(backbone, str):
+        source = zoo.source_of(backbone)
+        if not (source.startswith(_DINOV2) or ":" in source or timm.is_model(source)):
+            raise ValueError(
+                f"Unknown backbone {backbone!r}. Use one of {', '.join(zoo.names())}, "
+                "a name from timm.list_pretrained(), or your own torch.nn.Module."
+            )
+    elif not isinstance(backbone, torch.nn.Module):
         raise TypeError(
             "backbone must be a name such as 'resnet18' or a torch.nn.Module; "
             f"got {type(backbone).__name__}."
         )
-    return _wrap(f"<{type(backbone).__name__}>", copy.deepcopy(backbone).float())
 
 
 def choose_device(device: str | None) -> torch.device:
@@ -118,14 +137,8 @@ def choose_device(device: str | None) -> torch.device:
 
 @lru_cache(maxsize=2)
 def _load_named(source: str) -> Backbone:
-    is_dinov2 = source.startswith("facebook/dinov2")
-    if not (is_dinov2 or ":" in source or timm.is_model(source)):
-        raise ValueError(
-            f"Unknown backbone {source!r}. Use one of {', '.join(zoo.names())}, "
-            "a name from timm.list_pretrained(), or your own torch.nn.Module."
-        )
     try:
-        if is_dinov2:
+        if source.startswith(_DINOV2):
             return _load_dinov2(source)
         return _wrap(source, timm.create_model(source, pretrained=True))
     except Exception as error:  # The hub client's errors share no narrower base class.
@@ -149,7 +162,9 @@ def _load_dinov2(source: str) -> Backbone:
         "crop_pct": side / settings["size"]["shortest_edge"],
         "crop_mode": "center",
     }
-    return Backbone(source, transformers.AutoModel.from_pretrained(source).eval(), preprocessing, None)
+    return Backbone(
+        source, transformers.AutoModel.from_pretrained(source).eval(), preprocessing, None
+    )
 
 
 def _wrap(name: str, network: torch.nn.Module) -> Backbone:

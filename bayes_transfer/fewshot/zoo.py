@@ -27,3 +27,10 @@ def names() -> list[str]:
 def source_of(name: str) -> str:
     """The full name under which a backbone's weights are published."""
     return recipes()[name]["source"] if name in names() else name.removeprefix("timm/")
+
+
+def card_of(backbone: object) -> str | None:
+    """The name of the backbone's card, under whichever of its names it was given."""
+    if not isinstance(backbone, str):
+        return None
+    return next((name for name in names() if source_of(name) == source_of(backbone)), None)

@@ -1,0 +1,16 @@
+"""The ``bayes-transfer`` command. Numerical libraries load only once a job starts."""
+
+import typer
+
+from bayes_transfer.cli.classify import classify
+from bayes_transfer.cli.demo import demo
+
+app = typer.Typer(
+    help="Transfer learning with uncertainty you can report.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+app.command()(demo)
+app.command()(classify)

@@ -1,0 +1,73 @@
+"""``bayes-transfer demo``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import bayes_transfer as bt
+from bayes_transfer.cli.messages import plain_messages
+from bayes_transfer.data.files import printable, writable_path
+
+_SHOTS = 5
+_QUERIES = 200
+
+
+def demo(
+    report: Annotated[Path, typer.Option(help="The HTML report to write.")] = Path(
+        "demo-report.html"
+    ),
+) -> None:
+    """Classify real handwritten digits from five examples of each, and write a report."""
+    with plain_messages():
+        writable_path(report)
+        typer.echo(f"Learning 10 handwritten digits from {_SHOTS} scans of each.")
+        import numpy as np
+        from rich.console import Console
+        from rich.table import Table
+
+        from bayes_transfer.data.digits import digit_images
+        from bayes_transfer.diagnostics.calibration import describe
+
+        images, digits = digit_images(for_priors=False)
+        order = np.random.default_rng(0).permutation(len(digits))
+        labelled = np.concatenate([order[digits[order] == digit][:_SHOTS] for digit in range(10)])
+        new = order[~np.isin(order, labelled)][:_QUERIES]
+
+        classifier = bt.FewShotClassifier(_backbone(), random_state=0)
+        classifier.fit(images[labelled], digits[labelled])
+        table = Table(f"On {len(new)} other scans", "")
+        for row in describe(classifier.predict_proba(images[new]), digits[new], 0.9).items():
+            table.add_row(*row)
+        Console().print(table)
+        classifier.report(report, images[new], digits[new])
+        typer.echo(f"Wrote the report to {printable(report)}")
+
+
+def _backbone() -> Any:
+    """resnet18, or if it cannot be had, a network that passes the pixels through."""
+    import torch
+
+    from bayes_transfer.fewshot.backbones import BackboneUnavailableError, load_backbone
+
+    try:
+        load_backbone("resnet18")
+    except BackboneUnavailableError:
+        typer.echo("No network: resnet18 cannot be downloaded, so the pixels serve as features.")
+    else:
+        return "resnet18"
+
+    class Pixels(torch.nn.Flatten):
+        def __init__(self) -> None:
+            super().__init__()
+            # Ink comes out as 1 and paper as 0.
+            self.pretrained_cfg = {
+                "input_size": (1, 8, 8),
+                "mean": (1,),
+                "std": (-1,),
+                "crop_pct": 1,
+            }
+
+    return Pixels()

@@ -1,0 +1,1 @@
+"""Any PyMC model to a DataTree: NUTS through JAX, Laplace or MAP, and the convergence check."""

@@ -1,0 +1,94 @@
+"""The posterior mode, and the Gaussian that has the posterior's curvature there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from scipy import linalg, optimize
+
+from bayes_transfer.inference.compiled import CompiledModel, Data
+
+_DIRECTIONS_PER_CALL = 64
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The peak of the density on the unconstrained scale; ``failure`` says why it may not be."""
+
+    position: np.ndarray
+    failure: str | None
+
+
+def find_mode(compiled: CompiledModel, data: Data) -> Mode:
+    """Maximise the log density with L-BFGS."""
+    evaluate = compiled.jit(_energy_and_gradient)
+
+    def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
+        energy, gradient = evaluate(position, data)
+        return float(energy), np.asarray(gradient)
+
+    if not np.isfinite(objective(compiled.start)[0]):
+        raise ValueError(
+            "The model's log density is not finite at its initial point. "
+            "Find the variable at fault with model.debug()."
+        )
+    options = {"maxiter": 5000, "ftol": 1e-13, "gtol": 1e-6}
+    result = optimize.minimize(
+        objective, compiled.start, jac=True, method="L-BFGS-B", options=options
+    )
+    # A line search that stalls on rounding, at a flat point, has still found the mode.
+    flat = np.abs(result.jac).max() <= 1e-3 * max(1.0, abs(result.fun))
+    return Mode(result.x, None if flat else str(result.message))
+
+
+def covariance_factor(
+    compiled: CompiledModel, data: Data, position: np.ndarray
+) -> np.ndarray | None:
+    """``F`` with ``F @ F.T`` the inverse curvature, or None if ``position`` is no maximum."""
+    size = len(position)
+    step = min(size, _DIRECTIONS_PER_CALL)
+    multiply = compiled.jit(_curvature_times)
+    blocks = [multiply(position, data, np.eye(step, size, start)) for start in range(0, size, step)]
+    try:
+        upper = linalg.cholesky(np.concatenate(blocks)[:size], overwrite_a=True)
+    except (linalg.LinAlgError, ValueError):
+        return None
+    return linalg.lapack.dtrtri(upper, overwrite_c=True)[0]
+
+
+def marginal_scales(compiled: CompiledModel, data: Data, position: np.ndarray) -> np.ndarray:
+    """Rough inverse square roots of the curvature's diagonal, at a cost linear in the size.
+
+    Coordinates are probed in interleaved groups with random signs, so that each estimate is
+    disturbed only by the others in its group.
+    """
+    size, groups = len(position), 2 * _DIRECTIONS_PER_CALL
+    probes = np.zeros((groups, size))
+    probes[np.arange(size) % groups, np.arange(size)] = np.random.default_rng(0).choice(
+        [-1, 1], size
+    )
+    multiply = compiled.jit(_curvature_times)
+    diagonal = sum(
+        (block * multiply(position, data, block)).sum(axis=0) for block in np.split(probes, 2)
+    )
+    diagonal = np.abs(np.asarray(diagonal))
+    usable = np.isfinite(diagonal) & (diagonal > 0)
+    if not usable.any():
+        return np.ones(size)
+    # An estimate that noise has pushed towards zero would force tiny steps on all the others.
+    return np.maximum(np.where(usable, diagonal, 1), np.quantile(diagonal[usable], 0.1)) ** -0.5
+
+
+def _energy_and_gradient(
+    compiled: CompiledModel, position: jax.Array, data: Data
+) -> tuple[jax.Array, jax.Array]:
+    return jax.value_and_grad(lambda x: -compiled.log_density(x, data))(position)
+
+
+def _curvature_times(
+    compiled: CompiledModel, position: jax.Array, data: Data, directions: jax.Array
+) -> jax.Array:
+    _, multiply = jax.linearize(jax.grad(lambda x: -compiled.log_density(x, data)), position)
+    return compiled.map(multiply, directions)

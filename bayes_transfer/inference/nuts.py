@@ -1,0 +1,163 @@
+"""BlackJAX's NUTS in coordinates that the Laplace approximation has whitened.
+
+There the posterior is close to a standard normal, so warm-up has only the step size to find.
+"""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import blackjax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from blackjax.adaptation.step_size import DualAveragingAdaptationState, dual_averaging_adaptation
+from tqdm import tqdm
+
+from bayes_transfer.inference.compiled import CompiledModel, Data, Groups
+
+CHAINS = 4
+# Chains advance in blocks of this length: one compilation then serves any number of draws,
+# and a long run can show progress and be interrupted.
+_BLOCK = 125
+_MAX_DOUBLINGS = 10
+
+
+class Whitening(NamedTuple):
+    """``position = centre + factor @ (scale * white)``; a ``factor`` of None is the identity."""
+
+    centre: np.ndarray
+    factor: np.ndarray | None
+    scale: np.ndarray
+
+
+class _Chain(NamedTuple):
+    key: Any
+    white: Any
+    adaptation: Any
+
+
+def sample(
+    compiled: CompiledModel,
+    data: Data,
+    whitening: Whitening,
+    rng: np.random.Generator,
+    *,
+    draws: int,
+    warmup: int,
+    target_accept: float,
+    progressbar: bool,
+) -> tuple[Groups, Whitening]:
+    """Run the chains; return their draws and the whitening rescaled to the spread they saw."""
+    advance = compiled.jit(_advance)
+    size = len(whitening.centre)
+    warmup_blocks, blocks = -(-warmup // _BLOCK), -(-draws // _BLOCK)
+    on_device = jax.device_put(whitening)
+
+    first = np.log(size**-0.25)  # The step that suits a standard normal of this size.
+    adaptation = DualAveragingAdaptationState(
+        *map(np.float64, (first, first, 1, 0, first + np.log(2)))
+    )
+    chains = [
+        _Chain(rng.integers(2**32, size=4, dtype=np.uint32), rng.normal(size=size), adaptation)
+        for _ in range(CHAINS)
+    ]
+    groups: Groups = {}
+    moments = np.zeros((CHAINS, 2, size))
+
+    def run(chain: int, block: int) -> None:
+        with jax.enable_x64(True):
+            chains[chain], recorded, sums = jax.device_get(
+                advance(chains[chain], data, on_device, block < 0, target_accept)
+            )
+        if not groups:
+            for group, values in recorded.items():
+                groups[group] = {
+                    name: np.empty((CHAINS, draws, *value.shape[1:]), value.dtype)
+                    for name, value in values.items()
+                }
+        if block >= 0:
+            moments[chain] += sums
+            start = block * _BLOCK
+            for group, values in recorded.items():
+                for name, value in values.items():
+                    groups[group][name][chain, start : start + _BLOCK] = value[: draws - start]
+
+    total = (warmup_blocks + blocks) * _BLOCK
+    with (
+        ThreadPoolExecutor(min(CHAINS, os.cpu_count() or 1)) as pool,
+        tqdm(total=total, desc="Sampling", unit="draw", delay=2, disable=not progressbar) as bar,
+    ):
+        for block in range(-warmup_blocks, blocks):
+            waiting = list(range(CHAINS))
+            if not groups:  # One chain goes first, or every thread would compile.
+                run(waiting.pop(0), block)
+            list(pool.map(run, waiting, [block] * len(waiting)))
+            bar.update(_BLOCK)
+
+    mean, square = moments.sum(axis=0) / (CHAINS * blocks * _BLOCK)
+    return groups, _rescaled(whitening, mean, np.sqrt(np.maximum(square - mean**2, 1e-6)))
+
+
+def _rescaled(whitening: Whitening, mean: np.ndarray, spread: np.ndarray) -> Whitening:
+    return Whitening(_position(whitening, mean), whitening.factor, whitening.scale * spread)
+
+
+def _position(whitening: Whitening, white: Any) -> Any:
+    step = whitening.scale * white
+    return whitening.centre + (step if whitening.factor is None else whitening.factor @ step)
+
+
+def _advance(
+    compiled: CompiledModel,
+    chain: _Chain,
+    data: Data,
+    whitening: Whitening,
+    adapting: jax.Array,
+    target_accept: jax.Array,
+) -> tuple[_Chain, Groups, jax.Array]:
+    """One block of one chain: its new state, its draws, and the sums of white and its square."""
+    kernel = blackjax.nuts.build_kernel()
+    _, adapt, _ = dual_averaging_adaptation(target_accept)
+
+    def log_density(white: jax.Array) -> jax.Array:
+        return compiled.log_density(_position(whitening, white), data)
+
+    def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
+        (state, adaptation), (key, jitter) = carry, inputs
+        # Jitter breaks the resonance that a fixed step has with a near-Gaussian's period.
+        size = jitter * jnp.exp(
+            jnp.where(adapting, adaptation.log_step_size, adaptation.log_step_size_avg)
+        )
+        state, info = kernel(
+            key, state, log_density, size, jnp.ones_like(chain.white), _MAX_DOUBLINGS
+        )
+        adaptation = jax.tree.map(
+            lambda new, old: jnp.where(adapting, new, old),
+            adapt(adaptation, info.acceptance_rate),
+            adaptation,
+        )
+        statistics = {
+            "lp": state.logdensity,
+            "energy": info.energy,
+            "diverging": info.is_divergent,
+            "acceptance_rate": info.acceptance_rate,
+            "n_steps": info.num_integration_steps,
+            "tree_depth": info.num_trajectory_expansions,
+            "step_size": size,
+        }
+        return (state, adaptation), (state.position, statistics)
+
+    keys = jax.random.split(jax.random.wrap_key_data(chain.key, impl="rbg"), _BLOCK + 2)
+    jitter = jax.random.uniform(keys[1], (_BLOCK,), minval=0.9, maxval=1.1)
+    start = (blackjax.nuts.init(chain.white, log_density), chain.adaptation)
+    (state, adaptation), (white, statistics) = jax.lax.scan(step, start, (keys[2:], jitter))
+    recorded = compiled.outputs(jax.vmap(partial(_position, whitening))(white), data)
+    return (
+        _Chain(jax.random.key_data(keys[0]), state.position, adaptation),
+        {**recorded, "sample_stats": statistics},
+        jnp.stack([white.sum(axis=0), (white**2).sum(axis=0)]),
+    )

@@ -1,0 +1,94 @@
+"""Rebuild a shipped prior from its recipe: ``python -m models.build NAME IMAGES``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import typer
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
+
+import bayes_transfer as bt
+from bayes_transfer.data.validation import one_of
+from bayes_transfer.fewshot import zoo
+from bayes_transfer.fewshot.backbones import load_backbone
+from bayes_transfer.fewshot.priors import IsotropicPrior, Priors
+from models.fitting import Episode, FeatureSet, episodes, fit_hyperprior, fit_nuisance, simulate
+from models.image_sets import fitting_sets
+
+
+def build(name: str, images: Path) -> None:
+    """Fit models/NAME/prior.nc on the image sets in the folder IMAGES."""
+    recipe = zoo.recipes()[one_of("NAME", name, zoo.recipes())]
+    rng = np.random.default_rng(recipe["seed"])
+    sets = {backbone: _features(backbone, images) for backbone in recipe.get("backbones", [name])}
+    with threadpool_limits(1):
+        priors = _card(recipe, sets[name], rng) if name in sets else _generic(recipe, sets, rng)
+    priors.save(zoo.FOLDER / name / "prior.nc")
+    print(
+        priors.embeddings,
+        priors.tables or f"isotropic sd {priors.isotropic and priors.isotropic.sd}",
+        sep="\n",
+    )
+
+
+def _features(backbone: str, images: Path) -> dict[str, FeatureSet]:
+    return {
+        data.name: FeatureSet(
+            bt.extract_features(data.images, backbone).to_numpy().astype(float),
+            data.labels,
+            data.groups,
+        )
+        for data in fitting_sets(images)
+    }
+
+
+def _card(recipe: dict[str, Any], sets: dict[str, FeatureSet], rng: np.random.Generator) -> Priors:
+    drawn: list[Episode] = []
+    for data in sets.values():
+        # A user's classes had no part in the nuisance directions, so neither may these. Their
+        # kind of image may have had one, or not: half of the episodes stand for each case.
+        others = [other for other in sets.values() if other is not data]
+        first, second = data.halves()
+        for tasks, base, share in (
+            (data, others, 2),
+            (first, [*others, second], 1),
+            (second, [*others, first], 1),
+        ):
+            nuisance = fit_nuisance(base, **recipe["nuisance"])
+            drawn += episodes(tasks, nuisance, share * recipe["repeats"], rng)
+    weights = load_backbone(recipe["source"]).softmax_weights
+    if weights is None:
+        base = sets[recipe["softmax_head"]["set"]]
+        head = LogisticRegression(C=recipe["softmax_head"]["C"], fit_intercept=False, max_iter=2000)
+        weights = head.fit(base.X, base.labels).coef_
+    return Priors(
+        fit_hyperprior(drawn, **recipe["embeddings"]),
+        nuisance=fit_nuisance(list(sets.values()), **recipe["nuisance"]),
+        isotropic=IsotropicPrior.fit(weights),
+    )
+
+
+def _generic(
+    recipe: dict[str, Any], sets: dict[str, dict[str, FeatureSet]], rng: np.random.Generator
+) -> Priors:
+    def simulated(kind: str) -> list[Episode]:
+        widths = recipe["simulated"][kind] * recipe["simulated"]["repeats"]
+        return [
+            episode for width in widths for episode in episodes(simulate(width, rng), None, 1, rng)
+        ]
+
+    drawn = simulated("embeddings")
+    for by_name in sets.values():
+        for data in by_name.values():
+            drawn += episodes(data, None, recipe["repeats"], rng)
+    return Priors(
+        fit_hyperprior(drawn, **recipe["embeddings"]),
+        fit_hyperprior(simulated("tables"), **recipe["tables"]),
+    )
+
+
+if __name__ == "__main__":
+    typer.run(build)
