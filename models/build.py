@@ -16,14 +16,17 @@ from bayes_transfer.fewshot import zoo
 from bayes_transfer.fewshot.backbones import load_backbone
 from bayes_transfer.fewshot.priors import IsotropicPrior, Priors
 from models.fitting import Episode, FeatureSet, episodes, fit_hyperprior, fit_nuisance, simulate
-from models.image_sets import fitting_sets
+from models.image_sets import STAMPS, fitting_sets
 
 
-def build(name: str, images: Path) -> None:
-    """Fit models/NAME/prior.nc on the image sets in the folder IMAGES."""
+def build(name: str, images: Path, stamps: Path = STAMPS) -> None:
+    """Fit models/NAME/prior.nc on the image sets in the folder IMAGES and Tux Paint's stamps."""
     recipe = zoo.recipes()[one_of("NAME", name, zoo.recipes())]
     rng = np.random.default_rng(recipe["seed"])
-    sets = {backbone: _features(backbone, images) for backbone in recipe.get("backbones", [name])}
+    sets = {
+        backbone: _features(backbone, images, stamps)
+        for backbone in recipe.get("backbones", [name])
+    }
     with threadpool_limits(1):
         priors = _card(recipe, sets[name], rng) if name in sets else _generic(recipe, sets, rng)
     priors.save(zoo.FOLDER / name / "prior.nc")
@@ -34,36 +37,39 @@ def build(name: str, images: Path) -> None:
     )
 
 
-def _features(backbone: str, images: Path) -> dict[str, FeatureSet]:
+def _features(backbone: str, images: Path, stamps: Path) -> dict[str, FeatureSet]:
     return {
         data.name: FeatureSet(
             bt.extract_features(data.images, backbone).to_numpy().astype(float),
             data.labels,
             data.groups,
         )
-        for data in fitting_sets(images)
+        for data in fitting_sets(images, stamps)
     }
 
 
 def _card(recipe: dict[str, Any], sets: dict[str, FeatureSet], rng: np.random.Generator) -> Priors:
     drawn: list[Episode] = []
     for data in sets.values():
-        # A user's classes had no part in the nuisance directions, so neither may these. Their
-        # kind of image may have had one, or not: half of the episodes stand for each case.
+        # A user's classes had no part in the nuisance directions, so neither may these. The
+        # directions may come from images of their kind, from other kinds, or be of no use at all.
         others = [other for other in sets.values() if other is not data]
         first, second = data.halves()
-        for tasks, base, share in (
-            (data, others, 2),
+        cases = [
             (first, [*others, second], 1),
             (second, [*others, first], 1),
-        ):
-            nuisance = fit_nuisance(base, **recipe["nuisance"])
-            drawn += episodes(tasks, nuisance, share * recipe["repeats"], rng)
+            (data, others, 2),
+            (data, [], 2),
+        ]
+        for tasks, base, share in cases:
+            nuisance = fit_nuisance(base, **recipe["nuisance"]) if base else None
+            for level in tasks.levels():
+                drawn += episodes(level, nuisance, share * recipe["repeats"], rng)
     weights = load_backbone(recipe["source"]).softmax_weights
     if weights is None:
-        base = sets[recipe["softmax_head"]["set"]]
+        data = sets[recipe["softmax_head"]["set"]]
         head = LogisticRegression(C=recipe["softmax_head"]["C"], fit_intercept=False, max_iter=2000)
-        weights = head.fit(base.X, base.labels).coef_
+        weights = head.fit(data.X, data.labels).coef_
     return Priors(
         fit_hyperprior(drawn, **recipe["embeddings"]),
         nuisance=fit_nuisance(list(sets.values()), **recipe["nuisance"]),
@@ -83,7 +89,8 @@ def _generic(
     drawn = simulated("embeddings")
     for by_name in sets.values():
         for data in by_name.values():
-            drawn += episodes(data, None, recipe["repeats"], rng)
+            for level in data.levels():
+                drawn += episodes(level, None, recipe["repeats"], rng)
     return Priors(
         fit_hyperprior(drawn, **recipe["embeddings"]),
         fit_hyperprior(simulated("tables"), **recipe["tables"]),

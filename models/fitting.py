@@ -32,6 +32,10 @@ class FeatureSet:
     labels: np.ndarray
     groups: np.ndarray | None = None
 
+    def levels(self) -> list[FeatureSet]:
+        """This set, and the harder one whose classes are its groups."""
+        return [self] if self.groups is None else [self, FeatureSet(self.X, self.groups)]
+
     def halves(self) -> list[FeatureSet]:
         """Two sets that share no class, and no group."""
         groups = self.groups
@@ -113,7 +117,7 @@ def fit_hyperprior(drawn: Sequence[Episode], temperature_sd: float, penalty: flo
     likelihood = np.stack([episode.support_log_likelihood for episode in drawn])
     probability = np.stack([episode.query_probability for episode in drawn]) + 1e-12
     shift, scale = geometry.mean(axis=0), geometry.std(axis=0)
-    shift[0], scale[0] = 0, 1
+    shift[0], scale[scale < 1e-9] = 0, 1
     standard = (geometry - shift) / scale
 
     def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:

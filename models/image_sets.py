@@ -19,6 +19,11 @@ from sklearn.datasets import load_sample_images
 
 from bayes_transfer.data.digits import digit_images
 
+STAMPS = Path("/usr/share/tuxpaint/stamps")
+_STAMP_CLASSES = (
+    *("animals/mammals", "animals/birds", "animals/insects", "food/fruit", "food/vegetables"),
+    *("plants/flowers", "seasonal/christmas", "seasonal/halloween", "town/houses", "symbols/money"),
+)
 _PHOTOGRAPHS = (
     *("astronaut", "brick", "camera", "chelsea", "coffee", "coins", "grass", "gravel"),
     *("hubble_deep_field", "immunohistochemistry", "moon", "rocket"),
@@ -30,13 +35,14 @@ class LabelledImages:
     """Images with a class each; ``groups`` joins classes that are hard to tell apart."""
 
     name: str
-    images: list[np.ndarray] | list[Image.Image]
+    images: list[np.ndarray] | list[Image.Image] | list[Path]
     labels: np.ndarray
     groups: np.ndarray | None = None
 
 
-def fitting_sets(folder: Path) -> Iterator[LabelledImages]:
+def fitting_sets(folder: Path, stamps: Path) -> Iterator[LabelledImages]:
     """The sets that priors are fitted on."""
+    yield _stamps(stamps, 20)
     cifar = np.load(folder / "cifar100-train-50.npz")
     yield subset("cifar100", cifar, 20, cifar["coarse_labels"] % 2 == 0, "coarse_labels")
     omniglot = np.load(folder / "omniglot-28.npz")
@@ -90,6 +96,21 @@ def _some_characters(omniglot: dict[str, np.ndarray], keep: np.ndarray) -> np.nd
         for alphabet in rng.choice(np.unique(alphabets[keep]), 5, replace=False)
     ]
     return np.isin(labels, chosen)
+
+
+def _stamps(folder: Path, per_class: int) -> LabelledImages:
+    """Cut-out photographs in broad categories: a hard task at full resolution."""
+    rng, paths, labels = np.random.default_rng(0), [], []
+    for name in _STAMP_CLASSES:
+        if not (files := sorted((folder / name).rglob("*.png"))):
+            raise SystemExit(
+                f"No stamps in {folder / name}. Install Debian's tuxpaint-stamps-default, or "
+                "name Tux Paint's stamps folder with --stamps."
+            )
+        chosen = rng.permutation(len(files))[:per_class]
+        paths += [files[i] for i in chosen]
+        labels += [name] * len(chosen)
+    return LabelledImages("stamps", paths, np.array(labels))
 
 
 def _photograph_patches(per_class: int) -> LabelledImages:

@@ -14,7 +14,9 @@ def plain_model(clf):
         standard = pm.Normal("standard", shape=(len(clf.classes_), rows.shape[1]))
         logits = rows @ (standard * task.head.weight_sd[:, None]).T + task.data["log_counts"]
         if task.hierarchical:
-            logits += pm.LogNormal("temperature", *task.data["temperature_prior"]) * task.data["scores"]
+            logits += (
+                pm.LogNormal("temperature", *task.data["temperature_prior"]) * task.data["scores"]
+            )
         pm.Categorical("label", logit_p=logits, observed=task.data["labels"])
     return model
 

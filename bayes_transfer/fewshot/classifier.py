@@ -281,9 +281,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self._fitted = fitted
         self.classes_ = fitted.classes
         self.n_features_in_ = fitted.features.shape[1]
-        vars(self).pop("feature_names_in_", None)
         if fitted.columns is not None:
             self.feature_names_in_ = fitted.columns
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         return self
 
     @property

@@ -103,9 +103,9 @@ def write_report(
         facts["Classified"] = f"{len(novelty)} new samples"
         if flagged:
             text = (
-                f"{flagged} of {len(novelty)} have a novelty score above {NOVELTY_THRESHOLD}; about "
-                "one in twenty would by chance. Their probabilities assume that they belong to "
-                "one of the classes. The most unusual come first."
+                f"{flagged} of {len(novelty)} have a novelty score above {NOVELTY_THRESHOLD}; "
+                "about one in twenty would by chance. Their probabilities assume that they belong "
+                "to one of the classes. The most unusual come first."
             )
             rows = np.argsort(-novelty, kind="stable")[: min(flagged, _SHOWN)]
             galleries.append(gallery("Possibly none of the classes", text, rows))

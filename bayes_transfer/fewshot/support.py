@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ GEOMETRY = (
     "log_within",
     "log_gain",
     "one_shot",
+    "log_kept",
 )
 
 
@@ -31,6 +32,7 @@ class Support:
     held_out : (sample,), whether a row's class has other examples, so that it can be held out
     scores : (sample, class), from a fit without the row's fold wherever it is ``held_out``
     held_out_strangeness : that of the rows that are ``held_out``, from the same fits
+    kept : the share of the rows' variance that removing the nuisance directions left
     """
 
     embedding: Embedding
@@ -41,6 +43,7 @@ class Support:
     held_out: np.ndarray
     scores: np.ndarray
     held_out_strangeness: np.ndarray
+    kept: float
 
     @classmethod
     def fit(cls, X: np.ndarray, labels: np.ndarray, embedding: Embedding) -> Support:
@@ -53,16 +56,17 @@ class Support:
             without = Discriminant.fit(*rest)
             scores[out] = without.scores(rows[out])
             strange[out] = Strangeness.fit(*rest)(rows[out], without)
-        strangeness, held_out = Strangeness.fit(rows, labels, directional), fold >= 0
+        whole = replace(embedding, nuisance=embedding.nuisance[:0])(X).var(axis=0).sum()
         return cls(
             embedding,
             full,
-            strangeness,
+            Strangeness.fit(rows, labels, directional),
             labels,
-            full.centre(rows),
-            held_out,
-            scores,
-            strange[held_out],
+            rows=full.centre(rows),
+            held_out=fold >= 0,
+            scores=scores,
+            held_out_strangeness=strange[fold >= 0],
+            kept=rows.var(axis=0).sum() / whole if whole else 1.0,
         )
 
     def geometry(self) -> np.ndarray:
@@ -78,6 +82,7 @@ class Support:
                 0 if one_shot else np.log(max(within, 1e-3)),
                 np.log(self.discriminant.gain),
                 one_shot,
+                np.log(self.kept),
             ]
         )
 

@@ -58,7 +58,7 @@ class CompiledModel:
             + (model.logp(model.observed_RVs, sum=False) if model.observed_RVs else [])
         )
         observations = [model.rvs_to_values[variable] for variable in model.observed_RVs]
-        self._observed = jax.jit(self._convert(observations)) if observations else lambda *_: []
+        self._observed: Callable[..., Any] = jax.jit(self._convert(observations)) if observations else lambda *_: []
         self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def log_density(self, position: jax.Array, data: Data) -> jax.Array:

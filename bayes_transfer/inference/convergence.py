@@ -39,7 +39,7 @@ class Convergence:
     bfmi: float
 
     @classmethod
-    def from_attrs(cls, attrs: dict[str, Any]) -> Convergence:
+    def from_attrs(cls, attrs: dict[Any, Any]) -> Convergence:
         """Read the check that `as_attrs` stored with a fit."""
         return cls(**{name: attrs[f"check_{name}"] for name in cls.__dataclass_fields__})
 

@@ -26,7 +26,9 @@ def main(prior: str = "hierarchical", inference: str = "nuts", rows: int = 100_0
         function(*args)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         peak /= 2**30 if sys.platform == "darwin" else 2**20
-        print(f"{step}: {time.perf_counter() - start:.0f} s, peak so far {peak:.2f} GiB", flush=True)
+        print(
+            f"{step}: {time.perf_counter() - start:.0f} s, peak so far {peak:.2f} GiB", flush=True
+        )
 
     clf = bt.FewShotClassifier(prior=prior, inference=inference, random_state=0, progressbar=False)
     y = np.repeat(np.arange(50), 20)

@@ -55,8 +55,13 @@ def compare(X, labels, shots, prior, seed):
 
     COMPILE_SECONDS.clear()
     idata, seconds = timed(
-        pm.sample, model=model, nuts_sampler="numpyro", chains=4, random_seed=seed,
-        progressbar=False, compute_convergence_checks=False,
+        pm.sample,
+        model=model,
+        nuts_sampler="numpyro",
+        chains=4,
+        random_seed=seed,
+        progressbar=False,
+        compute_convergence_checks=False,
     )
     sampling = min(seconds - sum(COMPILE_SECONDS), seconds)
     results["numpyro"] = (least_ess(plain_logits(clf, idata, new)), sampling, seconds)
@@ -76,11 +81,21 @@ def main(images: Path, prior: str = "hierarchical", tasks: int = 3):
         for seed in range(tasks):
             results = compare(X, labels, shots, prior, seed)
             for name, (ess, seconds, wall) in results.items():
-                print(f"  {name:8} ESS {ess:5.0f} in {seconds:6.2f} s = {ess / seconds:6.0f}/s; wall {wall:.2f} s", flush=True)
+                print(
+                    f"  {name:8} ESS {ess:5.0f} in {seconds:6.2f} s = {ess / seconds:6.0f}/s;",
+                    f"wall {wall:.2f} s",
+                    flush=True,
+                )
             ess, seconds, _ = results.pop("ours")
             rate = max(peer[0] / peer[1] for peer in results.values())
-            ratios.append((ess / seconds / rate, min(peer[2] for peer in results.values()) / seconds))
-        print("  median: {:.1f}x the ESS per second, {:.1f}x less wall time".format(*np.median(ratios, axis=0)))
+            ratios.append(
+                (ess / seconds / rate, min(peer[2] for peer in results.values()) / seconds)
+            )
+        print(
+            "  median: {:.1f}x the ESS per second, {:.1f}x less wall time".format(
+                *np.median(ratios, axis=0)
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -56,8 +56,16 @@ def main(images: Path, backbone: str = "resnet18", inference: str = "nuts", epis
         foreign = np.concatenate([other for other_name, other, _ in sets if other_name != name])
         print(name, "large class's share", mean(large_class_share, X, labels))
         for shots in (1, 5):
-            print(name, shots, "interval coverage, width", mean(interval_coverage, X, labels, shots))
-            print(name, shots, "false alarms, AUROC near, far", mean(novelty, X, labels, shots, foreign), flush=True)
+            print(
+                name, shots, "interval coverage, width", mean(interval_coverage, X, labels, shots)
+            )
+            print(
+                name,
+                shots,
+                "false alarms, AUROC near, far",
+                mean(novelty, X, labels, shots, foreign),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

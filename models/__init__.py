@@ -1,0 +1,1 @@
+"""The zoo: cards, recipes and fitted priors, with the code that rebuilds them."""

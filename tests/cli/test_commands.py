@@ -1,0 +1,99 @@
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import bayes_transfer as bt
+from bayes_transfer.cli import app
+from tests.samples import image_folder
+
+
+def run(*arguments):
+    return CliRunner().invoke(
+        app, [str(argument) for argument in arguments], catch_exceptions=False
+    )
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return image_folder(tmp_path / "a", ("=red", "green", "blue")), image_folder(
+        tmp_path / "b", shots=1, seed=1
+    )
+
+
+def test_classify_then_reuse_the_fit(folders, resnet18, tmp_path):
+    result = run("classify", "a", "b", "--out", "1.csv", "--save", "fit.nc", "--report", "r.html")
+    assert result.exit_code == 0, result.output
+    table, interval = pd.read_csv("1.csv"), bt.load("fit.nc").predict_interval("b")
+    assert table["image"].tolist() == ["blue/0.png", "green/0.png", "red/0.png"]
+    assert table["prediction"].tolist() == ["blue", "green", "'=red"]
+    np.testing.assert_allclose(table["probability"], interval["mean"].max("class"), atol=1e-6)
+    np.testing.assert_allclose(
+        table["lower_green"], interval["lower"].sel({"class": "green"}), atol=1e-6
+    )
+    assert "blue/0.png" in (tmp_path / "r.html").read_text("utf-8")
+
+    assert run("classify", "fit.nc", "b", "--out", "2.csv").exit_code == 0
+    assert (tmp_path / "2.csv").read_bytes() == (tmp_path / "1.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing b", "missing does not exist"),
+        ("a b --out nowhere/a.csv", "does not exist"),
+        ("a b --out x --report x", "would overwrite"),
+        ("a/green/0.png b", "not a bayes-transfer file"),
+        ("a/green/0.png b --seed 1", "settings are fixed"),
+        ("a b --prob 90", "between 0 and 1"),
+        ("a b --inference vi", "'nuts', 'laplace', 'map'"),
+        ("a b --backbone resnet81", "Unknown backbone"),
+        ("a b --class-frequencies green=0,5", "decimal point"),
+    ],
+)
+def test_bad_input_is_one_message(folders, arguments, message):
+    result = run("classify", *arguments.split())
+    assert result.exit_code == 1
+    assert re.fullmatch(f"Error: .*{message}.*\n", result.stderr)
+
+
+def test_unreadable_files_of_both_folders_are_named_and_nothing_is_written(
+    folders, resnet18, tmp_path
+):
+    for folder in folders:
+        (folder / "green" / "bad.jpg").write_text(folder.name)
+    (tmp_path / "predictions.csv").write_text("earlier")
+    result = run("classify", "a", "b")
+    assert (result.exit_code, result.stderr.count("bad.jpg")) == (1, 2)
+    assert (tmp_path / "predictions.csv").read_text() == "earlier"
+
+
+def accuracy_in(output):
+    return float(re.search(r"Accuracy\W+([\d.]+)%", output)[1])
+
+
+def test_demo(resnet18, tmp_path):
+    result = run("demo", "--report", tmp_path / "demo.html")
+    assert accuracy_in(result.stdout) > 70
+    assert "ECE" in result.stdout
+    assert "from resnet18" in (tmp_path / "demo.html").read_text("utf-8")
+
+
+def test_demo_without_a_network(tmp_path):
+    result = subprocess.run(
+        [sys.executable, "-c", "from bayes_transfer.cli import app; app(['demo'])"],
+        env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "No network" in result.stdout
+    assert accuracy_in(result.stdout) > 70
+    assert "image/jpeg" in (tmp_path / "demo-report.html").read_text("utf-8")

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from bayes_transfer.data.decoding import UnreadableImageError, decode, thumbnail
+from tests.samples import picture
+
+
+def difference(path, expected):
+    return np.abs(np.asarray(decode(path), float) - np.asarray(expected.convert("RGB"))).mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "tolerance"),
+    [
+        ("a.PNG", "RGB", 0),
+        ("a.png", "L", 0),
+        ("a.png", "P", 0),
+        ("a.png", "1", 0),
+        ("a.png", "LA", 0),
+        ("a.Jpeg", "RGB", 3),
+        ("a.jpg", "CMYK", 3),
+        ("a.TIF", "CMYK", 0),
+        ("a.tiff", "RGB", 0),
+        ("a.WebP", "RGB", 4),
+        ("a.HEIC", "RGB", 4),
+        ("a.bmp", "RGB", 0),
+        ("a.gif", "P", 0),
+    ],
+)
+def test_formats_and_modes(tmp_path, name, mode, tolerance):
+    image = picture().convert(mode)
+    image.save(tmp_path / name)
+    assert difference(tmp_path / name, image) <= tolerance
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp", "heic"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [(3, "ROTATE_180"), (6, "ROTATE_90"), (8, "ROTATE_270"), (2, "FLIP_LEFT_RIGHT")],
+)
+def test_exif_rotation_is_honoured(tmp_path, suffix, orientation, stored):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    path = tmp_path / f"a.{suffix}"
+    picture().transpose(Image.Transpose[stored]).save(path, exif=exif.tobytes())
+    assert difference(path, picture()) < 5
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "scale"),
+    [
+        ("a.png", "<u2", 257),
+        ("a.tif", "<u2", 257),
+        ("a.tif", ">u2", 257),
+        ("a.pgm", "<u2", 257),
+        ("a.tif", "f4", 1 / 255),
+    ],
+)
+def test_deep_pixels_are_scaled_not_clipped(tmp_path, name, dtype, scale):
+    grey = picture().convert("L")
+    Image.fromarray((np.asarray(grey, float) * scale).astype(dtype)).save(tmp_path / name)
+    assert difference(tmp_path / name, grey) == 0
+
+
+def test_float_pixels_of_unknown_range_are_refused(tmp_path):
+    Image.fromarray(np.full((4, 4), 900, "f4")).save(tmp_path / "a.tif")
+    with pytest.raises(UnreadableImageError, match="900"):
+        decode(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize(("ink", "paper"), [(0, 255), (255, 0)])
+def test_a_drawing_on_transparency_stays_visible(tmp_path, mode, ink, paper):
+    pixels = np.full((8, 8, 4), ink, np.uint8)
+    pixels[..., 3] = 255 * np.eye(8)
+    Image.fromarray(pixels).convert(mode).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(
+        np.asarray(decode(tmp_path / "a.png"))[..., 0], np.where(np.eye(8), ink, paper)
+    )
+
+
+def test_a_profile_that_does_not_fit_is_ignored(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    picture().convert("CMYK").save(tmp_path / "a.tif", icc_profile=profile)
+    assert difference(tmp_path / "a.tif", picture()) == 0
+
+
+def test_content_is_trusted_over_the_suffix(tmp_path):
+    picture().save(tmp_path / "a.jpg", format="PNG")
+    assert difference(tmp_path / "a.jpg", picture()) == 0
+
+
+def test_the_pixel_limit_is_stated(tmp_path, monkeypatch):
+    picture().save(tmp_path / "a.png")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 500)
+    with pytest.raises(UnreadableImageError, match="limit of 1,000 pixels"):
+        decode(tmp_path / "a.png")
+
+
+def test_thumbnails_carry_no_metadata(tmp_path):
+    exif = Image.Exif()
+    exif[0x010E] = "private place"
+    picture().save(tmp_path / "a.jpg", exif=exif, comment="private place")
+    assert b"private" not in thumbnail(tmp_path / "a.jpg")

@@ -1,0 +1,100 @@
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bayes_transfer.data.images import find_images, is_images
+from tests.samples import image_folder, picture
+
+
+def test_clutter_is_ignored_without_a_word(tmp_path, recwarn):
+    clean = find_images(image_folder(tmp_path), labelled=True)
+    for folder in (tmp_path, tmp_path / "red"):
+        for name in ("._0.png", ".DS_Store", "Thumbs.db"):
+            (folder / name).write_bytes(b"\0\5\26\7")
+        for name in ("__MACOSX", ".ipynb_checkpoints"):
+            (folder / name).mkdir()
+            picture().save(folder / name / "0.png")
+    (tmp_path / "LICENSE.txt").write_text("CC BY")
+    found = find_images(tmp_path, labelled=True)
+    assert (found.sources, found.labels.tolist()) == (clean.sources, clean.labels.tolist())
+    assert not recwarn
+
+
+def test_images_are_found_at_any_depth_and_under_any_suffix(tmp_path):
+    image_folder(tmp_path, shots=1)
+    (tmp_path / "red" / "2024").mkdir()
+    picture().save(tmp_path / "red" / "2024" / "scan", format="PNG")
+    picture().save(tmp_path / "red" / "photo.txt", format="JPEG")
+    (tmp_path / "red" / "loop").symlink_to(tmp_path / "red")
+    found = find_images(tmp_path, labelled=True)
+    assert found.names[found.labels == "red"].tolist() == [
+        "red/0.png",
+        "red/2024/scan",
+        "red/photo.txt",
+    ]
+
+
+def test_other_files_are_named_when_skipped(tmp_path):
+    (image_folder(tmp_path) / "red" / "notes.txt").write_text("taken in May")
+    with pytest.warns(UserWarning, match=r"notes\.txt"):
+        assert len(find_images(tmp_path, labelled=True)) == 9
+
+
+def test_class_names_stay_text_in_one_unicode_form(tmp_path):
+    image_folder(tmp_path, ("007", "NA", unicodedata.normalize("NFD", "café")), shots=1)
+    assert find_images(tmp_path, labelled=True).labels.tolist() == ["007", "NA", "café"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda root: picture().save(root / "stray.png"), r"in no class folder.*stray\.png"),
+        (lambda root: (root / "empty").mkdir(), "hold no images.*empty"),
+    ],
+)
+def test_a_folder_that_is_not_laid_out_by_class(tmp_path, spoil, message):
+    spoil(image_folder(tmp_path))
+    with pytest.raises(ValueError, match=message):
+        find_images(tmp_path, labelled=True)
+
+
+def test_one_level_too_high_or_too_low(tmp_path):
+    image_folder(tmp_path / "photos")
+    with pytest.raises(ValueError, match="pass that folder"):
+        find_images(tmp_path, labelled=True)
+    with pytest.raises(ValueError, match="no class subfolders"):
+        find_images(tmp_path / "photos" / "red", labelled=True)
+    with pytest.raises(ValueError, match="does not exist"):
+        find_images(tmp_path / "fotos")
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        (np.zeros((2, 8, 8, 3)), "float64"),
+        (np.zeros((2, 3, 8, 8), np.uint8), "channels come first"),
+        (np.zeros((8, 8, 3), np.uint8), "one colour image"),
+        (np.zeros((8, 8), np.uint8), "N x H x W"),
+        ([], "No images"),
+        (3, "got int"),
+    ],
+)
+def test_ambiguous_arrays_are_refused(images, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        find_images(images)
+
+
+def test_images_are_told_from_features():
+    images = [
+        "folder",
+        ["a.png"],
+        pd.Series(["a.png"]),
+        np.zeros((2, 8, 8)),
+        [picture()],
+        [np.eye(4)],
+    ]
+    features = [np.zeros((2, 8), np.uint8), [[1.0, 2.0]], pd.DataFrame({"a": [1.0]})]
+    assert all(map(is_images, images))
+    assert not any(map(is_images, features))

@@ -1,0 +1,24 @@
+import csv
+
+import pandas as pd
+import pytest
+
+from bayes_transfer.data.files import atomic_write
+from bayes_transfer.data.spreadsheet import write_csv
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "a.txt").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_write(path) as scratch:
+        scratch.write_text("new")
+        raise KeyboardInterrupt
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_names_cannot_become_formulas_and_numbers_stay_numbers(tmp_path):
+    names = ["=1+1", "+a", "-a", "@a", "\t=a", " =a", 'é,"b"\nc']
+    write_csv(pd.DataFrame({"=name": names, "value": -1.5}), tmp_path / "a.csv")
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["'=name", "value"]
+    assert rows == [[f"'{name}", "-1.5"] for name in names[:-1]] + [[names[-1], "-1.5"]]

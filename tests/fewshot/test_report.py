@@ -1,0 +1,67 @@
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+import bayes_transfer as bt
+from tests.samples import image_folder, picture, tiny_network
+
+MARKUP = '<b onclick="x">&amp;{{7}}$'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_stands_alone_and_names_stay_text(tmp_path):
+    classes = (MARKUP, "green", "blue")
+    labelled, new = (
+        image_folder(tmp_path / "a", classes),
+        image_folder(tmp_path / "b", classes, 5, 1),
+    )
+    clf = bt.FewShotClassifier(tiny_network(), random_state=0).fit(labelled)
+    shutil.rmtree(labelled)
+    clf.report(tmp_path / "own.html")
+    clf.report(tmp_path / "new.html", new)
+    own, page = Page(tmp_path / "own.html"), Page(tmp_path / "new.html")
+
+    assert sum(source.startswith("data:image/jpeg") for source in own.sources) == 9
+    assert "9 labelled examples, each held out" in own.text
+    assert all(source.startswith("data:image/") for source in page.sources)
+    assert not page.tags & {"b", "script", "link"}
+    assert MARKUP in page.text
+    assert "NUTS passed" in page.text
+    assert "15 new samples whose class was given" in page.text
+    interval = clf.predict_interval(new)
+    least = interval.isel(sample=int(interval["mean"].max("class").argmin("sample")))
+    top = least.isel({"class": int(least["mean"].argmax("class"))})
+    first = page.text.partition("Least certain")[2].partition("in the 90% set")[0]
+    assert least["sample"].item() in first
+    assert f"{top['mean']:.2f} ({top['lower']:.2f}\N{EN DASH}{top['upper']:.2f})" in first
+
+
+def test_one_shot_calibration_is_not_passed_off_as_held_out(tmp_path):
+    clf = bt.FewShotClassifier(tiny_network(), inference="map").fit(
+        image_folder(tmp_path / "a", shots=1)
+    )
+    clf.report(tmp_path / "a.html", [picture()])
+    assert "says nothing about new ones" in Page(tmp_path / "a.html").text
+    assert np.isnan(clf.summary()["held_out_accuracy"]).all()
+
+
+def test_a_failed_check_is_on_the_page(task, tmp_path):
+    with pytest.warns(bt.ConvergenceWarning):
+        clf = bt.FewShotClassifier(None, draws=20, random_state=0).fit(*task[:2])
+    clf.report(tmp_path / "a.html", *task[2:])
+    assert "did not pass" in Page(tmp_path / "a.html").text

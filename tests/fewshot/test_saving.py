@@ -1,0 +1,97 @@
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import bayes_transfer as bt
+from tests.samples import image_folder, tiny_network
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def saved(fitted, tmp_path):
+    fitted.save(tmp_path / "fit.nc")
+    return tmp_path / "fit.nc"
+
+
+def test_a_fit_comes_back_whole(fitted, saved, task):
+    loaded, new = bt.load(saved), task[2]
+    assert loaded.get_params() == fitted.get_params()
+    assert loaded.idata_.equals(fitted.idata_)
+    assert loaded.predict_interval(new).identical(fitted.predict_interval(new))
+    assert loaded.novelty_score(new).identical(fitted.novelty_score(new))
+    assert loaded.summary().equals(fitted.summary())
+    assert loaded.model_.coords == fitted.model_.coords
+    loaded.save(saved)
+    assert bt.load(saved).sample_posterior_predictive().equals(fitted.sample_posterior_predictive())
+
+
+@pytest.mark.parametrize("names", [[3, 10], [False, True], [0.0, 1.0], ["NA", "猫/é"]])
+def test_classes_columns_and_frequencies_keep_their_types(tmp_path, names):
+    days = pd.date_range("2020", periods=2)
+    X = pd.DataFrame({"a": [0.0, 1], "b": [2.0, 0]}, index=days)
+    frequencies = dict(zip(names, [1, 3], strict=True))
+    clf = bt.FewShotClassifier(None, inference="map", class_frequencies=frequencies).fit(X, names)
+    clf.save(tmp_path / "fit.nc")
+    loaded = bt.load(tmp_path / "fit.nc")
+    np.testing.assert_array_equal(loaded.classes_, clf.classes_, strict=True)
+    np.testing.assert_array_equal(loaded.predict_proba(X[["b", "a"]]), clf.predict_proba(X))
+    assert loaded.class_frequencies == frequencies
+
+
+def test_a_module_is_asked_for_again_and_checked(tmp_path):
+    folder = image_folder(tmp_path / "photos")
+    clf = bt.FewShotClassifier(tiny_network(), inference="laplace").fit(folder)
+    clf.save(tmp_path / "fit.nc")
+    loaded = bt.load(tmp_path / "fit.nc")
+    with pytest.raises(ValueError, match="set_params"):
+        loaded.predict(folder)
+    with pytest.raises(ValueError, match="other features"):
+        loaded.set_params(backbone=tiny_network(seed=1)).predict(folder)
+    loaded.set_params(backbone=tiny_network())
+    np.testing.assert_array_equal(loaded.predict_proba(folder), clf.predict_proba(folder))
+
+
+@pytest.mark.parametrize("keep", [0, 0.001, 0.5, 0.999])
+def test_a_truncated_file(saved, keep):
+    saved.write_bytes(saved.read_bytes()[: int(keep * saved.stat().st_size)])
+    with pytest.raises(ValueError, match="truncated"):
+        bt.load(saved)
+
+
+def test_altered_numbers_are_noticed(saved):
+    with h5py.File(saved, "r+") as file:
+        file["idata/posterior/temperature"][0, 0] += 1
+    with pytest.raises(ValueError, match="damaged"):
+        bt.load(saved)
+
+
+def test_a_newer_file(saved):
+    with h5py.File(saved, "r+") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+        bt.load(saved)
+
+
+def test_someone_elses_file(tmp_path):
+    xr.Dataset({"a": 1}).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match="not saved by bayes-transfer"):
+        bt.load(tmp_path / "a.nc")
+
+
+@pytest.mark.parametrize("prior", ["hierarchical", "isotropic"])
+def test_files_of_format_1_still_open(prior, tmp_path):
+    """The fixtures are what users have on disk: add to them, and never write them again."""
+    clf = bt.load(FIXTURES / f"format-1-{prior}.nc")
+    expected = np.load(FIXTURES / f"format-1-{prior}.npz")
+    interval = clf.predict_interval(expected["X"])
+    for name in ("mean", "lower", "upper"):
+        np.testing.assert_allclose(interval[name], expected[name], atol=1e-5)
+    np.testing.assert_allclose(clf.novelty_score(expected["X"]), expected["novelty"], atol=1e-6)
+    assert clf.model_.coords["class"] == ("blue", "green", "red")
+    clf.report(tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text("utf-8").count("image/jpeg") == 6
