@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from scipy import sparse
+from sklearn.utils.validation import column_or_1d
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def read_labels(y: Any, n_samples: int) -> np.ndarray:
     """Validate one class label per sample."""
     labels = np.asarray(y)
     if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
+        labels = column_or_1d(labels, warn=True)
     if labels.shape != (n_samples,):
         raise ValueError(
             f"y must hold one label for each of the {n_samples} samples; got shape {labels.shape}."

@@ -121,17 +121,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             compile_once(task.build, task.data),
             self.inference,
             data=task.data,
-            coords={"sample": _unique_names(table.samples)},
+            coords={"example": _unique_names(table.samples), "class": classes},
             draws=self.draws,
             rng=rng,
             progressbar=self.progressbar,
         )
-        idata["constant_data"] = xr.Dataset(
-            {"examples": ("class", np.bincount(labels))}, {"class": classes}
-        )
         posterior = Posterior(task, idata, frequencies, int(rng.integers(2**63)))
         idata["posterior_predictive"] = _as_labels(
-            posterior.replicate_labels(rng), idata["observed_data"]["sample"]
+            posterior.replicate_labels(rng), idata["observed_data"]["example"]
         )
         thumbnails = reporting.labelled_thumbnails(posterior, features, images)
         return self._adopt(
@@ -214,8 +211,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     ) -> xr.DataTree:
         """Simulate labels, as positions in ``classes_``, for ``X`` or the labelled examples.
 
-        The group ``posterior_predictive`` holds them; without ``X``, ``observed_data`` is there
-        too. By default the draws follow from the fit's seed.
+        The group ``posterior_predictive`` holds them over ``example``; without ``X``,
+        ``observed_data`` is there too. By default the draws follow from the fit's seed.
         """
         posterior = self._posterior
         rng = validation.random_generator(
@@ -223,7 +220,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         )
         if X is None:
             observed = self.idata_["observed_data"].to_dataset().copy(deep=True)
-            labels = _as_labels(posterior.replicate_labels(rng), observed["sample"])
+            labels = _as_labels(posterior.replicate_labels(rng), observed["example"])
             return xr.DataTree.from_dict(
                 {"posterior_predictive": labels, "observed_data": observed}
             )
@@ -404,5 +401,5 @@ def _unique_names(samples: np.ndarray) -> np.ndarray:
 
 def _as_labels(positions: np.ndarray, samples: Any) -> xr.Dataset:
     chains, draws, _ = positions.shape
-    coords = {"chain": np.arange(chains), "draw": np.arange(draws), "sample": np.asarray(samples)}
+    coords = {"chain": np.arange(chains), "draw": np.arange(draws), "example": np.asarray(samples)}
     return xr.Dataset({"label": (tuple(coords), positions)}, coords)

@@ -73,7 +73,7 @@ class Discriminant:
         return self.centre(rows) @ self.weights.T + self.bias
 
 
-def folds(X: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def folds(X: np.ndarray, embedded: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The fold in which each row is held out, or -1 where its class has no other example.
 
     A fold takes evenly from every class. It follows from the rows' content and not their order,
@@ -83,7 +83,7 @@ def folds(X: np.ndarray, labels: np.ndarray) -> np.ndarray:
     for label in np.unique(labels):
         members = np.flatnonzero(labels == label)
         copies: dict[bytes, list[int]] = {}
-        for row in members[np.argsort(np.abs(X[members]).sum(axis=1), kind="stable")]:
+        for row in members[np.argsort(np.abs(embedded[members]).sum(axis=1), kind="stable")]:
             copies.setdefault(X[row].tobytes(), []).append(row)
         if len(copies) > 1:
             for rank, rows in enumerate(copies.values()):

@@ -4,16 +4,16 @@ Both give class ``c`` weights with an isotropic Gaussian prior of standard devia
 likelihood sees them only through the span of the labelled features and through C - 1 contrasts
 between classes, so only those coordinates are sampled; `Head` adds the rest back from the prior.
 
-Arguments shared by the builders:
+Arguments shared by the builders (ArviZ reserves the dimension name "sample"):
 
-design : (sample, component)
+design : (example, component)
     The features in an orthonormal basis of their span.
 loadings : (class, contrast)
     A factor of the covariance of the weights, less their mean over classes.
 log_counts : (class,)
     The log of each class's number of examples. It explains the imbalance of the labels, so that
     the weights need not.
-labels : (sample,)
+labels : (example,)
     Class positions.
 """
 
@@ -60,14 +60,14 @@ def hierarchical_model(
         weights_c   ~ Normal(temperature * centre_c, sd_c^2 I)
         label_i     ~ Categorical(softmax(weights @ z_i + log_counts))
 
-    ``centre`` comes from the class means. ``scores`` (sample, class) stands for
+    ``centre`` comes from the class means. ``scores`` (example, class) stands for
     ``centre @ z_i``, computed without example ``i``: with it, every example would look easy and
     the temperature would run away. A higher temperature here means sharper probabilities.
     """
     with _empty_model(design, loadings, coords) as model:
         prior = pm.Data("temperature_prior", temperature_prior)
         temperature = pm.LogNormal("temperature", prior[0], prior[1], initval=10.0)
-        centre = temperature * pm.Data("scores", scores, dims=("sample", "class"))
+        centre = temperature * pm.Data("scores", scores, dims=("example", "class"))
         _observe(centre, design, loadings, log_counts, labels)
     return model
 
@@ -76,7 +76,7 @@ def _empty_model(
     design: np.ndarray, loadings: np.ndarray, coords: Mapping[str, Any] | None
 ) -> pm.Model:
     sizes = zip(
-        ("sample", "component", "class", "contrast"), design.shape + loadings.shape, strict=True
+        ("example", "component", "class", "contrast"), design.shape + loadings.shape, strict=True
     )
     numbered = {dimension: np.arange(size) for dimension, size in sizes}
     return pm.Model(coords={**numbered, **(coords or {})}, check_bounds=False)
@@ -92,10 +92,10 @@ def _observe(
     deviation = pm.Normal("deviation", dims=("component", "contrast"))
     logits = (
         centre
-        + pm.Data("design", design, dims=("sample", "component"))
+        + pm.Data("design", design, dims=("example", "component"))
         @ deviation
         @ pm.Data("loadings", loadings, dims=("class", "contrast")).T
         + pm.Data("log_counts", log_counts, dims="class")
     )
-    observed = pm.Data("labels", labels, dims="sample")
-    pm.Categorical("label", logit_p=logits, observed=observed, dims="sample")
+    observed = pm.Data("labels", labels, dims="example")
+    pm.Categorical("label", logit_p=logits, observed=observed, dims="example")

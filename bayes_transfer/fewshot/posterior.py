@@ -34,8 +34,7 @@ class Posterior:
 
     @cached_property
     def model(self) -> pm.Model:
-        observed, likelihood = self.idata["constant_data"], self.idata["log_likelihood"]
-        coords = {"class": observed["class"].to_numpy(), "sample": likelihood["sample"].to_numpy()}
+        coords = {dim: self.idata["constant_data"][dim].to_numpy() for dim in ("class", "example")}
         return self.task.build(**self.task.data, coords=coords)
 
     @property

@@ -66,7 +66,7 @@ def write_report(
         "Prior": "hierarchical" if posterior.task.hierarchical else "isotropic Gaussian",
     }
     if new is None:
-        samples = posterior.idata["observed_data"]["sample"].to_numpy()
+        samples = posterior.idata["observed_data"]["example"].to_numpy()
         shown = NewSamples(FeatureTable(fitted.features, samples, None), None, labels)
     else:
         shown = new

@@ -49,7 +49,7 @@ class Support:
     def fit(cls, X: np.ndarray, labels: np.ndarray, embedding: Embedding) -> Support:
         rows, directional = embedding(X), embedding.directional
         full = Discriminant.fit(rows, labels, directional)
-        scores, strange, fold = full.scores(rows), np.zeros(len(rows)), folds(X, labels)
+        scores, strange, fold = full.scores(rows), np.zeros(len(rows)), folds(X, rows, labels)
         for k in range(fold.max() + 1):
             out = fold == k
             rest = (rows[~out], labels[~out], directional)

@@ -122,7 +122,7 @@ def diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     with np.errstate(all="ignore"):
         r_hat = np.maximum(_r_hat(normal), _r_hat(folded))
         bulk, *tail = (_ess(series) for series in (normal, *tails))
-    stuck = ~(split.std(axis=2) > 0).all(axis=1)  # A constant chain, or a draw that is not finite.
+    stuck = (np.ptp(split, axis=2) == 0).any(axis=1) | ~np.isfinite(split).all(axis=(1, 2))
     return np.where(stuck, np.nan, r_hat), bulk, np.minimum(*tail)
 
 

@@ -51,7 +51,8 @@ def fit(
     Returns
     -------
     xarray.DataTree
-        ``posterior``, ``log_likelihood``, ``observed_data`` and, for NUTS, ``sample_stats``.
+        ``posterior``, ``log_likelihood``, ``observed_data``, ``constant_data`` and, for NUTS,
+        ``sample_stats``.
     """
     run = METHODS[one_of("inference", method, METHODS)]
     draws = positive_integer("draws", draws, least=10)
@@ -64,8 +65,8 @@ def fit(
         groups, attrs = run(
             compiled, jax.device_put(values), draws, np.random.default_rng(rng), progressbar
         )
-        observed = compiled.observed(values)
-    return _label(compiled.model, groups, observed, coords or {}, {"inference": method, **attrs})
+        fixed = {"observed_data": compiled.observed(values), "constant_data": values}
+    return _label(compiled.model, groups, fixed, coords or {}, {"inference": method, **attrs})
 
 
 def _fit_nuts(
@@ -149,7 +150,7 @@ def _record(compiled: CompiledModel, data: Data, positions: np.ndarray) -> Group
 def _label(
     model: pm.Model,
     groups: Groups,
-    observed: Mapping[str, np.ndarray],
+    fixed: Groups,
     coords: Mapping[str, Any],
     attrs: dict[str, Any],
 ) -> xr.DataTree:
@@ -171,6 +172,5 @@ def _label(
         group: dataset(values, ("chain", "draw")) for group, values in groups.items() if values
     }
     nodes["posterior"].attrs = {"inference_library": "bayes-transfer", **attrs}
-    if observed:
-        nodes["observed_data"] = dataset(observed, ())
+    nodes |= {group: dataset(values, ()) for group, values in fixed.items() if values}
     return xr.DataTree.from_dict(nodes)

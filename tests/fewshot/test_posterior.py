@@ -81,7 +81,7 @@ def test_simulation_based_calibration(prior):
         kept = idata.isel(draw=slice(None, None, 5), missing_dims="ignore")
         draws = kept["posterior"]["deviation"].to_numpy()
         pairs = [
-            (kept["log_likelihood"]["label"].sum("sample"), likelihood),
+            (kept["log_likelihood"]["label"].sum("example"), likelihood),
             *zip(
                 [draws[..., 0, 0], draws[..., 3, 2], np.square(draws).sum((2, 3))],
                 truth["deviation"],
