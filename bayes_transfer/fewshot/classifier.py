@@ -25,6 +25,7 @@ from bayes_transfer.fewshot.priors import IsotropicPrior, Priors, shipped_priors
 from bayes_transfer.fewshot.task import Task
 from bayes_transfer.inference.compiled import compile_once
 from bayes_transfer.inference.fit import METHODS, fit
+from bayes_transfer.inference.small_models import blas_threads_for
 
 MAX_CLASSES = 1000
 MAX_EXAMPLES = 10_000
@@ -116,20 +117,19 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         features = table.values.astype(float)
         self._check_width(features.shape[1], priors, isotropic)
 
-        task = Task.prepare(features, labels, priors, isotropic)
-        idata = fit(
-            compile_once(task.build, task.data),
-            self.inference,
-            data=task.data,
-            coords={"example": _unique_names(table.samples), "class": classes},
-            draws=self.draws,
-            rng=rng,
-            progressbar=self.progressbar,
-        )
-        posterior = Posterior(task, idata, frequencies, int(rng.integers(2**63)))
-        idata["posterior_predictive"] = _as_labels(
-            posterior.replicate_labels(rng), idata["observed_data"]["example"]
-        )
+        with blas_threads_for(features.size):
+            task = Task.prepare(features, labels, priors, isotropic)
+            idata = fit(
+                compile_once(task.build, task.data),
+                self.inference,
+                data=task.data,
+                coords={"example": _unique_names(table.samples), "class": classes},
+                draws=self.draws,
+                rng=rng,
+                progressbar=self.progressbar,
+            )
+            posterior = Posterior(task, idata, frequencies, int(rng.integers(2**63)))
+            idata["posterior_predictive"] = posterior.replicate_labels(rng)
         thumbnails = reporting.labelled_thumbnails(posterior, features, images)
         return self._adopt(
             saving.Fitted(posterior, classes, features, table.columns, signature, thumbnails)
@@ -218,15 +218,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         rng = validation.random_generator(
             posterior.seed + 1 if random_state is None else random_state
         )
-        if X is None:
-            observed = self.idata_["observed_data"].to_dataset().copy(deep=True)
-            labels = _as_labels(posterior.replicate_labels(rng), observed["example"])
-            return xr.DataTree.from_dict(
-                {"posterior_predictive": labels, "observed_data": observed}
-            )
-        table = self._read(X)
-        labels = _as_labels(posterior.simulate_labels(table.values, rng)[None], table.samples)
-        return xr.DataTree.from_dict({"posterior_predictive": labels})
+        if X is not None:
+            groups = {"posterior_predictive": posterior.simulate_labels(self._read(X), rng)}
+        else:
+            groups = {
+                "posterior_predictive": posterior.replicate_labels(rng),
+                "observed_data": self.idata_["observed_data"].to_dataset().copy(deep=True),
+            }
+        return xr.DataTree.from_dict(groups)
 
     def summary(self) -> pd.DataFrame:
         """Per class: its examples, its assumed frequency, and how its examples fare when held out.
@@ -397,9 +396,3 @@ def _unique_names(samples: np.ndarray) -> np.ndarray:
     """Coordinates that ArviZ can index by and netCDF can store."""
     names = samples if samples.dtype.kind in "iuU" else np.array([str(name) for name in samples])
     return names if len(np.unique(names)) == len(names) else np.arange(len(names))
-
-
-def _as_labels(positions: np.ndarray, samples: Any) -> xr.Dataset:
-    chains, draws, _ = positions.shape
-    coords = {"chain": np.arange(chains), "draw": np.arange(draws), "example": np.asarray(samples)}
-    return xr.Dataset({"label": (tuple(coords), positions)}, coords)

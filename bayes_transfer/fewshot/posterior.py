@@ -12,6 +12,7 @@ import pymc as pm
 import xarray as xr
 from scipy import special
 
+from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.fewshot.head import LogitSampler
 from bayes_transfer.fewshot.task import Task
 
@@ -90,15 +91,15 @@ class Posterior:
         temperature = np.median(self.sampler.temperature)
         return special.softmax(temperature * scores + np.log(self.frequencies), axis=1)
 
-    def simulate_labels(self, X: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """(draw, sample): class positions drawn for new rows."""
-        labels = np.empty((self.sampler.draws, len(X)), np.int16)
-        for rows, draws in self.probability_draws(X):
+    def simulate_labels(self, table: FeatureTable, rng: np.random.Generator) -> xr.Dataset:
+        """Class positions drawn for new rows."""
+        labels = np.empty((self.sampler.draws, len(table)), np.int16)
+        for rows, draws in self.probability_draws(table.values):
             labels[:, rows] = _choose(draws, rng).T
-        return labels
+        return _as_labels(labels[None], table.samples)
 
-    def replicate_labels(self, rng: np.random.Generator) -> np.ndarray:
-        """(chain, draw, sample): the model's own labels, simulated again under every draw."""
+    def replicate_labels(self, rng: np.random.Generator) -> xr.Dataset:
+        """The model's own labels, simulated again under every draw."""
         data, posterior = self.task.data, self.idata["posterior"]
         deviation = posterior["deviation"].to_numpy()
         labels = np.empty((*deviation.shape[:2], len(data["labels"])), np.int16)
@@ -114,7 +115,7 @@ class Posterior:
                     temperature = posterior["temperature"].to_numpy()[chain, draws]
                     logits += temperature[:, None] * data["scores"].T[:, None]
                 labels[chain, draws] = _choose(_softmax(logits.swapaxes(0, 1)), rng)
-        return labels
+        return _as_labels(labels, self.idata["observed_data"]["example"].to_numpy())
 
     def _draws(self, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
         logits = self.sampler(rows, scores)
@@ -122,6 +123,12 @@ class Posterior:
             logits = logits / self.task.point_softening(rows)[:, None, None]
         logits += np.log(self.frequencies / self.frequencies.max()).astype("f4")[:, None]
         return _softmax(logits)
+
+
+def _as_labels(positions: np.ndarray, examples: np.ndarray) -> xr.Dataset:
+    chains, draws, _ = positions.shape
+    coords = {"chain": np.arange(chains), "draw": np.arange(draws), "example": examples}
+    return xr.Dataset({"label": (tuple(coords), positions)}, coords)
 
 
 def _chunks(rows: int, width: int) -> Iterator[slice]:

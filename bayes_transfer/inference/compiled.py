@@ -19,6 +19,7 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.link.jax.dispatch import jax_funcify
 
 from bayes_transfer.data.files import cache_directory
+from bayes_transfer.inference import small_models
 
 type Data = Mapping[str, Any]
 type Groups = dict[str, dict[str, Any]]
@@ -51,6 +52,7 @@ class CompiledModel:
         point = model.initial_point(random_seed=0)
         self._shapes = [point[variable.name].shape for variable in model.value_vars]
         self.start = np.concatenate([point[v.name].ravel() for v in model.value_vars]).astype(float)
+        self._small = small_models.is_small(len(self.start), self.data)
         self._log_density = self._convert([model.logp()])
         self._named = [*model.free_RVs, *model.deterministics]
         self._outputs = self._convert(
@@ -58,7 +60,9 @@ class CompiledModel:
             + (model.logp(model.observed_RVs, sum=False) if model.observed_RVs else [])
         )
         observations = [model.rvs_to_values[variable] for variable in model.observed_RVs]
-        self._observed: Callable[..., Any] = jax.jit(self._convert(observations)) if observations else lambda *_: []
+        self._observed: Callable[..., Any] = (
+            jax.jit(self._convert(observations)) if observations else lambda *_: []
+        )
         self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def log_density(self, position: jax.Array, data: Data) -> jax.Array:
@@ -94,7 +98,8 @@ class CompiledModel:
     def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """``function(self, ...)`` compiled by JAX; it lives as long as this object does."""
         if function not in self._jitted:
-            self._jitted[function] = jax.jit(partial(function, self))
+            options = small_models.compiler_options() if self._small else None
+            self._jitted[function] = jax.jit(partial(function, self), compiler_options=options)
         return self._jitted[function]
 
     def _convert(self, outputs: list[pt.TensorVariable]) -> Callable[[jax.Array, Data], Any]:
@@ -121,6 +126,8 @@ class CompiledModel:
             else "local_remove_check_parameter"
         )
         JAX.including(checks).optimizer.rewrite(graph)
+        if self._small:
+            small_models.expand_products(graph)
         function = jax_funcify(graph)
         ends = np.cumsum([math.prod(shape) for shape in self._shapes])
 

@@ -6,7 +6,10 @@ computed here for all parameters at once because ArviZ's loop takes longer than 
 
 from __future__ import annotations
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -96,7 +99,10 @@ def check(groups: Groups) -> Convergence:
         columns.append(
             flat[..., np.linspace(0, size - 1, min(size, _ELEMENTS_CHECKED)).astype(int)]
         )
-    r_hat, ess_bulk, ess_tail = diagnose(np.concatenate(columns, axis=-1).transpose(2, 0, 1))
+    series = np.concatenate(columns, axis=-1).transpose(2, 0, 1)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # In parts that fit a processor's cache.
+        parts = pool.map(diagnose, np.array_split(series, -(-len(series) // 12)))
+        r_hat, ess_bulk, ess_tail = np.concatenate(list(parts), axis=1)
     energy = statistics["energy"]
     with np.errstate(all="ignore"):
         bfmi = np.square(np.diff(energy)).mean(axis=1) / energy.var(axis=1, ddof=1)
@@ -113,7 +119,8 @@ def check(groups: Groups) -> Convergence:
 def diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """R-hat, bulk ESS and tail ESS of draws shaped (parameter, chain, draw)."""
     half = draws.shape[2] // 2
-    split = np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
+    split = np.empty((len(draws), 2 * draws.shape[1], half))
+    np.concatenate([draws[..., :half], draws[..., -half:]], axis=1, out=split)
     normal, ordered = _normal_scores(split)
     n = ordered.shape[1]
     median = (ordered[:, n // 2 - 1] + ordered[:, n // 2])[:, None, None] / 2
@@ -128,18 +135,29 @@ def diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The normal quantile of each draw's rank, and the sorted draws. Ties share their mean rank."""
-    flat = np.ascontiguousarray(draws).reshape(len(draws), -1)
+    flat = draws.reshape(len(draws), -1)
     n = flat.shape[1]
-    order = (np.argsort(flat) + n * np.arange(len(flat))[:, None]).ravel()
-    ordered = flat.ravel()[order]
-    starts_run = np.append(True, ordered[1:] != ordered[:-1])
-    starts_run[::n] = True
-    first = np.flatnonzero(starts_run)
-    length = np.diff(first, append=flat.size)
-    quantiles = special.ndtri((1 + np.arange(2 * n - 1) / 2 - 3 / 8) / (n + 1 / 4))
+    order = np.argsort(flat)
+    order += n * np.arange(len(flat))[:, None]
+    ordered = flat.take(order)
+    # Twice the rank, counted from 0, is the first plus the last place of a run of equal draws.
+    twice = np.tile(np.arange(0, 2 * n, 2, dtype=np.int32), len(flat))
+    repeats = np.zeros(flat.shape, bool)
+    repeats[:, 1:] = ordered[:, 1:] == ordered[:, :-1]
+    if (places := np.flatnonzero(repeats)).size:
+        breaks = np.flatnonzero(np.diff(places) > 1)
+        first, last = places[np.append(0, breaks + 1)] - 1, places[np.append(breaks, -1)]
+        twice[first] = first % n + last % n
+        twice[places] = np.repeat(twice[first], last - first)
     scores = np.empty(flat.size, np.float32)
-    scores[order] = np.repeat(quantiles[2 * (first % n) + length - 1], length)
-    return scores.reshape(draws.shape), ordered.reshape(flat.shape)
+    scores[order.ravel()] = _quantiles(n).take(twice)
+    return scores.reshape(draws.shape), ordered
+
+
+@lru_cache(maxsize=4)
+def _quantiles(n: int) -> np.ndarray:
+    """Blom's normal scores of the ranks 1, 1.5, 2, ..., n."""
+    return special.ndtri((1 + np.arange(2 * n - 1) / 2 - 3 / 8) / (n + 1 / 4)).astype(np.float32)
 
 
 def _r_hat(draws: np.ndarray) -> np.ndarray:

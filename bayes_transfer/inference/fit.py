@@ -74,7 +74,7 @@ def _fit_nuts(
 ) -> tuple[Groups, dict[str, float]]:
     sample = partial(nuts.sample, compiled, data, rng=rng, draws=draws, progressbar=progressbar)
     whitening = _whitening(compiled, data, find_mode(compiled, data))
-    groups, whitening = sample(whitening, warmup=125, target_accept=0.8)
+    groups, whitening = sample(whitening, warmup=125, target_accept=0.7)
     check = convergence.check(groups)
     if not check.passed and (check.stumbled or draws >= _AMPLE_DRAWS):
         # A posterior far from Gaussian gets a second, slower run, on the scales that the first saw.
@@ -160,12 +160,10 @@ def _label(
         named = {}
         for name, values in variables.items():
             rank = values.ndim - len(leading)
-            dims = model.named_vars_to_dims.get(name, (None,) * rank)[:rank]
-            named[name] = (
-                (*leading, *(d or f"{name}_dim_{i}" for i, d in enumerate(dims))),
-                values,
-            )
-        sizes = xr.Dataset(named).sizes
+            own = model.named_vars_to_dims.get(name, (None,) * rank)[:rank]
+            dims = (*leading, *(dim or f"{name}_dim_{i}" for i, dim in enumerate(own)))
+            named[name] = xr.Variable(dims, values)
+        sizes = {dim: size for variable in named.values() for dim, size in variable.sizes.items()}
         return xr.Dataset(named, {d: labels.get(str(d), np.arange(n)) for d, n in sizes.items()})
 
     nodes = {

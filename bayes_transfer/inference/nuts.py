@@ -6,6 +6,8 @@ There the posterior is close to a standard normal, so warm-up has only the step 
 from __future__ import annotations
 
 import os
+import threading
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,6 +26,8 @@ CHAINS = 4
 # and a long run can show progress and be interrupted.
 _BLOCK = 125
 _MAX_DOUBLINGS = 10
+# Seven longer steps would go nearly round a standard normal's orbit, and hide the U-turn.
+_MAX_STEP_SIZE = 0.62
 
 
 class Whitening(NamedTuple):
@@ -65,38 +69,41 @@ def sample(
         _Chain(rng.integers(2**32, size=4, dtype=np.uint32), rng.normal(size=size), adaptation)
         for _ in range(CHAINS)
     ]
+    chains = jax.device_put(chains)
     groups: Groups = {}
     moments = np.zeros((CHAINS, 2, size))
+    total = CHAINS * (warmup_blocks + blocks) * _BLOCK
+    bar = tqdm(total=total, desc="Sampling", unit="draw", delay=2, disable=not progressbar)
+    stopped = threading.Event()
 
-    def run(chain: int, block: int) -> None:
-        with jax.enable_x64(True):
-            chains[chain], recorded, sums = jax.device_get(
-                advance(chains[chain], data, on_device, block < 0, target_accept)
-            )
-        if not groups:
-            for group, values in recorded.items():
-                groups[group] = {
-                    name: np.empty((CHAINS, draws, *value.shape[1:]), value.dtype)
-                    for name, value in values.items()
-                }
-        if block >= 0:
-            moments[chain] += sums
-            start = block * _BLOCK
-            for group, values in recorded.items():
-                for name, value in values.items():
-                    groups[group][name][chain, start : start + _BLOCK] = value[: draws - start]
-
-    total = (warmup_blocks + blocks) * _BLOCK
-    with (
-        ThreadPoolExecutor(min(CHAINS, os.cpu_count() or 1)) as pool,
-        tqdm(total=total, desc="Sampling", unit="draw", delay=2, disable=not progressbar) as bar,
-    ):
-        for block in range(-warmup_blocks, blocks):
-            waiting = list(range(CHAINS))
-            if not groups:  # One chain goes first, or every thread would compile.
-                run(waiting.pop(0), block)
-            list(pool.map(run, waiting, [block] * len(waiting)))
+    def run(chain: int, schedule: Iterable[int]) -> None:
+        for block in schedule:
+            if stopped.is_set():
+                return
+            with jax.enable_x64(True):
+                arguments = (chains[chain], data, on_device, block < 0, target_accept)
+                chains[chain], recorded, sums = advance(*arguments)
+            sums = np.asarray(sums)  # Waits for the block.
+            if not groups:
+                groups.update(
+                    jax.tree.map(
+                        lambda a: np.empty((CHAINS, draws, *a.shape[1:]), a.dtype), recorded
+                    )
+                )
+            if block >= 0:
+                moments[chain] += sums
+                start = block * _BLOCK
+                for target, values in zip(*map(jax.tree.leaves, (groups, recorded)), strict=True):
+                    target[chain, start : start + _BLOCK] = np.asarray(values)[: draws - start]
             bar.update(_BLOCK)
+
+    schedule = range(-warmup_blocks, blocks)
+    with bar, ThreadPoolExecutor(min(CHAINS, os.cpu_count() or 1)) as pool:
+        run(0, schedule[:1])  # Alone, or every thread would compile.
+        try:
+            list(pool.map(run, range(CHAINS), [schedule[1:]] + [schedule] * (CHAINS - 1)))
+        finally:
+            stopped.set()
 
     mean, square = moments.sum(axis=0) / (CHAINS * blocks * _BLOCK)
     return groups, _rescaled(whitening, mean, np.sqrt(np.maximum(square - mean**2, 1e-6)))
@@ -128,10 +135,9 @@ def _advance(
 
     def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
         (state, adaptation), (key, jitter) = carry, inputs
+        tuned = jnp.minimum(adaptation.log_step_size_avg, np.log(_MAX_STEP_SIZE))
         # Jitter breaks the resonance that a fixed step has with a near-Gaussian's period.
-        size = jitter * jnp.exp(
-            jnp.where(adapting, adaptation.log_step_size, adaptation.log_step_size_avg)
-        )
+        size = jitter * jnp.exp(jnp.where(adapting, adaptation.log_step_size, tuned))
         state, info = kernel(
             key, state, log_density, size, jnp.ones_like(chain.white), _MAX_DOUBLINGS
         )

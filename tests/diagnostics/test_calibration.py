@@ -16,7 +16,9 @@ def calibrated(rng, n):
 def test_measures_agree_with_scikit_learn():
     probabilities, truth = calibrated(np.random.default_rng(0), 2000)
     correct = probabilities.argmax(axis=1) == truth
-    accuracy, confidence = calibration_curve(correct, probabilities.max(axis=1), n_bins=15, strategy="uniform")
+    accuracy, confidence = calibration_curve(
+        correct, probabilities.max(axis=1), n_bins=15, strategy="uniform"
+    )
     table = calibration.reliability(probabilities, truth)
     np.testing.assert_allclose(table[["accuracy", "confidence"]].T, [accuracy, confidence])
     assert calibration.measures(probabilities, truth)["nll"] == pytest.approx(

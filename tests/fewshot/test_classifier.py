@@ -96,7 +96,7 @@ def test_order_units_and_names_do_not_matter(seed, exponent, shots):
 @pytest.mark.parametrize("shots", [1, 5])
 def test_calibrated_and_as_accurate_as_logistic_regression(shots):
     rng, ours, theirs, truths = np.random.default_rng(1), [], [], []
-    for _ in range(60):
+    for _ in range(200 if shots == 1 else 60):
         X, y, new, truth = embeddings(rng, [shots] * 5)
         ours.append(classifier().fit(X, y).predict_proba(new))
         theirs.append(LogisticRegression().fit(X, y).predict_proba(new))
