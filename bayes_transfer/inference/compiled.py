@@ -37,6 +37,7 @@ class CompiledModel:
     ----------
     model : the model that was compiled
     data : the values of its `pm.Data`, by name
+    small : whether it is compiled as `small_models` describes
     start : the position of its initial point
     """
 
@@ -52,7 +53,7 @@ class CompiledModel:
         point = model.initial_point(random_seed=0)
         self._shapes = [point[variable.name].shape for variable in model.value_vars]
         self.start = np.concatenate([point[v.name].ravel() for v in model.value_vars]).astype(float)
-        self._small = small_models.is_small(len(self.start), self.data)
+        self.small = small_models.is_small(len(self.start), self.data)
         self._log_density = self._convert([model.logp()])
         self._named = [*model.free_RVs, *model.deterministics]
         self._outputs = self._convert(
@@ -63,6 +64,7 @@ class CompiledModel:
         self._observed: Callable[..., Any] = (
             jax.jit(self._convert(observations)) if observations else lambda *_: []
         )
+        self._executables: dict[Any, Any] = {}
         self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def log_density(self, position: jax.Array, data: Data) -> jax.Array:
@@ -98,9 +100,16 @@ class CompiledModel:
     def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """``function(self, ...)`` compiled by JAX; it lives as long as this object does."""
         if function not in self._jitted:
-            options = small_models.compiler_options() if self._small else None
+            options = small_models.compiler_options() if self.small else None
             self._jitted[function] = jax.jit(partial(function, self), compiler_options=options)
         return self._jitted[function]
+
+    def ahead_of_time(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`jit`, compiled now for such arguments, rather than by each thread that calls it."""
+        key = (function, jax.tree.structure(arguments))
+        if key not in self._executables:
+            self._executables[key] = self.jit(function).lower(*arguments).compile()
+        return self._executables[key]
 
     def _convert(self, outputs: list[pt.TensorVariable]) -> Callable[[jax.Array, Data], Any]:
         model = self.model
@@ -126,7 +135,7 @@ class CompiledModel:
             else "local_remove_check_parameter"
         )
         JAX.including(checks).optimizer.rewrite(graph)
-        if self._small:
+        if self.small:
             small_models.expand_products(graph)
         function = jax_funcify(graph)
         ends = np.cumsum([math.prod(shape) for shape in self._shapes])

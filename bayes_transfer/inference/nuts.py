@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,9 +21,6 @@ from tqdm import tqdm
 from bayes_transfer.inference.compiled import CompiledModel, Data, Groups
 
 CHAINS = 4
-# Chains advance in blocks of this length: one compilation then serves any number of draws,
-# and a long run can show progress and be interrupted.
-_BLOCK = 125
 _MAX_DOUBLINGS = 10
 # Seven longer steps would go nearly round a standard normal's orbit, and hide the U-turn.
 _MAX_STEP_SIZE = 0.62
@@ -56,9 +52,9 @@ def sample(
     progressbar: bool,
 ) -> tuple[Groups, Whitening]:
     """Run the chains; return their draws and the whitening rescaled to the spread they saw."""
-    advance = compiled.jit(_advance)
     size = len(whitening.centre)
-    warmup_blocks, blocks = -(-warmup // _BLOCK), -(-draws // _BLOCK)
+    block = _block_length(compiled)
+    schedule = range(-warmup, draws, block)  # Each block's first draw; warm-up comes before 0.
     on_device = jax.device_put(whitening)
 
     first = np.log(size**-0.25)  # The step that suits a standard normal of this size.
@@ -69,44 +65,43 @@ def sample(
         _Chain(rng.integers(2**32, size=4, dtype=np.uint32), rng.normal(size=size), adaptation)
         for _ in range(CHAINS)
     ]
-    chains = jax.device_put(chains)
-    groups: Groups = {}
+    advance = compiled.ahead_of_time(_advance, chains[0], data, on_device, 0, target_accept)
+    groups = jax.tree.map(
+        lambda block: np.empty((CHAINS, draws, *block.shape[1:]), block.dtype), advance.out_info[1]
+    )
     moments = np.zeros((CHAINS, 2, size))
-    total = CHAINS * (warmup_blocks + blocks) * _BLOCK
+    total = CHAINS * len(schedule) * block
     bar = tqdm(total=total, desc="Sampling", unit="draw", delay=2, disable=not progressbar)
     stopped = threading.Event()
 
-    def run(chain: int, schedule: Iterable[int]) -> None:
-        for block in schedule:
+    def run(chain: int) -> None:
+        for start in schedule:
             if stopped.is_set():
                 return
             with jax.enable_x64(True):
-                arguments = (chains[chain], data, on_device, block < 0, target_accept)
+                arguments = (chains[chain], data, on_device, start, target_accept)
                 chains[chain], recorded, sums = advance(*arguments)
-            sums = np.asarray(sums)  # Waits for the block.
-            if not groups:
-                groups.update(
-                    jax.tree.map(
-                        lambda a: np.empty((CHAINS, draws, *a.shape[1:]), a.dtype), recorded
-                    )
-                )
-            if block >= 0:
-                moments[chain] += sums
-                start = block * _BLOCK
-                for target, values in zip(*map(jax.tree.leaves, (groups, recorded)), strict=True):
-                    target[chain, start : start + _BLOCK] = np.asarray(values)[: draws - start]
-            bar.update(_BLOCK)
+            moments[chain] += np.asarray(sums)
+            low, high = max(start, 0), max(min(start + block, draws), 0)
+            for target, values in zip(*map(jax.tree.leaves, (groups, recorded)), strict=True):
+                target[chain, low:high] = np.asarray(values)[low - start : high - start]
+            bar.update(block)
 
-    schedule = range(-warmup_blocks, blocks)
     with bar, ThreadPoolExecutor(min(CHAINS, os.cpu_count() or 1)) as pool:
-        run(0, schedule[:1])  # Alone, or every thread would compile.
         try:
-            list(pool.map(run, range(CHAINS), [schedule[1:]] + [schedule] * (CHAINS - 1)))
+            list(pool.map(run, range(CHAINS)))
         finally:
             stopped.set()
 
-    mean, square = moments.sum(axis=0) / (CHAINS * blocks * _BLOCK)
+    mean, square = moments.sum(axis=0) / (CHAINS * (schedule[-1] + block))
     return groups, _rescaled(whitening, mean, np.sqrt(np.maximum(square - mean**2, 1e-6)))
+
+
+def _block_length(compiled: CompiledModel) -> int:
+    """Chains advance in blocks, so that one compilation serves any number of draws, and a long
+    run can show progress and be interrupted. A small model's are longer, to spare Python calls.
+    """
+    return 375 if compiled.small else 125
 
 
 def _rescaled(whitening: Whitening, mean: np.ndarray, spread: np.ndarray) -> Whitening:
@@ -123,10 +118,10 @@ def _advance(
     chain: _Chain,
     data: Data,
     whitening: Whitening,
-    adapting: jax.Array,
+    first: jax.Array,
     target_accept: jax.Array,
 ) -> tuple[_Chain, Groups, jax.Array]:
-    """One block of one chain: its new state, its draws, and the sums of white and its square."""
+    """One block of one chain: its new state, its draws, and their first two moments' sums."""
     kernel = blackjax.nuts.build_kernel()
     _, adapt, _ = dual_averaging_adaptation(target_accept)
 
@@ -134,7 +129,7 @@ def _advance(
         return compiled.log_density(_position(whitening, white), data)
 
     def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
-        (state, adaptation), (key, jitter) = carry, inputs
+        (state, adaptation), (key, jitter, adapting) = carry, inputs
         tuned = jnp.minimum(adaptation.log_step_size_avg, np.log(_MAX_STEP_SIZE))
         # Jitter breaks the resonance that a fixed step has with a near-Gaussian's period.
         size = jitter * jnp.exp(jnp.where(adapting, adaptation.log_step_size, tuned))
@@ -157,13 +152,17 @@ def _advance(
         }
         return (state, adaptation), (state.position, statistics)
 
-    keys = jax.random.split(jax.random.wrap_key_data(chain.key, impl="rbg"), _BLOCK + 2)
-    jitter = jax.random.uniform(keys[1], (_BLOCK,), minval=0.9, maxval=1.1)
+    block = _block_length(compiled)
+    warming_up = first + jnp.arange(block) < 0
+    keys = jax.random.split(jax.random.wrap_key_data(chain.key, impl="rbg"), block + 2)
+    jitter = jax.random.uniform(keys[1], (block,), minval=0.9, maxval=1.1)
     start = (blackjax.nuts.init(chain.white, log_density), chain.adaptation)
-    (state, adaptation), (white, statistics) = jax.lax.scan(step, start, (keys[2:], jitter))
+    (state, adaptation), (white, statistics) = jax.lax.scan(
+        step, start, (keys[2:], jitter, warming_up)
+    )
     recorded = compiled.outputs(jax.vmap(partial(_position, whitening))(white), data)
     return (
         _Chain(jax.random.key_data(keys[0]), state.position, adaptation),
         {**recorded, "sample_stats": statistics},
-        jnp.stack([white.sum(axis=0), (white**2).sum(axis=0)]),
+        jnp.stack([white, white**2]).sum(axis=1, where=~warming_up[:, None]),
     )
