@@ -38,11 +38,12 @@ class Backbone:
     softmax_weights: np.ndarray | None
 
     @cached_property
-    def _transform(self) -> Callable[[Image.Image], torch.Tensor]:
-        return timm.data.create_transform(**self.preprocessing)
+    def _transform(self) -> Callable[[Image.Image], np.ndarray]:
+        # Stops at uint8 arrays: Torch calls in the reading threads would slow the network's own.
+        return timm.data.create_transform(**self.preprocessing, use_prefetcher=True)
 
-    def prepare(self, image: Image.Image) -> torch.Tensor:
-        """Resize, crop and normalise one RGB image."""
+    def prepare(self, image: Image.Image) -> np.ndarray:
+        """Resize and crop one RGB image, to uint8 (channel, height, width)."""
         if self.preprocessing["crop_mode"] == "center":
             width, height = image.size
             longest = _MAX_ASPECT_RATIO * min(width, height)
@@ -52,9 +53,15 @@ class Backbone:
         grey = self.preprocessing["input_size"][0] == 1
         return self._transform(image.convert("L") if grey else image)
 
-    def embed(self, batch: list[torch.Tensor], device: torch.device) -> np.ndarray:
+    def embed(self, batch: list[np.ndarray], device: torch.device) -> np.ndarray:
         """Features (image x feature) of prepared images; maps and tokens are averaged."""
-        inputs = torch.stack(batch).to(device)
+        mean, std = (
+            torch.tensor(self.preprocessing[name], dtype=torch.float32, device=device).view(
+                -1, 1, 1
+            )
+            for name in ("mean", "std")
+        )
+        inputs = torch.from_numpy(np.stack(batch)).to(device).float().div_(255).sub_(mean).div_(std)
         # Channels-last convolutions are faster, but they break a network that calls `view`.
         layout = torch.channels_last if _is_timm(self.network) else torch.contiguous_format
         self.network.to(device, memory_format=layout)

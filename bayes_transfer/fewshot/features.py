@@ -101,7 +101,7 @@ def embed_images(
             faults[index] = str(error)
             return None
 
-    def prepare(index: int) -> torch.Tensor | None:
+    def prepare(index: int) -> np.ndarray | None:
         return attempt(lambda source: backbone.prepare(decode(source)), index)
 
     keys = [attempt(content_key, index) for index in range(len(images))]
@@ -114,9 +114,9 @@ def embed_images(
     with tqdm(
         total=len(missing), desc="Features", unit="image", delay=1, disable=not progressbar
     ) as bar:
-        for batch, tensors in zip(batches, prepared, strict=True):
+        for batch, pixels in zip(batches, prepared, strict=True):
             if not faults:  # After a fault, the rest are only read, to name every other one.
-                computed = dict(zip(batch, backbone.embed(tensors, target), strict=True))
+                computed = dict(zip(batch, backbone.embed(pixels, target), strict=True))
                 store.put(computed)
                 vectors |= computed
             bar.update(len(batch))

@@ -100,7 +100,7 @@ class CompiledModel:
     def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """``function(self, ...)`` compiled by JAX; it lives as long as this object does."""
         if function not in self._jitted:
-            options = small_models.compiler_options() if self.small else None
+            options = small_models.compiler_options()
             self._jitted[function] = jax.jit(partial(function, self), compiler_options=options)
         return self._jitted[function]
 

@@ -22,8 +22,6 @@ from bayes_transfer.inference.compiled import CompiledModel, Data, Groups
 
 CHAINS = 4
 _MAX_DOUBLINGS = 10
-# Seven longer steps would go nearly round a standard normal's orbit, and hide the U-turn.
-_MAX_STEP_SIZE = 0.62
 
 
 class Whitening(NamedTuple):
@@ -104,6 +102,17 @@ def _block_length(compiled: CompiledModel) -> int:
     return 375 if compiled.small else 125
 
 
+def _off_resonance(step: jax.Array) -> jax.Array:
+    """The nearby step size at which a trajectory ends well inside a standard normal's U-turn.
+
+    Trajectories have 2^k - 1 steps, and look turned only between half an orbit (pi) and a whole
+    one. If one falls just short of half, every doubling falls just past a whole number of orbits,
+    and the sampler runs to its maximum depth.
+    """
+    steps = 2 ** jnp.maximum(jnp.ceil(jnp.log2(jnp.pi / step + 1)), 3) - 1
+    return jnp.clip(step * steps, 1.15 * jnp.pi, 1.4 * jnp.pi) / steps
+
+
 def _rescaled(whitening: Whitening, mean: np.ndarray, spread: np.ndarray) -> Whitening:
     return Whitening(_position(whitening, mean), whitening.factor, whitening.scale * spread)
 
@@ -130,9 +139,8 @@ def _advance(
 
     def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
         (state, adaptation), (key, jitter, adapting) = carry, inputs
-        tuned = jnp.minimum(adaptation.log_step_size_avg, np.log(_MAX_STEP_SIZE))
-        # Jitter breaks the resonance that a fixed step has with a near-Gaussian's period.
-        size = jitter * jnp.exp(jnp.where(adapting, adaptation.log_step_size, tuned))
+        tuned = jnp.where(adapting, adaptation.log_step_size, adaptation.log_step_size_avg)
+        size = jitter * _off_resonance(jnp.exp(tuned))
         state, info = kernel(
             key, state, log_density, size, jnp.ones_like(chain.white), _MAX_DOUBLINGS
         )
@@ -155,7 +163,7 @@ def _advance(
     block = _block_length(compiled)
     warming_up = first + jnp.arange(block) < 0
     keys = jax.random.split(jax.random.wrap_key_data(chain.key, impl="rbg"), block + 2)
-    jitter = jax.random.uniform(keys[1], (block,), minval=0.9, maxval=1.1)
+    jitter = jax.random.uniform(keys[1], (block,), minval=0.95, maxval=1.05)
     start = (blackjax.nuts.init(chain.white, log_density), chain.adaptation)
     (state, adaptation), (white, statistics) = jax.lax.scan(
         step, start, (keys[2:], jitter, warming_up)

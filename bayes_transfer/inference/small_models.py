@@ -40,7 +40,13 @@ def is_small(parameters: int, data: Mapping[str, np.ndarray]) -> bool:
 
 @cache
 def compiler_options() -> dict[str, str]:
-    """The options that keep libraries and threads out, if this XLA knows them."""
+    """The options that keep libraries and threads out, if this XLA knows them.
+
+    Large models get them too: the chains already fill the cores, and XLA's YNNPACK kernels hold
+    on to gigabytes of memory within a long loop.
+    """
+    if jax.default_backend() != "cpu":
+        return {}
     try:
         jax.jit(lambda x: x, compiler_options=_OPTIONS).lower(0.0).compile()
     except jax.errors.JaxRuntimeError:

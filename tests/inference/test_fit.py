@@ -89,3 +89,10 @@ def test_discrete_variables_are_refused():
         pm.Poisson("count", 1)
     with pytest.raises(ValueError, match=r"count.*discrete"):
         fit(model)
+
+
+@pytest.mark.parametrize("size", [300, 4000])
+def test_trajectories_do_not_resonate_with_a_gaussian(size):
+    with pm.Model() as model:
+        pm.Normal("x", shape=size)
+    assert fit(model, rng=0)["sample_stats"]["n_steps"].max() <= 31
