@@ -186,7 +186,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """From 0 to 1 over ``sample``: high for images that belong to none of the classes.
 
         It estimates the share of the classes' own images that look less unusual, so flagging
-        scores above 0.95 wrongly flags about one in twenty of those.
+        scores above 0.95 wrongly flags up to about one in twenty of those. With one example per
+        class few scores get that high, so go by their order.
         """
         table = self._read(X)
         return xr.DataArray(
