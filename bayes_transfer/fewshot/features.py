@@ -116,7 +116,8 @@ def embed_images(
     ) as bar:
         for batch, pixels in zip(batches, prepared, strict=True):
             if not faults:  # After a fault, the rest are only read, to name every other one.
-                computed = dict(zip(batch, backbone.embed(pixels, target), strict=True))
+                features = backbone.embed([image for image in pixels if image is not None], target)
+                computed = dict(zip(batch, features, strict=True))
                 store.put(computed)
                 vectors |= computed
             bar.update(len(batch))

@@ -97,7 +97,7 @@ class CompiledModel:
         values = self._observed(self.start, data)
         return {v.name: np.array(x) for v, x in zip(self.model.observed_RVs, values, strict=True)}
 
-    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any]) -> Any:
         """``function(self, ...)`` compiled by JAX; it lives as long as this object does."""
         if function not in self._jitted:
             options = small_models.compiler_options()
