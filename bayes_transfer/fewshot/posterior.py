@@ -45,7 +45,12 @@ class Posterior:
     @cached_property
     def sampler(self) -> LogitSampler:
         draws = self.idata["posterior"].to_dataset()
-        return LogitSampler(self.task.head, draws, _PREDICTIVE_DRAWS, self.seed)
+        sampler = LogitSampler(self.task.head, draws, _PREDICTIVE_DRAWS, self.seed)
+        if self.task.hierarchical and self.method != "nuts":
+            # At the joint mode the weights have no noise, so the temperature there is too low for
+            # predictions that average over it: by half, with many classes.
+            sampler.temperature *= self.task.marginal_temperature() / np.median(sampler.temperature)
+        return sampler
 
     def probabilities(self, X: np.ndarray) -> np.ndarray:
         """(sample, class): the posterior predictive, equation (4.7) of the thesis."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
+from scipy import optimize, special
 
 from bayes_transfer.fewshot.embedding import Embedding
 from bayes_transfer.fewshot.head import Head
@@ -89,6 +90,18 @@ class Task:
         """
         variance = np.mean(self.head.weight_sd**2) if self.hierarchical else 0.0
         return softening(variance * np.square(rows).sum(axis=1))
+
+    def marginal_temperature(self) -> float:
+        """The temperature's mode once the weights' noise is averaged out by `softening`."""
+        scores = self.support.scores / self.point_softening(self.support.rows)[:, None]
+        labels, (mean, sd) = self.support.labels, self.data["temperature_prior"]
+
+        def energy(log_temperature: float) -> float:
+            logits = np.exp(log_temperature) * scores + self.data["log_counts"]
+            likelihood = special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels].sum()
+            return ((log_temperature - mean) / sd) ** 2 / 2 - likelihood
+
+        return float(np.exp(optimize.minimize_scalar(energy, bounds=(mean - 6, mean + 6)).x))
 
     def novelty_score(self, X: np.ndarray) -> np.ndarray:
         support = self.support

@@ -276,3 +276,13 @@ def test_bad_input_names_its_cause(task, settings, spoil, message):
 def test_prob_is_a_probability(fitted, task):
     with pytest.raises(ValueError, match=r"0\.9 for 90%"):
         fitted.predict_set(task[2], prob=90)
+
+
+@pytest.mark.parametrize("inference", ["laplace", "map"])
+def test_the_approximations_stay_calibrated_with_many_classes(inference):
+    rng, gaps = np.random.default_rng(0), []
+    for _ in range(5):
+        X, y, new, truth = embeddings(rng, [5] * 20, width=32)
+        probabilities = classifier(inference).fit(X, y).predict_proba(new)
+        gaps.append(probabilities.max(axis=1) - (probabilities.argmax(axis=1) == truth))
+    assert abs(np.mean(gaps)) < 0.06
