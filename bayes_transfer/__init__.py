@@ -11,36 +11,49 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bayes_transfer import fewshot
     from bayes_transfer.fewshot.classifier import FewShotClassifier
     from bayes_transfer.fewshot.features import extract_features
     from bayes_transfer.inference.convergence import ConvergenceWarning
 
-__all__ = ["ConvergenceWarning", "FewShotClassifier", "extract_features", "load"]
+__all__ = ["ConvergenceWarning", "FewShotClassifier", "extract_features", "fewshot", "load"]
 
-_ESTIMATORS = {"FewShotClassifier": "fewshot.classifier"}
+_SUBJECTS = ("fewshot",)
+# The module of each kind of object that a file can hold.
+_SAVED = {
+    "BaseNetwork": "fewshot.training.networks",
+    "CustomPrior": "fewshot.weights.custom",
+    "FewShotClassifier": "fewshot.classifier",
+    "GaussianPrior": "fewshot.weights.gaussian",
+    "LaplacePrior": "fewshot.weights.laplace",
+    "MixturePrior": "fewshot.weights.mixture",
+    "OnlineClassifier": "fewshot.online",
+}
 _HOMES = {
-    **_ESTIMATORS,
+    "FewShotClassifier": "fewshot.classifier",
     "ConvergenceWarning": "inference.convergence",
     "extract_features": "fewshot.features",
 }
 
 
 def load(path: str | PathLike[str]) -> Any:
-    """Restore an estimator from a file that its ``save`` method wrote.
+    """Restore an estimator, a prior or a network from a file that its ``save`` method wrote.
 
     The file holds arrays and JSON only, so loading it runs no code from it.
     """
     from bayes_transfer import storage
 
-    saved = storage.read(path, kinds=_ESTIMATORS)
-    estimator = __getattr__(saved.kind)
+    saved = storage.read(path, kinds=_SAVED)
+    kind = getattr(import_module(f"{__name__}.{_SAVED[saved.kind]}"), saved.kind)
     with storage.complete(path):
-        return estimator._restore(saved)
+        return kind._restore(saved)
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("bayes-transfer")
+    if name in _SUBJECTS:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_origin, get_type_hints
+from types import NoneType
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 import xarray as xr
@@ -16,7 +17,7 @@ import xarray as xr
 from bayes_transfer.data.files import PathLike, atomic_write
 
 FORMAT = "bayes-transfer"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def pack(record: Any) -> xr.Dataset:
     """A dataclass of arrays, numbers, dicts of arrays and more such dataclasses, as one group.
 
     Variables are named by the path of fields that leads to them, so field names are part of the
-    file format.
+    file format. A field that is None is left out, and may be missing from older files.
     """
 
     def leaves(value: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -94,7 +95,7 @@ def pack(record: Any) -> xr.Dataset:
         if isinstance(value, dict):
             for name, child in value.items():
                 yield from leaves(child, f"{path}{name}.")
-        else:
+        elif value is not None:
             yield path[:-1], np.asarray(value)
 
     return xr.Dataset(
@@ -104,6 +105,9 @@ def pack(record: Any) -> xr.Dataset:
 
 def unpack(kind: Any, group: xr.Dataset, path: str = "") -> Any:
     """The inverse of `pack`, for a dataclass of type ``kind``."""
+    if NoneType in get_args(kind):
+        present = any(f"{name}.".startswith(path) for name in group)
+        return unpack(get_args(kind)[0], group, path) if present else None
     if isinstance(kind, type) and is_dataclass(kind):
         hints = get_type_hints(kind).items()
         return kind(**{name: unpack(hint, group, f"{path}{name}.") for name, hint in hints})

@@ -65,10 +65,13 @@ def _card(recipe: dict[str, Any], sets: dict[str, FeatureSet], rng: np.random.Ge
             nuisance = fit_nuisance(base, **recipe["nuisance"]) if base else None
             for level in tasks.levels():
                 drawn += episodes(level, nuisance, share * recipe["repeats"], rng)
-    weights = load_backbone(recipe["source"]).softmax_weights
-    if weights is None:
+    if layer := load_backbone(recipe["source"]).layer:
+        weights = layer.weights
+    else:
         data = sets[recipe["softmax_head"]["set"]]
-        head = LogisticRegression(C=recipe["softmax_head"]["C"], fit_intercept=False, max_iter=2000)
+        head = LogisticRegression(
+            alpha=1 / recipe["softmax_head"]["C"], fit_intercept=False, max_iter=2000
+        )
         weights = head.fit(data.X, data.labels).coef_
     return Priors(
         fit_hyperprior(drawn, **recipe["embeddings"]),

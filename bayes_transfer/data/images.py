@@ -71,7 +71,7 @@ def is_images(X: Any) -> bool:
     return isinstance(first, str | os.PathLike | Image.Image) or np.ndim(first) >= 2
 
 
-def find_images(images: Any, *, labelled: bool = False) -> ImageSet:
+def find_images(images: Any, *, labelled: bool = False, least_classes: int = 2) -> ImageSet:
     """List the images in a folder, a list or an array.
 
     A folder is searched to any depth and its files are sorted by name. With ``labelled``,
@@ -82,7 +82,7 @@ def find_images(images: Any, *, labelled: bool = False) -> ImageSet:
     if isinstance(images, str | os.PathLike):
         path = Path(images).expanduser()
         if path.is_dir():
-            return _class_folders(path) if labelled else _folder(path)
+            return _class_folders(path, least_classes) if labelled else _folder(path)
         if not path.exists():
             raise ValueError(f"{printable(path)} does not exist. Check the path.")
         images = [path]
@@ -155,7 +155,7 @@ def _folder(root: Path) -> ImageSet:
     return _in_folder(root, paths, labelled=sorted_into_folders)
 
 
-def _class_folders(root: Path) -> ImageSet:
+def _class_folders(root: Path, least_classes: int) -> ImageSet:
     entries = _entries(root)
     folders = [entry for entry in entries if entry.is_dir()]
     layout = f"Use one subfolder per class, such as {printable(root / 'cat' / '1.jpg')}"
@@ -165,7 +165,7 @@ def _class_folders(root: Path) -> ImageSet:
         raise ValueError(
             f"These images are in no class folder: {_listed(loose)}. {layout}, and move them there."
         )
-    if len(folders) == 1:
+    if len(folders) < least_classes:
         raise ValueError(
             f"{printable(root)} has a single subfolder, {printable(folders[0].name)!r}, but at "
             f"least 2 classes are needed. {layout}; if the classes lie inside it, pass that folder."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -142,6 +142,38 @@ def read_labels(y: Any, n_samples: int) -> np.ndarray:
             "Use text or whole numbers as labels."
         )
     return labels
+
+
+def labels_of(given: Sized, y: Any) -> np.ndarray:
+    """The labels ``y`` of images or rows, or else those that their folders gave."""
+    if y is None and (y := getattr(given, "labels", None)) is None:
+        raise ValueError(
+            "This requires y to be passed, but the target y is None. "
+            "Pass one label per sample, or a folder with one subfolder per class."
+        )
+    return read_labels(y, len(given))
+
+
+def join_labels(known: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Both in a row. New labels that name known classes take their form; a mix becomes text."""
+    classes = np.unique(known)
+    positions = class_positions(new, classes)
+    if (positions >= 0).all():
+        return np.concatenate([known, classes[positions]])
+    if (known.dtype.kind == "U") != (new.dtype.kind == "U"):
+        known, classes, new = (labels.astype(str) for labels in (known, classes, new))
+    return np.concatenate([known, np.where(positions >= 0, classes[positions], new)])
+
+
+def read_classes(labels: np.ndarray, least: int = 2) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each label's position among them."""
+    classes, positions = np.unique(labels, return_inverse=True)
+    if len(classes) < least:
+        raise ValueError(
+            f"The labels name {len(classes)} class(es), {classes.tolist()}, but at least {least} "
+            "are needed. Add examples of another class."
+        )
+    return classes, positions
 
 
 def class_positions(labels: Any, classes: np.ndarray) -> np.ndarray:

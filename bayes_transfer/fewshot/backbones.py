@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -14,6 +15,7 @@ import timm
 import torch
 from PIL import Image
 
+from bayes_transfer import storage
 from bayes_transfer.fewshot import zoo
 
 # Networks crop the centre, so trimming a long strip first changes nothing but the memory used.
@@ -26,16 +28,25 @@ class BackboneUnavailableError(OSError):
 
 
 @dataclass(frozen=True)
+class SoftmaxLayer:
+    """``weights`` (base class, feature), with a ``bias`` and a name for each class."""
+
+    weights: np.ndarray
+    bias: np.ndarray
+    classes: np.ndarray
+
+
+@dataclass(frozen=True)
 class Backbone:
     """A network in evaluation mode that maps images to feature vectors.
 
-    ``softmax_weights`` (base class x feature) are those of the layer that was taken off, if any.
+    ``layer`` is the softmax layer that was taken off, if there was one.
     """
 
     name: str
     network: torch.nn.Module
     preprocessing: dict[str, Any]
-    softmax_weights: np.ndarray | None
+    layer: SoftmaxLayer | None
 
     @cached_property
     def _transform(self) -> Callable[[Image.Image], np.ndarray]:
@@ -105,9 +116,15 @@ class Backbone:
         return digest.hexdigest()
 
 
-def load_backbone(backbone: str | torch.nn.Module) -> Backbone:
+def load_backbone(backbone: Any) -> Backbone:
     """Load a named backbone, or wrap a copy of the user's module, which is left as it is."""
     check_backbone(backbone)
+    if is_saved_network(backbone):
+        from bayes_transfer.fewshot.training.networks import BaseNetwork
+
+        saved = storage.read(backbone, kinds=["BaseNetwork"])
+        with storage.complete(backbone):
+            return _wrap("<BaseNetwork>", BaseNetwork._restore(saved))
     if isinstance(backbone, str):
         return _load_named(zoo.source_of(backbone))
     return _wrap(f"<{type(backbone).__name__}>", copy.deepcopy(backbone).float())
@@ -115,18 +132,28 @@ def load_backbone(backbone: str | torch.nn.Module) -> Backbone:
 
 def check_backbone(backbone: object) -> None:
     """Refuse what cannot be a backbone, without downloading anything."""
+    if is_saved_network(backbone):
+        return
     if isinstance(backbone, str):
         source = zoo.source_of(backbone)
         if not (source.startswith(_DINOV2) or ":" in source or timm.is_model(source)):
             raise ValueError(
                 f"Unknown backbone {backbone!r}. Use one of {', '.join(zoo.names())}, "
-                "a name from timm.list_pretrained(), or your own torch.nn.Module."
+                "a name from timm.list_pretrained(), the .nc file of a network that you trained, "
+                "or your own torch.nn.Module."
             )
     elif not isinstance(backbone, torch.nn.Module):
         raise TypeError(
             "backbone must be a name such as 'resnet18' or a torch.nn.Module; "
             f"got {type(backbone).__name__}."
         )
+
+
+def is_saved_network(backbone: object) -> bool:
+    """Whether ``backbone`` names a file that `train_backbone` or its result wrote."""
+    return isinstance(backbone, os.PathLike) or (
+        isinstance(backbone, str) and backbone.lower().endswith(".nc")
+    )
 
 
 def choose_device(device: str | None) -> torch.device:
@@ -175,16 +202,33 @@ def _load_dinov2(source: str) -> Backbone:
 
 
 def _wrap(name: str, network: torch.nn.Module) -> Backbone:
-    weights = None
+    layer = None
     if _is_timm(network):
         head = network.get_classifier()
         if isinstance(head, torch.nn.Linear | torch.nn.Conv2d):
             weights = head.weight.detach().cpu().flatten(1).numpy().astype(np.float64)
+            bias = np.zeros(len(weights)) if head.bias is None else head.bias.numpy(force=True)
+            layer = SoftmaxLayer(weights, bias.astype(float), _class_names(network, len(weights)))
         if not isinstance(head, torch.nn.Identity):
             network.reset_classifier(0)
     # Reads the module's `pretrained_cfg`; ImageNet's settings fill whatever it leaves out.
     preprocessing = timm.data.resolve_data_config(args={}, model=network)
-    return Backbone(name, network.eval(), preprocessing, weights)
+    return Backbone(name, network.eval(), preprocessing, layer)
+
+
+def _class_names(network: torch.nn.Module, count: int) -> np.ndarray:
+    """ImageNet's classes are named by synset too, as some of their words occur twice."""
+    settings = getattr(network, "pretrained_cfg", {})
+    names = getattr(network, "classes_", settings.get("label_names", ()))
+    if len(names) == len(set(names)) == count:
+        return np.asarray(names)
+    if count == 1000 and "in1k" in str(settings.get("tag")):
+        info = timm.data.ImageNetInfo()
+        words = (info.index_to_description(i).partition(",")[0] for i in range(count))
+        return np.array(
+            [f"{id_} {word}" for id_, word in zip(info.label_names(), words, strict=True)]
+        )
+    return np.array([f"class {i}" for i in range(count)])
 
 
 def _is_timm(network: torch.nn.Module) -> bool:

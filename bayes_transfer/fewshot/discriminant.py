@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
 
 from bayes_transfer.fewshot.embedding import unit_rows
 
@@ -19,7 +18,7 @@ _RIDGE = 0.6
 # A mean of few examples is long because it is noisy, and its distance term would then hand its
 # images to the larger classes. This multiple of the noise variance is given back.
 _NOISE_REFUND = 0.2
-_MAX_FOLDS = 10
+MAX_FOLDS = 10
 
 
 @dataclass(frozen=True)
@@ -27,42 +26,51 @@ class Discriminant:
     """Linear class scores of embedded rows, on the scale of cosine similarities.
 
     ``within`` is the within-class share of the variance (NaN without two examples of any class),
-    and ``gain`` the factor that restored the scores' scale after the ridge had shrunk them.
+    and ``gain`` the factor that restored the scores' scale after the ridge had shrunk them. Rows
+    with a leading axis are a batch of tasks that share their labels; every array then has it too.
     """
 
     directional: bool
     origin: np.ndarray
-    radius: float
+    radius: np.ndarray
     weights: np.ndarray
     bias: np.ndarray
-    within: float
-    gain: float
+    within: np.ndarray
+    gain: np.ndarray
 
     @classmethod
-    def fit(cls, rows: np.ndarray, labels: np.ndarray, directional: bool) -> Discriminant:
-        """Fit to rows whose ``labels`` include each of 0 to C - 1."""
+    def fit(
+        cls, rows: np.ndarray, labels: np.ndarray, directional: bool, width: int | None = None
+    ) -> Discriminant:
+        """Fit to rows whose ``labels`` include each of 0 to C - 1.
+
+        ``width`` is the number of features, if the rows are given in a basis of their own span.
+        """
         counts = np.bincount(labels)
         averaging = (labels == np.arange(len(counts))[:, None]) / counts[:, None]
         origin = averaging.mean(axis=0) @ rows
-        radius = np.sqrt(averaging.mean(axis=0) @ np.square(rows - origin).sum(axis=1)) or 1.0
+        offsets = rows - origin[..., None, :]
+        radius = np.sqrt(np.vecdot(offsets, offsets) @ averaging.mean(axis=0))
+        radius = np.where(radius > 0, radius, 1.0)
         centred = _centre(rows, origin, radius, directional)
         means = averaging @ centred
-        residuals = centred - means[labels]
+        residuals = centred - means[..., labels, :]
         freedom = len(labels) - len(counts)
-        within = np.square(residuals).sum() / freedom if freedom else 0.0
+        within, length = _inner(residuals, residuals) / max(freedom, 1), _inner(means, means)
 
-        weights, gain = means, 1.0
-        if within > 1e-12 and np.square(means).sum() > 1e-12:
-            weights = _solve_scatter(residuals, means, freedom)
-            gain = np.square(means).sum() / (weights * means).sum()
-            weights = gain * weights
+        weights, gain = means, np.ones_like(within)
+        if (varied := (within > 1e-12) & (length > 1e-12)).any():
+            weights = means.copy()
+            weights[varied] = _solve_scatter(residuals[varied], means[varied], freedom, width)
+            gain[varied] = length[varied] / _inner(weights, means)[varied]
+            weights *= gain[..., None, None]
         trust = counts / (counts + 1)
-        bias = _NOISE_REFUND * within / counts - trust**2 * (weights * means).sum(axis=1) / (
-            2 * trust.mean()
-        )
+        bias = _NOISE_REFUND * within[..., None] / counts
+        bias -= trust**2 * np.vecdot(weights, means) / (2 * trust.mean())
+        bias -= bias.mean(axis=-1, keepdims=True)
         weights = weights * (trust / trust.mean())[:, None]
-        within = within if within > 1e-12 else np.nan
-        return cls(directional, origin, radius, weights, bias - bias.mean(), within, gain)
+        within = np.where(within > 1e-12, within, np.nan)
+        return cls(directional, origin, radius, weights, bias, within, gain)
 
     def centre(self, rows: np.ndarray) -> np.ndarray:
         """Rows as seen from the middle of the classes, with a typical length of one."""
@@ -70,7 +78,16 @@ class Discriminant:
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         """Row x class."""
-        return self.centre(rows) @ self.weights.T + self.bias
+        return self.centred_scores(self.centre(rows))
+
+    def centred_scores(self, centred: np.ndarray) -> np.ndarray:
+        """The same, of rows that have been through `centre`."""
+        return centred @ self.weights.mT + self.bias[..., None, :]
+
+
+def fold_order(embedded: np.ndarray) -> np.ndarray:
+    """The key by which a class's rows are dealt out to the folds."""
+    return np.abs(embedded).sum(axis=-1)
 
 
 def folds(X: np.ndarray, embedded: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -83,30 +100,39 @@ def folds(X: np.ndarray, embedded: np.ndarray, labels: np.ndarray) -> np.ndarray
     for label in np.unique(labels):
         members = np.flatnonzero(labels == label)
         copies: dict[bytes, list[int]] = {}
-        for row in members[np.argsort(np.abs(embedded[members]).sum(axis=1), kind="stable")]:
+        for row in members[np.argsort(fold_order(embedded[members]), kind="stable")]:
             copies.setdefault(X[row].tobytes(), []).append(row)
         if len(copies) > 1:
             for rank, rows in enumerate(copies.values()):
-                assigned[rows] = rank % _MAX_FOLDS
+                assigned[rows] = rank % MAX_FOLDS
     return assigned
 
 
-def _centre(rows: np.ndarray, origin: np.ndarray, radius: float, directional: bool) -> np.ndarray:
-    return unit_rows(rows - origin) if directional else (rows - origin) / radius
+def _centre(
+    rows: np.ndarray, origin: np.ndarray, radius: np.ndarray, directional: bool
+) -> np.ndarray:
+    offsets = rows - origin[..., None, :]
+    return unit_rows(offsets) if directional else offsets / radius[..., None, None]
 
 
-def _solve_scatter(residuals: np.ndarray, means: np.ndarray, freedom: int) -> np.ndarray:
+def _inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray(np.vecdot(a, b).sum(axis=-1))
+
+
+def _solve_scatter(
+    residuals: np.ndarray, means: np.ndarray, freedom: int, width: int | None = None
+) -> np.ndarray:
     """``means @ inv(I + scatter / ridge)``, by way of the smaller Gram matrix."""
-    n, width = residuals.shape
-    gram = residuals @ residuals.T if n < width else residuals.T @ residuals
-    trace, trace_of_square = np.trace(gram), np.square(gram).sum()
+    wide, width = residuals.shape[-2] < residuals.shape[-1], width or residuals.shape[-1]
+    gram = residuals @ residuals.mT if wide else residuals.mT @ residuals
+    trace, trace_of_square = np.linalg.trace(gram), _inner(gram, gram)
     # Where the scatter looks spherical, the oracle-approximating shrinkage of Chen et al. (2010)
-    # asks for more ridge than the least, and the weights stay at the means.
+    # asks for more ridge than the least, up to an infinite one that leaves the means as they are.
     excess = (freedom + 1) * (trace_of_square - trace**2 / width) - (trace_of_square + trace**2)
-    if excess <= 0:
-        return means
-    ridge = max(_RIDGE * trace / freedom, (trace_of_square + trace**2) / excess * trace / width)
-    factor = linalg.cho_factor(gram + ridge * np.eye(len(gram)))
-    if n < width:
-        return means - linalg.cho_solve(factor, residuals @ means.T).T @ residuals
-    return ridge * linalg.cho_solve(factor, means.T).T
+    inverse_ridge = np.clip(
+        excess * width / ((trace_of_square + trace**2) * trace), 0, freedom / (_RIDGE * trace)
+    )[..., None, None]
+    system = np.eye(gram.shape[-1]) + inverse_ridge * gram
+    if wide:
+        return means - inverse_ridge * np.linalg.solve(system, residuals @ means.mT).mT @ residuals
+    return np.linalg.solve(system, means.mT).mT

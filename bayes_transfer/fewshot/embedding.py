@@ -49,13 +49,20 @@ class Embedding:
         return cls(True, power, np.ones(X.shape[1]), none if nuisance is None else nuisance)
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
+        return self.without_nuisance(self.whole(X))
+
+    def whole(self, X: np.ndarray) -> np.ndarray:
+        """The map's first step, which leaves the nuisance directions in."""
         if not self.directional:
             return X * self.column_scale
-        rows = unit_rows(X if self.power == 1 else np.copysign(np.abs(X) ** self.power, X))
+        return unit_rows(X if self.power == 1 else np.copysign(np.abs(X) ** self.power, X))
+
+    def without_nuisance(self, rows: np.ndarray) -> np.ndarray:
+        """Its second step."""
         return rows - (rows @ self.nuisance.T) @ self.nuisance
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
     """Scale each row to length one; a row of zeros stays."""
-    length = np.linalg.norm(rows, axis=1, keepdims=True)
+    length = np.sqrt(np.vecdot(rows, rows))[..., None]
     return rows / np.where(length > 0, length, 1)

@@ -14,12 +14,13 @@ from tqdm import tqdm
 from bayes_transfer.data.decoding import ImageSource, UnreadableImageError, decode
 from bayes_transfer.data.images import ImageSet, content_key, find_images
 from bayes_transfer.data.validation import positive_integer
+from bayes_transfer.data.workers import spread
 from bayes_transfer.fewshot.feature_cache import FeatureCache
 
 if TYPE_CHECKING:
     import torch
 
-    from bayes_transfer.fewshot.backbones import Backbone
+    from bayes_transfer.fewshot.backbones import Backbone, SoftmaxLayer
 
 
 def extract_features(
@@ -30,6 +31,7 @@ def extract_features(
     device: str | None = None,
     cache: bool = True,
     progressbar: bool = True,
+    client: Any = None,
 ) -> xr.DataArray:
     """Compute the activations that feed a pretrained network's softmax layer.
 
@@ -39,8 +41,9 @@ def extract_features(
         A folder (searched to any depth, sorted by name), a list of paths, arrays or Pillow
         images, or a uint8 array of shape N x H x W or N x H x W x 3.
     backbone
-        ``"resnet18"``, ``"resnet50"``, ``"dinov2-small"``, any timm model's name, or a
-        ``torch.nn.Module``. A module gets 224 x 224 crops with ImageNet's mean and deviation,
+        ``"resnet18"``, ``"resnet50"``, ``"dinov2-small"``, any timm model's name, a network
+        from `train_backbone` or its ``.nc`` file, or a ``torch.nn.Module``.
+        A module gets 224 x 224 crops with ImageNet's mean and deviation,
         unless it has a dict ``pretrained_cfg`` with its own ``input_size``, ``mean``, ``std``
         and ``crop_pct``, as timm's models do.
     batch_size
@@ -51,6 +54,9 @@ def extract_features(
         Keep features on disk, keyed by image content and backbone.
     progressbar
         Show progress on jobs that take more than a second.
+    client
+        A ``dask.distributed.Client``, whose workers then run the network. Images are read here and
+        sent to them in batches, so they need neither the files nor a download.
 
     Returns
     -------
@@ -72,7 +78,26 @@ def extract_features(
         device=device,
         cache=cache,
         progressbar=progressbar,
+        client=client,
     )
+
+
+def softmax_weights(backbone: Any = "resnet18") -> np.ndarray:
+    """The weights (base class, feature) of a backbone's own softmax layer, to fit a prior to."""
+    return softmax_layer(backbone).weights.copy()
+
+
+def softmax_layer(backbone: Any) -> SoftmaxLayer:
+    from bayes_transfer.fewshot.backbones import load_backbone
+
+    if backbone is None or (layer := load_backbone(backbone).layer) is None:
+        name = backbone if isinstance(backbone, str | None) else type(backbone).__name__
+        raise ValueError(
+            f"This needs the backbone's softmax weights, and backbone={name} offers none. Use a "
+            "timm model that has its classifier, or bring base weights of your own, as in "
+            "prior=bt.fewshot.GaussianPrior().fit(weights). The default prior needs none."
+        )
+    return layer
 
 
 def embed_images(
@@ -83,13 +108,14 @@ def embed_images(
     device: str | None = None,
     cache: bool = True,
     progressbar: bool = True,
+    client: Any = None,
 ) -> xr.DataArray:
     """`extract_features` for images that are already listed and a backbone that is loaded."""
     from bayes_transfer.fewshot.backbones import choose_device
 
-    target = choose_device(device)
+    on_cpu = client is not None or choose_device(device).type == "cpu"
     if batch_size is None:
-        batch_size = 8 if target.type == "cpu" else 64
+        batch_size = 8 if on_cpu else 64
     batch_size = positive_integer("batch_size", batch_size)
     store = FeatureCache(backbone.fingerprint if cache else None)
     faults: dict[int, str] = {}
@@ -111,15 +137,16 @@ def embed_images(
 
     batches = list(batched(missing, batch_size))
     prepared = _read_ahead(prepare, [[index_of[key] for key in batch] for batch in batches])
+    # After a fault, the rest are only read, to name every other one.
+    sound = (pixels for pixels in prepared if not faults)
+    results = spread(_embed, (backbone, device), sound, client)
     with tqdm(
         total=len(missing), desc="Features", unit="image", delay=1, disable=not progressbar
     ) as bar:
-        for batch, pixels in zip(batches, prepared, strict=True):
-            if not faults:  # After a fault, the rest are only read, to name every other one.
-                features = backbone.embed([image for image in pixels if image is not None], target)
-                computed = dict(zip(batch, features, strict=True))
-                store.put(computed)
-                vectors |= computed
+        for features, batch in zip(results, batches, strict=False):
+            computed = dict(zip(batch, features, strict=True))
+            store.put(computed)
+            vectors |= computed
             bar.update(len(batch))
     if faults:
         copies = {i: index_of[key] for i, key in enumerate(keys) if key is not None}
@@ -132,6 +159,13 @@ def embed_images(
         name="features",
         attrs={"backbone": backbone.name},
     )
+
+
+def _embed(network: tuple[Backbone, str | None], pixels: list[Any]) -> np.ndarray:
+    from bayes_transfer.fewshot.backbones import choose_device
+
+    backbone, device = network
+    return backbone.embed(pixels, choose_device(device))
 
 
 def _read_ahead[T](read: Callable[[int], T], batches: list[list[int]]) -> Iterator[list[T]]:

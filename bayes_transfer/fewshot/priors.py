@@ -43,6 +43,9 @@ class Hyperprior:
     strangeness_mean: float
     strangeness_sd: float
 
+    def median_temperature(self, geometry: np.ndarray) -> np.ndarray:
+        return np.clip(np.exp(geometry @ self.coefficients), 1.0, 300.0)
+
 
 @dataclass(frozen=True)
 class Priors:

@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from bayes_transfer.fewshot.discriminant import Discriminant, folds
 from bayes_transfer.fewshot.embedding import Embedding
 from bayes_transfer.fewshot.novelty import Strangeness
-
-GEOMETRY = (
-    "intercept",
-    "log_classes",
-    "inverse_shots",
-    "log_dimension",
-    "log_within",
-    "log_gain",
-    "one_shot",
-    "log_kept",
-)
 
 
 @dataclass(frozen=True)
@@ -47,7 +36,8 @@ class Support:
 
     @classmethod
     def fit(cls, X: np.ndarray, labels: np.ndarray, embedding: Embedding) -> Support:
-        rows, directional = embedding(X), embedding.directional
+        whole, directional = embedding.whole(X), embedding.directional
+        rows = embedding.without_nuisance(whole)
         full = Discriminant.fit(rows, labels, directional)
         scores, strange, fold = full.scores(rows), np.zeros(len(rows)), folds(X, rows, labels)
         for k in range(fold.max() + 1):
@@ -56,7 +46,7 @@ class Support:
             without = Discriminant.fit(*rest)
             scores[out] = without.scores(rows[out])
             strange[out] = Strangeness.fit(*rest)(rows[out], without)
-        whole = replace(embedding, nuisance=embedding.nuisance[:0])(X).var(axis=0).sum()
+        variance = whole.var(axis=0).sum()
         return cls(
             embedding,
             full,
@@ -66,42 +56,57 @@ class Support:
             held_out=fold >= 0,
             scores=scores,
             held_out_strangeness=strange[fold >= 0],
-            kept=rows.var(axis=0).sum() / whole if whole else 1.0,
+            kept=rows.var(axis=0).sum() / variance if variance else 1.0,
         )
 
     def geometry(self) -> np.ndarray:
-        """The values of `GEOMETRY`, from which the temperature's prior median is predicted."""
-        counts, within = np.bincount(self.labels), self.discriminant.within
-        one_shot = np.isnan(within)
-        return np.array(
-            [
-                1,
-                np.log(len(counts)),
-                np.mean(1 / counts),
-                np.log(_effective_dimension(self.rows)),
-                0 if one_shot else np.log(max(within, 1e-3)),
-                np.log(self.discriminant.gain),
-                one_shot,
-                np.log(self.kept),
-            ]
-        )
+        return geometry(self.rows, self.labels, self.discriminant, self.kept, self.rows.shape[1])
+
+    def strangeness_of(self, X: np.ndarray) -> np.ndarray:
+        return self.strangeness(self.embedding(X), self.discriminant)
 
 
-def _effective_dimension(rows: np.ndarray) -> float:
+def geometry(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    discriminant: Discriminant,
+    kept: float | np.ndarray,
+    width: int,
+) -> np.ndarray:
+    """The covariates from which the temperature's prior median is predicted, on the last axis."""
+    counts, within = np.bincount(labels), discriminant.within
+    one_shot = np.isnan(within)
+    covariates = np.broadcast_arrays(
+        1,
+        np.log(len(counts)),
+        np.mean(1 / counts),
+        np.log(_effective_dimension(rows, width)),
+        np.where(one_shot, 0, np.log(np.maximum(within, 1e-3))),
+        np.log(discriminant.gain),
+        one_shot,
+        np.log(kept),
+    )
+    return np.stack(covariates, axis=-1)
+
+
+def _effective_dimension(rows: np.ndarray, width: int) -> np.ndarray:
     """``tr(S)^2 / tr(S^2)`` of the rows' covariance, drawn towards a usual value if they are few.
 
     ``tr(S^2)`` is the mean square of the U-centred Gram matrix (Szekely and Rizzo, 2014).
     """
-    n, width = rows.shape
-    usual, weight = min(25, width), 3
-    centred = rows - rows.mean(axis=0)
-    lengths = np.square(centred).sum(axis=1)
-    if n < 4 or not lengths.any():
-        return usual
-    gram = centred @ centred.T if n < width else centred.T @ centred
+    n, usual, weight = rows.shape[-2], min(25, width), 3
+    if n < 4:
+        return np.array(usual)
+    centred = rows - rows.mean(axis=-2, keepdims=True)
+    lengths = np.vecdot(centred, centred)
+    total = lengths.sum(axis=-1)
+    gram = centred @ centred.mT if n < rows.shape[-1] else centred.mT @ centred
     # Off the diagonal, row i of a centred Gram matrix sums to -lengths[i].
-    squares = np.square(gram).sum() - np.square(lengths).sum() * n / (n - 2)
-    squares += lengths.sum() ** 2 / ((n - 1) * (n - 2))
+    squares = np.square(gram).sum(axis=(-2, -1)) - np.vecdot(lengths, lengths) * n / (n - 2)
+    squares += total**2 / ((n - 1) * (n - 2))
     freedom = n * (n - 3) / 2
-    concentration = max(squares, 0) / (2 * freedom) / (lengths.sum() / (n - 1)) ** 2
-    return (freedom + weight) / (freedom * concentration + weight / usual)
+    variance = np.where(total > 0, total, 1) / (n - 1)
+    concentration = np.maximum(squares, 0) / (2 * freedom) / variance**2
+    return np.where(
+        total > 0, (freedom + weight) / (freedom * concentration + weight / usual), usual
+    )

@@ -1,25 +1,27 @@
-"""One few-shot task, set up for inference: a prior met with the labelled examples."""
+"""One few-shot task, set up for inference: a built-in prior met with the labelled examples."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pymc as pm
-from scipy import optimize, special
 
-from bayes_transfer.fewshot.embedding import Embedding
+from bayes_transfer.fewshot.discriminant import Discriminant, folds
 from bayes_transfer.fewshot.head import Head
 from bayes_transfer.fewshot.models import hierarchical_model, isotropic_model
 from bayes_transfer.fewshot.novelty import NoveltyScale
-from bayes_transfer.fewshot.priors import IsotropicPrior, Priors
+from bayes_transfer.fewshot.pool import Blend, Clusters, Neighbourhood, Pool
+from bayes_transfer.fewshot.priors import Hyperprior, IsotropicPrior
 from bayes_transfer.fewshot.support import Support
+from bayes_transfer.fewshot.temperature import marginal_mode, softening
 
 # The hierarchical model samples at most this many coordinates, along the leading principal
 # directions. The weights' centre still uses every direction.
-_MAX_COORDINATES = 4096
-_TEMPERATURE_RANGE = (1.0, 300.0)
+MAX_COORDINATES = 4096
+# A pool that takes over all of the scores is worth this many more examples of each class.
+_POOL_WORTH = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,41 +32,41 @@ class Task:
     novelty: NoveltyScale
     head: Head
     data: dict[str, np.ndarray]
+    pool: Pool | None = None
 
     @classmethod
-    def prepare(
-        cls, X: np.ndarray, labels: np.ndarray, priors: Priors, isotropic: IsotropicPrior | None
+    def with_isotropic_prior(
+        cls, X: np.ndarray, support: Support, novelty: NoveltyScale, prior: IsotropicPrior
     ) -> Task:
-        """Set up the hierarchical model, or the thesis's if ``isotropic`` is given."""
-        support = Support.fit(X, labels, Embedding.fit(X, priors.nuisance))
-        hyperprior = priors.hyperprior(support.embedding.directional)
-        novelty = NoveltyScale.fit(
-            support.held_out_strangeness, hyperprior.strangeness_mean, hyperprior.strangeness_sd
-        )
-        counts = np.bincount(labels)
-        if isotropic is not None:
-            rows, centre = X, {}
-            head = Head.fit(rows, labels, np.full(len(counts), isotropic.sd), components=len(X))
-        else:
-            rows = support.rows
-            median = np.clip(
-                np.exp(support.geometry() @ hyperprior.coefficients), *_TEMPERATURE_RANGE
-            )
-            # If features are Normal(mean, I / t), the weights t * mean have variance t / n.
-            weight_sd = np.sqrt(median / counts)
-            head = Head.fit(rows, labels, weight_sd, _MAX_COORDINATES // (len(counts) - 1))
-            variance = np.mean(weight_sd**2)
-            # Noise that the likelihood leaves out would have softened the scores this much.
-            scores = support.scores / softening(variance * head.unseen_length(rows) ** 2)[:, None]
-            temperature_prior = [np.log(median * softening(variance)), hyperprior.temperature_sd]
-            centre = {"scores": scores, "temperature_prior": np.array(temperature_prior)}
-        data = {
-            "design": rows @ head.basis,
-            "loadings": head.loadings,
-            "log_counts": np.log(counts),
-            "labels": labels,
-        }
-        return cls(support, novelty, head, data | centre)
+        """The thesis's model, for the rows ``X`` that ``support`` summarises."""
+        labels = support.labels
+        head = Head.fit(X, labels, np.full(labels.max() + 1, prior.sd), components=len(X))
+        return cls(support, novelty, head, _data(X, labels, head))
+
+    @classmethod
+    def with_hierarchical_prior(
+        cls,
+        X: np.ndarray,
+        support: Support,
+        novelty: NoveltyScale,
+        hyperprior: Hyperprior,
+        unlabelled: np.ndarray,
+    ) -> Task:
+        """The default model. ``unlabelled`` may have no rows."""
+        median = float(hyperprior.median_temperature(support.geometry()))
+        shots, pool = np.bincount(support.labels).astype(float), None
+        if len(unlabelled):
+            pool, support = _with_pool(X, support, unlabelled, median)
+            shots += _POOL_WORTH * pool.clusters.share
+        # If features are Normal(mean, I / t), the weights t * mean have variance t / n.
+        weight_sd, rows = np.sqrt(median / shots), support.rows
+        head = Head.fit(rows, support.labels, weight_sd, MAX_COORDINATES // (len(shots) - 1))
+        variance = np.mean(weight_sd**2)
+        # Noise that the likelihood leaves out would have softened the scores this much.
+        scores = support.scores / softening(variance * head.unseen_length(rows) ** 2)[:, None]
+        temperature_prior = [np.log(median * softening(variance)), hyperprior.temperature_sd]
+        centre = {"scores": scores, "temperature_prior": np.array(temperature_prior)}
+        return cls(support, novelty, head, _data(rows, support.labels, head) | centre, pool)
 
     @property
     def hierarchical(self) -> bool:
@@ -80,7 +82,9 @@ class Task:
         if not self.hierarchical:
             return X, np.zeros((len(X), len(self.head.rank)))
         embedded, discriminant = self.support.embedding(X), self.support.discriminant
-        return discriminant.centre(embedded), discriminant.scores(embedded)
+        rows = discriminant.centre(embedded)
+        scores = discriminant.centred_scores(rows)
+        return rows, scores if self.pool is None else self.pool.scores(embedded, scores)
 
     def point_softening(self, rows: np.ndarray) -> np.ndarray:
         """Per row, what a single set of weights' logits are divided by to stay calibrated.
@@ -91,26 +95,49 @@ class Task:
         variance = np.mean(self.head.weight_sd**2) if self.hierarchical else 0.0
         return softening(variance * np.square(rows).sum(axis=1))
 
-    def marginal_temperature(self) -> float:
-        """The temperature's mode once the weights' noise is averaged out by `softening`."""
-        scores = self.support.scores / self.point_softening(self.support.rows)[:, None]
-        labels, (mean, sd) = self.support.labels, self.data["temperature_prior"]
+    @property
+    def softened_scores(self) -> np.ndarray:
+        """The labelled rows' scores, with the weights' noise averaged out."""
+        return self.support.scores / self.point_softening(self.support.rows)[:, None]
 
-        def energy(log_temperature: float) -> float:
-            logits = np.exp(log_temperature) * scores + self.data["log_counts"]
-            likelihood = special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels].sum()
-            return ((log_temperature - mean) / sd) ** 2 / 2 - likelihood
+    def temperature(self, method: str) -> float | None:
+        """The temperature to predict with, where that which ``method`` finds will not do.
 
-        return float(np.exp(optimize.minimize_scalar(energy, bounds=(mean - 6, mean + 6)).x))
+        At the joint mode the weights have no noise, so the temperature there is too low for
+        predictions that average over it: by half, with many classes.
+        """
+        if method == "nuts" or not self.hierarchical:
+            return None
+        mean, sd = self.data["temperature_prior"]
+        scores = self.softened_scores.T[None]
+        return float(marginal_mode(scores, self.support.labels, np.array([mean]), sd)[0])
 
-    def novelty_score(self, X: np.ndarray) -> np.ndarray:
-        support = self.support
-        return self.novelty(support.strangeness(support.embedding(X), support.discriminant))
+
+def _data(rows: np.ndarray, labels: np.ndarray, head: Head) -> dict[str, np.ndarray]:
+    return {
+        "design": rows @ head.basis,
+        "loadings": head.loadings,
+        "log_counts": np.log(np.bincount(labels)),
+        "labels": labels,
+    }
 
 
-def softening(variance: float | np.ndarray) -> np.ndarray:
-    """The factor by which averaging over normal noise on each logit in effect divides them.
+def _with_pool(
+    X: np.ndarray, support: Support, unlabelled: np.ndarray, temperature: float
+) -> tuple[Pool, Support]:
+    """The pool, and the support with held-out scores that have had its help."""
+    blend, labels, directional = Blend(), support.labels, support.embedding.directional
+    rows, pool = support.embedding(X), support.embedding(unlabelled.astype(float))
+    neighbourhood = Neighbourhood.fit(rows, labels, pool, directional, blend)
+    mapped, mapped_pool = neighbourhood(rows), neighbourhood(pool)
 
-    A softmax picks the largest logit after Gumbel noise of variance pi^2 / 6; the two noises add.
-    """
-    return np.sqrt(1 + 6 * variance / np.pi**2)
+    def clusters(kept: np.ndarray) -> Clusters:
+        scores = Discriminant.fit(rows[kept], labels[kept], directional).scores(pool)
+        return Clusters.fit(mapped[kept], labels[kept], mapped_pool, scores, temperature, blend)
+
+    full, fold = clusters(np.ones(len(rows), bool)), folds(X, rows, labels)
+    scores = full.scores(mapped, support.scores)
+    for k in range(fold.max() + 1):
+        out = fold == k
+        scores[out] = clusters(~out).scores(mapped[out], support.scores[out])
+    return Pool(neighbourhood, full), replace(support, scores=scores)

@@ -23,6 +23,7 @@ from bayes_transfer.inference import small_models
 
 type Data = Mapping[str, Any]
 type Groups = dict[str, dict[str, Any]]
+type Leap = Callable[[jax.Array, jax.Array, Data], jax.Array]
 
 # Draws of a variable with more elements than this are kept in float32, to halve their memory.
 _LARGE = 256
@@ -39,16 +40,18 @@ class CompiledModel:
     data : the values of its `pm.Data`, by name
     small : whether it is compiled as `small_models` describes
     start : the position of its initial point
+    leap : for a posterior with separate modes, a random move ``(key, position, data) -> position``
+        between them that leaves it unchanged; NUTS makes one before every draw
     """
 
-    def __init__(self, model: pm.Model) -> None:
+    def __init__(self, model: pm.Model, leap: Leap | None = None) -> None:
         if discrete := [variable.name for variable in model.discrete_value_vars]:
             raise ValueError(
                 f"The free variables {discrete} are discrete, so they have no gradient. "
                 "Marginalise them, or use pm.sample."
             )
         _use_persistent_cache()
-        self.model = model
+        self.model, self.leap = model, leap
         self.data = {variable.name: variable.get_value() for variable in model.data_vars}
         point = model.initial_point(random_seed=0)
         self._shapes = [point[variable.name].shape for variable in model.value_vars]
@@ -149,13 +152,15 @@ class CompiledModel:
         return evaluate
 
 
-def compile_once(build: Callable[..., pm.Model], data: Mapping[str, np.ndarray]) -> CompiledModel:
+def compile_once(
+    build: Callable[..., pm.Model], data: Mapping[str, np.ndarray], leap: Leap | None = None
+) -> CompiledModel:
     """Compile ``build(**data)``, or reuse the result for earlier data of the same shapes.
 
     ``build`` must put each argument in a `pm.Data` of the same name, and give its free variables
     initial values that do not depend on them.
     """
-    return _compile_once(_Task(build, data))
+    return _compile_once(_Task(build, data), leap)
 
 
 class _Task:
@@ -173,8 +178,8 @@ class _Task:
 
 
 @lru_cache(maxsize=16)
-def _compile_once(task: _Task) -> CompiledModel:
-    return CompiledModel(task.build(**task.data))
+def _compile_once(task: _Task, leap: Leap | None) -> CompiledModel:
+    return CompiledModel(task.build(**task.data), leap)
 
 
 @cache

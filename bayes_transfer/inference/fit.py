@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -58,15 +58,32 @@ def fit(
     draws = positive_integer("draws", draws, least=10)
     with jax.enable_x64(True):
         compiled = model if isinstance(model, CompiledModel) else CompiledModel(model)
-        given = data or {}
-        values = {
-            name: np.asarray(given.get(name, own), own.dtype) for name, own in compiled.data.items()
-        }
+        values = _values(compiled, data)
         groups, attrs = run(
             compiled, jax.device_put(values), draws, np.random.default_rng(rng), progressbar
         )
-        fixed = {"observed_data": compiled.observed(values), "constant_data": values}
-    return _label(compiled.model, groups, fixed, coords or {}, {"inference": method, **attrs})
+        return _label(compiled, groups, values, coords or {}, {"inference": method, **attrs})
+
+
+def highest_mode(compiled: CompiledModel, data: Data, starts: Iterable[np.ndarray]) -> np.ndarray:
+    """The position of the highest of the peaks that are climbed from ``starts``."""
+    with jax.enable_x64(True):
+        return _checked_mode(compiled, jax.device_put(_values(compiled, data)), starts)
+
+
+def at_mode(
+    compiled: CompiledModel, data: Data, position: np.ndarray, coords: Mapping[str, Any]
+) -> xr.DataTree:
+    """The result of ``fit(compiled, "map")`` for a mode that was found by other means."""
+    with jax.enable_x64(True):
+        values = _values(compiled, data)
+        groups = _record(compiled, values, position[None])
+        return _label(compiled, groups, values, coords, {"inference": "map"})
+
+
+def _values(compiled: CompiledModel, data: Data | None) -> dict[str, np.ndarray]:
+    given = data or {}
+    return {name: np.asarray(given.get(name, v), v.dtype) for name, v in compiled.data.items()}
 
 
 def _fit_nuts(
@@ -88,7 +105,8 @@ def _fit_nuts(
 
 def _whitening(compiled: CompiledModel, data: Data, mode: Mode) -> nuts.Whitening:
     size = len(mode.position)
-    ones, dense = np.ones(size), size <= _MAX_DENSE_SIZE
+    # The correlations at one of several modes say little about the others.
+    ones, dense = np.ones(size), size <= _MAX_DENSE_SIZE and compiled.leap is None
     unwhitened = nuts.Whitening(compiled.start, np.eye(size) if dense else None, ones)
     if mode.failure:  # A centred hierarchy, for one, has no mode.
         return unwhitened
@@ -130,8 +148,10 @@ METHODS: dict[str, Callable[..., tuple[Groups, dict[str, float]]]] = {
 }
 
 
-def _checked_mode(compiled: CompiledModel, data: Data) -> np.ndarray:
-    mode = find_mode(compiled, data)
+def _checked_mode(
+    compiled: CompiledModel, data: Data, starts: Iterable[np.ndarray | None] = (None,)
+) -> np.ndarray:
+    mode = min((find_mode(compiled, data, start) for start in starts), key=lambda m: m.energy)
     if mode.failure:
         warnings.warn(
             f"The optimiser did not reach the posterior mode ({mode.failure}). "
@@ -148,12 +168,14 @@ def _record(compiled: CompiledModel, data: Data, positions: np.ndarray) -> Group
 
 
 def _label(
-    model: pm.Model,
+    compiled: CompiledModel,
     groups: Groups,
-    fixed: Groups,
+    data: dict[str, np.ndarray],
     coords: Mapping[str, Any],
     attrs: dict[str, Any],
 ) -> xr.DataTree:
+    model = compiled.model
+    fixed = {"observed_data": compiled.observed(data), "constant_data": data}
     labels = {**{k: np.array(v) for k, v in model.coords.items() if v is not None}, **coords}
 
     def dataset(variables: Mapping[str, np.ndarray], leading: tuple[str, ...]) -> xr.Dataset:

@@ -18,29 +18,29 @@ class Mode:
     """The peak of the density on the unconstrained scale; ``failure`` says why it may not be."""
 
     position: np.ndarray
+    energy: float
     failure: str | None
 
 
-def find_mode(compiled: CompiledModel, data: Data) -> Mode:
-    """Maximise the log density with L-BFGS."""
+def find_mode(compiled: CompiledModel, data: Data, start: np.ndarray | None = None) -> Mode:
+    """Maximise the log density with L-BFGS, by default from the model's initial point."""
+    start = compiled.start if start is None else start
     evaluate = compiled.jit(_energy_and_gradient)
 
     def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
         energy, gradient = evaluate(position, data)
         return float(energy), np.asarray(gradient)
 
-    if not np.isfinite(objective(compiled.start)[0]):
+    if not np.isfinite(objective(start)[0]):
         raise ValueError(
             "The model's log density is not finite at its initial point. "
             "Find the variable at fault with model.debug()."
         )
     options = {"maxiter": 5000, "ftol": 1e-13, "gtol": 1e-6}
-    result = optimize.minimize(
-        objective, compiled.start, jac=True, method="L-BFGS-B", options=options
-    )
+    result = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
     # A line search that stalls on rounding, at a flat point, has still found the mode.
     flat = np.abs(result.jac).max() <= 1e-3 * max(1.0, abs(result.fun))
-    return Mode(result.x, None if flat else str(result.message))
+    return Mode(result.x, result.fun, None if flat else str(result.message))
 
 
 def covariance_factor(

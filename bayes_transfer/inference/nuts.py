@@ -139,6 +139,10 @@ def _advance(
 
     def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
         (state, adaptation), (key, jitter, adapting) = carry, inputs
+        if compiled.leap is not None:  # Such a model's whitening has no `factor`.
+            key, leap_key = jax.random.split(key)
+            landed = compiled.leap(leap_key, _position(whitening, state.position), data)
+            state = blackjax.nuts.init((landed - whitening.centre) / whitening.scale, log_density)
         tuned = jnp.where(adapting, adaptation.log_step_size, adaptation.log_step_size_avg)
         size = jitter * _off_resonance(jnp.exp(tuned))
         state, info = kernel(

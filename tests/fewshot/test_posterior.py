@@ -99,8 +99,8 @@ def test_simulation_based_calibration(prior):
 
 def test_isotropic_map_is_logistic_regression_with_the_weights_variance(resnet18):
     X, y, new, _ = embeddings(np.random.default_rng(0), [5] * 5, width=512)
-    variance = resnet18.softmax_weights.var(axis=0).mean()
-    peer = LogisticRegression(C=variance, fit_intercept=False, tol=1e-10).fit(3 * X, y)
+    variance = resnet18.layer.weights.var(axis=0).mean()
+    peer = LogisticRegression(alpha=1 / variance, fit_intercept=False, tol=1e-10).fit(3 * X, y)
     clf = bt.FewShotClassifier(prior="isotropic", inference="map").fit(3 * X, y)
     np.testing.assert_allclose(clf.predict_proba(3 * new), peer.predict_proba(3 * new), atol=1e-4)
 
@@ -124,8 +124,8 @@ def test_effective_dimension_of_a_known_spectrum():
     variances = 1 / np.arange(1, 201)
     rows = 5 + np.random.default_rng(0).normal(size=(1000, 200)) * np.sqrt(variances)
     expected = variances.sum() ** 2 / np.square(variances).sum()
-    assert _effective_dimension(rows) == pytest.approx(expected, rel=0.1)
-    assert _effective_dimension(rows[:150]) == pytest.approx(expected, rel=0.2)
+    assert _effective_dimension(rows, 200) == pytest.approx(expected, rel=0.1)
+    assert _effective_dimension(rows[:150], 200) == pytest.approx(expected, rel=0.2)
 
 
 def test_held_out_scores_know_nothing_of_random_labels_even_with_copies(fitted):

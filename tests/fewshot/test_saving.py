@@ -72,8 +72,8 @@ def test_altered_numbers_are_noticed(saved):
 
 def test_a_newer_file(saved):
     with h5py.File(saved, "r+") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+        file.attrs["format_version"] = 99
+    with pytest.raises(ValueError, match=r"format 99.*upgrade"):
         bt.load(saved)
 
 

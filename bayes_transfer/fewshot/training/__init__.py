@@ -1,0 +1,1 @@
+"""Training a base network: the first phase of the thesis's method."""

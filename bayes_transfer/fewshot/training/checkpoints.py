@@ -1,0 +1,49 @@
+"""Checkpoints: a saved `BaseNetwork`, with the optimiser's state and the run's settings added."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from bayes_transfer import storage
+from bayes_transfer.data.files import PathLike
+from bayes_transfer.fewshot.training.networks import BaseNetwork, pack_tensors, unpack_tensors
+
+
+def write(
+    path: PathLike, network: BaseNetwork, optimiser: torch.optim.Optimizer, run: dict[str, Any]
+) -> None:
+    """Replace the checkpoint in one step, so that a kill leaves the last one whole."""
+    saved = network._to_saved()
+    moments = {
+        f"{index}.{name}": value
+        for index, state in optimiser.state_dict()["state"].items()
+        for name, value in state.items()
+    }
+    groups = {**saved.groups, "optimiser": pack_tensors(moments)}
+    storage.write(path, replace(saved, settings={**saved.settings, "run": run}, groups=groups))
+
+
+def resume(
+    path: PathLike, network: BaseNetwork, optimiser: torch.optim.Optimizer, run: dict[str, Any]
+) -> int:
+    """Load the checkpoint of this ``run``, and return its seed. A seed of None matches any."""
+    saved = storage.read(path, kinds=["BaseNetwork"])
+    earlier = saved.settings.get("run", {})
+    if changed := [k for k, value in run.items() if value is not None and earlier.get(k) != value]:
+        raise ValueError(
+            f"{path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "
+            "Use the earlier settings to resume it, or another file to start afresh."
+        )
+    with storage.complete(path):
+        network.load_state_dict(unpack_tensors(saved.groups["state"]))
+        network.history_ = saved.settings["history"]
+        state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, value in unpack_tensors(saved.groups["optimiser"]).items():
+            index, name = key.split(".")
+            state[int(index)][name] = value
+        optimiser.load_state_dict({**optimiser.state_dict(), "state": dict(state)})
+        return earlier["random_state"]

@@ -1,0 +1,224 @@
+"""What every weight prior can do, once a subclass has said how it is fitted."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from bayes_transfer import storage
+from bayes_transfer.data import validation
+from bayes_transfer.data.files import PathLike
+from bayes_transfer.fewshot.weights.conjugate import Conjugate
+from bayes_transfer.fewshot.weights.densities import Density, DiagonalStudent, Laplace
+from bayes_transfer.fewshot.weights.elliptical import Elliptical
+
+MAX_FACTOR_ELEMENTS = 2**27
+_DENSITIES = {kind.__name__: kind for kind in (Elliptical, Laplace, DiagonalStudent)}
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """A fit's result. ``parameters`` are the arrays that the user is shown, by name."""
+
+    density: Density
+    parameters: xr.Dataset
+    hyperprior: Conjugate | None = None
+    weights: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    superclasses: np.ndarray | None = None
+
+
+class WeightPrior(BaseEstimator):
+    """A distribution over a class's softmax weights, learnt from those of the base classes.
+
+    Attributes
+    ----------
+    weights_ : ndarray
+        The base weights, (base class, feature).
+    parameters_ : xarray.Dataset
+        What was learnt from them.
+    model_ : pymc.Model
+        The hyperprior, with the base weights observed.
+    """
+
+    _unsaved: ClassVar[tuple[str, ...]] = ()
+
+    def fit(self, weights: Any, superclasses: Any = None) -> Self:
+        """Learn from one row of ``weights`` per base class, such as `softmax_weights` gives.
+
+        ``superclasses`` names each row's group, for a mixture of known superclasses.
+        """
+        rows = read_weights(weights)
+        groups = None if superclasses is None else validation.read_labels(superclasses, len(rows))
+        learnt = self._learn(rows, groups)
+        self._learnt = Learnt(learnt.density, learnt.parameters, learnt.hyperprior, rows, groups)
+        return self
+
+    @property
+    def weights_(self) -> np.ndarray:
+        return self._fitted.weights
+
+    @property
+    def parameters_(self) -> xr.Dataset:
+        return self._fitted.parameters
+
+    @property
+    def model_(self) -> pm.Model:
+        classes, width = self.weights_.shape
+        with pm.Model(coords={"base_class": range(classes), "feature": range(width)}) as model:
+            self._observe(self._fitted)
+        return model
+
+    def score_samples(self, weights: Any) -> np.ndarray:
+        """The log density of each row of ``weights``, as the weights of a new class."""
+        rows = validation.read_features(weights).values.astype(float)
+        self._check_width(rows.shape[1], "The weights have")
+        return self._fitted.density.log_density(rows)
+
+    def score(self, weights: Any, superclasses: Any = None) -> float:
+        """The mean of `score_samples`."""
+        return float(self.score_samples(weights).mean())
+
+    def sample(self, classes: int = 1, random_state: Any = None) -> np.ndarray:
+        """Draw the weights of new classes, (class, feature)."""
+        classes = validation.positive_integer("classes", classes)
+        return self._fitted.density.sample(classes, validation.random_generator(random_state))
+
+    def summary(self) -> pd.DataFrame:
+        """Per array of `parameters_`: its size and the range of its values."""
+        table = {
+            name: [array.size, *np.quantile(array, [0, 0.5, 1])]
+            for name, array in self.parameters_.items()
+        }
+        columns = ["size", "min", "median", "max"]
+        frame = pd.DataFrame.from_dict(table, orient="index", columns=columns)
+        return frame.rename_axis("parameter")
+
+    def save(self, path: PathLike) -> None:
+        """Write the prior, with its base weights, to a file that `bayes_transfer.load` restores."""
+        storage.write(path, self._to_saved())
+
+    def set_params(self, **params: Any) -> Self:
+        """Change settings; a fitted prior is fitted again to the same weights."""
+        if params and self.__sklearn_is_fitted__():
+            changed = type(self)(**self.get_params()).set_params(**params)
+            self._learnt = changed.fit(self.weights_, self._learnt.superclasses)._learnt
+        return super().set_params(**params)
+
+    def __sklearn_clone__(self) -> Self:
+        """A classifier's clone keeps its prior fitted: that was not learnt from the task."""
+        return copy.copy(self)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_learnt")
+
+    def _learn(self, weights: np.ndarray, superclasses: np.ndarray | None) -> Learnt:
+        raise NotImplementedError
+
+    def _observe(self, learnt: Learnt) -> None:
+        """Add the hyperprior and the observed ``weights`` to the current model."""
+        raise NotImplementedError
+
+    @property
+    def _name(self) -> str:
+        shown = [f"{k}={v!r}" for k, v in self.get_params().items() if isinstance(v, str | int)]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    @property
+    def _fitted(self) -> Learnt:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"{self!r} is not fitted yet. Call fit with the base weights.")
+        return self._learnt
+
+    def _fitted_to(self, weights: Callable[[], np.ndarray]) -> Self:
+        """A copy that later changes leave alone, fitted to ``weights()`` unless it is already."""
+        prior = copy.copy(self)
+        return prior if self.__sklearn_is_fitted__() else prior.fit(weights())
+
+    def _check_width(self, width: int, subject: str) -> None:
+        if width != self.weights_.shape[1]:
+            raise ValueError(
+                f"{subject} {width} features, but the prior was fitted to weights of shape "
+                f"{self.weights_.shape} (base classes x features). Fit it to the weights of the "
+                "backbone that makes these features, with one row per base class."
+            )
+
+    def _to_saved(self) -> storage.Saved:
+        learnt, kind = self._fitted, type(self._fitted.density).__name__
+        parameters = self.get_params() | dict.fromkeys(self._unsaved)
+        if not isinstance(parameters.get("random_state"), int | np.integer | None):
+            parameters["random_state"] = None
+        settings = {"parameters": parameters, "density": kind, "superclasses": learnt.superclasses}
+        groups = {"base": storage.pack({"weights": learnt.weights})}
+        if learnt.parameters:
+            groups["parameters"] = learnt.parameters
+        if kind in _DENSITIES:
+            groups["density"] = storage.pack(learnt.density)
+        if learnt.hyperprior is not None:
+            groups["hyperprior"] = storage.pack(learnt.hyperprior)
+        return storage.Saved(type(self).__name__, settings, groups)
+
+    @classmethod
+    def _restore(cls, saved: storage.Saved) -> Self:
+        settings, groups = saved.settings, saved.groups
+        prior = cls(**settings["parameters"])
+        prior._learnt = Learnt(
+            prior._restore_density(saved),
+            groups.get("parameters", xr.Dataset()),
+            storage.unpack(Conjugate, groups["hyperprior"]) if "hyperprior" in groups else None,
+            groups["base"]["weights"].to_numpy(),
+            None if settings["superclasses"] is None else np.array(settings["superclasses"]),
+        )
+        return prior
+
+    def _restore_density(self, saved: storage.Saved) -> Density:
+        return storage.unpack(_DENSITIES[saved.settings["density"]], saved.groups["density"])
+
+
+def read_weights(weights: Any) -> np.ndarray:
+    """A copy of the base weights, checked."""
+    if np.ndim(weights) != 2:
+        raise ValueError(
+            "The base weights must be a matrix with one row per base class; got "
+            f"{type(weights).__name__} of shape {np.shape(weights)}. "
+            "For those of a backbone, pass bt.fewshot.softmax_weights(backbone)."
+        )
+    rows = validation.read_features(weights).values.astype(float)
+    if len(rows) < 3 or not np.ptp(rows, axis=0).any():
+        raise ValueError(
+            f"A prior needs the differing weights of at least 3 base classes; got {len(rows)} "
+            f"row(s), {len(np.unique(rows, axis=0))} of them distinct. Pass one row per base class."
+        )
+    return rows
+
+
+def check_full_covariance(rows: np.ndarray, whose: str = "the weights") -> None:
+    """Refuse weights whose maximum-likelihood covariance is singular."""
+    classes, width = rows.shape
+    if classes <= width:
+        cause = f"needs more base classes than features, but {whose} have {classes} and {width}"
+    elif (rank := np.linalg.matrix_rank(rows - rows.mean(axis=0), rtol=1e-6)) < width:
+        cause = f"is singular, since {whose} vary along only {rank} of their {width} features"
+    else:
+        return
+    raise ValueError(
+        f"A full covariance by maximum likelihood {cause}. Use estimate='map', whose hyperprior "
+        "fills the gap, or covariance='diagonal' or 'isotropic'."
+    )
+
+
+def check_size(gaussians: int, width: int, covariance: str) -> None:
+    """Refuse covariance matrices that would take more than a GiB."""
+    if covariance == "full" and gaussians * width**2 > MAX_FACTOR_ELEMENTS:
+        raise ValueError(
+            f"{gaussians} full covariance(s) of {width:,} features exceed the limit of "
+            f"{MAX_FACTOR_ELEMENTS:,} numbers. Use covariance='diagonal' or 'isotropic'."
+        )

@@ -1,0 +1,134 @@
+"""A prior that the user writes in PyMC."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import xarray as xr
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.graph.replace import graph_replace
+
+from bayes_transfer import storage
+from bayes_transfer.fewshot.weights import base, models
+from bayes_transfer.fewshot.weights.densities import Examples, Problem
+from bayes_transfer.fewshot.weights.gaussian import observe_rows
+from bayes_transfer.inference.fit import fit
+
+type Definition = Callable[[np.ndarray], Any]
+
+
+class CustomPrior(base.WeightPrior):
+    """Any distribution of a class's weights that PyMC can express and differentiate.
+
+    Parameters
+    ----------
+    define
+        A function of the base weights (base class, feature). It runs inside a PyMC model that
+        has the dimension ``"feature"``, may create hyperparameters there, and returns the
+        ``.dist()`` of one class's weights: a vector, or a scalar that holds for every feature.
+        `fit` sets the hyperparameters to their posterior mode. The function is not saved: after
+        loading, hand it back with ``set_params(define=function)``.
+
+    Examples
+    --------
+    >>> def heavy_tails(weights):
+    ...     scale = pm.HalfNormal("scale", weights.std())
+    ...     return pm.StudentT.dist(nu=4, mu=weights.mean(axis=0), sigma=scale)
+    >>> prior = CustomPrior(heavy_tails).fit(softmax_weights("resnet18"))  # doctest: +SKIP
+    """
+
+    _unsaved = ("define",)
+
+    def __init__(self, define: Definition | None) -> None:
+        self.define = define
+
+    def _learn(self, weights: np.ndarray, superclasses: np.ndarray | None) -> base.Learnt:
+        with _empty_model(weights) as model:
+            observe_rows(_row(self.define, weights), weights)
+        parameters = xr.Dataset()
+        if model.free_RVs:
+            mode = fit(model, "map")["posterior"].to_dataset().isel(chain=0, draw=0, drop=True)
+            parameters = mode.astype(float).drop_attrs()
+        return base.Learnt(UserDensity(self.define, weights, parameters), parameters)
+
+    def _observe(self, learnt: base.Learnt) -> None:
+        observe_rows(_row(self.define, learnt.weights), learnt.weights)
+
+    def _restore_density(self, saved: storage.Saved) -> UserDensity:
+        return UserDensity(None, saved.groups["base"]["weights"].to_numpy(), xr.Dataset())
+
+
+class UserDensity:
+    """The distribution that ``define`` returns, with its hyperparameters fixed."""
+
+    def __init__(
+        self, define: Definition | None, weights: np.ndarray, parameters: xr.Dataset
+    ) -> None:
+        self.define, self.weights, self.parameters = define, weights, parameters
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.define, self.weights, self.parameters)
+
+    @cached_property
+    def row(self) -> Any:
+        with _empty_model(self.weights) as model:
+            row = _row(self.define, self.weights)
+        values = {
+            v: pt.constant(self.parameters[v.name].values, dtype=v.dtype) for v in model.free_RVs
+        }
+        values |= {v: pt.constant(v.get_value()) for v in model.data_vars}
+        return graph_replace(row, values, strict=False)
+
+    def build(self, coords: models.Coords = None, **task: np.ndarray) -> pm.Model:
+        with models.empty_model(task, coords) as model:
+            rows = change_dist_size(self.row, task["offsets"].shape[1], expand=True)
+            models.observe(model.register_rv(rows, "standard", dims=models.DIMS), task)
+        return model
+
+    def log_density(self, weights: np.ndarray) -> np.ndarray:
+        given = pt.matrix(shape=(None, weights.shape[1]))
+        density = pytensor.function([given], pm.logp(self.row, given), mode="FAST_COMPILE")
+        return density(weights).reshape(len(weights), -1).sum(axis=1)
+
+    def sample(self, classes: int, rng: np.random.Generator) -> np.ndarray:
+        rows = change_dist_size(self.row, classes, expand=True)
+        return pm.draw(rows, random_seed=rng, mode="FAST_COMPILE")
+
+    def pose(self, examples: Examples, point: bool) -> Problem:
+        data = examples.data(examples.X, np.zeros(examples.X.shape[1]))
+        return Problem(data, lambda standard, _: standard)
+
+
+def _empty_model(weights: np.ndarray) -> pm.Model:
+    coords = {"base_class": range(len(weights)), "feature": range(weights.shape[1])}
+    return pm.Model(coords=coords, model=None)
+
+
+def _row(define: Definition | None, weights: np.ndarray) -> Any:
+    """Run ``define`` in the current model, and check that it describes one row of weights."""
+    if not callable(define):
+        raise TypeError(
+            f"define must be a function of the base weights; got {define!r}. A saved CustomPrior "
+            "needs its function back: set_params(define=function), or on a classifier "
+            "set_params(prior__define=function)."
+        )
+    row, model, width = define(weights.copy()), pm.modelcontext(None), weights.shape[1]
+    operation = getattr(getattr(row, "owner", None), "op", None)
+    if not hasattr(operation, "ndim_supp") or row in model.basic_RVs or row.dtype != "float64":
+        raise TypeError(
+            "define must return a continuous PyMC distribution without a name, such as "
+            f"pm.Normal.dist(mu, sigma); got {row!r}."
+        )
+    shape = tuple(int(n) for n in row.shape.eval(mode="FAST_COMPILE"))
+    if shape not in ((), (width,)):
+        raise ValueError(
+            f"define returned a distribution of shape {shape}, but one class has {width} weights. "
+            f"Give it the shape ({width},), or make it a scalar."
+        )
+    return row if shape else change_dist_size(row, width)
