@@ -24,7 +24,7 @@ def build(name: str, images: Path, stamps: Path = STAMPS) -> None:
     recipe = zoo.recipes()[one_of("NAME", name, zoo.recipes())]
     rng = np.random.default_rng(recipe["seed"])
     sets = {
-        backbone: _features(backbone, images, stamps)
+        backbone: fitting_features(backbone, images, stamps)
         for backbone in recipe.get("backbones", [name])
     }
     with threadpool_limits(1):
@@ -37,7 +37,7 @@ def build(name: str, images: Path, stamps: Path = STAMPS) -> None:
     )
 
 
-def _features(backbone: str, images: Path, stamps: Path) -> dict[str, FeatureSet]:
+def fitting_features(backbone: str, images: Path, stamps: Path) -> dict[str, FeatureSet]:
     return {
         data.name: FeatureSet(
             bt.extract_features(data.images, backbone).to_numpy().astype(float),

@@ -4,6 +4,8 @@ import typer
 
 from bayes_transfer.cli.classify import classify
 from bayes_transfer.cli.demo import demo
+from bayes_transfer.cli.evaluate import evaluate
+from bayes_transfer.cli.train import train
 
 app = typer.Typer(
     help="Transfer learning with uncertainty you can report.",
@@ -14,3 +16,5 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(classify)
+app.command()(evaluate)
+app.command()(train)

@@ -9,7 +9,8 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.data.files import printable, writable_path
+from bayes_transfer.cli.options import BACKBONE_HELP, check_outputs, read_prior
+from bayes_transfer.data.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,27 +34,33 @@ def classify(
         Path | None, typer.Option(help="Also save the fit, to use as LABELLED later.")
     ] = None,
     prob: Annotated[float, typer.Option(help="The probability of intervals and sets.")] = 0.9,
-    backbone: Annotated[
-        str | None, _fitting("resnet18, resnet50, dinov2-small or a timm name.", "resnet18")
+    backbone: Annotated[str | None, _fitting(BACKBONE_HELP, "resnet18")] = None,
+    prior: Annotated[
+        str | None,
+        _fitting("hierarchical, isotropic, or a saved prior's .nc file.", "hierarchical"),
     ] = None,
-    prior: Annotated[str | None, _fitting("hierarchical or isotropic.", "hierarchical")] = None,
     inference: Annotated[str | None, _fitting("nuts, laplace or map.", "nuts")] = None,
     class_frequencies: Annotated[
         str | None, _fitting("uniform, observed, or a list such as cat=0.9,dog=0.1.", "uniform")
     ] = None,
     draws: Annotated[int | None, _fitting("Draws per chain.", "1000")] = None,
     seed: Annotated[int | None, _fitting("The random seed.", "0")] = None,
+    unlabelled: Annotated[
+        Path | None, _fitting("A folder of unlabelled images to learn from, such as NEW.", "none")
+    ] = None,
 ) -> None:
     """Classify new images from a few labelled ones, with credible intervals."""
     with plain_messages():
-        _check_outputs({"--out": out, "--report": report, "--save": save}, [labelled, new])
+        inputs = [labelled, new, *(Path(name) for name in (backbone, prior) if name)]
+        check_outputs({"--out": out, "--report": report, "--save": save}, inputs)
         chosen = {
             "backbone": backbone,
-            "prior": prior,
+            "prior": prior and read_prior(prior),
             "inference": inference,
             "class_frequencies": class_frequencies and _parse_frequencies(class_frequencies),
             "draws": draws,
             "random_state": seed,
+            "unlabelled": unlabelled,
         }
         settings = {name: value for name, value in chosen.items() if value is not None}
         _run(labelled, new, out, report, save, prob, settings)
@@ -81,13 +88,21 @@ def _run(
                 "options, or pass the folder of labelled images to fit again."
             )
         classifier = bt.load(labelled)
+        if not isinstance(classifier, bt.FewShotClassifier):
+            raise ValueError(
+                f"{labelled} holds a {type(classifier).__name__}. Pass a fit that --save wrote, or "
+                "a folder of labelled images."
+            )
     else:
         examples = find_images(labelled, labelled=True)
+        pool = find_images(settings.pop("unlabelled")) if "unlabelled" in settings else None
         classifier = bt.FewShotClassifier(**{"random_state": 0, **settings})
         classifier._check_parameters()
         # One pass over both folders names every unreadable file at once, and fills the cache.
         bt.extract_features([*examples.sources, *images.sources], classifier.backbone)
-        classifier.fit(examples)
+        classifier.fit(examples, unlabelled=pool)
+        for name, row in classifier.check_labels().query("flagged").iterrows():
+            typer.echo(f"Check the label of {name}: it looks more like {row['suggested']}.")
     if save:
         classifier.save(save)
         typer.echo(f"Saved the fit to {printable(save)}")
@@ -106,7 +121,8 @@ def _table(classifier: bt.FewShotClassifier, images: Any, prob: float) -> pd.Dat
 
     from bayes_transfer.diagnostics.calibration import credible_sets
 
-    interval = classifier.predict_interval(images, prob)
+    features = classifier._read(images)
+    interval = classifier.predict_interval(features, prob)
     names, mean = classifier.classes_.astype(str), interval["mean"].to_numpy()
     parts = {
         "probability": mean,
@@ -122,7 +138,7 @@ def _table(classifier: bt.FewShotClassifier, images: Any, prob: float) -> pd.Dat
         "credible_set": [
             " | ".join(names[row[:size]]) for row, size in zip(order, sizes, strict=True)
         ],
-        "novelty": classifier.novelty_score(images).to_numpy(),
+        "novelty": classifier.novelty_score(features).to_numpy(),
         **{
             f"{part}_{name}": values[:, i]
             for i, name in enumerate(names)
@@ -148,15 +164,3 @@ def _parse_frequencies(text: str) -> str | dict[str, float]:
                 "decimal point in its number, as in cat=0.9,dog=0.1."
             ) from None
     return frequencies
-
-
-def _check_outputs(outputs: dict[str, Path | None], inputs: list[Path]) -> None:
-    taken = {path.resolve(): "an input" for path in inputs}
-    for option, path in outputs.items():
-        if path is not None:
-            target = writable_path(path)
-            if target in taken:
-                raise ValueError(
-                    f"{option} {path} would overwrite {taken[target]}. Choose another name."
-                )
-            taken[target] = f"the file of {option}"

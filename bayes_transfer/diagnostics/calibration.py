@@ -18,6 +18,11 @@ def credible_sets(probabilities: np.ndarray, prob: float) -> np.ndarray:
     return probabilities >= np.take_along_axis(descending, last, axis=1)
 
 
+def bin_of(confidence: np.ndarray, bins: int) -> np.ndarray:
+    """The equal-width bin of each confidence; exactly 1 belongs to the last."""
+    return np.minimum((confidence * bins).astype(int), bins - 1)
+
+
 def reliability(probabilities: np.ndarray, truth: np.ndarray, bins: int = 15) -> pd.DataFrame:
     """Per occupied bin of confidence: its count, mean confidence and accuracy.
 
@@ -25,7 +30,7 @@ def reliability(probabilities: np.ndarray, truth: np.ndarray, bins: int = 15) ->
     """
     confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == truth
     grouped = pd.DataFrame({"confidence": confidence, "accuracy": correct}).groupby(
-        np.minimum((confidence * bins).astype(int), bins - 1)
+        bin_of(confidence, bins)
     )
     count, hits = grouped.size(), grouped["accuracy"].sum()
     return grouped.mean().assign(
@@ -53,18 +58,25 @@ def chance_calibration_error(probabilities: np.ndarray, bins: int = 15) -> float
     return total / len(probabilities)
 
 
+def pointwise(probabilities: np.ndarray, truth: np.ndarray, prob: float) -> dict[str, np.ndarray]:
+    """Per sample, the terms of those `measures` that are means."""
+    rows, sets = np.arange(len(truth)), credible_sets(probabilities, prob)
+    own = probabilities[rows, truth]
+    return {
+        "accuracy": probabilities.argmax(axis=1) == truth,
+        "nll": -np.log(np.maximum(own, 1e-300)),
+        "brier": np.vecdot(probabilities, probabilities) - 2 * own + 1,
+        "coverage": sets[rows, truth],
+        "set_size": sets.sum(axis=1),
+    }
+
+
 def measures(
     probabilities: np.ndarray, truth: np.ndarray, prob: float = 0.9, bins: int = 15
 ) -> dict[str, float]:
-    """Accuracy, negative log likelihood, calibration error, and the sets' coverage and size."""
-    rows, sets = np.arange(len(truth)), credible_sets(probabilities, prob)
-    return {
-        "accuracy": float(np.mean(probabilities.argmax(axis=1) == truth)),
-        "nll": float(-np.log(np.maximum(probabilities[rows, truth], 1e-300)).mean()),
-        "ece": expected_calibration_error(probabilities, truth, bins),
-        "coverage": float(sets[rows, truth].mean()),
-        "set_size": float(sets.sum(axis=1).mean()),
-    }
+    """Accuracy, log loss, Brier score, the sets' coverage and size, and the calibration error."""
+    means = {name: float(v.mean()) for name, v in pointwise(probabilities, truth, prob).items()}
+    return means | {"ece": expected_calibration_error(probabilities, truth, bins)}
 
 
 def describe(probabilities: np.ndarray, truth: np.ndarray, prob: float) -> dict[str, str]:

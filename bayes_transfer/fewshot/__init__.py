@@ -1,6 +1,6 @@
 """Few-shot classification on the features of a pretrained network (thesis, chapter 4).
 
-The names below are imported on first use. The estimator itself is `bayes_transfer.FewShotClassifier`.
+Its names are imported on first use. The main estimator is `bayes_transfer.FewShotClassifier`.
 """
 
 from __future__ import annotations

@@ -110,7 +110,7 @@ class FewShotClassifier(SoftmaxEstimator):
         """Add examples, of known classes or new ones, and perhaps more ``unlabelled`` ones.
 
         The result is that of one `fit` to all examples so far, whose features are kept, so nothing
-        is forgotten. scikit-learn's ``classes`` is not needed: a class joins with its first example.
+        is forgotten. scikit-learn's ``classes`` is not needed: a class joins with its examples.
         """
         return self._fit(X, y, unlabelled, extend=True)
 
@@ -142,7 +142,7 @@ class FewShotClassifier(SoftmaxEstimator):
         """The labelled examples, those most likely to carry a wrong label first.
 
         ``mistake`` is that probability, judged with the example held out; it is empty for a class's
-        only example. ``flagged`` says if it is above a half, and ``suggested`` is the likeliest
+        only example. ``flagged`` says if it is above 0.2, and ``suggested`` is the likeliest
         other class. The fit itself takes every label as given.
         """
         check_is_fitted(self)

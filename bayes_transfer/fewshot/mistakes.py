@@ -7,7 +7,8 @@ from scipy import special, stats
 
 from bayes_transfer.fewshot.support import Support
 
-THRESHOLD = 0.5
+# A second look costs less than a wrong label, so the bar is well below a half.
+THRESHOLD = 0.2
 # A broad prior on the temperature, and one that expects about one label in twenty to be wrong.
 _TEMPERATURES = 12 * np.exp(0.5 * stats.norm.ppf((np.arange(24) + 0.5) / 24))
 _ERROR_RATES = stats.beta.ppf((np.arange(16) + 0.5) / 16, 1, 19)

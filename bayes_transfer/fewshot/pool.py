@@ -1,8 +1,8 @@
 """What unlabelled rows add to the centre of the hierarchical prior.
 
 They show where the classes lie thickest. Rows are whitened a little and drawn towards their
-neighbours; the class means then take in the unlabelled rows, each by its probability; and the scores
-under those means are blended with the ones that the labelled rows gave alone.
+neighbours; the class means then take in the unlabelled rows, each by its probability; and the
+scores under those means are blended with the ones that the labelled rows gave alone.
 """
 
 from __future__ import annotations

@@ -62,7 +62,7 @@ class Fitted:
 
 @dataclass(frozen=True)
 class _Arrays:
-    """A built-in prior fills ``task`` and ``temperature``; a weight prior, the fields below them."""
+    """A built-in prior fills ``task`` and ``temperature``; a weight prior, the later fields."""
 
     frequencies: np.ndarray
     features: np.ndarray

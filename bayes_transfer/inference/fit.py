@@ -94,13 +94,21 @@ def _fit_nuts(
     groups, whitening = sample(whitening, warmup=125, target_accept=0.7)
     check = convergence.check(groups)
     if not check.passed and (check.stumbled or draws >= _AMPLE_DRAWS):
-        # A posterior far from Gaussian gets a second, slower run, on the scales that the first saw.
+        # A second run, on the scales that the first saw: with smaller steps if the posterior is far
+        # from Gaussian, and with every other draw dropped, so that those kept are less alike.
         groups.clear()
-        groups, _ = sample(whitening, warmup=500, target_accept=0.95)
+        accept = 0.95 if check.stumbled else 0.85
+        groups = _thinned(sample(whitening, draws=2 * draws, warmup=500, target_accept=accept)[0])
         check = convergence.check(groups)
     if not check.passed:
         warnings.warn(check.advice(), ConvergenceWarning, stacklevel=4)
     return groups, check.as_attrs()
+
+
+def _thinned(groups: Groups) -> Groups:
+    diverging = groups["sample_stats"]["diverging"]
+    diverging[:, ::2] |= diverging[:, 1::2]
+    return jax.tree.map(lambda values: values[:, ::2].copy(), groups)
 
 
 def _whitening(compiled: CompiledModel, data: Data, mode: Mode) -> nuts.Whitening:

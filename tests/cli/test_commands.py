@@ -74,6 +74,60 @@ def test_unreadable_files_of_both_folders_are_named_and_nothing_is_written(
     assert (tmp_path / "predictions.csv").read_text() == "earlier"
 
 
+def test_classify_with_unlabelled_images_and_with_a_saved_prior(folders, resnet18, tmp_path):
+    assert run("classify", "a", "b", "--unlabelled", "b", "--report", "r.html").exit_code == 0
+    assert "3 examples" in (tmp_path / "r.html").read_text("utf-8")
+    bt.fewshot.GaussianPrior("diagonal").fit(bt.fewshot.softmax_weights()).save("prior.nc")
+    result = run(
+        "classify", "a", "b", "--prior", "prior.nc", "--inference", "map", "--save", "f.nc"
+    )
+    assert result.exit_code == 0
+    assert bt.load("f.nc").prior_.covariance == "diagonal"
+    assert "holds a GaussianPrior" in run("classify", "prior.nc", "b").stderr
+    assert "holds a FewShotClassifier" in run("classify", "a", "b", "--prior", "f.nc").stderr
+
+
+def test_train_then_evaluate(folders, tmp_path):
+    result = run("train", "a", "--size", 32, "--epochs", 2, "--out", "net.nc")
+    assert "Trained on 3 classes" in result.stdout
+    options = "--backbone net.nc --ways 3 --shots 1 --shots 2 --queries 1 --episodes 8"
+    methods = "--method isotropic --method simpleshot --out e.csv --plot e.png"
+    result = run("evaluate", "a", *options.split(), *methods.split())
+    assert "3-way 2-shot, 8 episodes" in result.stdout
+    expected = bt.fewshot.evaluate(
+        "a",
+        None,
+        ["isotropic", "simpleshot"],
+        backbone=bt.load("net.nc"),
+        ways=3,
+        shots=[1, 2],
+        queries=1,
+        episodes=8,
+        random_state=0,
+    )["nll"].sel(shots=2, estimate="mean")
+    row = pd.read_csv("e.csv").query("shots == 2 and method == 'simpleshot' and measure == 'nll'")
+    np.testing.assert_allclose(row["mean"], expected[1], atol=1e-5)
+    np.testing.assert_allclose(row["difference_mean"], expected[1] - expected[0], atol=1e-5)
+    assert (tmp_path / "e.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("evaluate a", "5 classes cannot be drawn from the 3"),
+        ("evaluate a --ways 2", "'green' has 3"),
+        ("evaluate a --method knn", "'simpleshot'"),
+        ("evaluate a --plot e.doc", r"\.png"),
+        ("train a --out net.pt", r"\.nc"),
+        ("train a --size 64", "32 or 84"),
+    ],
+)
+def test_bad_input_to_the_other_commands(folders, arguments, message):
+    result = run(*arguments.split())
+    assert result.exit_code == 1
+    assert re.fullmatch(f"Error: .*{message}.*\n", result.stderr)
+
+
 def accuracy_in(output):
     return float(re.search(r"Accuracy\W+([\d.]+)%", output)[1])
 

@@ -83,7 +83,8 @@ def test_someone_elses_file(tmp_path):
         bt.load(tmp_path / "a.nc")
 
 
-@pytest.mark.parametrize("prior", ["hierarchical", "isotropic"])
+@pytest.mark.parametrize("prior", ["hierarchical", "isotropic", "map", "laplace"])
+@pytest.mark.filterwarnings("ignore:inference=.map.")
 def test_files_of_format_1_still_open(prior, tmp_path):
     """The fixtures are what users have on disk: add to them, and never write them again."""
     clf = bt.load(FIXTURES / f"format-1-{prior}.nc")
@@ -94,4 +95,20 @@ def test_files_of_format_1_still_open(prior, tmp_path):
     np.testing.assert_allclose(clf.novelty_score(expected["X"]), expected["novelty"], atol=1e-6)
     assert clf.model_.coords["class"] == ("blue", "green", "red")
     clf.report(tmp_path / "report.html")
-    assert (tmp_path / "report.html").read_text("utf-8").count("image/jpeg") == 6
+    thumbnails = 0 if prior in ("map", "laplace") else 6
+    assert (tmp_path / "report.html").read_text("utf-8").count("image/jpeg") == thumbnails
+
+
+@pytest.mark.parametrize("kind", ["unlabelled", "mixture", "online"])
+def test_classifiers_of_format_2_still_open(kind, tmp_path):
+    clf, expected = bt.load(FIXTURES / f"format-2-{kind}.nc"), np.load(FIXTURES / "format-2.npz")
+    interval = clf.predict_interval(expected["X"]).to_dataarray()
+    np.testing.assert_allclose(interval, expected[kind], atol=1e-5)
+    assert clf.model_.coords["class"] == ("blue", "green", "red")
+    clf.report(tmp_path / "report.html", expected["X"])
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "student", "laplace"])
+def test_priors_of_format_2_still_open(kind):
+    prior, expected = bt.load(FIXTURES / f"format-2-{kind}.nc"), np.load(FIXTURES / "format-2.npz")
+    np.testing.assert_allclose(prior.score_samples(expected["X"]), expected[kind])

@@ -34,7 +34,7 @@ class GaussianPrior(base.WeightPrior):
 
     Examples
     --------
-    >>> prior = GaussianPrior("full", "integrated").fit(softmax_weights("resnet18"))  # doctest: +SKIP
+    >>> prior = GaussianPrior("full", "integrated").fit(softmax_weights())  # doctest: +SKIP
     >>> FewShotClassifier("resnet18", prior=prior).fit("photos/labelled")  # doctest: +SKIP
     """
 

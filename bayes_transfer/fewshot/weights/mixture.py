@@ -51,6 +51,17 @@ class MixturePrior(base.WeightPrior):
         self.estimate = estimate
         self.random_state = random_state
 
+    def responsibilities(self, weights: Any) -> np.ndarray:
+        """The probability of each Gaussian, in place of the last axis of ``weights``.
+
+        Of a classifier's ``weights_``, these show which modes the sampler visited, and how often.
+        """
+        weights, density = np.asarray(weights), self._fitted.density
+        rows = validation.read_features(weights.reshape(-1, weights.shape[-1])).values
+        self._check_width(rows.shape[1], "The weights have")
+        assert isinstance(density, Elliptical)
+        return special.softmax(density.log_joint(rows), axis=1).reshape(*weights.shape[:-1], -1)
+
     def _learn(self, weights: np.ndarray, superclasses: np.ndarray | None) -> base.Learnt:
         covariance = validation.one_of("covariance", self.covariance, conjugate.COVARIANCES)
         estimate = validation.one_of("estimate", self.estimate, ("map", "mle"))

@@ -1,0 +1,1 @@
+"""N-way k-shot episodes: methods and baselines, run in batches and scored."""

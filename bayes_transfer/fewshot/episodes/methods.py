@@ -1,0 +1,160 @@
+"""From what the user names as a method to a function of episodes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from bayes_transfer.data.validation import one_of
+from bayes_transfer.fewshot import zoo
+from bayes_transfer.fewshot.classifier import FewShotClassifier
+from bayes_transfer.fewshot.discriminant import fold_order
+from bayes_transfer.fewshot.embedding import Embedding, unit_rows
+from bayes_transfer.fewshot.episodes import baselines, batched
+from bayes_transfer.fewshot.episodes.sampling import Episodes, Method
+from bayes_transfer.fewshot.features import softmax_weights
+from bayes_transfer.fewshot.priors import IsotropicPrior
+from bayes_transfer.fewshot.task import MAX_COORDINATES
+from bayes_transfer.fewshot.weights.base import WeightPrior
+from bayes_transfer.fewshot.weights.densities import Laplace
+from bayes_transfer.fewshot.weights.elliptical import Elliptical
+from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
+from bayes_transfer.inference.convergence import ConvergenceWarning
+
+DEFAULT = ("hierarchical", "logistic-cv", "nearest-neighbour", "prototypes", "simpleshot")
+_BASELINES: dict[str, Callable[[np.ndarray, Any], Method]] = {
+    "logistic-unregularised": lambda X, _: partial(baselines.unregularised_logistic, X),
+    "logistic-variance": lambda X, backbone: partial(baselines.logistic, X, _variance(X, backbone)),
+    "logistic-cv": lambda X, _: partial(baselines.cross_validated_logistic, X),
+    "nearest-neighbour": lambda X, _: partial(baselines.nearest_neighbour, X),
+    "prototypes": lambda X, _: partial(baselines.prototypes, X),
+    "simpleshot": lambda X, _: partial(baselines.simpleshot, unit_rows(X - X.mean(axis=0))),
+}
+NAMES = ("hierarchical", "hierarchical+unlabelled", "isotropic", *_BASELINES)
+
+
+def by_name(methods: Any) -> dict[str, Any]:
+    """Check the user's methods, and name those that came without a name."""
+    if isinstance(methods, str) or not isinstance(methods, Iterable) or hasattr(methods, "fit"):
+        methods = [methods]
+    if isinstance(methods, Mapping):
+        pairs = [(str(name), method) for name, method in methods.items()]
+    else:
+        pairs = [(m if isinstance(m, str) else " ".join(repr(m).split()), m) for m in methods]
+    if not pairs or len(dict(pairs)) < len(pairs):
+        raise ValueError(
+            f"methods must hold one or more with names that differ; got {[n for n, _ in pairs]}. "
+            "Pass a dict from name to method."
+        )
+    for _, method in pairs:
+        if isinstance(method, str):
+            one_of("A method's name", method, NAMES)
+        elif not (isinstance(method, WeightPrior) or hasattr(method, "predict_proba")):
+            raise TypeError(
+                "A method must be a name, a weight prior, or a classifier with predict_proba; "
+                f"got {method!r}."
+            )
+    return dict(pairs)
+
+
+def prepare(method: Any, X: np.ndarray, backbone: Any, inference: str) -> Method:
+    """Do once, for all rows ``X``, whatever does not depend on the episode."""
+    unlabelled = False
+    if isinstance(method, str):
+        if method in _BASELINES:
+            return _BASELINES[method](X, backbone)
+        method, unlabelled = method.removesuffix("+unlabelled"), method.endswith("+unlabelled")
+    if isinstance(method, str | WeightPrior):
+        method = FewShotClassifier(prior=method, inference=inference)
+    if not isinstance(method, FewShotClassifier):
+        return _Loop(X, method)
+
+    classifier = clone(method).set_params(backbone=backbone, progressbar=False)
+    classifier._check_parameters()
+    priors, prior = classifier._priors()
+    classifier._check_width(X.shape[1], priors, prior)
+    # Each fit is given features, so it need not load the network or fit the prior again.
+    classifier.backbone = zoo.card_of(backbone)
+    if isinstance(prior, WeightPrior):
+        classifier.prior = prior
+    elif prior is not None and classifier.backbone is None:
+        classifier.prior = GaussianPrior().fit(softmax_weights(backbone))
+    loop = _Loop(X, classifier, unlabelled)
+    uniform = isinstance(classifier.class_frequencies, str)
+    if classifier.inference != "map" or unlabelled or not uniform:
+        return loop
+
+    if isinstance(prior, IsotropicPrior):
+        return partial(batched.elliptical, X * prior.sd, np.inf)
+    if prior is None:
+        embedding = Embedding.fit(X, priors.nuisance)
+        if not embedding.directional:
+            return loop
+        embedded = embedding.without_nuisance(whole := embedding.whole(X))
+        order = fold_order(embedded)
+        fast = partial(batched.hierarchical, whole, embedded, order, priors.embeddings)
+        return partial(_batched_if_plain, fast, loop, np.where(X.any(axis=1), order, np.nan))
+    density = prior._fitted.density
+    if isinstance(density, Elliptical) and len(density.means) == 1:
+        return partial(batched.elliptical, density.times_factor(X), density.freedom)
+    return partial(batched.laplace, X * density.scale) if isinstance(density, Laplace) else loop
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """Fit a clone of any classifier to each episode, perhaps with its queries as unlabelled."""
+
+    X: np.ndarray
+    classifier: Any
+    unlabelled: bool = False
+
+    def __call__(self, episodes: Episodes) -> np.ndarray:
+        results = []
+        for labelled, new, seed in zip(*episodes.take(self.X), episodes.seeds, strict=True):
+            classifier = clone(self.classifier)
+            if classifier.get_params(deep=False).get("random_state", 0) is None:
+                classifier.set_params(random_state=int(seed))
+            extra = {"unlabelled": new} if self.unlabelled else {}
+            results.append(classifier.fit(labelled, episodes.labels, **extra).predict_proba(new))
+        return np.array(results)
+
+
+def run(method: Method, episodes: Episodes) -> tuple[np.ndarray, int]:
+    """The probabilities, and the number of fits that warned of poor convergence."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ConvergenceWarning)
+        probabilities = method(episodes)
+    for other in (w for w in caught if w.category is not ConvergenceWarning):
+        warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+    return probabilities, sum(w.category is ConvergenceWarning for w in caught)
+
+
+def _batched_if_plain(
+    fast: Method, loop: Method, keys: np.ndarray, episodes: Episodes
+) -> np.ndarray:
+    """Episodes with copies or zeros among their labelled rows, and very large ones, go singly."""
+    if (episodes.ways - 1) * len(episodes.labels) > MAX_COORDINATES:
+        return loop(episodes)
+    ordered = np.sort(keys[episodes.labelled].reshape(len(episodes.seeds), -1), axis=1)
+    plain = (np.diff(ordered, axis=1) > 1e-12).all(axis=1)
+    result = np.empty((len(plain), len(episodes.truth), episodes.ways))
+    for method, own in ((fast, plain), (loop, ~plain)):
+        if own.any():
+            result[own] = method(episodes.part(own, episodes.shots))
+    return result
+
+
+def _variance(X: np.ndarray, backbone: Any) -> float:
+    weights = softmax_weights(backbone)
+    if weights.shape[1] != X.shape[1]:
+        raise ValueError(
+            f"X has {X.shape[1]} features, but the backbone's softmax weights have "
+            f"{weights.shape[1]}. Name the backbone that made them."
+        )
+    return float(weights.var())
