@@ -58,13 +58,17 @@ class Episode:
         return np.split(rows, np.cumsum([len(self.labels), self.pool]))
 
 
-def draw(data: FeatureSet, priors: Priors, rng: np.random.Generator) -> Episode:
+def draw(sets: list[FeatureSet], priors: Priors, rng: np.random.Generator) -> Episode:
     """A task whose pool may be small, uneven, or partly of other classes."""
+    concentration = rng.choice([1e4, 1e4, 2, 0.5, 0.2])
+    # Only large classes can fill most of a pool.
+    depth = np.array([len(data.labels) / len(np.unique(data.labels)) for data in sets])
+    data = sets[rng.choice(len(sets), p=special.softmax(np.log(depth) * (1 + (concentration < 1))))]
     classes = rng.permutation(np.unique(data.labels))
     ways = min(rng.choice([2, 3, 5, 5, 5, 10]), len(classes))
     shots, size = rng.choice([1, 1, 1, 1, 2, 3, 5, 10]), ways * rng.choice([2, 8, 15, 15, 25])
     members = [rng.permutation(np.flatnonzero(data.labels == c)) for c in classes[:ways]]
-    shares = rng.dirichlet(np.full(ways, rng.choice([1e4, 1e4, 2, 0.4])))
+    shares = rng.dirichlet(np.full(ways, concentration))
     others = np.isin(data.labels, classes[ways : ways + rng.choice([1, 5, 30])])
     strangers = rng.permutation(np.flatnonzero(others))[
         : int(size * rng.choice([0, 0, 0, 0.2, 0.7]))
@@ -87,7 +91,7 @@ def draw(data: FeatureSet, priors: Priors, rng: np.random.Generator) -> Episode:
     )
 
 
-def main(images: Path, stamps: Path = STAMPS, steps: int = 200, batch: int = 48) -> None:
+def main(images: Path, stamps: Path = STAMPS, steps: int = 150, batch: int = 48) -> None:
     """Print the constants that Adam finds on resnet18's features, with and without its card."""
     rng = np.random.default_rng(0)
     sets = [
@@ -99,7 +103,7 @@ def main(images: Path, stamps: Path = STAMPS, steps: int = 200, batch: int = 48)
     first, second = np.zeros((2, len(position)))
     with threadpool_limits(1):
         for step in range(1, steps + 1):
-            drawn = (draw(sets[rng.integers(len(sets))], priors[i % 2], rng) for i in range(batch))
+            drawn = (draw(sets, priors[i % 2], rng) for i in range(batch))
             gradient = np.mean([_gradient(episode, position, scales) for episode in drawn], axis=0)
             first += 0.1 * (gradient - first)
             second += 0.01 * (gradient**2 - second)

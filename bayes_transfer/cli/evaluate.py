@@ -82,7 +82,7 @@ def evaluate(
 
 def _table(results: xr.Dataset) -> pd.DataFrame:
     """A row per number of shots, method and measure, with the difference from the first method."""
-    order = ["shots", "method", "measure", "estimate"]
+    order = ["shots", "classifier", "measure", "estimate"]
     measures = results[results["measure"].values.tolist()].to_dataarray("measure")
     paired = results["difference"].isel(versus=0, drop=True)
     own, difference = (
@@ -111,8 +111,8 @@ def _print(results: xr.Dataset) -> None:
     for shots in results["shots"].values:
         title = f"{attrs['ways']}-way {shots}-shot, {attrs['episodes']} episodes, 95% intervals"
         table = Table("Method", *headers, title=title, box=box.SIMPLE_HEAD, pad_edge=False)
-        for i, method in enumerate(results["method"].values):
-            own = results.sel(method=method, shots=shots)
+        for i, method in enumerate(results["classifier"].values):
+            own = results.sel(classifier=method, shots=shots)
             paired = own["difference"].sel(measure="accuracy").isel(versus=0)
             table.add_row(
                 Text(printable(method)),

@@ -39,17 +39,17 @@ class Blend:
         unevenness of the pool's predicted classes)
     """
 
-    knee: float = 0.22
-    rise: float = 0.6
-    fall: float = 0.33
-    reach: float = 0.86
-    sharpness: float = 9.6
-    label_weight: float = 3.7
-    assignment: float = 4.1
-    anchoring: float = 0.25
+    knee: float = 0.23
+    rise: float = 0.52
+    fall: float = 0.38
+    reach: float = 0.75
+    sharpness: float = 13.84
+    label_weight: float = 2.82
+    assignment: float = 4.92
+    anchoring: float = 0.22
     overshoot: float = 0.3
-    gain: tuple[float, ...] = (0.92, 0.18, 0.37)
-    trust: tuple[float, ...] = (-0.62, 0.77, -1.0, 0.51, -7.5)
+    gain: tuple[float, ...] = (1.12, 0.23, 0.21)
+    trust: tuple[float, ...] = (-1.13, 0.82, -0.56, 0.24, -4.25)
 
 
 @dataclass(frozen=True)

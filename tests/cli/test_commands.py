@@ -105,7 +105,9 @@ def test_train_then_evaluate(folders, tmp_path):
         episodes=8,
         random_state=0,
     )["nll"].sel(shots=2, estimate="mean")
-    row = pd.read_csv("e.csv").query("shots == 2 and method == 'simpleshot' and measure == 'nll'")
+    row = pd.read_csv("e.csv").query(
+        "shots == 2 and classifier == 'simpleshot' and measure == 'nll'"
+    )
     np.testing.assert_allclose(row["mean"], expected[1], atol=1e-5)
     np.testing.assert_allclose(row["difference_mean"], expected[1] - expected[0], atol=1e-5)
     assert (tmp_path / "e.png").read_bytes().startswith(b"\x89PNG")

@@ -129,7 +129,7 @@ def test_intervals_cover_and_pairing_narrows_them():
 
     def accuracy_and_gain(results):
         gain = results["difference"].sel(
-            measure="accuracy", method="simpleshot", versus="prototypes"
+            measure="accuracy", classifier="simpleshot", versus="prototypes"
         )
         return np.array([results["accuracy"][0, 0], gain[0]])
 
@@ -146,13 +146,13 @@ def test_any_classifier_takes_part_and_the_result_is_drawn():
     named |= {"cv": "logistic-cv", "pool": "hierarchical+unlabelled", "plain": "hierarchical"}
     results = evaluate(X, Y, named, backbone=None, episodes=12, random_state=0)
     accuracy = results["accuracy"].sel(estimate="mean")
-    np.testing.assert_array_equal(accuracy.sel(method="$own"), accuracy.sel(method="nn"))
-    assert accuracy.sel(method="cv").isnull().values.tolist() == [True, False]
-    assert accuracy.sel(method="pool", shots=1) > accuracy.sel(method="plain", shots=1)
+    np.testing.assert_array_equal(accuracy.sel(classifier="$own"), accuracy.sel(classifier="nn"))
+    assert accuracy.sel(classifier="cv").isnull().values.tolist() == [True, False]
+    assert accuracy.sel(classifier="pool", shots=1) > accuracy.sel(classifier="plain", shots=1)
     plt.switch_backend("agg")
     figure = bt.fewshot.plot_evaluation(results)
     figure.canvas.draw()
-    assert figure.axes[4].lines[1].get_xdata()[0] == accuracy.sel(method="nn", shots=5)
+    assert figure.axes[4].lines[1].get_xdata()[0] == accuracy.sel(classifier="nn", shots=5)
     plt.close(figure)
 
 

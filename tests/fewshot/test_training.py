@@ -10,7 +10,8 @@ import bayes_transfer as bt
 from bayes_transfer.fewshot import train_backbone
 from bayes_transfer.fewshot.training.augmentation import augment
 from bayes_transfer.fewshot.training.networks import BaseNetwork
-from tests.samples import image_folder
+from tests.benchmarks import thesis
+from tests.samples import image_folder, picture
 
 SMALL = {"size": 32, "batch_size": 6, "device": "cpu", "progressbar": False}
 # Kills itself in the second epoch, with no chance to clean up.
@@ -19,9 +20,8 @@ import os, signal, sys, bayes_transfer as bt
 from bayes_transfer.fewshot.training import trainer
 calls, augment = iter(range(4, -1, -1)), trainer.augment
 trainer.augment = lambda x: augment(x) if next(calls) else os.kill(os.getpid(), signal.SIGKILL)
-bt.fewshot.train_backbone(
-    sys.argv[1], size=32, batch_size=6, epochs=3, device="cpu", checkpoint=sys.argv[2], random_state=0
-)
+settings = {"size": 32, "batch_size": 6, "epochs": 3, "device": "cpu", "random_state": 0}
+bt.fewshot.train_backbone(sys.argv[1], checkpoint=sys.argv[2], **settings)
 """
 
 
@@ -57,7 +57,7 @@ def test_a_trained_network_is_a_backbone_with_a_prior(architecture, folder, tmp_
     state = torch.get_rng_state()
     rate = 0.01 if architecture == "resnet34" else None
     network = train_backbone(
-        folder, architecture=architecture, epochs=10, learning_rate=rate, random_state=0, **SMALL
+        folder, architecture=architecture, epochs=6, learning_rate=rate, random_state=0, **SMALL
     )
     assert torch.equal(state, torch.get_rng_state())
     assert network.history_[-1]["accuracy"] > 0.8
@@ -110,3 +110,15 @@ def test_augmentation_flips_and_shifts_within_its_margin():
 def test_bad_input_names_its_cause(folder, settings, message):
     with pytest.raises(ValueError, match=message):
         train_backbone(folder, epochs=2, **SMALL, **settings)
+
+
+def test_the_mini_imagenet_protocol_runs_on_a_stand_in(tmp_path, capsys):
+    names = [*thesis.MINI_IMAGENET_NEW, "n01532829", "n01558993", "n01704323"]
+    for c, name in enumerate(names):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        for i in range(25 if c < 20 else 2):
+            picture([c, i % 3], size=(8, 8)).save(tmp_path / "images" / name / f"{i}.png")
+    thesis.mini_imagenet(tmp_path / "images", tmp_path / "out", "vgg", epochs=1, episodes=2)
+    assert bt.load(tmp_path / "out" / "vgg.nc").classes_.tolist() == names[20:]
+    assert "| nearest-neighbour |" in capsys.readouterr().out
+    assert (tmp_path / "out" / "episodes.png").exists()

@@ -73,11 +73,11 @@ def evaluate(
     Returns
     -------
     xarray.Dataset
-        ``accuracy``, ``nll``, ``brier``, ``ece``, ``coverage`` and ``set_size`` over ``(method,
+        ``accuracy``, ``nll``, ``brier``, ``ece``, ``coverage`` and ``set_size`` over ``(classifier,
         shots, estimate)``, where ``estimate`` is the ``"mean"`` and the ``"lower"`` and ``"upper"``
-        ends of a 95% interval. ``difference`` has each ``measure`` of a ``method`` minus that of
-        ``versus``, with paired intervals. ``by_episode`` has the measures but for ECE, which is of
-        all episodes pooled; ``bin_*`` are the reliability diagrams. The intervals come from
+        ends of a 95% interval. ``difference`` has each ``measure`` of a ``classifier`` minus that
+        of ``versus``, with paired intervals. ``by_episode`` has the measures but for ECE, which is
+        of all episodes pooled; ``bin_*`` are the reliability diagrams. The intervals come from
         resampling episodes, so they describe these samples, not others of their kind.
     """
     named = known.by_name(methods)

@@ -20,7 +20,7 @@ _LEAST_IN_BIN = 20
 
 def plot_evaluation(results: xr.Dataset, figure: Figure | None = None) -> Figure:
     """A row of panels per number of shots: the measures of `evaluate`, and reliability diagrams."""
-    rows, methods = results.sizes["shots"], results.sizes["method"]
+    rows, methods = results.sizes["shots"], results.sizes["classifier"]
     figure = figure or plt.figure()
     figure.set(size_inches=(13, rows * max(3, 0.3 * methods + 1)), layout_engine="constrained")
     colours = [f"C{i}" for i in range(methods)]
@@ -32,7 +32,7 @@ def plot_evaluation(results: xr.Dataset, figure: Figure | None = None) -> Figure
             for i, colour in enumerate(colours):
                 ax.plot(mean[i], i, _MARKERS[i % len(_MARKERS)], color=colour, markersize=5)
             ax.set(xlabel=f"{title}, with 95% interval", ylim=(methods - 0.5, -0.5))
-            names = own["method"].to_numpy() if ax is axes[0] else [""] * methods
+            names = own["classifier"].to_numpy() if ax is axes[0] else [""] * methods
             ax.set_yticks(np.arange(methods), names, parse_math=False)
             ax.grid(axis="y", color="0.92")
         axes[0].set_title(f"{results.attrs['ways']}-way {int(shots)}-shot", loc="left")
@@ -45,7 +45,7 @@ def plot_evaluation(results: xr.Dataset, figure: Figure | None = None) -> Figure
 def _plot_reliability(ax: Axes, results: xr.Dataset, colours: list[str]) -> None:
     ax.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1)
     for i, colour in enumerate(colours):
-        own = results.isel(method=i)
+        own = results.isel(classifier=i)
         shown = (own["bin_count"] >= _LEAST_IN_BIN).to_numpy()
         points = own["bin_confidence"][shown], own["bin_accuracy"][shown]
         ax.plot(*points, marker=_MARKERS[i % len(_MARKERS)], color=colour, markersize=3, lw=1)

@@ -50,7 +50,8 @@ def summarise(
     def with_bounds(mean: np.ndarray, draws: np.ndarray) -> np.ndarray:
         return mean[..., None] + np.multiply.outer(quantile * draws.std(axis=-1), [0, -1, 1])
 
-    dims = ("method", "shots", "estimate")
+    # A dimension called "method" could not be chosen with xarray's `sel(method=...)`.
+    dims = ("classifier", "shots", "estimate")
     results = {
         name: (dims, values.clip(0, 1 if name in ("accuracy", "ece", "coverage") else None))
         for name, values in zip(MEASURES, with_bounds(estimate, resampled), strict=True)
@@ -59,20 +60,20 @@ def summarise(
         *(values[:, :, None] - values[:, None] for values in (estimate, resampled))
     )
     count, confidence, hits = np.split(tallies[..., len(_MEANS) :].sum(axis=2), 3, axis=-1)
-    by_bin, occupied = ("method", "shots", "bin"), np.where(count > 0, count, np.nan)
+    by_bin, occupied = ("classifier", "shots", "bin"), np.where(count > 0, count, np.nan)
     by_episode = np.moveaxis(tallies[..., : len(_MEANS)], -1, 0)
     by_episode = np.insert(by_episode, MEASURES.index("ece"), np.nan, axis=0)
     return xr.Dataset(
         {
             **results,
-            "difference": (("measure", "method", "versus", "shots", "estimate"), paired),
-            "by_episode": (("measure", "method", "shots", "episode"), by_episode),
+            "difference": (("measure", "classifier", "versus", "shots", "estimate"), paired),
+            "by_episode": (("measure", "classifier", "shots", "episode"), by_episode),
             "bin_count": (by_bin, count),
             "bin_confidence": (by_bin, confidence / occupied),
             "bin_accuracy": (by_bin, hits / occupied),
         },
         {
-            "method": list(methods),
+            "classifier": list(methods),
             "versus": list(methods),
             "shots": list(shots),
             "estimate": ["mean", "lower", "upper"],

@@ -191,7 +191,7 @@ def read_weights(weights: Any) -> np.ndarray:
             f"{type(weights).__name__} of shape {np.shape(weights)}. "
             "For those of a backbone, pass bt.fewshot.softmax_weights(backbone)."
         )
-    rows = validation.read_features(weights).values.astype(float)
+    rows = validation.read_features(weights).values.astype(float, order="C")
     if len(rows) < 3 or not np.ptp(rows, axis=0).any():
         raise ValueError(
             f"A prior needs the differing weights of at least 3 base classes; got {len(rows)} "

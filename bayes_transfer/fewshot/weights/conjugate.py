@@ -87,7 +87,7 @@ def gaussian(
             lower = np.tril_indices(width)
             packed = pm.Flat(f"cholesky{tag}", shape=len(lower[0]), initval=factor[lower])
             centre = pm.Flat(name, dims="feature", initval=mean)
-            return pm.MvNormal.dist(centre, chol=pm.expand_packed_triangular(width, packed))
+            return pm.MvNormal.dist(centre, chol=pm.math.expand_packed_triangular(width, packed))
         precision = pm.Wishart(
             f"precision{tag}",
             nu=int(h.freedom) + width - 1,

@@ -187,5 +187,5 @@ def _vectors(
         signature=signature,
         shape=shape,
         dims=DIMS,
-        initval=np.zeros(shape),
+        support_point=lambda *_: pt.zeros(shape),
     )

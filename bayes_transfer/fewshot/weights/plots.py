@@ -52,7 +52,7 @@ def plot_prior_check(prior: WeightPrior, X: Any = None, *, random_state: Any = 0
     if X is not None:
         logits = prior.sample(100 * _WAYS, rng).reshape(-1, _WAYS, X.shape[1]) @ X.T
         confidence = special.softmax(logits, axis=1).max(axis=1).ravel()
-        axes[-1].hist(confidence, 32, (1 / _WAYS, 1), density=True, color="C0", alpha=0.6)
+        axes[-1].hist(confidence, 32, range=(1 / _WAYS, 1), density=True, color="C0", alpha=0.6)
         axes[-1].set(xlabel=f"Prior confidence, {_WAYS} classes", ylabel="Density")
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)

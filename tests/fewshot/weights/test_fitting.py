@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -27,7 +28,9 @@ SKLEARN = {"isotropic": "spherical", "diagonal": "diag", "full": "full"}
 
 def model_density(prior, values):
     """The log density of ``model_`` at untransformed values of its variables."""
-    model = pm.model.transform.conditioning.remove_value_transforms(prior.model_)
+    model = prior.model_
+    model.rvs_to_initial_values = dict.fromkeys(model.free_RVs)
+    model = pm.model.transform.conditioning.remove_value_transforms(model)
     density = model.compile_logp(mode="FAST_COMPILE")
     return np.array([density(point) for point in values])
 
@@ -127,7 +130,8 @@ def test_map_is_the_mode_of_the_normal_inverse_wishart_posterior(covariance):
 def test_a_fit_is_a_peak_of_its_pymc_model(prior):
     model, rng = prior.fit(WEIGHTS, GROUPS).model_, np.random.default_rng(0)
     density = model.compile_logp(jacobian=False, mode="FAST_COMPILE")
-    peak = model.initial_point()
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        peak = model.initial_point()
     for _ in range(20):
         step = {name: 1e-3 * rng.normal(size=value.shape) for name, value in peak.items()}
         for sign in (-1, 1):
@@ -172,7 +176,7 @@ def test_units_and_order_do_not_matter(name, exponent, seed):
     expected = every_prior()[name].fit(weights, groups).score_samples(weights)
     changed = every_prior()[name].fit(unit * weights[rows][:, columns], groups[rows])
     found = changed.score_samples(unit * weights[:, columns]) + len(columns) * np.log(unit)
-    np.testing.assert_allclose(found, expected, atol=0.05)
+    np.testing.assert_allclose(found, expected, rtol=0.01)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
