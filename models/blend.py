@@ -65,7 +65,7 @@ def draw(sets: list[FeatureSet], priors: Priors, rng: np.random.Generator) -> Ep
     depth = np.array([len(data.labels) / len(np.unique(data.labels)) for data in sets])
     data = sets[rng.choice(len(sets), p=special.softmax(np.log(depth) * (1 + (concentration < 1))))]
     classes = rng.permutation(np.unique(data.labels))
-    ways = min(rng.choice([2, 3, 5, 5, 5, 10]), len(classes))
+    ways = min(int(rng.choice([2, 3, 5, 5, 5, 10])), len(classes))
     shots, size = rng.choice([1, 1, 1, 1, 2, 3, 5, 10]), ways * rng.choice([2, 8, 15, 15, 25])
     members = [rng.permutation(np.flatnonzero(data.labels == c)) for c in classes[:ways]]
     shares = rng.dirichlet(np.full(ways, concentration))

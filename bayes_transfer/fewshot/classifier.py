@@ -164,7 +164,7 @@ class FewShotClassifier(SoftmaxEstimator):
         counts = np.bincount(labels)
         frequencies = validation.read_frequencies(self.class_frequencies, classes, counts)
         others = self._read_unlabelled(unlabelled, given, extend)
-        options = {
+        options: dict[str, Any] = {
             "coords": {"example": given.examples, "class": classes},
             "draws": self.draws,
             "rng": rng,

@@ -35,6 +35,9 @@ class OnlineClassifier(SoftmaxEstimator):
     prior
         A weight prior, by default ``GaussianPrior()``. Unless it is fitted already, it is fitted
         to the old classes' weights.
+    new_share
+        The share of new images that you expect to be of the new classes, such as 0.5. By default
+        every class is equally common, so five new ones beside ImageNet's get 0.5% and seldom win.
     base_weights, base_bias, base_classes
         The layer to extend, instead of the backbone's: its weights (class, feature), and
         optionally a bias and a name for each class. New classes get the mean bias.
@@ -53,6 +56,7 @@ class OnlineClassifier(SoftmaxEstimator):
         backbone: Any = "resnet18",
         *,
         prior: WeightPrior | None = None,
+        new_share: float | None = None,
         base_weights: Any = None,
         base_bias: Any = None,
         base_classes: Any = None,
@@ -64,6 +68,7 @@ class OnlineClassifier(SoftmaxEstimator):
     ) -> None:
         self.backbone = backbone
         self.prior = prior
+        self.new_share = new_share
         self.base_weights = base_weights
         self.base_bias = base_bias
         self.base_classes = base_classes
@@ -110,6 +115,8 @@ class OnlineClassifier(SoftmaxEstimator):
             raise ValueError(
                 f"prior must be a weight prior such as bt.fewshot.GaussianPrior(); got {prior!r}."
             )
+        if self.new_share is not None:
+            validation.probability("new_share", self.new_share)
         rng = validation.random_generator(self.random_state)
         weights, bias, old_names = self._layer(extend)
         given = self._read_labelled(X, y, extend, least_classes=1)
@@ -144,10 +151,15 @@ class OnlineClassifier(SoftmaxEstimator):
                 draws=self.draws,
                 rng=rng,
                 progressbar=self.progressbar,
-                frequencies=np.full(len(new) + 1, 1 / (len(new) + 1)),
+                frequencies=self._frequencies(len(new), len(weights)),
                 old=old,
             )
             return self._finish(posterior, classes, given, rng)
+
+    def _frequencies(self, new: int, old: int) -> np.ndarray:
+        """Of each new class, and last of any one old class."""
+        share = new / (new + old) if self.new_share is None else self.new_share
+        return np.append(np.full(new, share / new), (1 - share) / old)
 
     def _layer(self, extend: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The old classes' weights, bias and names."""
@@ -159,7 +171,8 @@ class OnlineClassifier(SoftmaxEstimator):
             weights, bias, names = layer.weights, layer.bias, layer.classes
         else:
             weights = read_weights(self.base_weights)
-            bias, names = np.zeros(len(weights)), [f"class {i}" for i in range(len(weights))]
+            bias = np.zeros(len(weights))
+            names = np.array([f"class {i}" for i in range(len(weights))])
         if self.base_bias is not None:
             column = (
                 self.base_bias.detach() if hasattr(self.base_bias, "detach") else self.base_bias

@@ -39,17 +39,17 @@ class Blend:
         unevenness of the pool's predicted classes)
     """
 
-    knee: float = 0.23
-    rise: float = 0.52
-    fall: float = 0.38
-    reach: float = 0.75
-    sharpness: float = 13.84
-    label_weight: float = 2.82
-    assignment: float = 4.92
-    anchoring: float = 0.22
-    overshoot: float = 0.3
-    gain: tuple[float, ...] = (1.12, 0.23, 0.21)
-    trust: tuple[float, ...] = (-1.13, 0.82, -0.56, 0.24, -4.25)
+    knee: float = 0.25
+    rise: float = 0.58
+    fall: float = 0.33
+    reach: float = 0.82
+    sharpness: float = 10.79
+    label_weight: float = 4.67
+    assignment: float = 3.39
+    anchoring: float = 0.68
+    overshoot: float = 0.31
+    gain: tuple[float, ...] = (1.0, 0.17, 0.23)
+    trust: tuple[float, ...] = (-0.72, 0.61, -0.58, 0.48, -7.77)
 
 
 @dataclass(frozen=True)

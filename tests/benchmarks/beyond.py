@@ -130,5 +130,23 @@ def mistakes(images: Path, shots: int = 5, episodes: int = 200):
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
+@app.command()
+def online(images: Path, episodes: int = 20):
+    """Accuracy among ImageNet's classes and five new ones, on the new ones, at 1 / 5 / 10 shots."""
+    for name, X, labels in scoring_features(images, "resnet18", ["flowers", "cifar100"]):
+        for share in (None, 0.5):
+            rng, scores = np.random.default_rng(0), np.zeros((episodes, 3))
+            clf = bt.fewshot.OnlineClassifier(new_share=share, inference="map")
+            for row in scores:
+                members = np.array(members_of(rng, labels))
+                test = members[:, 10:].ravel()
+                for i, shots in enumerate((1, 5, 10)):
+                    labelled = members[:, :shots].ravel()
+                    row[i] = clf.fit(X[labelled], labels[labelled]).score(X[test], labels[test])
+            print(
+                f"| {name} | {share} |", " / ".join(f"{100 * s:.0f}" for s in scores.mean(0)), "|"
+            )
+
+
 if __name__ == "__main__":
     app()

@@ -45,7 +45,8 @@ def online(network, old, new, episodes):
     tested = len(old[1]) // len(network.classes_)
     base = {"base_weights": weights, "base_classes": network.classes_, "inference": "map"}
     flat = GaussianPrior().fit(1000 * (weights - weights.mean(axis=0)))
-    for name, prior in (("Gaussian, isotropic", GaussianPrior()), ("nearly flat prior", flat)):
+    variants = {"default": {}, "new_share=0.5": {"new_share": 0.5}, "flat prior": {"prior": flat}}
+    for name, settings in variants.items():
         rng, cells = np.random.default_rng(0), []
         for shots in SHOTS:
             tables = []
@@ -53,7 +54,7 @@ def online(network, old, new, episodes):
                 classes = rng.permutation(np.unique(labels))[:5]
                 own = np.array([rng.permutation(np.flatnonzero(labels == c)) for c in classes])
                 labelled, test = own[:, :shots].ravel(), own[:, -tested:].ravel()
-                clf = OnlineClassifier(None, prior=prior, **base).fit(
+                clf = OnlineClassifier(None, **settings, **base).fit(
                     rows[labelled], labels[labelled]
                 )
                 tables.append(clf.accuracy(np.r_[old[0], rows[test]], np.r_[old[1], labels[test]]))

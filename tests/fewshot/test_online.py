@@ -75,6 +75,14 @@ def test_new_classes_are_learnt_and_old_ones_kept(world, tmp_path):
     assert "3 new, beside 20 old" in (tmp_path / "report.html").read_text("utf-8")
 
 
+def test_the_new_share_follows_bayes_rule(world):
+    clf, _, X, y, new, _ = world
+    clf = clone(clf).set_params(inference="map")
+    expected = clf.fit(X, y).predict_proba(new) * np.repeat([0.7 / 3, 0.3 / 20], [3, 20])
+    found = clf.set_params(new_share=0.7).fit(X, y).predict_proba(new)
+    np.testing.assert_allclose(found, expected / expected.sum(axis=1, keepdims=True), atol=1e-5)
+
+
 def test_classes_can_come_one_at_a_time(world):
     clf, _, X, y, new, _ = world
     clf = clone(clf).set_params(inference="map")
@@ -105,6 +113,7 @@ def test_imagenet_gains_classes(resnet18, tmp_path):
         ({"base_bias": np.zeros(3)}, "3 biases"),
         ({"base_classes": ["a"] * 20}, "1 distinct names"),
         ({"base_classes": NAMES[3:]}, "no class to add"),
+        ({"new_share": 50}, "between 0 and 1"),
         ({"prior": "hierarchical"}, "weight prior"),
     ],
 )

@@ -100,6 +100,7 @@ def test_files_of_format_1_still_open(prior, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["unlabelled", "mixture", "online"])
+@pytest.mark.filterwarnings("ignore:inference=.map.")
 def test_classifiers_of_format_2_still_open(kind, tmp_path):
     clf, expected = bt.load(FIXTURES / f"format-2-{kind}.nc"), np.load(FIXTURES / "format-2.npz")
     interval = clf.predict_interval(expected["X"]).to_dataarray()

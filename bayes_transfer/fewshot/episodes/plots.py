@@ -31,11 +31,13 @@ def plot_evaluation(results: xr.Dataset, figure: Figure | None = None) -> Figure
             ax.hlines(np.arange(methods), lower, upper, colours)
             for i, colour in enumerate(colours):
                 ax.plot(mean[i], i, _MARKERS[i % len(_MARKERS)], color=colour, markersize=5)
-            ax.set(xlabel=f"{title}, with 95% interval", ylim=(methods - 0.5, -0.5))
+            ax.set(xlabel=title, ylim=(methods - 0.5, -0.5))
             names = own["classifier"].to_numpy() if ax is axes[0] else [""] * methods
             ax.set_yticks(np.arange(methods), names, parse_math=False)
             ax.grid(axis="y", color="0.92")
-        axes[0].set_title(f"{results.attrs['ways']}-way {int(shots)}-shot", loc="left")
+        task = f"{results.attrs['ways']}-way {int(shots)}-shot"
+        axes[0].set_title(f"{task}, 95% intervals", loc="left")
+        axes[3].set_title("Reliability", loc="left")
         _plot_reliability(axes[3], own, colours)
         for ax in axes:
             ax.spines[["top", "right"]].set_visible(False)

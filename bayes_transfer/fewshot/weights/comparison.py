@@ -119,7 +119,7 @@ def loo_priors(
             n_data_points=count,
             scale="log",
             warning=False,
-            good_k=None,
+            good_k=np.nan,
             elpd_i=xr.DataArray(values - best, dims="base_class"),
         )
         for name, values in pointwise.items()

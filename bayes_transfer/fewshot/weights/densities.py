@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -101,6 +102,12 @@ class Laplace:
         mode = lasso_weights(
             data["design"][None], examples.labels, offsets, examples.offsets.shape[1]
         ).ravel()
+        if not mode.any():
+            warnings.warn(
+                "The examples are too few to move any weight off the Laplace prior's peak, so MAP "
+                "cannot tell the classes apart. Use inference='nuts', or a Gaussian prior.",
+                stacklevel=5,
+            )
         standard = np.copysign(special.ndtri_exp(-np.abs(mode) - np.log(2)), mode)
         return Problem(data, weights, mode=standard)
 

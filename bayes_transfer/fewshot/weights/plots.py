@@ -56,7 +56,9 @@ def plot_prior_check(prior: WeightPrior, X: Any = None, *, random_state: Any = 0
         axes[-1].set(xlabel=f"Prior confidence, {_WAYS} classes", ylabel="Density")
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
+    )
     return figure
 
 
@@ -79,10 +81,11 @@ def plot_weights(fitted: Any, *, ax: Axes | None = None, random_state: Any = 0) 
     names, handles = [str(name) for name in np.unique(groups)], []
     for i, name in enumerate(np.unique(groups)):
         colour = plt.colormaps["tab20"](i % 20 if len(names) > 1 else 1)
-        size = np.clip(4000 / len(old), 8, 36)
-        handles.append(ax.scatter(*places[: len(old)][groups == name].T, s=size, color=colour))
+        x, y = places[: len(old)][groups == name].T
+        handles.append(ax.scatter(x, y, np.clip(4000 / len(old), 8, 36), color=colour))
     if new is not None:
-        handles.append(ax.scatter(*places[len(old) :].T, s=110, marker="*", color="black"))
+        x, y = places[len(old) :].T
+        handles.append(ax.scatter(x, y, 110, marker="*", color="black"))
         names.append("new classes")
         for name, place in zip(new["class"].to_numpy(), places[len(old) :], strict=True):
             ax.annotate(str(name), place, (5, 5), textcoords="offset points", parse_math=False)

@@ -33,7 +33,7 @@ class WeightPosterior(Posterior):
     def model(self) -> pm.Model:
         data = self.idata["constant_data"]
         coords = {dim: data[dim].to_numpy() for dim in ("class", "example")}
-        arrays = {name: values.to_numpy() for name, values in data.data_vars.items()}
+        arrays = {str(name): values.to_numpy() for name, values in data.data_vars.items()}
         return self.prior._fitted.density.build(**arrays, coords=coords)
 
     @property
@@ -48,8 +48,8 @@ class WeightPosterior(Posterior):
         method: str,
         *,
         coords: Mapping[str, Any],
-        draws: int,
         rng: np.random.Generator,
+        draws: int,
         progressbar: bool,
         **fields: Any,
     ) -> Self:
@@ -61,14 +61,14 @@ class WeightPosterior(Posterior):
                 "Under a mixture prior the posterior has several peaks, and inference='laplace' "
                 "would describe only one. Use 'nuts' or 'map'."
             )
+        options: dict[str, Any] = {"draws": draws, "progressbar": progressbar}
         compiled, mode = compile_once(density.build, problem.data, problem.leap), problem.mode
         if method == "map" and problem.starts:
             mode = highest_mode(compiled, problem.data, problem.starts)
         if mode is not None:
             idata = at_mode(compiled, problem.data, mode, coords)
         else:
-            options = {"coords": coords, "draws": draws, "rng": rng, "progressbar": progressbar}
-            idata = fit(compiled, method, data=problem.data, **options)
+            idata = fit(compiled, method, data=problem.data, coords=coords, rng=rng, **options)
 
         standard = idata["posterior"]["standard"].to_numpy()
         standard = standard.reshape(-1, *standard.shape[2:])

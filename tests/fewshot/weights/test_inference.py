@@ -88,6 +88,8 @@ def test_laplace_map_is_sparse_logistic_regression():
     found = clf.weights_[0] - prior.parameters_["location"]
     np.testing.assert_allclose(found, peer.fit(X, Y).coef_, atol=5e-3)
     assert 0.5 < np.mean(abs(found) < 1e-6) < 1
+    with pytest.warns(UserWarning, match="cannot tell the classes apart"):
+        classifier(prior, "map").fit(X / 100, Y)
 
 
 def test_every_chain_visits_modes_that_lie_far_apart_as_often_as_it_should():
