@@ -79,11 +79,24 @@ def test_an_install_outside_the_checkout_classifies_photos(source, photos, resne
     assert (table["prediction"] == table["image"].str.partition("/")[0]).mean() > 0.55
 
 
-def test_the_readme_example_runs(photos, resnet18, monkeypatch):
+@pytest.mark.parametrize(
+    ("page", "result"),
+    [
+        ("README.md", "clf"),
+        ("docs/few-shot.md", "clf"),
+        ("docs/weight-priors.md", "prior"),
+        ("docs/episodes.md", "results"),
+        ("docs/base-networks.md", "network"),
+    ],
+)
+def test_the_examples_run(page, result, photos, resnet18, monkeypatch):
     monkeypatch.chdir(photos.parent)
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S):
-        exec(block, {})
-    assert Path("report.html").exists()
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
+        exec(block, names)
+    assert result in names
+    assert Path("report.html").exists() == (page == "README.md")
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -283,7 +284,7 @@ class SoftmaxEstimator(ClassifierMixin, BaseEstimator):
         return truth, self.predict_proba(given).argmax(axis=1)
 
     def _backbone_name(self) -> str:
-        named = self.backbone is None or isinstance(self.backbone, str)
+        named = isinstance(self.backbone, str | os.PathLike | None)
         return str(self.backbone) if named else type(self.backbone).__name__
 
     def _embed(

@@ -20,6 +20,8 @@ from bayes_transfer.inference.fit import at_mode, fit, highest_mode
 
 # Fewer draws of the weights are kept, down to 100, where they would exceed this many numbers.
 _MAX_WEIGHTS = 2**26
+# The default draws of this many parameters take 2 GiB.
+MAX_SAMPLED = 2**17
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ class WeightPosterior(Posterior):
             raise ValueError(
                 "Under a mixture prior the posterior has several peaks, and inference='laplace' "
                 "would describe only one. Use 'nuts' or 'map'."
+            )
+        sampled = problem.data["design"].shape[1] * examples.offsets.shape[1]
+        if method == "nuts" and sampled > MAX_SAMPLED:
+            raise ValueError(
+                f"Under this prior NUTS would sample {sampled:,} weights; the limit is "
+                f"{MAX_SAMPLED:,}. Use inference='map', or the default prior."
             )
         options: dict[str, Any] = {"draws": draws, "progressbar": progressbar}
         compiled, mode = compile_once(density.build, problem.data, problem.leap), problem.mode

@@ -118,6 +118,12 @@ def test_convergence_at_default_settings_on_512_features(name, resnet18):
     assert clf.score(3 * new, truth) > 0.7
 
 
+def test_a_task_too_large_to_sample_is_refused():
+    rows = np.random.default_rng(0).normal(size=(70, 2048))
+    with pytest.raises(ValueError, match="143,360 weights"):
+        classifier(LaplacePrior().fit(rows)).fit(rows, np.arange(70))
+
+
 def test_laplace_inference_stays_near_nuts_but_refuses_a_mixture():
     prior = prior_of("gaussian-full-map")
     found, expected = (
