@@ -1,0 +1,89 @@
+"""What the classical estimators share: reading their input, and linear prediction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from bayes_transfer.data.samples import read_numbers, standardise
+from bayes_transfer.data.validation import read_features
+
+# A standardised column with less than this variance left is a combination of the others.
+COLLINEAR = 1e-12
+
+
+class NoInvariantSetWarning(UserWarning):
+    """The test rejected every set of predictors that was tried."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """The prediction ``X @ slopes + intercept``."""
+
+    slopes: np.ndarray
+    intercept: float
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        return X @ self.slopes + self.intercept
+
+
+def fit_line(
+    X: np.ndarray, y: np.ndarray, used: Any = slice(None), weights: np.ndarray | None = None
+) -> Line:
+    """Least squares on the ``used`` columns, in any units. Collinear columns share their slope."""
+    scaled, centre, scale = standardise(X[:, used])
+    offset, mean = np.average(scaled, 0, weights) if scaled.size else 0, np.average(y, 0, weights)
+    root = np.ones(len(y)) if weights is None else np.sqrt(weights)
+    solution = np.linalg.lstsq((scaled - offset) * root[:, None], (y - mean) * root, COLLINEAR**0.5)
+    slopes = np.zeros(X.shape[1])
+    slopes[used] = solution[0] / scale
+    return Line(slopes, float(mean - (centre + offset * scale) @ slopes[used]))
+
+
+class TableRegressor(RegressorMixin, BaseEstimator):
+    """A regressor on numeric tables, whose named columns are matched by name."""
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The predicted target for each row of ``X``."""
+        check_is_fitted(self, "_fitted")
+        return self._fitted.predict(self._read_new(X))
+
+    def _read(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Validate the training table, and forget any earlier fit."""
+        for name in [name for name in vars(self) if name.endswith("_") or name == "_fitted"]:
+            delattr(self, name)
+        table, target = read_features(X), read_numbers("y", y)
+        if len(target) != len(table) or target.shape[1] != 1:
+            raise ValueError(
+                f"y must hold one number for each of the {len(table)} rows of X; "
+                f"got shape {np.shape(y)}."
+            )
+        if np.asarray(y).ndim == 2:
+            column_or_1d(target, warn=True)
+        self.n_features_in_ = table.values.shape[1]
+        if table.columns is not None:
+            self.feature_names_in_ = table.columns
+        return table.values.astype(float, copy=False), target[:, 0]
+
+    def _read_new(self, X: Any) -> np.ndarray:
+        values = read_features(X, getattr(self, "feature_names_in_", None)).values
+        if values.shape[1] != self.n_features_in_:
+            raise ValueError(
+                f"X has {values.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input. Pass the columns that it was fitted on."
+            )
+        return values.astype(float, copy=False)
+
+    def _names(self) -> pd.Index:
+        """The predictors' names; the columns of an array are known by position."""
+        return pd.Index(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+
+    def _keep(self, fitted: Any) -> None:
+        self._fitted = fitted
+        if isinstance(fitted, Line):
+            self.coef_, self.intercept_ = pd.Series(fitted.slopes, self._names()), fitted.intercept

@@ -1,0 +1,121 @@
+"""Invariant causal prediction (Peters, Bühlmann and Meinshausen, 2016; thesis, 2.3)."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn.utils.validation import check_is_fitted
+
+from bayes_transfer.data.samples import read_groups, standardise
+from bayes_transfer.data.validation import one_of, positive_integer, probability
+from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, TableRegressor, fit_line
+from bayes_transfer.invariance.classical.least_squares import LeastSquares
+from bayes_transfer.invariance.classical.residual_tests import TESTS
+from bayes_transfer.invariance.classical.residuals import Residuals
+from bayes_transfer.invariance.classical.scoring import (
+    Scores,
+    check_enumerable,
+    check_testable,
+    score,
+)
+from bayes_transfer.invariance.classical.screening import lasso_screen
+
+
+class InvariantCausalPrediction(TableRegressor):
+    """The predictors that are in every invariant set, with intervals for their coefficients.
+
+    Each subset is fitted by least squares on all rows, and accepted if its residuals pass a test
+    of having one distribution in all environments. If the target is linear in its direct causes,
+    all of them are among the candidates, and the environment acts on the target through them only,
+    then with probability at least ``1 - level`` everything in ``subset_`` is a direct cause.
+
+    Parameters
+    ----------
+    level, test, screen
+        As in `SubsetSearch`. With ``test="gaussian"`` the accepted sets are those of causalicp.
+
+    Attributes
+    ----------
+    subset_
+        The intersection of the accepted sets, which `predict` regresses on. It is often empty.
+    accepted_
+        Whether any set was accepted. If not, the assumptions fail and nothing is claimed.
+    intervals_
+        Per predictor: ``lower`` and ``upper`` span the ``1 - level / 2`` intervals of all accepted
+        sets, where a set without the predictor gives 0. ``pvalue`` is the largest of any set
+        without it. A predictor that screening dropped has no interval.
+    sets_, candidates_, coef_, intercept_
+        As in `SubsetSearch`; the error is that on the training rows.
+    """
+
+    def __init__(
+        self, *, level: float = 0.05, test: str = "robust", screen: int | None = None
+    ) -> None:
+        self.level = level
+        self.test = test
+        self.screen = screen
+
+    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+        """Test every subset. ``environment`` has one label per row."""
+        level, test = probability("level", self.level), one_of("test", self.test, TESTS)
+        screen = None if self.screen is None else positive_integer("screen", self.screen)
+        X, y = self._read(X, y)
+        codes, names = read_groups("environment", environment, len(y))
+        check_enumerable(min(X.shape[1], screen or X.shape[1]), slow=test == "hsic")
+        check_testable(test, np.bincount(codes), names)
+
+        candidates = lasso_screen(X, y, screen)
+        scores, bounds = _test_subsets(X[:, candidates], y, codes, test, level)
+        self._scores, self._level = scores.ranked(level), level
+        accepted = scores.accepted(level)
+        self.accepted_ = bool(accepted.any())
+        common = candidates[scores.masks[accepted].all(axis=0) & self.accepted_]
+        self.candidates_ = self._names()[candidates].tolist()
+        self.subset_ = self._names()[common].tolist()
+
+        table = np.tile([np.nan, np.nan, 1], (X.shape[1], 1))
+        if self.accepted_:
+            pvalues = [scores.pvalue[~inside].max() for inside in scores.masks.T]
+            table[candidates] = np.c_[bounds.T, pvalues]
+        self.intervals_ = pd.DataFrame(table, self._names(), ["lower", "upper", "pvalue"])
+        self._keep(fit_line(X, y, common))
+        if not self.accepted_:
+            warnings.warn(
+                "Every set of predictors differs between environments, so no predictor is called "
+                "causal and predict gives the mean. A cause may be missing, an effect nonlinear, "
+                "or the environment may act on the target directly.",
+                NoInvariantSetWarning,
+                stacklevel=2,
+            )
+        return self
+
+    @property
+    def sets_(self) -> pd.DataFrame:
+        """Every set, best first: predictors, pvalue, error and accepted."""
+        check_is_fitted(self, "_fitted")
+        return self._scores.table(pd.Index(self.candidates_), self._level)
+
+
+def _test_subsets(
+    X: np.ndarray, y: np.ndarray, codes: np.ndarray, test: str, level: float
+) -> tuple[Scores, np.ndarray]:
+    """All sets' scores, and the lower and upper ends (2, predictor) of the accepted intervals."""
+    (n, p), (columns, _, scale) = X.shape, standardise(np.c_[X, y])
+    residuals, batches = Residuals(columns, codes), []
+    lower, upper = np.full(p, np.inf), np.full(p, -np.inf)
+    for fits in LeastSquares(columns, probes=np.eye(p)).all_subsets():
+        scores = score(test, residuals, fits.masks, fits.weights, 0, scale[-1])
+        batches.append(scores)
+        keep = scores.accepted(level)
+        masks, slopes = fits.masks[keep], -fits.weights[keep, :p] * scale[-1]
+        freedom = n - 1 - masks.sum(axis=1)
+        noise = scores.error[keep] * n / np.maximum(freedom, 1)
+        reach = stats.norm.isf(level / 4) * np.sqrt(noise[:, None] * fits.variances[keep])
+        reach[masks & (freedom[:, None] < 1)] = np.inf
+        lower = np.minimum(lower, (slopes - reach).min(axis=0, initial=np.inf))
+        upper = np.maximum(upper, (slopes + reach).max(axis=0, initial=-np.inf))
+    return Scores.join(batches), np.array([lower, upper]) / scale[:p] + 0.0

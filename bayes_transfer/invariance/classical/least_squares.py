@@ -1,0 +1,97 @@
+"""Least squares on many subsets of the predictors, from one pass over the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from bayes_transfer.invariance.classical.base import COLLINEAR
+
+_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Fits:
+    """One fit per row of ``masks`` (set, predictor).
+
+    The residuals of a fit are ``columns @ weights[i]``: its weights are minus its slopes, then 1
+    for the target. ``variances`` (set, probe) is the sampling variance of ``probe @ slopes`` per
+    unit of noise variance.
+    """
+
+    masks: np.ndarray
+    weights: np.ndarray
+    variances: np.ndarray
+
+
+class LeastSquares:
+    """Regressions of the last of ``columns``, which are standardised, on subsets of the others.
+
+    A set with a constant or redundant predictor repeats a smaller set, and is never returned.
+    ``probes`` (probe, predictor) are the combinations of slopes whose variance is wanted.
+    """
+
+    def __init__(self, columns: np.ndarray, probes: np.ndarray) -> None:
+        self.root = np.linalg.qr(columns - columns.mean(axis=0), mode="r")
+        self.probes = np.pad(probes, ((0, 0), (0, 1)))
+        self.least_square = COLLINEAR * len(columns)
+        self.n_predictors = columns.shape[1] - 1
+
+    def all_subsets(self) -> Iterator[Fits]:
+        """Every subset, in batches.
+
+        Modified Gram-Schmidt, branching at each predictor on whether it is in the set. A state
+        holds, for each undecided column, its residual, the weights that form that residual, and
+        the probes of those weights. Sets share their work, so each costs O(predictors).
+        """
+        p = self.n_predictors
+        state = np.concatenate([self.root, np.eye(p + 1), self.probes]).T
+        return self._branch(state[None], np.zeros((1, p), bool), np.zeros((1, len(self.probes))))
+
+    def _branch(
+        self, state: np.ndarray, masks: np.ndarray, variances: np.ndarray
+    ) -> Iterator[Fits]:
+        top, p = len(self.root), self.n_predictors
+        if state.shape[1] == 1:
+            yield Fits(masks, state[:, 0, top : top + p + 1], variances)
+            return
+        squares = np.square(state[:, 0, :top]).sum(axis=1)
+        new = squares > self.least_square
+        unit, rest = state[new, 0] / np.sqrt(squares[new, None]), state[new, 1:]
+        rest -= np.einsum("sct,st->sc", rest[..., :top], unit[:, :top])[..., None] * unit[:, None]
+        larger = masks[new] | (np.arange(p) == p + 1 - state.shape[1])
+        state, masks = np.concatenate([state[:, 1:], rest]), np.concatenate([masks, larger])
+        variances = np.concatenate([variances, variances[new] + unit[:, top + p + 1 :] ** 2])
+        for start in range(0, len(state), _BATCH):
+            part = slice(start, start + _BATCH)
+            yield from self._branch(state[part], masks[part], variances[part])
+
+    def around(self, mask: np.ndarray) -> Fits:
+        """The set ``mask``, then every set with one predictor more or one fewer."""
+        p, inside = self.n_predictors, np.flatnonzero(mask)
+        basis, triangle = np.linalg.qr(self.root[:, inside])
+        inverse = linalg.solve_triangular(triangle, np.eye(len(inside)))
+        projections = basis.T @ self.root
+        residuals = self.root - basis @ projections
+        # Row j: the weights of the part of column j that the rest of the set does not explain,
+        # up to a factor. Adding j takes that direction out of the residual; dropping j restores it.
+        directions = np.eye(p + 1)
+        directions[:, inside] -= (inverse @ projections).T
+        directions[np.ix_(inside, inside)] = inverse @ inverse.T
+        residuals[:, inside] = basis @ inverse.T
+        squares = np.square(residuals).sum(axis=0)
+        flips = np.flatnonzero(mask | (squares[:p] > self.least_square))
+
+        norms, signs = np.sqrt(squares[flips, None]), np.where(mask[flips, None], -1, 1)
+        units = directions[flips] / norms
+        target = np.where(mask[flips], self.root[:, [p]], residuals[:, [p]])
+        steps = np.sum(residuals[:, flips] * target, axis=0)[:, None] / norms
+        variance = np.square(self.probes[:, inside] @ inverse).sum(axis=1)
+        return Fits(
+            np.vstack([mask, mask ^ (flips[:, None] == np.arange(p))]),
+            np.vstack([directions[p], directions[p] - signs * steps * units]),
+            np.vstack([variance, variance + signs * np.square(units @ self.probes.T)]),
+        )

@@ -1,0 +1,263 @@
+"""Algorithms 1 and 2 of the thesis: search for an invariant set, then regress on it."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
+
+from bayes_transfer.data.samples import read_groups
+from bayes_transfer.data.validation import one_of, positive_integer, probability, random_generator
+from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, TableRegressor
+from bayes_transfer.invariance.classical.residual_tests import TESTS
+from bayes_transfer.invariance.classical.scoring import (
+    LinearScorer,
+    RegressorScorer,
+    Scores,
+    check_enumerable,
+    check_testable,
+    fit_columns,
+)
+from bayes_transfer.invariance.classical.screening import lasso_screen
+from bayes_transfer.invariance.classical.target_rule import FOLDS, TargetRule
+
+type Scorer = LinearScorer | RegressorScorer
+
+MAX_GREEDY_PREDICTORS = 500
+_STEPS_PER_PREDICTOR = 10
+_MAX_STEPS = 300
+
+
+class _Search(TableRegressor):
+    """All of both algorithms but the sets that they try."""
+
+    def __init__(
+        self,
+        *,
+        level: float = 0.05,
+        test: str = "robust",
+        screen: int | None = None,
+        regressor: Any = None,
+        target_environment: Any = None,
+        validation_size: float = 0.6,
+        random_state: Any = None,
+    ) -> None:
+        self.level = level
+        self.test = test
+        self.screen = screen
+        self.regressor = regressor
+        self.target_environment = target_environment
+        self.validation_size = validation_size
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+        """Choose a set, then fit it on all rows. ``environment`` has one label per row."""
+        level = 0.0 if self.level == 0 else probability("level", self.level)
+        test, rng = one_of("test", self.test, TESTS), random_generator(self.random_state)
+        screen = None if self.screen is None else positive_integer("screen", self.screen)
+        X, y = self._read(X, y)
+        codes, names = read_groups("environment", environment, len(y))
+        self._check_size(min(X.shape[1], screen or X.shape[1]))
+        target = self._target_rows(codes, names)
+        held = _hold_out(codes, probability("validation_size", self.validation_size), rng)
+        check_testable(test, np.bincount(codes[held]), names)
+        regressor = None if self.regressor is None else _seeded(self.regressor, rng)
+
+        candidates = lasso_screen(X, y, screen)
+        problem = (X[:, candidates], y, codes, held, test)
+        scorer = (
+            LinearScorer(*problem) if regressor is None else RegressorScorer(*problem, regressor)
+        )
+        scores = self._search(scorer, len(candidates), level)
+        if target is not None:
+            rule, accepted = TargetRule(X[:, candidates], y, target), scores.accepted(level)
+            error = np.full(len(accepted), np.nan)
+            error[accepted] = rule.errors(scores.masks[accepted], rng)
+            scores = replace(scores, error=error)
+
+        self._scores, self._level = scores.ranked(level), level
+        mask = self._scores.masks[0]
+        self.candidates_ = self._names()[candidates].tolist()
+        self.subset_ = self._names()[candidates[mask]].tolist()
+        self.pvalue_ = float(self._scores.pvalue[0])
+        self.accepted_ = bool(self._scores.accepted(level)[0])
+        if target is None:
+            self._keep(fit_columns(regressor, X, y, candidates[mask]))
+        else:
+            line, slopes = rule.fit(mask), np.zeros(X.shape[1])
+            slopes[candidates] = line.slopes
+            self._keep(replace(line, slopes=slopes))
+        if not self.accepted_:
+            warnings.warn(
+                "Every set of predictors that was tried differs between environments, so the one "
+                "with the largest p-value is used. It may predict poorly: see subset_ and sets_, "
+                "and consider InvariantRegressor, which allows for approximate invariance.",
+                NoInvariantSetWarning,
+                stacklevel=2,
+            )
+        return self
+
+    @property
+    def sets_(self) -> pd.DataFrame:
+        """Every set that was tried, best first: predictors, pvalue, error and accepted."""
+        check_is_fitted(self, "_fitted")
+        return self._scores.table(pd.Index(self.candidates_), self._level)
+
+    def _target_rows(self, codes: np.ndarray, names: list[Any]) -> np.ndarray | None:
+        if self.target_environment is None:
+            return None
+        if self.regressor is not None:
+            raise ValueError("target_environment fits a linear model. Leave out regressor.")
+        if self.target_environment not in names:
+            raise ValueError(
+                f"target_environment is {self.target_environment!r}, but the environments are "
+                f"{names[:30]}. Name one of them."
+            )
+        rows = codes == names.index(self.target_environment)
+        if rows.sum() < FOLDS:
+            raise ValueError(
+                f"{self.target_environment!r} has {rows.sum()} rows, too few for {FOLDS}-fold "
+                "cross-validation. Leave out target_environment."
+            )
+        return rows
+
+    def _check_size(self, n_predictors: int) -> None:
+        raise NotImplementedError
+
+    def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
+        raise NotImplementedError
+
+
+class SubsetSearch(_Search):
+    """Regression on the best invariant set among all subsets (Algorithm 1 of the thesis).
+
+    Each set is fitted on part of every environment, and accepted if its residuals on the other
+    rows pass a test of having one distribution in all environments. The accepted set with the
+    lowest error is fitted again on all rows. If none is accepted, the one with the largest p-value
+    is, with a `NoInvariantSetWarning`. The set need not be causal.
+
+    Parameters
+    ----------
+    level
+        A set is accepted if its p-value is above this. At 0, all are.
+    test
+        ``"robust"`` compares means and spreads, and allows heavy tails and skew. ``"levene"``
+        compares spreads only, ``"hsic"`` whole distributions, and ``"gaussian"`` is ICP's t and
+        F tests.
+    screen
+        Search only this many predictors: the first to enter the Lasso path.
+    regressor
+        A scikit-learn regressor to use in place of least squares: the nonlinear variant.
+    target_environment
+        None to predict in a new environment: the error is that on the validation rows. Or the
+        training environment to predict in: the error is cross-validated on its rows, and the fit
+        also uses the predictors outside the set, as that environment relates them (section 3.3).
+    validation_size
+        The share of each environment that is tested and scored, not fitted.
+    random_state
+        Seeds the split, and the regressor unless it has a seed of its own.
+
+    Attributes
+    ----------
+    subset_, pvalue_, accepted_
+        The chosen predictors, their p-value, and whether the test accepted them.
+    sets_, candidates_
+        Every set that was tried, and the predictors that screening kept.
+    coef_, intercept_
+        The fit, if it is linear.
+
+    Examples
+    --------
+    >>> search = SubsetSearch(random_state=0).fit(X, y, environment=site)
+    >>> search.subset_, search.predict(X_new)
+    """
+
+    def _check_size(self, n_predictors: int) -> None:
+        check_enumerable(n_predictors, slow=self.test == "hsic" or self.regressor is not None)
+
+    def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
+        return Scores.join(scorer.all_subsets())
+
+
+class GreedySearch(_Search):
+    """`SubsetSearch` for up to 500 predictors, by single steps (Algorithm 2 of the thesis).
+
+    From the empty set, it adds or drops the predictor that gives the accepted set of lowest error,
+    or else the least rejected set. Where the thesis's walk would return to a set and go round in
+    circles, this one takes the next best step. It may miss the best set.
+
+    It makes ``steps`` steps: by default ten per predictor, up to 300. The other parameters and the
+    attributes are those of `SubsetSearch`.
+    """
+
+    def __init__(
+        self,
+        *,
+        steps: int | None = None,
+        level: float = 0.05,
+        test: str = "robust",
+        screen: int | None = None,
+        regressor: Any = None,
+        target_environment: Any = None,
+        validation_size: float = 0.6,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            level=level,
+            test=test,
+            screen=screen,
+            regressor=regressor,
+            target_environment=target_environment,
+            validation_size=validation_size,
+            random_state=random_state,
+        )
+        self.steps = steps
+
+    def _check_size(self, n_predictors: int) -> None:
+        if self.steps is not None:
+            positive_integer("steps", self.steps)
+        if n_predictors > MAX_GREEDY_PREDICTORS:
+            raise ValueError(
+                f"GreedySearch takes up to {MAX_GREEDY_PREDICTORS} predictors; got {n_predictors}. "
+                "Pass screen=30 to keep thirty of them with the Lasso."
+            )
+
+    def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
+        current, visited, tried = np.zeros(n_predictors, bool), set(), []
+        for _ in range(self.steps or min(_STEPS_PER_PREDICTOR * n_predictors + 1, _MAX_STEPS)):
+            visited.add(current.tobytes())
+            tried.append(scorer.around(current).ranked(level))
+            fresh = next((mask for mask in tried[-1].masks if mask.tobytes() not in visited), None)
+            if fresh is None:
+                break
+            current = fresh
+        scores = Scores.join(tried)
+        return scores.take(~pd.Index([mask.tobytes() for mask in scores.masks]).duplicated())
+
+
+def _hold_out(codes: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """A random ``share`` of each environment, leaving a row on both sides where there are two."""
+    counts = np.bincount(codes)
+    wanted = np.maximum(np.minimum(np.round(share * counts), counts - 1), 1)
+    order = np.lexsort((rng.random(len(codes)), codes))
+    place = np.argsort(order) - (counts.cumsum() - counts)[codes]
+    return place < wanted[codes]
+
+
+def _seeded(regressor: Any, rng: np.random.Generator) -> Any:
+    if isinstance(regressor, type) or not hasattr(regressor, "predict"):
+        raise TypeError(
+            "regressor must be None or a scikit-learn regressor, such as "
+            f"HistGradientBoostingRegressor(); got {regressor!r}."
+        )
+    unseeded = [
+        name
+        for name, value in regressor.get_params().items()
+        if name.endswith("random_state") and value is None
+    ]
+    return clone(regressor).set_params(**dict.fromkeys(unseeded, int(rng.integers(2**31))))
