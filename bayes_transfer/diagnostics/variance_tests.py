@@ -29,7 +29,7 @@ def levene_test(values: Any, groups: Any) -> Outcome:
 
 
 def f_ratio(means: np.ndarray, squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """One-way F ratios from group ``means`` (variable, group) and each variable's sum of squares."""
+    """One-way F ratios from group ``means`` (variable, group) and each one's sum of squares."""
     n, groups = counts.sum(), len(counts)
     between = np.square(means - (means @ counts / n)[:, None]) @ counts
     # The floor keeps a variable that is constant but for rounding at a ratio near zero.

@@ -29,7 +29,7 @@ from bayes_transfer.invariance.classical.target_rule import FOLDS, TargetRule
 type Scorer = LinearScorer | RegressorScorer
 
 MAX_GREEDY_PREDICTORS = 500
-_STEPS_PER_PREDICTOR = 10
+_STEPS_PER_PREDICTOR = 3
 _MAX_STEPS = 300
 
 
@@ -191,7 +191,7 @@ class GreedySearch(_Search):
     or else the least rejected set. Where the thesis's walk would return to a set and go round in
     circles, this one takes the next best step. It may miss the best set.
 
-    It makes ``steps`` steps: by default ten per predictor, up to 300. The other parameters and the
+    It makes ``steps`` steps: by default three per predictor, up to 300. The other parameters and the
     attributes are those of `SubsetSearch`.
     """
 
