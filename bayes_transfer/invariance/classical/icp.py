@@ -93,6 +93,12 @@ class InvariantCausalPrediction(TableRegressor):
             )
         return self
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        # Where the environments are alike nothing is identified, and the prediction is the mean.
+        tags.regressor_tags.poor_score = True
+        return tags
+
     @property
     def sets_(self) -> pd.DataFrame:
         """Every set, best first: predictors, pvalue, error and accepted."""

@@ -191,8 +191,8 @@ class GreedySearch(_Search):
     or else the least rejected set. Where the thesis's walk would return to a set and go round in
     circles, this one takes the next best step. It may miss the best set.
 
-    It makes ``steps`` steps: by default three per predictor, up to 300. The other parameters and the
-    attributes are those of `SubsetSearch`.
+    It makes ``steps`` steps: by default three per predictor, up to 300. The other parameters and
+    the attributes are those of `SubsetSearch`.
     """
 
     def __init__(
