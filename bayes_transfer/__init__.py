@@ -11,13 +11,28 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bayes_transfer import invariance
     from bayes_transfer.fewshot.classifier import FewShotClassifier
     from bayes_transfer.fewshot.features import extract_features
     from bayes_transfer.inference.convergence import ConvergenceWarning
+    from bayes_transfer.invariance.classifier import InvariantClassifier
+    from bayes_transfer.invariance.regressor import InvariantRegressor
 
-__all__ = ["ConvergenceWarning", "FewShotClassifier", "extract_features", "load"]
+__all__ = [
+    "ConvergenceWarning",
+    "FewShotClassifier",
+    "InvariantClassifier",
+    "InvariantRegressor",
+    "extract_features",
+    "invariance",
+    "load",
+]
 
-_ESTIMATORS = {"FewShotClassifier": "fewshot.classifier"}
+_ESTIMATORS = {
+    "FewShotClassifier": "fewshot.classifier",
+    "InvariantClassifier": "invariance.classifier",
+    "InvariantRegressor": "invariance.regressor",
+}
 _HOMES = {
     **_ESTIMATORS,
     "ConvergenceWarning": "inference.convergence",
@@ -41,6 +56,8 @@ def load(path: str | PathLike[str]) -> Any:
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("bayes-transfer")
+    if name == "invariance":
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

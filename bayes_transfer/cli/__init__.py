@@ -4,6 +4,7 @@ import typer
 
 from bayes_transfer.cli.classify import classify
 from bayes_transfer.cli.demo import demo
+from bayes_transfer.cli.invariant import invariant
 
 app = typer.Typer(
     help="Transfer learning with uncertainty you can report.",
@@ -14,3 +15,4 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(classify)
+app.command()(invariant)

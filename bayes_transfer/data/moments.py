@@ -1,0 +1,74 @@
+"""Per-group cross-products: all that a linear model needs to know about the rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# Per row, on standardised columns. Eigenvalues below `RANK_TOLERANCE` count as zero.
+_GRID = 2.0**-32
+_RIDGE = 1e-8
+RANK_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Moments:
+    """``gram[g]`` is the weighted sum over group g of ``z z'``, where ``z = [1, terms, y]``."""
+
+    gram: np.ndarray
+    count: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        design: np.ndarray,
+        target: np.ndarray,
+        group: np.ndarray,
+        groups: int,
+        weights: np.ndarray | None = None,
+    ) -> Moments:
+        """The moments of some rows; those of other rows can be added with ``+``."""
+        rows = np.c_[design, target]
+        if weights is not None:
+            rows *= np.sqrt(weights)[:, None]
+        if (np.diff(group) < 0).any():
+            rows = rows[np.argsort(group, kind="stable")]
+        count = np.bincount(group, minlength=groups)
+        blocks = np.split(rows, np.cumsum(count)[:-1])
+        return cls(np.array([block.T @ block for block in blocks]), count.astype(float))
+
+    def __add__(self, other: Moments) -> Moments:
+        return Moments(self.gram + other.gram, self.count + other.count)
+
+    def settled(self) -> Moments:
+        """Positive definite, and rounded so that the order of summation leaves no trace."""
+        rows = np.maximum(self.count, 1)[:, None, None]
+        mean = np.round(self.gram / rows / _GRID) * _GRID
+        return Moments(rows * (mean + _RIDGE * np.eye(mean.shape[1])), self.count)
+
+    def select(self, terms: np.ndarray) -> Moments:
+        """Keep the intercept, the terms in a mask, and the target."""
+        kept = np.flatnonzero(np.r_[True, terms, True])
+        return Moments(self.gram[:, kept[:, None], kept], self.count)
+
+    def scaled(self, factor: np.ndarray | float) -> Moments:
+        """As if each group had ``factor`` times its rows."""
+        return Moments(self.gram * np.reshape(factor, (-1, 1, 1)), self.count * factor)
+
+    def pooled(self) -> Moments:
+        """All groups as one."""
+        return Moments(self.gram.sum(axis=0, keepdims=True), self.count.sum(keepdims=True))
+
+    def centred(self) -> Moments:
+        """About each group's own means. The intercept's row and column are dropped."""
+        sums = self.gram[:, 1:, :1]
+        return Moments(self.gram[:, 1:, 1:] - sums * sums.mT / self.gram[:, :1, :1], self.count)
+
+    def least_squares(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's residual sum of squares, and the rank of its design."""
+        values, vectors = np.linalg.eigh(self.gram[:, :-1, :-1])
+        real = values > RANK_TOLERANCE * self.count[:, None]
+        explained = np.einsum("gij,gi->gj", vectors, self.gram[:, :-1, -1]) ** 2
+        residual = self.gram[:, -1, -1] - (real * explained / np.where(real, values, 1)).sum(axis=1)
+        return np.maximum(residual, _RIDGE * self.count), real.sum(axis=1)

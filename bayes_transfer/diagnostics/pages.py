@@ -1,0 +1,38 @@
+"""HTML pages with no script and no outside resource. All text in them is escaped."""
+
+from __future__ import annotations
+
+import base64
+import io
+from typing import Any
+
+import jinja2
+import xarray as xr
+
+from bayes_transfer.data.files import PathLike, atomic_write, printable
+from bayes_transfer.inference.convergence import Convergence
+
+
+def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: Any) -> None:
+    """Fill a template, which also gets the fit's ``method`` and its convergence ``check``."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    attrs = idata["posterior"].attrs
+    page = environment.get_template(template).render(
+        method=attrs["inference"],
+        check=Convergence.from_attrs(attrs) if attrs["inference"] == "nuts" else None,
+        **content,
+    )
+    with atomic_write(path) as scratch:
+        scratch.write_text(printable(page), encoding="utf-8")
+
+
+def png(figure: Any) -> bytes:
+    """A Matplotlib figure as an image for a page."""
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=170, metadata={"Software": None})
+    return buffer.getvalue()

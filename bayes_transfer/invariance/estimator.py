@@ -1,0 +1,200 @@
+"""What the invariant regressor and classifier share: validate, fit, and label the results."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from bayes_transfer import storage
+from bayes_transfer.data import gaps, validation
+from bayes_transfer.data.files import PathLike, writable_path
+from bayes_transfer.data.grouped import GroupedTable
+from bayes_transfer.inference.fit import METHODS
+from bayes_transfer.invariance import checks, pointwise, reporting, summary
+from bayes_transfer.invariance.analysis import analyse
+from bayes_transfer.invariance.fitted import Fitted
+
+
+class InvariantEstimator(BaseEstimator):
+    """The base of `InvariantRegressor` and `InvariantClassifier`, which document it."""
+
+    _kind: ClassVar[str]
+    _binary: ClassVar[bool]
+
+    def __init__(
+        self,
+        *,
+        nonlinear: bool | str = "auto",
+        inference: str = "nuts",
+        draws: int = 1000,
+        progressbar: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        self.nonlinear = nonlinear
+        self.inference = inference
+        self.draws = draws
+        self.progressbar = progressbar
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+        """Learn from rows of two or more environments.
+
+        Parameters
+        ----------
+        X
+            A pandas or Dask DataFrame, or an array. Text and categorical columns are factors, and
+            NaN is a missing value.
+        y, environment
+            The target and where each row comes from: one value per row, or the name of a column
+            of ``X``, which is then no predictor. Rows without a target are left out.
+        """
+        self._check_parameters()
+        rng = validation.random_generator(self.random_state)
+        table = GroupedTable.read(X, y, environment, categorical=self._binary)
+        if len(table.groups) < 2:
+            raise ValueError(
+                "Invariance is found by comparing environments, so at least two are needed, but "
+                f"the rows with a target come from {table.groups}. Pass an `environment` that "
+                "tells sites, periods or conditions apart."
+            )
+        if table.classes is not None and len(table.classes) != 2:
+            raise ValueError(
+                f"Only binary classification is supported, but the target has {len(table.classes)} "
+                f"class(es), such as {table.classes[:6]}. Make it two, as in y > 0, or use "
+                "InvariantRegressor for a number."
+            )
+        options = {"method": self.inference, "draws": self.draws, "progressbar": self.progressbar}
+        return self._adopt(analyse(table, self.nonlinear, rng, **options))
+
+    @property
+    def idata_(self) -> xr.DataTree:
+        """The posterior of `model_`, with its likelihood and predictive groups, for ArviZ."""
+        if "idata" not in self._state_cache:
+            self._state_cache["idata"] = pointwise.complete(self._state)
+        return self._state_cache["idata"]
+
+    @property
+    def model_(self) -> pm.Model:
+        """The PyMC model of how coefficients and noise vary between environments."""
+        if "model" not in self._state_cache:
+            self._state_cache["model"] = pointwise.model(self._state)
+        return self._state_cache["model"]
+
+    def summary(self) -> summary.Summary:
+        """The verdict and its reasons in plain words: a string, with its tables as attributes."""
+        return summary.summarise(self._state)
+
+    def check_environments(self, prob: float = 0.9) -> pd.DataFrame:
+        """Predictive checks of each environment against a fit to the others.
+
+        ``bias`` is the mean residual and ``error`` its root mean square. ``bias_p`` and ``error_p``
+        are the chances that a simulated new environment is as extreme. A regressor also has the
+        ``coverage`` of its intervals. The sets, weights and spreads were learnt from all
+        environments, so this flatters a little; `leave_one_environment_out` does not.
+        """
+        return checks.check_environments(self._state, validation.probability("prob", prob))
+
+    def sample_posterior_predictive(
+        self, X: Any = None, *, random_state: Any = None
+    ) -> xr.DataTree:
+        """Simulate ``y`` over ``row``: for ``X`` at a new environment, or for the rows of `model_`.
+
+        Without ``X``, ``observed_data`` is there too. A classifier's ``y`` is the position in
+        ``classes_``. By default the draws follow from the fit's seed.
+        """
+        fitted = self._state
+        rng = validation.random_generator(fitted.seed + 1 if random_state is None else random_state)
+        if X is None:
+            return pointwise.replicate(fitted, rng)
+        return pointwise.simulate(fitted, *self._design(X)[:2], rng)
+
+    def plot_inclusion(self, ax: Axes | None = None) -> Axes:
+        """Each predictor's probability of being invariant, irrelevant or unstable."""
+        return reporting.plot_inclusion(self._state, ax)
+
+    def plot_coefficients(self, terms: list[str] | None = None) -> Figure:
+        """Each environment's own coefficient of some ``terms``; by default, of the 12 largest."""
+        return reporting.plot_coefficients(self._state, terms)
+
+    def plot_coverage(self, ax: Axes | None = None) -> Axes:
+        """Stated against observed probabilities, for each environment as `check_environments`."""
+        return reporting.plot_coverage(self._state, ax)
+
+    def report(self, path: PathLike, *, prob: float = 0.9) -> None:
+        """Write one self-contained HTML page: the verdict, plots, checks and convergence."""
+        fitted, prob = self._state, validation.probability("prob", prob)
+        writable_path(path)
+        reporting.write_report(path, fitted, prob)
+
+    def save(self, path: PathLike) -> None:
+        """Write the fit to one netCDF file that `bayes_transfer.load` restores.
+
+        The file holds up to 5,000 of the training rows, for the checks.
+        """
+        parameters = self.get_params(deep=False)
+        if not isinstance(self.random_state, Integral):
+            parameters["random_state"] = None
+        storage.write(path, self._state.to_saved(self._kind, parameters))
+
+    @classmethod
+    def _restore(cls, saved: storage.Saved) -> Self:
+        return cls(**saved.settings["parameters"])._adopt(Fitted.from_saved(saved))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        return state | {"_cache": {}} if "_cache" in state else state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _adopt(self, fitted: Fitted) -> Self:
+        """Set all fitted state in one step, so that a fit that fails leaves the last one whole."""
+        self._fitted = fitted
+        self._cache: dict[str, Any] = {}
+        self.verdict_ = fitted.verdict
+        self.inclusion_ = summary.roles(fitted)["invariant"].rename("inclusion")
+        self.sets_ = summary.sets(fitted)
+        self.n_features_in_ = len(fitted.schema.names)
+        vars(self).pop("feature_names_in_", None)
+        if fitted.schema.named and all(isinstance(name, str) for name in fitted.schema.names):
+            self.feature_names_in_ = np.array(fitted.schema.names, dtype=object)
+        if fitted.classes is not None:
+            self.classes_ = np.array(fitted.classes)
+        return self
+
+    @property
+    def _state(self) -> Fitted:
+        check_is_fitted(self)
+        return self._fitted
+
+    @property
+    def _state_cache(self) -> dict[str, Any]:
+        check_is_fitted(self)
+        return self._cache
+
+    def _check_parameters(self) -> None:
+        if not isinstance(self.nonlinear, bool | np.bool_) and self.nonlinear != "auto":
+            raise ValueError(f"nonlinear must be 'auto', True or False; got {self.nonlinear!r}.")
+        validation.one_of("inference", self.inference, METHODS)
+        validation.positive_integer("draws", self.draws, least=10)
+
+    def _design(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The design of new rows, the standard deviation that their gaps add, and their labels."""
+        fitted = self._state
+        frame, encoding = fitted.schema.match(X), fitted.arrays.encoding
+        terms = encoding.terms(fitted.used.values(frame))
+        unknown = gaps.variance(
+            np.isnan(terms), encoding.precision, fitted.arrays.predictive.mean[1:]
+        )
+        return encoding.design(terms), np.sqrt(unknown), frame.index.to_flat_index().to_numpy()

@@ -1,0 +1,101 @@
+"""The plots and the HTML report of a fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bayes_transfer.data.files import PathLike
+from bayes_transfer.diagnostics import environment_plots as plots
+from bayes_transfer.diagnostics.pages import png, write_page
+from bayes_transfer.invariance import checks, summary
+from bayes_transfer.invariance.fitted import Fitted
+
+_TERMS_SHOWN = 12
+_SETS_SHOWN = 5
+
+
+def _pyplot_figure(**options: object) -> Figure:
+    """A figure that a notebook shows. A report's figures stay out of pyplot."""
+    from matplotlib import pyplot
+
+    return pyplot.figure(**options)  # type: ignore[arg-type]
+
+
+def plot_inclusion(
+    fitted: Fitted, ax: Axes | None, figure: Callable[..., Figure] = _pyplot_figure
+) -> Axes:
+    table = summary.leading(summary.roles(fitted))
+    ax = ax or figure(figsize=(6, 1.2 + 0.28 * len(table)), layout="constrained").subplots()
+    plots.plot_shares(ax, table)
+    ax.set_xlabel("Probability" if fitted.exact else "Probability, tolerating small differences")
+    return ax
+
+
+def plot_coefficients(
+    fitted: Fitted, terms: list[str] | None, figure: Callable[..., Figure] = _pyplot_figure
+) -> Figure:
+    arrays, used = fitted.arrays, summary.coefficients(fitted)["mean"]
+    straight = slice(1, 1 + len(used))
+    if terms is None:
+        # Numbers come before the levels of factors, which may be many.
+        size = np.abs(arrays.own[:, straight]).mean(axis=0)
+        places = np.sort(np.lexsort([-size, arrays.encoding.level >= 0])[:_TERMS_SHOWN])
+    elif (places := used.index.get_indexer([*map(str, terms)])).min(initial=0) < 0 or not terms:
+        raise ValueError(f"terms must be a list among {used.index[:40].tolist()}; got {terms!r}.")
+    own, error = (
+        pd.DataFrame(values, fitted.environments, used.index).iloc[:, places]
+        for values in (
+            summary.per_unit(fitted, arrays.own),
+            arrays.own_error[:, straight] / arrays.encoding.scale,
+        )
+    )
+    across = min(len(places), 4 if len(places) not in (5, 6, 9) else 3)
+    height = -(-len(places) // across) * (0.9 + 0.19 * min(len(own), plots.MAX_NAMED)) + 0.6
+    canvas = figure(figsize=(max(1.2 + 2.1 * across, 6), height), layout="constrained")
+    plots.plot_by_environment(canvas, own, 1.645 * error, used.iloc[places], across)
+    return canvas
+
+
+def plot_coverage(
+    fitted: Fitted, ax: Axes | None, figure: Callable[..., Figure] = _pyplot_figure
+) -> Axes:
+    ax = ax or figure(figsize=(6, 4.2), layout="constrained").subplots()
+    binary = fitted.classes is not None
+    plots.plot_calibration_curves(ax, checks.calibration_curves(fitted), points=binary)
+    if fitted.classes is None:
+        ax.set(xlabel="Probability of the interval", ylabel="Share of rows that it covered")
+    else:
+        name = plots.literal(fitted.classes[1])
+        ax.set(xlabel=f"Probability given to {name}", ylabel=f"Share of rows that were {name}")
+    return ax
+
+
+def write_report(path: PathLike, fitted: Fitted, prob: float) -> None:
+    """Write the page."""
+    explained = summary.summarise(fitted)
+    sets = summary.sets(fitted).head(_SETS_SHOWN).itertuples(index=False)
+    write_page(
+        path,
+        "invariance.html",
+        fitted.idata,
+        title=f"Invariant {'regression' if fitted.classes is None else 'classification'}",
+        facts={
+            "Rows": f"{fitted.arrays.counts.sum():,}",
+            "Environments": summary.listed(fitted.environments),
+            "Predictors": summary.listed(fitted.schema.names),
+        },
+        verdict=fitted.verdict,
+        paragraphs=explained.paragraphs,
+        sets=[(summary.listed(names) or "no predictor", chance) for names, chance in sets],
+        coefficients=explained.coefficients,
+        checks=checks.check_environments(fitted, prob),
+        prob=prob,
+        inclusion=png(plot_inclusion(fitted, None, Figure).figure),
+        by_environment=png(plot_coefficients(fitted, None, Figure)),
+        coverage=png(plot_coverage(fitted, None, Figure).figure),
+    )

@@ -1,0 +1,203 @@
+"""A fit in plain words and tables."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_transfer.invariance.fitted import Fitted
+from bayes_transfer.invariance.sets import ROLES
+from bayes_transfer.invariance.verdict import TOLERANCE_ROWS
+
+PREDICTORS_SHOWN = 30
+_CANDIDATES = {
+    "invariant": "the most stable sets",
+    "varying": "the varying-coefficient model",
+    "pooled": "a pooled straight-line fit",
+    "pooled with curves": "a pooled fit with curves",
+}
+
+
+class Summary(str):
+    """Text that explains a fit.
+
+    Attributes
+    ----------
+    paragraphs : list of str
+    predictors : pandas.DataFrame
+        Each one's probability of being invariant, irrelevant or unstable. The last two are NaN
+        for one that screening set aside.
+    coefficients : pandas.DataFrame
+        Each straight term's slope per unit of its column, and its 90% interval at a new
+        environment. A level's is its difference from the factor's other levels.
+    weights : pandas.Series
+        Each candidate's share in the predictions.
+    """
+
+    paragraphs: list[str]
+    predictors: pd.DataFrame
+    coefficients: pd.DataFrame
+    weights: pd.Series
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        text = "".join(f"<p>{html.escape(paragraph)}</p>" for paragraph in self.paragraphs)
+        return text + leading(self.predictors).to_html(float_format="{:.2f}".format)
+
+
+def summarise(fitted: Fitted) -> Summary:
+    """Explain the verdict, the predictions and the intervals."""
+    paragraphs = [_verdict(fitted), _predictions(fitted), _intervals(fitted), *_cautions(fitted)]
+    table = leading(roles(fitted)).to_string(float_format="{:.2f}".format, index_names=False)
+    summary = Summary("\n\n".join([*(textwrap.fill(text, 88) for text in paragraphs), table]))
+    summary.paragraphs = paragraphs
+    summary.predictors = roles(fitted)
+    summary.coefficients = coefficients(fitted)
+    summary.weights = pd.Series(fitted.weights, name="weight")
+    return summary
+
+
+def roles(fitted: Fitted) -> pd.DataFrame:
+    """Predictor x role."""
+    table = np.where(fitted.arrays.varied[:, None], [0, np.nan, np.nan], [0.0, 1, 0])
+    table[fitted.arrays.kept] = fitted.arrays.sets.roles
+    return pd.DataFrame(table, pd.Index(fitted.schema.names, name="predictor"), list(ROLES))
+
+
+def leading(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of `roles` that are worth showing, the most probably invariant first."""
+    ordered = table.dropna().sort_values(["invariant", "unstable"], ascending=False, kind="stable")
+    return ordered.drop(ordered.nsmallest(len(ordered), "irrelevant").index[PREDICTORS_SHOWN:])
+
+
+def sets(fitted: Fitted) -> pd.DataFrame:
+    """The most probable sets, as tuples of names."""
+    names, posterior = np.array(fitted.used.names, dtype=object), fitted.arrays.sets
+    members = [tuple(names[chosen]) for chosen in posterior.members]
+    return pd.DataFrame({"predictors": members, "probability": posterior.probability})
+
+
+def coefficients(fitted: Fitted) -> pd.DataFrame:
+    """See `Summary`."""
+    encoding, predictive = fitted.arrays.encoding, fitted.arrays.predictive
+    mean = per_unit(fitted, predictive.mean)
+    half = np.quantile(np.abs(per_unit(fitted, predictive.departures)), 0.9, axis=0)
+    terms = pd.Index(encoding.names(fitted.used)[: len(mean)], name="term")
+    return pd.DataFrame({"mean": mean, "lower": mean - half, "upper": mean + half}, terms)
+
+
+def per_unit(fitted: Fitted, values: np.ndarray) -> np.ndarray:
+    """Coefficients over the design as slopes of the straight terms, in their columns' units."""
+    encoding = fitted.arrays.encoding
+    slopes = values[..., 1 : 1 + len(encoding.source)] / encoding.scale
+    for factor in np.unique(encoding.source[encoding.level >= 0]):
+        levels = encoding.source == factor
+        slopes[..., levels] -= slopes[..., levels].mean(axis=-1, keepdims=True)
+    return slopes
+
+
+def listed(names: Iterable[Any]) -> str:
+    """``a, b and c``, cut short if it is long."""
+    words = [str(name) for name in names]
+    if len(words) > 12:
+        words = [*words[:10], f"{len(words) - 10} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _verdict(fitted: Fitted) -> str:
+    table, best = roles(fitted), sets(fitted).iloc[0]
+    names, check = listed(best["predictors"]), fitted.arrays.check
+    where = f"all {len(fitted.environments)} environments"
+    unstable = listed(table.index[table["unstable"] > 0.5])
+    breaks = f" The target's relation to {unstable} differs between them." if unstable else ""
+    if fitted.verdict == "invariant" and not names:
+        return f"Verdict: invariant. The target behaves alike in {where}, but no predictor helps."
+    if fitted.verdict == "invariant":
+        return (
+            f"Verdict: invariant. Given {names}, the target behaves the same way in {where}, as "
+            f"far as the data can tell (this set has probability {best['probability']:.2f}; a "
+            f"test of the differences gives p = {check.p_value:.2g}).{breaks}"
+        )
+    if fitted.verdict == "approximate":
+        return (
+            f"Verdict: approximate. No set of predictors is exactly invariant, but given {names} "
+            f"the target behaves much the same in {where}: fitting each by itself would gain only "
+            f"{check.drift / 2:.3f} in log score per row.{breaks}"
+        )
+    closest = (
+        f"The closest set is {names}, but it still differs much between them or predicts poorly."
+        if names
+        else "Leaving out every predictor comes closest."
+    )
+    return f"Verdict: none. No useful set of predictors is invariant across {where}. {closest}"
+
+
+def _predictions(fitted: Fitted) -> str:
+    encoding = fitted.arrays.encoding
+    bent = dict.fromkeys(encoding.owner[len(encoding.source) :])
+    curves = (
+        f" Curves were fitted for {listed(fitted.used.names[j] for j in bent)}." if bent else ""
+    )
+    if len(fitted.weights) == 1:
+        return f"Predictions average over the invariant sets, by their probabilities.{curves}"
+    ranked = sorted(fitted.weights.items(), key=lambda pair: -pair[1])
+    blend = listed(f"{_CANDIDATES[name]} ({weight:.0%})" for name, weight in ranked)
+    doubt = "With so few rows a set can look invariant by luck, so predictions"
+    return (
+        f"{doubt if fitted.exact else 'Predictions'} blend {blend}, according to how each did in "
+        f"environments that it was not fitted to.{curves}"
+    )
+
+
+def _intervals(fitted: Fitted) -> str:
+    posterior, degrees = fitted.idata["posterior"], fitted.arrays.degrees
+    level = f"about {float(posterior['intercept_spread'].median()):.3g}"
+    if fitted.classes is not None:
+        return (
+            f"Probabilities allow the log odds of {fitted.classes[1]!r} to shift by {level} at a "
+            "new environment, and the slopes to change too."
+        )
+    tails = "" if np.isinf(degrees) else f", and has heavy tails ({degrees:g} degrees of freedom)"
+    return (
+        f"Intervals allow the target to shift by {level} at a new environment, and the slopes and "
+        f"the noise to change too. The noise within an environment is about "
+        f"{float(posterior['noise'].median()):.3g}{tails}."
+    )
+
+
+def _cautions(fitted: Fitted) -> list[str]:
+    arrays, names = fitted.arrays, np.array(fitted.schema.names, dtype=object)
+    notes = []
+    if not fitted.exact:
+        notes.append(
+            "The probabilities of sets and predictors are those of approximate invariance: they "
+            f"overlook differences that {TOLERANCE_ROWS} rows per environment would not show."
+        )
+    if len(arrays.kept) < arrays.varied.sum():
+        notes.append(f"Screening kept {len(arrays.kept)} of the {len(names):,} predictors.")
+    if not arrays.varied.all():
+        notes.append(f"Constant or empty, and so unused: {listed(names[~arrays.varied])}.")
+    if not np.isnan(disagreement := arrays.sets.disagreement):
+        notes.append(
+            "The sets were too many to enumerate. Two independent stochastic searches differ by "
+            f"at most {disagreement:.2f} in any predictor's probability."
+        )
+    if len(fitted.environments) < 4:
+        notes.append(
+            f"{len(fitted.environments)} environments say little about how a new one may differ, "
+            "so the intervals lean on the prior."
+        )
+    cause = (
+        "Invariance does not show cause and effect: a consequence of the target is invariant too "
+        "if no environment disturbed it."
+        if fitted.verdict == "invariant"
+        else "Nothing here says what drives the target."
+    )
+    return [" ".join([*notes, cause])]

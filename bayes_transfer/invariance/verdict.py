@@ -1,0 +1,108 @@
+"""Look for an exactly invariant set and, failing that, for an approximately invariant one."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayes_transfer.data.grouped import Rows, sample_ranks
+from bayes_transfer.inference.convergence import ConvergenceWarning
+from bayes_transfer.invariance.gaussian import Check, LinearFits
+from bayes_transfer.invariance.logistic import LogisticFits
+from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
+from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
+from bayes_transfer.invariance.weighting import Design, Weighted
+
+type Fits = LinearFits | LogisticFits
+
+# The most probable set is exactly invariant unless its check's p-value is below this.
+LEVEL = 0.001
+# Approximate invariance overlooks differences that this many rows per environment would not show.
+TOLERANCE_ROWS = 100
+LOGISTIC_ROWS = 20_000
+_REWEIGHTINGS = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A posterior over sets, the check of its best one, and what both were computed from."""
+
+    posterior: SetPosterior
+    check: Check
+    exact: bool
+    design: Design
+    weighted: Weighted
+    fits: Fits
+
+
+def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Finding:
+    """``full`` is the sample, weighted by a pilot fit on all terms."""
+    everything = np.ones(len(design.owner), bool)
+    if (complete := _complete_rows(design)) is not design:
+        design, full = complete, complete.weigh(everything)
+    weighted, terms = full, everything
+    fits = fits_of(design, weighted)
+    posterior = _infer(fits.evidence(), rng)
+    # An effect of the target explains its outliers away, so the weights must come from the set's
+    # own residuals.
+    for _ in range(0 if design.binary else _REWEIGHTINGS):
+        best = posterior.members[0][design.owner]
+        if (best == terms).all():
+            break
+        before, weighted, terms = weighted, design.weigh(best), best
+        if before.pilot.normal and weighted.pilot.normal:
+            break
+        fits = fits_of(design, weighted)
+        posterior = _infer(fits.evidence(), rng)
+    if not design.whole and not design.binary:
+        weighted = design.extend(weighted, terms)
+        fits = fits_of(design, weighted)
+        posterior = _infer(fits.evidence(), rng)
+
+    exact = fits.check(posterior.members[0]).p_value >= LEVEL
+    if not exact:
+        posterior = _infer(fits.evidence(TOLERANCE_ROWS), rng)
+    if posterior.disagreement > MAX_DISAGREEMENT:
+        warnings.warn(
+            f"Two independent searches over sets differ by {posterior.disagreement:.2f} in a "
+            f"predictor's probability (needed: at most {MAX_DISAGREEMENT}), so `inclusion_` is "
+            "unreliable. Leave out some predictors, so that all sets can be enumerated.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )
+    return Finding(posterior, fits.check(posterior.members[0]), exact, design, weighted, fits)
+
+
+def fits_of(design: Design, weighted: Weighted) -> Fits:
+    """The regressions that suit the target."""
+    if not design.binary:
+        # Student-t noise tells less about its scale than normal noise does.
+        moments = weighted.moments.scaled(1 - 3 / (weighted.pilot.degrees + 3))
+        return LinearFits(moments, weighted.trimmed, design.owner)
+    rows = thin(design.rows, LOGISTIC_ROWS)
+    return LogisticFits(
+        rows.values, rows.target, rows.group, np.ones(len(rows.group)), design.owner
+    )
+
+
+def thin(rows: Rows, limit: int) -> Rows:
+    """At most ``limit`` of some rows that are sorted by group, keeping small groups whole."""
+    sizes = np.bincount(rows.group)
+    ranks = sample_ranks(sizes, limit)
+    return rows[np.concatenate([s + r for s, r in zip(sizes.cumsum() - sizes, ranks, strict=True)])]
+
+
+def _infer(evidence: Evidence, rng: np.random.Generator) -> SetPosterior:
+    return enumerate_sets(evidence) if evidence.enumerable else search_sets(evidence, rng)
+
+
+def _complete_rows(design: Design) -> Design:
+    """The rows without gaps, if every environment has enough: a filled gap can break invariance."""
+    sample = design.sample
+    complete = ~np.isnan(sample.values).any(axis=1)
+    enough = np.minimum(0.8 * np.bincount(sample.group), max(30, 3 * len(design.owner)))
+    if complete.all() or (np.bincount(sample.group, complete) < enough).any():
+        return design
+    return Design(design.table, sample, replace(design.preparation, complete_only=True))
