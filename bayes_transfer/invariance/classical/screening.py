@@ -19,11 +19,23 @@ def lasso_screen(X: np.ndarray, y: np.ndarray, keep: int | None) -> np.ndarray:
     if keep is None or X.shape[1] <= keep:
         return np.arange(X.shape[1])
     scaled, target = standardise(X)[0], standardise(y[:, None])[0][:, 0]
+    distinct = _distinct(scaled)
+    if len(distinct) < X.shape[1]:
+        scaled = scaled[:, distinct]
     with warnings.catch_warnings():
-        # Of duplicate columns the path takes one, and warns that it drops the other.
+        # The path warns when it drops a column that is a combination of others.
         warnings.simplefilter("ignore", ConvergenceWarning)
         # Some steps take a predictor out again, so there are more steps than predictors.
         path = lars_path(scaled, target, max_iter=2 * keep + 2, method="lasso", copy_X=False)[2]
     active = path != 0
     entered = np.flatnonzero(active.any(axis=1))
-    return np.sort(entered[np.argsort(active[entered].argmax(axis=1), kind="stable")[:keep]])
+    order = np.argsort(active[entered].argmax(axis=1), kind="stable")
+    return np.sort(distinct[entered[order[:keep]]])
+
+
+def _distinct(scaled: np.ndarray) -> np.ndarray:
+    """The first of each group of columns that are equal up to sign: copies would use up places."""
+    # Projections on a few arbitrary directions serve as a hash of each column.
+    directions = np.random.default_rng(0).normal(size=(4, len(scaled))) / len(scaled) ** 0.5
+    hashes = np.abs(directions @ scaled).round(5)
+    return np.sort(np.unique(hashes, axis=1, return_index=True)[1])

@@ -2,6 +2,7 @@
 
 import resource
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -46,7 +47,17 @@ def kernel_test(name, columns):
     return f"p = {getattr(classical, name)(*arguments[name]).pvalue:.1g}"
 
 
+def yeast_sized_panel(targets):
+    panel = classical.simulate_knockouts(6170, 160, 1479, random_state=0)
+    chosen = panel.expression.columns[:: 6170 // targets]
+    table = classical.evaluate_deletions(
+        panel.expression, panel.deleted, targets=chosen, random_state=0, progressbar=False
+    )
+    return f"{len(table)} problems"
+
+
 def measured(job, *arguments):
+    warnings.simplefilter("ignore", classical.NoInvariantSetWarning)
     start = time.process_time()
     result = job(*arguments)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -59,6 +70,7 @@ def scale():
         (twenty_predictors, classical.InvariantCausalPrediction(test="gaussian")),
         (twenty_predictors, classical.SubsetSearch(random_state=0)),
         (thousand_predictors, 20),
+        (yeast_sized_panel, 10),
     ]
     for name in ("hsic_test", "mmd_test", "hsic_d_sample_test"):
         jobs += [(kernel_test, name, 1), (kernel_test, name, 10)]

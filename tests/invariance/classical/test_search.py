@@ -91,6 +91,7 @@ def test_screening_keeps_the_first_to_enter_the_lasso_path():
     entry = np.where(active.any(axis=1), active.argmax(axis=1), np.inf)
     units = np.geomspace(1e-8, 1e8, X.shape[1])
     assert list(lasso_screen(X * units, y, 5)) == sorted(np.argsort(entry)[:5])
+    assert list(lasso_screen(np.c_[X, -X, 2 * X + 1], y, 5)) == sorted(np.argsort(entry)[:5])
 
 
 @pytest.mark.parametrize("search", [SubsetSearch, GreedySearch])
