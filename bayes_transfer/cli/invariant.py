@@ -136,7 +136,8 @@ def _load(path: Path) -> Any:
     estimator = bt.load(path)
     if not isinstance(estimator, bt.InvariantRegressor | bt.InvariantClassifier):
         raise ValueError(
-            f"{path} holds a {type(estimator).__name__}. Pass a table, or a fit that this command saved."
+            f"{path} holds a {type(estimator).__name__}. Pass a table, or a fit that this "
+            "command saved."
         )
     return estimator
 

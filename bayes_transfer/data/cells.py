@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection
 
 import numpy as np
@@ -27,6 +28,8 @@ _TRUTHS = {"true": 1.0, "false": 0.0}
 _SPACES = " '\u00a0\u202f\u2019"
 _UNITS = "[$€£¥%]"
 _ISO_DATE = r"\d{4}[-/]\d\d?[-/]\d\d?(?:[T ].*)?"
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_WORDED_DATE = rf"(?:\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](?:\d\d|\d{{4}})"
 _LOCAL_DATE = r"\d\d?[-/.]\d\d?[-/.](?:\d\d|\d{4})(?: .*)?"
 
 
@@ -52,12 +55,14 @@ def interpret(
             columns[name] = values.reindex(cells.index)
         elif name not in text:
             columns[name] = _dates_or_names(column.mask(column.isin(gaps)))
+        if columns[name].dtype == column.dtype:
+            _warn_of_respellings(columns[name])
     return pd.DataFrame(columns, cells.index)
 
 
 def _bare(column: pd.Series) -> pd.Series:
     """The cells that are not gaps, without units and with plain minus signs."""
-    cells = column.dropna()
+    cells = column.dropna().str.normalize("NFKC")
     cells = cells[~cells.str.lower().isin(_GAPS)].str.replace("\u2212", "-")
     cells = cells.str.replace(f"[{_SPACES}]?{_UNITS}[{_SPACES}]?", "", regex=True)
     return cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
@@ -95,9 +100,22 @@ def _numbers(
     if decimal is None and len(marks) == 2 and (differs := values != parse(",")).any():
         raise ValueError(
             f"{column[differs.idxmax()]!r} in the column {column.name!r}, line {differs.idxmax()}, "
-            "may have a decimal mark or a thousands separator. Name the decimal mark with --decimal."
+            "may have a decimal mark or a thousands separator. Name the mark with --decimal."
         )
     return values / np.where(column[bare.index].str.contains("%"), 100, 1)
+
+
+def _warn_of_respellings(column: pd.Series) -> None:
+    names = column.dropna().drop_duplicates()
+    folded = names.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    if (alike := folded[folded.duplicated(keep=False)].sort_values(kind="stable")).size:
+        first, second = alike.index[:2]
+        warnings.warn(
+            f"The column {column.name!r} has {names[first]!r} on line {first} and "
+            f"{names[second]!r} on line {second}. They count as different; spell them alike if "
+            "they are the same.",
+            stacklevel=4,
+        )
 
 
 def _dates_or_names(column: pd.Series) -> pd.Series:
@@ -107,6 +125,8 @@ def _dates_or_names(column: pd.Series) -> pd.Series:
     if cells.str.fullmatch(_ISO_DATE).all():
         orders = ["ISO8601"]
         column = column.str.replace("/", "-")
+    elif cells.str.fullmatch(_WORDED_DATE, case=False).all():
+        orders = ["mixed"]
     elif cells.str.fullmatch(_LOCAL_DATE).all():
         column = column.str.replace(r"^(\d+)[-.](\d+)[-.]", r"\1/\2/", regex=True)
         parts = re.split("[ :]", first := column[cells.index[0]])

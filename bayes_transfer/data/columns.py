@@ -150,7 +150,7 @@ def label(value: Any) -> str:
     """The text by which a category is matched: 7, 7.0 and "7" are one."""
     if isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer():
         return str(int(value))  # type: ignore[call-overload]
-    return unicodedata.normalize("NFC", str(value)).strip()
+    return unicodedata.normalize("NFC", str(value)).replace("\u00a0", " ").strip()
 
 
 def factorize(column: pd.Series) -> tuple[np.ndarray, list[str]]:

@@ -22,6 +22,7 @@ from bayes_transfer.data.files import PathLike
 _SEPARATORS = "\t;|,"
 _LINES_INSPECTED = 200
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt|average|mean", re.IGNORECASE)
 
 type _Lines = list[tuple[int, list[str]]]
 
@@ -164,6 +165,9 @@ def _below_header(lines: _Lines, required: Sequence[str]) -> pd.DataFrame:
     body = [(n, row) for n, row in body if not (row[0].startswith("#") and not any(row[1:]))]
     if not body:
         raise ValueError("There are no rows below the header. Give a table with data.")
+    last = next(filter(None, body[-1][1]))
+    if _TOTAL.fullmatch(last) and not any(last in row for _, row in body[:-1]):
+        raise ValueError(f"Line {body[-1][0]} is a row of totals ({last!r}), not data. Remove it.")
 
     width = max(i for i, name in enumerate(header) if name) + 1
     for number, row in body:

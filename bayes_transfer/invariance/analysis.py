@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,47 +12,14 @@ from bayes_transfer.data.encoding import Encoding, informative
 from bayes_transfer.data.grouped import GroupedTable, Rows
 from bayes_transfer.invariance import screening
 from bayes_transfer.invariance.fitted import Arrays, Fitted
-from bayes_transfer.invariance.gaussian import slope_conflict
+from bayes_transfer.invariance.plan import make_plan
 from bayes_transfer.invariance.predictive import Predictive
-from bayes_transfer.invariance.stacking import stack
-from bayes_transfer.invariance.varying import Varying
-from bayes_transfer.invariance.verdict import Finding, find_sets, fits_of, thin
+from bayes_transfer.invariance.verdict import find_sets, thin
 from bayes_transfer.invariance.weighting import Design, Preparation, Weighted
 
 MAX_TERMS = 500
 MAX_COEFFICIENTS = 50_000
 ROWS_KEPT = 5000
-# An exact set predicts alone if this many rows put it to the test, or if sharing the slopes of all
-# predictors would add this share to the error. Otherwise it may have passed by luck.
-_TESTING_ROWS = 400
-_SLOPE_CONFLICT = 0.1
-# An approximate set drifts no more than this, and its held-out deviance is this close to the blend's.
-MAX_DRIFT = 0.15
-_MAX_REGRET = 0.15
-# Ridge penalties, in rows.
-_PENALTY = {"straight": 1e-3, "curve": 5.0}
-
-
-@dataclass(frozen=True)
-class Plan:
-    """All of a fit but the sampling, on the standardised scale.
-
-    Attributes
-    ----------
-    fits : the predictor, fitted without each environment in turn and then to all
-    alternatives : as in `Predictive.of`
-    design, weighted, modelled, varying : the model's rows, their weights, its terms, and itself
-    """
-
-    verdict: str
-    finding: Finding
-    weights: dict[str, float]
-    fits: np.ndarray
-    alternatives: tuple[np.ndarray, np.ndarray]
-    design: Design
-    weighted: Weighted
-    modelled: np.ndarray
-    varying: Varying
 
 
 def analyse(
@@ -74,6 +41,12 @@ def analyse(
     level = np.r_[centre, np.zeros(len(names))]
     fits, (departures, chances) = level + scale * plan.fits, plan.alternatives
     rows = thin(plan.design.rows, ROWS_KEPT)
+    rows = replace(rows, target=centre + scale * rows.target)
+    predictive = Predictive.of(
+        fits[-1], idata["posterior"], plan.modelled, degrees, (scale * departures, chances), rng
+    )
+    if len(plan.weights) > 1 and not design.binary:
+        predictive = predictive.calibrated(rows, fits[:-1])
     own, own_error = _own_fits(full)
     arrays = Arrays(
         kept=kept,
@@ -87,13 +60,11 @@ def analyse(
         scale=scale,
         unit=scale * plan.varying.unit,
         degrees=degrees,
-        predictive=Predictive.of(
-            fits[-1], idata["posterior"], plan.modelled, degrees, (scale * departures, chances), rng
-        ),
+        predictive=predictive,
         held_out=fits[:-1],
         own=level + scale * own,
         own_error=scale * own_error,
-        rows=replace(rows, target=centre + scale * rows.target),
+        rows=rows,
     )
     described = (table.schema, table.groups, table.classes, plan.verdict, plan.finding.exact)
     return Fitted(*described, plan.weights, int(rng.integers(2**62)), arrays, idata)
@@ -124,58 +95,6 @@ def prepare(table: GroupedTable, nonlinear: bool | str) -> tuple[Design, np.ndar
     _check_size(encoding, table)
     preparation = Preparation(encoding.with_gaps(sample.values), centre, scale)
     return Design(table, sample, preparation), kept, varied
-
-
-def make_plan(design: Design, full: Weighted, finding: Finding) -> Plan:
-    """Predict from the invariant sets if they are firmly established, and otherwise from a blend."""
-    owner, counts = design.owner, full.moments.count
-    straight = np.arange(len(owner)) < len(design.preparation.encoding.source)
-    penalty = np.where(straight, _PENALTY["straight"], _PENALTY["curve"])
-    members, chances = finding.posterior.leading(finding.fits.sets_averaged)
-    by_set = np.array([finding.fits.fit(chosen[owner], penalty) for chosen in members])
-    invariant, best = np.tensordot(chances, by_set, 1), members[0][owner]
-    # The empty set holding is no finding, unless there is nothing to predict from.
-    useful = best.any() or finding.posterior.roles[:, 2].max() < 0.5
-
-    tested = (len(counts) - 1) * np.median(finding.weighted.moments.count) >= _TESTING_ROWS
-    if finding.exact and (tested or slope_conflict(full.moments) > _SLOPE_CONFLICT):
-        weighted = finding.design.extend(finding.design.weigh(best), best)
-        return Plan(
-            "invariant" if useful else "none",
-            finding,
-            {"invariant": 1.0},
-            invariant,
-            (by_set[:, -1] - invariant[-1], chances),
-            finding.design,
-            weighted,
-            best,
-            Varying.of(weighted.moments.select(best), weighted.pilot),
-        )
-
-    fits, varying = fits_of(design, full), Varying.of(full.moments, full.pilot)
-    candidates = {
-        "invariant": (invariant, 0.3),
-        "varying": (varying.fits, 1.0),
-        "pooled": (fits.fit(straight, penalty), 1.5 if straight.all() else 1.0),
-    }
-    if not straight.all():
-        candidates["pooled with curves"] = (fits.fit(np.ones_like(straight), penalty), 1.0)
-    each, prior = map(np.array, zip(*candidates.values(), strict=True))
-    weights = stack(lambda blends: fits.deviance(each[:, :-1], blends), prior, counts)
-    alone, blended = fits.deviance(each[:, :-1], np.array([np.eye(len(each))[0], weights]))
-    close = finding.check.drift <= MAX_DRIFT and np.mean(alone - blended) <= _MAX_REGRET
-    verdict = "invariant" if finding.exact else "approximate" if close else "none"
-    return Plan(
-        verdict if useful else "none",
-        finding,
-        dict(zip(candidates, weights.tolist(), strict=True)),
-        np.tensordot(weights, each, 1),
-        (np.zeros((1, len(owner) + 1)), np.ones(1)),
-        design,
-        full,
-        np.ones_like(straight),
-        varying,
-    )
 
 
 def _bent(straight: Design) -> list[int]:

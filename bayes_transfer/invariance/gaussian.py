@@ -14,6 +14,9 @@ from bayes_transfer.invariance.sweep import Score, score_all_subsets, score_subs
 
 MAX_ENUMERATED = 20
 PRIOR_DEGREES = 2
+# The strict prior expects environments to be more alike, so it takes a smaller difference to mark a
+# predictor unstable. With two environments, chance alone then does so too often.
+_PRIOR_ROWS = {False: 0.15, True: 1.5}
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,15 @@ class GaussianEvidence:
     noise: float
 
     @classmethod
-    def default(cls, moments: Moments, owner: np.ndarray) -> GaussianEvidence:
-        """Priors that are worth one row of the pooled table."""
+    def default(cls, moments: Moments, owner: np.ndarray, strict: bool = False) -> GaussianEvidence:
+        """Priors that are centred on the pooled table, and worth about one of its rows."""
         pooled = moments.pooled()
         (residual,), (rank,), (count,) = *pooled.least_squares(), pooled.count
         # One imaginary residual, which matters only if the fit has next to no rows to spare.
         spare = max(count - rank, 0)
         noise = (residual + 1 / (1 + spare) ** 4) / (1 + spare)
         scatter = pooled.gram[0] / count + 0.01 * noise * np.eye(len(owner) + 2)
-        return cls(moments, owner, scatter, noise)
+        return cls(moments, owner, _PRIOR_ROWS[strict] * scatter, noise)
 
     @property
     def predictors(self) -> int:
@@ -124,10 +127,12 @@ class LinearFits:
     owner: np.ndarray
     sets_averaged: int = 256
 
-    def evidence(self, rows: float = np.inf) -> GaussianEvidence:
+    def evidence(self, rows: float = np.inf, strict: bool = False) -> GaussianEvidence:
         """The evidence, had no environment many more rows than ``rows``."""
         moments = self.evidence_from
-        return GaussianEvidence.default(moments.scaled(1 / (1 + moments.count / rows)), self.owner)
+        return GaussianEvidence.default(
+            moments.scaled(1 / (1 + moments.count / rows)), self.owner, strict
+        )
 
     def check(self, chosen: np.ndarray) -> Check:
         """Chow's test of equal coefficients and Bartlett's of equal noise, the worse doubled."""
@@ -173,3 +178,10 @@ def slope_conflict(moments: Moments) -> float:
     if extra < 1 or spare < 1:
         return 0.0
     return float(common / own.sum() - 1 - stats.f.ppf(0.99, extra, spare) * extra / spare)
+
+
+def share_explained(moments: Moments, terms: np.ndarray) -> float:
+    """How much of what all terms explain in the pooled table a mask of them explains."""
+    masks = (np.zeros_like(terms), terms, np.ones_like(terms))
+    none, some, every = (moments.pooled().select(mask).least_squares()[0][0] for mask in masks)
+    return float((none - some) / max(none - every, 1e-12))

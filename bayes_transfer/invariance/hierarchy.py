@@ -127,7 +127,7 @@ class Conditional:
     def of(
         cls, spectrum: Spectrum, spreads: np.ndarray, noise: np.ndarray, scale: float
     ) -> Conditional:
-        """Given the intercept's and slopes' ``spreads``, under a prior of standard deviation ``scale``."""
+        """Given the intercept's and slopes' ``spreads``, and the prior's ``scale``."""
         seen = spectrum.measurements(spreads[0], spreads[1], noise)
         groups, terms = spectrum.slopes.shape
         rows = np.zeros((groups, terms + 1, terms + 1))

@@ -16,6 +16,7 @@ from bayes_transfer.invariance.sets import masks
 MAX_ENUMERATED = 10
 # Of each coefficient, on standardised terms.
 PRIOR_SCALE = 2.5
+_STRICT_SCALE = 1.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class LogisticFits:
     group: np.ndarray
     weights: np.ndarray
     owner: np.ndarray
+    prior_scale: float = PRIOR_SCALE
     sets_averaged: int = 32
 
     @property
@@ -77,9 +79,10 @@ class LogisticFits:
     def enumerable(self) -> bool:
         return self.predictors <= MAX_ENUMERATED
 
-    def evidence(self, rows: float = np.inf) -> LogisticFits:
+    def evidence(self, rows: float = np.inf, strict: bool = False) -> LogisticFits:
         """The evidence, had no environment many more rows than ``rows``."""
-        return replace(self, weights=1 / (1 + np.bincount(self.group) / rows)[self.group])
+        weights = 1 / (1 + np.bincount(self.group) / rows)[self.group]
+        return replace(self, weights=weights, prior_scale=_STRICT_SCALE if strict else PRIOR_SCALE)
 
     def shared(self, chosen: np.ndarray) -> float:
         return self._peak(chosen, slice(None)).log_evidence
@@ -128,5 +131,5 @@ class LogisticFits:
 
     def _peak(self, chosen: np.ndarray, rows: slice) -> Peak:
         design = self.design[rows, np.r_[True, chosen[self.owner]]]
-        precision = np.full(design.shape[1], PRIOR_SCALE**-2)
+        precision = np.full(design.shape[1], self.prior_scale**-2)
         return find_peak(design, self.target[rows], self.weights[rows], precision)

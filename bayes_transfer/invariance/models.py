@@ -110,7 +110,7 @@ def reduced_model(**data: np.ndarray) -> pm.Model:
 def reduced_data(
     spectrum: Spectrum, spreads: np.ndarray, noise: np.ndarray | None, scale: float
 ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """The data of `reduced_model`, and ``start`` and ``basis``: coefficients = start + basis @ step.
+    """The data of `reduced_model`, and the terms of ``coefficients = start + basis @ step``.
 
     ``spreads`` and ``noise`` are guesses, which affect only the sampler's speed. A ``noise`` of
     None is known to be one. The basis keeps the steps roughly uncorrelated as the spreads change.
@@ -148,7 +148,7 @@ def _scale(name: str, unit: float = 1.0) -> pt.TensorVariable:
 
 
 def _log_noise(spectrum: Spectrum, groups: int) -> pt.TensorVariable:
-    """Each environment's log noise, standardised as if its residuals measured it with normal error."""
+    """Each environment's log noise, standardised by a normal approximation."""
     spread, width = _scale("noise_spread"), PRIORS["noise"][1]
     measured = pt.log((spectrum.squares + 1e-3) / (spectrum.spare + 1e-3)) / 2
     information = 2 * spectrum.spare

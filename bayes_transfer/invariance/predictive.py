@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
 from scipy import stats
 from scipy.special import expit
+
+from bayes_transfer.data.grouped import Rows
 
 _DRAWS = 4000
 _ROWS_AT_ONCE = 256
@@ -64,6 +66,29 @@ class Predictive:
         levels = (np.arange(count) + 0.5) / count
         errors, normals = stats.t.ppf(levels, degrees), stats.norm.ppf(levels)
         return cls(mean, departures, noise, rng.permutation(errors), rng.permutation(normals))
+
+    def calibrated(self, rows: Rows, held_out: np.ndarray) -> Predictive:
+        """Stretched towards covering each environment when it is predicted by ``held_out``.
+
+        The model describes the errors of its own mean, and a blend's may be larger or smaller.
+        Few environments can say little about that, so they move the width only part of the way.
+        """
+        count, weights = len(held_out), 1 / (np.bincount(rows.group) + 10)[rows.group]
+        errors = np.abs(rows.target - np.einsum("ij,ij->i", rows.values, held_out[rows.group]))
+        # As in conformal prediction, a new environment may be worse than all that were seen.
+        level, trust = 0.9 + 0.1 / (count + 1), 1 - 2 / count
+        options = []
+        # Collinear predictors have unsteady slopes whose changes cancel, which the model overlooks.
+        for share in np.unique(np.array([1, 0.4, 0.15]) ** trust):
+            slopes = np.r_[1, np.full(len(self.mean) - 1, share)]
+            tamed = replace(self, departures=slopes * self.departures)
+            half = tamed.half_width(rows.values, np.zeros(len(errors)), 0.9)
+            needed = np.quantile(errors / half, level, weights=weights, method="inverted_cdf")
+            stretch = float(np.clip(needed, 0.1, 10) ** trust)
+            score = weights @ (stretch * half + 10 * np.maximum(errors - stretch * half, 0))
+            options.append((score, stretch, tamed.departures))
+        _, stretch, departures = min(options, key=lambda option: option[0])
+        return replace(self, departures=stretch * departures, noise=stretch * self.noise)
 
     def scatter(
         self, design: np.ndarray, unknown: np.ndarray

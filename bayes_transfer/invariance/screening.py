@@ -11,14 +11,17 @@ from bayes_transfer.data.grouped import Rows
 from bayes_transfer.data.moments import Moments
 
 MAX_KEPT = 40
+# The family-wise error rate of each step of screening.
+_LEVEL = 0.03
+_PASSES = 8
 
 
 def screen(sample: Rows, schema: Schema) -> np.ndarray:
     """The positions of the predictors to keep: all, unless they are many or outnumber the rows.
 
     Within environments, forward selection finds those that matter together. An effect of the
-    target can hide its causes from that, so those that matter by themselves are kept too. Both
-    stop at a family-wise error rate of 5%.
+    target can hide its causes from that, so selection is repeated without each pass's first pick,
+    and predictors that matter by themselves are kept too.
     """
     rows, count = sample.values.shape
     if count <= MAX_KEPT and 2 * count <= max(rows, 20):
@@ -31,30 +34,43 @@ def screen(sample: Rows, schema: Schema) -> np.ndarray:
     for block in (*np.split(terms, edges), *np.split(target, edges)):
         block -= block.mean(axis=0)
 
-    spare = max(rows - len(edges) - 2, 1)
+    spare, banned = max(rows - len(edges) - 2, 1), []
+    chosen, alone = _forward(terms, target, spare, banned)
+    latest = chosen
+    while latest and len(banned) < _PASSES and len(set(chosen)) < MAX_KEPT:
+        banned.append(latest[0])
+        latest, _ = _forward(terms, target, spare, banned)
+        chosen = chosen + latest
+    ranked = dict.fromkeys(encoding.source[chosen + alone].tolist())
+    return np.sort(list(ranked)[: min(MAX_KEPT, max(rows // 2, 1))])
+
+
+def _forward(
+    terms: np.ndarray, target: np.ndarray, spare: int, banned: list[int]
+) -> tuple[list[int], list[int]]:
+    """The centred terms that forward selection picks, and those that matter alone, best first."""
     lengths = np.einsum("ij,ij->j", terms, terms)
-    left, basis = lengths.copy(), np.zeros((0, rows))
+    left, basis = lengths.copy(), np.zeros((0, len(target)))
+    left[banned] = 0
     chosen: list[int] = []
-    alone: list[int] = []
-    while len(chosen) < MAX_KEPT and spare > len(chosen):
+    while len(chosen) < min(MAX_KEPT, spare):
         usable = left > 1e-8 * lengths + 1e-12
-        shares = (
-            usable * (target @ terms) ** 2 / np.where(usable, left, 1) / (target @ target + 1e-20)
+        gains = usable * (target @ terms) ** 2 / np.where(usable, left, 1)
+        needed = stats.beta.isf(_LEVEL / len(gains), 0.5, (spare - len(chosen)) / 2) * (
+            target @ target
         )
-        needed = stats.beta.isf(0.05 / len(shares), 0.5, (spare - len(chosen)) / 2)
-        best = int(shares.argmax())
+        best = int(gains.argmax())
         if not chosen:
-            alone = [int(j) for j in np.argsort(-shares) if shares[j] > needed] or [best]
-        if shares[best] <= needed:
+            alone = [int(j) for j in np.argsort(-gains) if gains[j] > needed] or [best]
+        if gains[best] <= needed + 1e-20:
             break
         direction = terms[:, best] - basis @ terms[:, best] @ basis
         direction /= np.linalg.norm(direction)
-        target -= direction @ target * direction
+        target = target - direction @ target * direction
         left -= (direction @ terms) ** 2
         basis = np.vstack([basis, direction])
         chosen.append(best)
-    ranked = dict.fromkeys(encoding.source[chosen + alone].tolist())
-    return np.sort(list(ranked)[: min(MAX_KEPT, max(rows // 2, 1))])
+    return chosen, alone
 
 
 def bent(moments: Moments, encoding: Encoding) -> list[int]:

@@ -1,12 +1,11 @@
 """A stochastic search of the posterior over sets, for when there are too many to enumerate.
 
 It is a Gibbs sampler over the predictors' roles. Two searches run independently, each from the best
-of several annealed starts, and how far they disagree is the check.
+of several starts, and how far they disagree is the check.
 """
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,10 +33,11 @@ class _Sampler:
         invariant, stable = state == _INVARIANT, state != _UNSTABLE
         return self._shared(invariant.tobytes()) - self._separate(stable.tobytes())
 
-    def sweep(self, state: np.ndarray, power: float = 1.0) -> np.ndarray:
-        """Redraw each role in place; return the probabilities that they were drawn with."""
+    def sweep(self, state: np.ndarray, power: float = 1.0, held: int = -1) -> np.ndarray:
+        """Redraw each role but ``held`` in place; return the probabilities they were drawn with."""
         chances = np.empty((self.size, 3))
-        for j in self.rng.permutation(self.size):
+        free = np.flatnonzero(np.arange(self.size) != held)
+        for j in self.rng.permutation(free):
             for role in range(3):
                 state[j] = role
                 chances[j, role] = power * self.score(state)
@@ -45,7 +45,7 @@ class _Sampler:
             chances[j] /= chances[j].sum()
             state[j] = np.searchsorted(chances[j, :2].cumsum(), self.rng.random())
         # Two predictors that stand in for each other can trade places only in one step.
-        for pair in self.rng.integers(self.size, size=(self.size // 2, 2)):
+        for pair in self.rng.choice(free, size=(self.size // 2, 2)):
             before = self.score(state)
             state[pair] = state[pair[::-1]]
             if power * (self.score(state) - before) < -self.rng.exponential():
@@ -53,16 +53,32 @@ class _Sampler:
         return chances
 
     def start(self) -> np.ndarray:
-        """The best end of climbs from no predictor, from all and from random halves of them."""
-        everything = np.full(self.size, _INVARIANT)
-        nothing = np.full(self.size, _UNSTABLE)
-        cold = 1 / max(abs(self.score(everything) - self.score(nothing)), 10)
-        climbs = [(nothing, 1.0), (everything.copy(), 1.0), (everything, math.sqrt(cold))]
-        climbs += [(self.rng.integers(3, size=self.size), p) for p in (math.sqrt(cold), 10 * cold)]
+        """The best end of several climbs: along greedy paths, and by annealing at random."""
+        ends = [np.full(self.size, role) for role in (_INVARIANT, _UNSTABLE)]
+        gap = max(abs(self.score(ends[0]) - self.score(ends[1])), 10)
+        climbs = [(state, 1.0) for end in ends for state in self._path(end)]
+        climbs += [(self.rng.integers(3, size=self.size), gap**-power) for power in (0.4, 0.6, 0.8)]
         for state, first in climbs:
-            for power in np.geomspace(first, 1, _ANNEALING_SWEEPS if first < 1 else 5):
+            for power in np.geomspace(first, 1, _ANNEALING_SWEEPS if first < 1 else 3):
                 self.sweep(state, power)
-        return max((state for state, _ in climbs), key=self.score)
+        best = max((state for state, _ in climbs), key=self.score)
+        # Leave a minor mode by forcing one predictor across, and letting the others follow.
+        for j in self.rng.permutation(np.tile(np.flatnonzero(best != _IRRELEVANT), 2)):
+            state = best.copy()
+            state[j] = _INVARIANT if best[j] == _UNSTABLE else _UNSTABLE
+            self.sweep(state, held=j)
+            self.sweep(state)
+            best = max(best, state, key=self.score)
+        return best
+
+    def _path(self, state: np.ndarray) -> list[np.ndarray]:
+        """The best states met in moving all predictors across, each time the most helpful one."""
+        origin, path = state[0], [state]
+        for _ in range(self.size):
+            moves = np.eye(self.size, dtype=bool)[state == origin]
+            state = max(np.where(moves, _INVARIANT + _UNSTABLE - origin, state), key=self.score)
+            path.append(state)
+        return [state.copy() for state in sorted(path, key=self.score)[-3:]]
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Weights for candidate predictors, from how they do in environments that they were not fitted to."""
+"""Weights for candidate predictors, from how they do in left-out environments."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def stack(
     """The posterior mean of the weights, which have a Dirichlet ``prior``.
 
     ``deviance`` scores blends (blend x candidate) in each environment. A handful of environments
-    cannot pin down the best blend, so this averages over blends where plain stacking would pick one.
+    cannot pin down the best blend, so this averages over blends rather than pick one.
     """
     heads = np.array([*product(range(_STEPS + 1), repeat=len(prior) - 1)])
     grid = np.c_[heads, _STEPS - heads.sum(axis=1)]

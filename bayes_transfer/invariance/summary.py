@@ -149,7 +149,7 @@ def _predictions(fitted: Fitted) -> str:
         return f"Predictions average over the invariant sets, by their probabilities.{curves}"
     ranked = sorted(fitted.weights.items(), key=lambda pair: -pair[1])
     blend = listed(f"{_CANDIDATES[name]} ({weight:.0%})" for name, weight in ranked)
-    doubt = "With so few rows a set can look invariant by luck, so predictions"
+    doubt = "A set can look invariant for want of rows or of signal, so predictions"
     return (
         f"{doubt if fitted.exact else 'Predictions'} blend {blend}, according to how each did in "
         f"environments that it was not fitted to.{curves}"
@@ -165,10 +165,12 @@ def _intervals(fitted: Fitted) -> str:
             "new environment, and the slopes to change too."
         )
     tails = "" if np.isinf(degrees) else f", and has heavy tails ({degrees:g} degrees of freedom)"
+    blended = len(fitted.weights) > 1 and len(fitted.environments) > 2
+    adjusted = " The widths were then fitted to the errors in left-out environments." * blended
     return (
         f"Intervals allow the target to shift by {level} at a new environment, and the slopes and "
         f"the noise to change too. The noise within an environment is about "
-        f"{float(posterior['noise'].median()):.3g}{tails}."
+        f"{float(posterior['noise'].median()):.3g}{tails}.{adjusted}"
     )
 
 
@@ -179,6 +181,10 @@ def _cautions(fitted: Fitted) -> list[str]:
         notes.append(
             "The probabilities of sets and predictors are those of approximate invariance: they "
             f"overlook differences that {TOLERANCE_ROWS} rows per environment would not show."
+        )
+    if fitted.verdict == "none" and not fitted.exact:
+        notes.append(
+            "They take for granted that some set holds, so here they show only the closest."
         )
     if len(arrays.kept) < arrays.varied.sum():
         notes.append(f"Screening kept {len(arrays.kept)} of the {len(names):,} predictors.")

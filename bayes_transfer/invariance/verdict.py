@@ -18,7 +18,7 @@ from bayes_transfer.invariance.weighting import Design, Weighted
 type Fits = LinearFits | LogisticFits
 
 # The most probable set is exactly invariant unless its check's p-value is below this.
-LEVEL = 0.001
+LEVEL = 0.005
 # Approximate invariance overlooks differences that this many rows per environment would not show.
 TOLERANCE_ROWS = 100
 LOGISTIC_ROWS = 20_000
@@ -44,7 +44,7 @@ def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Findi
         design, full = complete, complete.weigh(everything)
     weighted, terms = full, everything
     fits = fits_of(design, weighted)
-    posterior = _infer(fits.evidence(), rng)
+    posterior = _exact_sets(fits, rng)
     # An effect of the target explains its outliers away, so the weights must come from the set's
     # own residuals.
     for _ in range(0 if design.binary else _REWEIGHTINGS):
@@ -55,13 +55,13 @@ def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Findi
         if before.pilot.normal and weighted.pilot.normal:
             break
         fits = fits_of(design, weighted)
-        posterior = _infer(fits.evidence(), rng)
+        posterior = _exact_sets(fits, rng)
     if not design.whole and not design.binary:
         weighted = design.extend(weighted, terms)
         fits = fits_of(design, weighted)
-        posterior = _infer(fits.evidence(), rng)
+        posterior = _exact_sets(fits, rng)
 
-    exact = fits.check(posterior.members[0]).p_value >= LEVEL
+    exact = _holds(fits, posterior)
     if not exact:
         posterior = _infer(fits.evidence(TOLERANCE_ROWS), rng)
     if posterior.disagreement > MAX_DISAGREEMENT:
@@ -92,6 +92,16 @@ def thin(rows: Rows, limit: int) -> Rows:
     sizes = np.bincount(rows.group)
     ranks = sample_ranks(sizes, limit)
     return rows[np.concatenate([s + r for s, r in zip(sizes.cumsum() - sizes, ranks, strict=True)])]
+
+
+def _holds(fits: Fits, posterior: SetPosterior) -> bool:
+    return fits.check(posterior.members[0]).p_value >= LEVEL
+
+
+def _exact_sets(fits: Fits, rng: np.random.Generator) -> SetPosterior:
+    """If the best set fails its check, the prior overlooked a real difference: try a strict one."""
+    posterior = _infer(fits.evidence(), rng)
+    return posterior if _holds(fits, posterior) else _infer(fits.evidence(strict=True), rng)
 
 
 def _infer(evidence: Evidence, rng: np.random.Generator) -> SetPosterior:

@@ -6,6 +6,7 @@ Errors are geometric means over repeats, relative to least squares on the true c
 """
 
 import argparse
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -48,8 +49,11 @@ def main():
     parser.add_argument("--inference", default="nuts")
     parser.add_argument("--noise-df", type=float)
     parser.add_argument("--shift", type=float, default=0.5)
+    for name, default in {"--n-causes": 3, "--n-effects": 3, "--n-irrelevant": 0}.items():
+        parser.add_argument(name, type=int, default=default)
     parser.add_argument("--only", type=int, nargs=2, metavar=("ENVIRONMENTS", "ROWS"))
     options = vars(parser.parse_args())
+    warnings.simplefilter("ignore", bt.invariance.classical.NoInvariantSetWarning)
     seeds = options.pop("first_seed") + np.arange(options.pop("repeats"))
     only = options.pop("only")
     for environments, rows in [only] if only else SETTINGS:

@@ -26,12 +26,14 @@ SHARED = [
     "beijing_air log:PM2.5 station PM10 SO2 NO2 CO O3 TEMP PRES DEWP RAIN WSPM wd",
     "gapminder lifeExp continent log:gdpPercap log:pop year",
     "penguins body_mass_g species bill_length_mm bill_depth_mm flipper_length_mm sex",
-    "heart_disease thalach hospital age sex trestbps chol fbs exang oldpeak ca cp restecg slope thal",
+    "heart_disease thalach hospital age sex trestbps chol fbs exang oldpeak ca cp restecg "
+    "slope thal",
 ]
 TUNING = [
     "ggplot2/mpg hwy class displ year cyl drv",
     "ISLR/Auto mpg origin cylinders displacement horsepower weight acceleration year",
-    "ggplot2/midwest percbelowpoverty state perchsd percollege percprof percwhite percblack inmetro",
+    "ggplot2/midwest percbelowpoverty state perchsd percollege percprof percwhite percblack "
+    "inmetro",
     "AER/CPS1988 log:wage region education experience ethnicity smsa parttime",
     "plm/Produc log:gsp region log:hwy log:water log:util log:pc log:emp unemp",
     "datasets/airquality log:Ozone Month Solar.R Wind Temp",
@@ -58,7 +60,8 @@ UNSEEN = [
     "ggplot2/txhousing log:sales year log:listings inventory median month",
 ]
 BINARY = [
-    "heart_disease ill hospital age sex trestbps chol fbs thalach exang oldpeak ca cp restecg slope thal",
+    "heart_disease ill hospital age sex trestbps chol fbs thalach exang oldpeak ca cp restecg "
+    "slope thal",
     "penguins sex species bill_length_mm bill_depth_mm flipper_length_mm body_mass_g",
     "ISLR/Wage health_ins education age logwage maritl jobclass",
     "carData/TitanicSurvival survived passengerClass sex age",

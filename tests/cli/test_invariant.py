@@ -1,0 +1,67 @@
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import bayes_transfer as bt
+from bayes_transfer.cli import app
+from tests.invariance.simulations import clinic, quick
+
+FIT = "old.csv --target y --environment site"
+
+
+def run(line):
+    return CliRunner().invoke(app, ["invariant", *line.split()], catch_exceptions=False)
+
+
+@pytest.fixture
+def tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X, y, site = clinic()
+    old = X.assign(y=y, site=site.replace("site 0", "NA"), ill=np.where(y > 0, "=yes", "=no"))
+    old.to_csv("old.csv", sep=";", decimal=",", index=False)
+    new = clinic(seed=1, rows=4)[0]
+    new[new.columns[::-1]].assign(note="x").to_excel("new.xlsx", index=False)
+    return X, y, site, new
+
+
+def test_fit_predict_report_and_reuse(tables, tmp_path):
+    *training, new = tables
+    result = run(f"{FIT} --ignore ill --predict new.xlsx --report r.html --save fit.nc")
+    assert result.exit_code == 0, result.output
+    assert "Verdict: invariant" in result.output and "NA, site 1" in (
+        tmp_path / "r.html"
+    ).read_text("utf-8")
+    written = pd.read_csv("predictions.csv")
+    np.testing.assert_allclose(written["prediction"], quick(*training).predict(new), atol=1e-6)
+    assert run("fit.nc --predict new.xlsx --out half.csv --prob 0.5").exit_code == 0
+    expected = bt.load("fit.nc").predict_interval(new, 0.5)["upper"]
+    np.testing.assert_allclose(pd.read_csv("half.csv")["upper"], expected)
+    assert "settings are fixed" in run("fit.nc --target y").output
+
+
+def test_a_target_with_two_values_is_classified(tables):
+    line = "old.csv --target ill --environment site --predictors dose,ward --inference map"
+    assert run(f"{line} --predict new.xlsx").exit_code == 0
+    written = pd.read_csv("predictions.csv")
+    assert ((written["probability_=yes"] > 0.5) == (written["prediction"] == "'=yes")).all()
+    assert written["prediction"].nunique() == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("old.csv --target y", "--environment"),
+        ("absent.csv --target y --environment site", "no file absent.csv"),
+        ("old.csv --target Y --environment site", "no column 'Y'"),
+        ("old.csv --target ward --environment site", "target must be numeric, but row 2"),
+        ("new.xlsx --target dose --environment note", "at least two are needed"),
+        (f"{FIT} --predict new.xlsx", "new.xlsx: There is no column 'ill'"),
+        (f"{FIT} --out p.csv", "--predict"),
+        (f"{FIT} --report old.csv", "would overwrite"),
+        (f"{FIT} --prob 90", "--prob must lie"),
+    ],
+)
+def test_errors_are_one_message(line, message, tables):
+    result = run(line)
+    assert result.exit_code == 1 and message in result.output and result.output.count("\n") == 1

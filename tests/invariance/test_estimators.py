@@ -1,0 +1,224 @@
+"""What the estimators find and predict."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import log_loss
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import bayes_transfer as bt
+from bayes_transfer.invariance import verdict
+from tests.benchmarks.invariance_bayes import tables
+from tests.invariance.simulations import clinic, quick
+
+CAUSES = ["dose", "age", "ward"]
+
+
+def new_site(**options):
+    """The marker follows the target against the sign that pooling learns, and far more strongly."""
+    return clinic(seed=9, rows=2000, gains=[-6.0], **options)[:2]
+
+
+def coverage(estimator, X, y, prob=0.9):
+    interval = estimator.predict_interval(X, prob)
+    return np.mean((interval["lower"].to_numpy() <= y) & (y <= interval["upper"].to_numpy()))
+
+
+def test_it_finds_the_invariant_set_and_holds_at_a_new_site(regressor):
+    assert regressor.verdict_ == "invariant"
+    assert regressor.inclusion_[CAUSES].min() > 0.99
+    assert regressor.inclusion_["marker"] < 0.01 and regressor.inclusion_["lucky"] < 0.3
+    assert regressor.sets_["predictors"][0] == tuple(CAUSES)
+    assert regressor.sets_["probability"].sum() == pytest.approx(1)
+    X, y = new_site()
+    assert np.mean((regressor.predict(X) - y) ** 2) < 1.08
+    assert 0.87 < coverage(regressor, X, y) < 0.94
+    assert 0.46 < coverage(regressor, X, y, 0.5) < 0.56
+
+
+def test_the_summary_explains_in_the_users_units(regressor):
+    summary = regressor.summary()
+    assert summary.startswith("Verdict: invariant. Given dose, age and ward,")
+    assert "causal" not in summary
+    assert summary.predictors.idxmax(axis=1)[["marker", "lucky"]].tolist() == [
+        "unstable",
+        "irrelevant",
+    ]
+    truth = pd.Series({"dose": 2, "age": -1, "ward[a]": 0, "ward[b]": 1.5, "ward[c]": -1.5})
+    table = summary.coefficients.loc[truth.index]
+    np.testing.assert_allclose(table["mean"], truth, atol=0.12)
+    assert ((table["lower"] < truth) & (truth < table["upper"])).all()
+
+
+def test_the_classifier_ignores_the_marker(classifier):
+    assert classifier.verdict_ == "invariant"
+    assert classifier.inclusion_[CAUSES].min() > 0.8 and classifier.inclusion_["marker"] < 0.01
+    X, y = new_site(binary=True)
+    logits = 2 * X["dose"] - X["age"] + X["ward"].map({"a": 0, "b": 1.5, "c": -1.5})
+    truth, chances = 1 / (1 + np.exp(-logits)), classifier.predict_proba(X)
+    assert log_loss(y, chances) < log_loss(y, truth) + 0.01
+    assert (classifier.predict(X) == classifier.classes_[chances.argmax(axis=1)]).all()
+    interval = classifier.predict_interval(X).sel({"class": "ill"})
+    np.testing.assert_allclose(interval["mean"], chances[:, 1])
+    assert coverage(classifier, X, np.c_[1 - truth, truth]) > 0.85
+    assert (interval["upper"] - interval["lower"]).mean() < 0.2
+
+
+@pytest.mark.parametrize(("step", "expected"), [(0.25, "approximate"), (6, "none")])
+def test_shifted_sites_get_an_honest_verdict_and_wider_intervals(step, expected):
+    X, y, site = clinic(rows=1500, gains=(1.5, 0.4, -0.8, 1))
+    shifts = step * site.str[-1].astype(int).map({0: 1, 1: -1, 2: -1, 3: 1})
+    fitted = quick(X, y + shifts, site, inference="nuts")
+    assert fitted.verdict_ == expected and f"Verdict: {expected}" in fitted.summary()
+    assert fitted.summary().weights.sum() == pytest.approx(1)
+    X, y, _ = clinic(seed=5, gains=[0.7])
+    assert coverage(fitted, X, y + step) > 0.85
+
+
+def test_opposite_slopes_are_not_called_invariant_for_the_empty_set():
+    rng = np.random.default_rng(0)
+    X, site = rng.normal(size=(1000, 2)), np.arange(1000) % 2
+    assert quick(X, (2 * site - 1) * X[:, 0] + rng.normal(size=1000), site).verdict_ == "none"
+
+
+def test_a_shifted_effect_is_left_out():
+    X, y, site = clinic(gains=(1, 1, 1))
+    fitted = quick(X.assign(marker=X["marker"] + 2 * (site == "site 1")), y, site)
+    assert fitted.verdict_ == "invariant" and fitted.inclusion_["marker"] < 0.01
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda rng, n: rng.standard_t(2, n),
+        lambda rng, n: rng.normal(size=n) + 1e4 * (rng.random(n) < 0.02),
+    ],
+    ids=["student", "wild"],
+)
+def test_heavy_tails_do_not_break_it(noise):
+    fitted = quick(*clinic(rows=500, noise=noise))
+    assert fitted.verdict_ == "invariant" and "heavy tails" in fitted.summary().paragraphs[2]
+    assert fitted.inclusion_[CAUSES].min() > 0.95 and fitted.inclusion_["marker"] < 0.05
+    X, y = new_site(noise=lambda rng, n: 0)
+    assert np.mean((fitted.predict(X) - y) ** 2) < 0.1
+    assert 0.85 < coverage(fitted, *new_site(noise=noise)) < 0.98
+
+
+def test_a_skewed_target_is_predicted_by_its_mean():
+    def noise(rng, n):
+        return rng.exponential(2, n)
+
+    X, y = new_site(noise=noise)
+    assert abs(np.mean(quick(*clinic(rows=1000, noise=noise)).predict(X) - y)) < 0.15
+
+
+def test_curves_are_used_where_a_predictor_bends():
+    def bend(X, y):
+        return X, y + 2 * np.cos(1.5 * X["age"])
+
+    X, y, site = clinic(rows=500)
+    (X, y), (new, truth) = bend(X, y), bend(*new_site())
+    automatic, straight = quick(X, y, site), quick(X, y, site, nonlinear=False)
+    assert "Curves were fitted for age." in automatic.summary().paragraphs[1]
+    forced = quick(X[["dose", "age", "ward"]], y, site, nonlinear=True)
+    errors = [np.mean((fit.predict(new) - truth) ** 2) for fit in (automatic, forced, straight)]
+    assert max(errors[:2]) < 1.15 and errors[2] > 2.5
+    assert automatic.verdict_ == "invariant" and automatic.inclusion_["marker"] < 0.01
+
+
+def test_gaps_keep_the_set_and_widen_the_intervals():
+    X, y, site = clinic(rows=500)
+    fitted = quick(X.mask(np.random.default_rng(0).random(X.shape) < 0.1), y, site)
+    assert fitted.verdict_ == "invariant"
+    assert fitted.inclusion_[CAUSES].min() > 0.99 and fitted.inclusion_["marker"] < 0.01
+    X, y, _ = clinic(seed=3)
+    assert 0.86 < coverage(fitted, X.assign(age=np.nan, ward=None), y) < 0.95
+
+
+def test_a_thousand_predictors_are_screened():
+    X, y, site = clinic(rows=150)
+    noise = pd.DataFrame(np.random.default_rng(1).normal(size=(len(X), 995))).add_prefix("gene ")
+    fitted = quick(pd.concat([noise, X], axis=1), y, site)
+    assert fitted.inclusion_[fitted.inclusion_ > 0.5].index.tolist() == CAUSES
+    assert len(fitted.inclusion_) == 1000 and "Screening kept" in fitted.summary().paragraphs[-1]
+
+
+def test_beyond_twenty_predictors_the_search_takes_over(monkeypatch):
+    X, y, site = clinic()
+    noise = pd.DataFrame(np.random.default_rng(1).normal(size=(len(X), 17))).add_prefix("gene ")
+    monkeypatch.setattr(verdict, "MAX_DISAGREEMENT", 0)
+    with pytest.warns(bt.ConvergenceWarning, match="independent searches"):
+        fitted = quick(pd.concat([X, noise], axis=1), y, site)
+    assert fitted.inclusion_[CAUSES].min() > 0.99 and fitted.inclusion_["marker"] < 0.01
+
+
+def test_simulations_agree_with_the_intervals_and_the_data(regressor, classifier):
+    X, _ = new_site()
+    draws = regressor.sample_posterior_predictive(X[:20])["posterior_predictive"]["y"]
+    interval = regressor.predict_interval(X[:20])
+    np.testing.assert_allclose(draws.quantile(0.95, ("chain", "draw")), interval["upper"], atol=0.2)
+    for fitted in (regressor, classifier):
+        own = fitted.sample_posterior_predictive()
+        simulated, observed = own["posterior_predictive"]["y"], own["observed_data"]["y"]
+        assert float(simulated.std()) == pytest.approx(float(observed.std()), rel=0.03)
+        assert np.corrcoef(simulated.mean(("chain", "draw")), observed)[0, 1] > 0.7
+
+
+def test_the_checks_single_out_an_odd_environment():
+    X, y, site = clinic(rows=100, gains=[0] * 8)
+    checks = quick(X, y + 3 * (site == "site 2"), site).check_environments()
+    assert checks["bias_p"].idxmin() == checks["coverage"].idxmin() == "site 2"
+    assert checks["bias"]["site 2"] == pytest.approx(3, abs=0.4) and checks["bias_p"].min() < 0.05
+
+
+def test_leaving_one_environment_out_refits_and_scores_the_baseline():
+    X, y, site = clinic()
+    estimator = bt.InvariantRegressor(inference="map", random_state=0)
+    scores = bt.invariance.leave_one_environment_out(estimator, X, y, site).loc["site 2"]
+    seen = site != "site 2"
+    ours = quick(X[seen], y[seen], site[seen])
+    assert scores["mse"] == pytest.approx(np.mean((ours.predict(X[~seen]) - y[~seen]) ** 2))
+    design = sm.add_constant(pd.get_dummies(X, drop_first=True, dtype=float))
+    pooled = sm.OLS(y[seen], design[seen]).fit().get_prediction(design[~seen])
+    lower, upper = pooled.conf_int(obs=True, alpha=0.1).T
+    missed = np.maximum(lower - y[~seen], 0) + np.maximum(y[~seen] - upper, 0)
+    assert scores["pooled_interval_score"] == pytest.approx(np.mean(upper - lower + 20 * missed))
+    assert scores["pooled_mse"] > 2 * scores["mse"] and not hasattr(estimator, "verdict_")
+
+
+@pytest.mark.skipif(not tables.FOLDER.exists(), reason="needs ../shared/data/tables")
+def test_a_real_table_is_predicted_as_well_as_by_pooling_with_better_intervals():
+    estimator = bt.InvariantRegressor(random_state=0)
+    scores = bt.invariance.leave_one_environment_out(estimator, *tables.task(tables.SHARED[4])[1:])
+    means = scores.mean(numeric_only=True)
+    assert means["mse"] < 1.1 * means["pooled_mse"]
+    assert means["interval_score"] < 0.8 * means["pooled_interval_score"]
+
+
+def test_the_contract_of_scikit_learn(regressor):
+    X, y, site = clinic()
+    again = clone(regressor).fit(X.assign(y=y, site=site), "y", environment="site")
+    assert again.predict_interval(X).equals(regressor.predict_interval(X))
+    assert again.feature_names_in_.tolist() == X.columns.tolist()
+    assert regressor.model_ is regressor.model_
+    assert (pickle.loads(pickle.dumps(regressor)).predict(X) == regressor.predict(X)).all()
+    with pytest.raises(NotFittedError):
+        clone(regressor).summary()
+    pipeline = make_pipeline(StandardScaler(), bt.InvariantRegressor(inference="map"))
+    numbers = X.drop(columns="ward")
+    assert pipeline.fit(numbers, y, invariantregressor__environment=site).score(numbers, y) > 0.7
+    assert pipeline[-1].inclusion_.index.tolist() == ["x0", "x1", "x2", "x3"]
+
+
+@pytest.mark.parametrize("rows", [0, 1, 300])
+def test_a_row_gets_one_answer_in_any_batch(regressor, classifier, rows):
+    X, _ = new_site()
+    for fitted in (regressor, classifier):
+        whole, part = fitted.predict_interval(X[:400]), fitted.predict_interval(X[:rows])
+        np.testing.assert_allclose(part["upper"], whole["upper"][:rows])

@@ -1,0 +1,74 @@
+"""Saved fits, reports and plots."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from matplotlib import pyplot
+
+import bayes_transfer as bt
+from tests.invariance.simulations import clinic, quick
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.mark.parametrize("name", ["regressor", "classifier"])
+def test_a_saved_fit_is_the_same_fit(name, request, tmp_path):
+    fitted, X = request.getfixturevalue(name), clinic(seed=1, rows=10)[0]
+    fitted.save(tmp_path / "fit.nc")
+    loaded = bt.load(tmp_path / "fit.nc")
+    assert loaded.get_params() == fitted.get_params() and loaded.summary() == fitted.summary()
+    xr.testing.assert_identical(loaded.predict_interval(X), fitted.predict_interval(X))
+    xr.testing.assert_equal(loaded.idata_, fitted.idata_)
+    content = (tmp_path / "fit.nc").read_bytes()
+    (tmp_path / "fit.nc").write_bytes(content[: len(content) // 2])
+    with pytest.raises(ValueError, match="truncated"):
+        bt.load(tmp_path / "fit.nc")
+
+
+@pytest.mark.parametrize("name", ["regressor", "classifier"])
+def test_the_first_files_still_open(name, tmp_path):
+    loaded, expected = bt.load(FIXTURES / f"{name}.nc"), np.load(FIXTURES / f"{name}.npz")
+    X = np.array([[0.5, -1, "b", 2, 0], [np.nan, 3, None, -1, 1]], dtype=object)
+    np.testing.assert_allclose(loaded.predict_interval(X).to_dataarray(), expected["interval"])
+    np.testing.assert_allclose(loaded.inclusion_, expected["inclusion"])
+    loaded.report(tmp_path / "report.html")
+    assert loaded.verdict_ in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_a_fit_that_uses_no_predictor_is_saved_and_reported(tmp_path):
+    X, y, site = clinic()
+    fitted = quick(X[["lucky"]], y - y.groupby(site).transform("mean"), np.arange(len(y)) % 3)
+    assert fitted.sets_["predictors"][0] == ()
+    fitted.save(tmp_path / "fit.nc")
+    loaded = bt.load(tmp_path / "fit.nc")
+    loaded.report(tmp_path / "report.html")
+    assert loaded.idata_["posterior"].sizes["term"] == len(loaded.model_.coords["term"]) == 0
+
+
+def test_names_stay_text_in_the_report(tmp_path):
+    X, y, site = clinic()
+    X = X.rename(columns={"dose": "<script>alert(1)</script>", "age": r"$\cost^$"})
+    fitted = quick(X, y, site.replace("site 0", "<b>NA</b>"), inference="nuts")
+    fitted.report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    for text in (page, fitted.summary()._repr_html_()):
+        assert "&lt;script&gt;" in text and not re.search("<script|<b>|https?:", text)
+    assert page.count("data:image/png") == 3 and "NUTS passed" in page
+
+
+def test_the_plots_show_the_fit(regressor):
+    bars = regressor.plot_inclusion().containers[0]
+    np.testing.assert_allclose(sorted(bars.datavalues), sorted(regressor.inclusion_))
+    (panel,) = regressor.plot_coefficients(["marker"]).axes
+    gains = np.array([1.5, 0.4, -0.8])
+    slopes = panel.containers[0].lines[0].get_xdata().astype(float)
+    np.testing.assert_allclose(slopes, gains / (1 + gains**2), atol=0.1)
+    _, *curves = regressor.plot_coverage().lines
+    at_90 = [curve.get_ydata()[18] for curve in curves]
+    np.testing.assert_allclose(at_90, regressor.check_environments()["coverage"], atol=0.01)
+    with pytest.raises(ValueError, match="terms must be"):
+        regressor.plot_coefficients(["height"])
+    pyplot.close("all")
