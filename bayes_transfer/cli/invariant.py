@@ -105,12 +105,14 @@ def invariant(
             ]
             new = predict and _read_new(predict, schema.names, factors, reading)
         else:
-            lists = [_split(names) for names in (predictors, ignore, categorical)]
-            X, y, site = _read(table, target, environment, *lists, reading | {"sheet": sheet})
+            used, unused, codes = map(_split, (predictors, ignore, categorical))
+            X, y, site = _read(
+                table, target, environment, used, unused, codes, reading | {"sheet": sheet}
+            )
             # A fault in the second table is reported before any time is spent on the fit.
             new = predict and _read_new(predict, X.columns.tolist(), _factors(X), reading)
             two = y.nunique() == 2 if binary is None else binary
-            kind = bt.InvariantClassifier if two else bt.InvariantRegressor
+            kind: Any = bt.InvariantClassifier if two else bt.InvariantRegressor
             estimator = kind(**{"random_state": 0, **settings}).fit(X, y, environment=site)
 
         typer.echo(printable(estimator.summary()))

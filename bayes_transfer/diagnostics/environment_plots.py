@@ -73,7 +73,13 @@ def plot_calibration_curves(
     ax.set(xlim=(0, 1), ylim=(-0.01, 1.01), aspect="equal")
     ax.spines[["top", "right"]].set_visible(False)
     if named:
-        options = {"loc": "upper left", "bbox_to_anchor": (1.02, 1), "frameon": False}
+        labels = [literal(name) for name in curves]
         ax.legend(
-            lines, [literal(name) for name in curves], title="Left out", fontsize=8, **options
+            lines,
+            labels,
+            title="Left out",
+            fontsize=8,
+            loc="upper left",
+            bbox_to_anchor=(1.02, 1),
+            frameon=False,
         )

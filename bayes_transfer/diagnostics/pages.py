@@ -22,6 +22,7 @@ def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: Any
         trim_blocks=True,
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["figure"] = figure
     attrs = idata["posterior"].attrs
     page = environment.get_template(template).render(
         method=attrs["inference"],
@@ -32,7 +33,12 @@ def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: Any
         scratch.write_text(printable(page), encoding="utf-8")
 
 
-def png(figure: Any) -> bytes:
+def figure(value: float) -> str:
+    """Three significant digits, with an exponent only if the number is very large or small."""
+    return f"{float(f'{value:.3g}'):,.9g}"
+
+
+def png(plot: Any) -> bytes:
     """A Matplotlib figure as an image for a page."""
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=170, metadata={"Software": None})
+    plot.savefig(buffer := io.BytesIO(), format="png", dpi=170, metadata={"Software": None})
     return buffer.getvalue()

@@ -43,8 +43,15 @@ def analyse(
     rows = thin(plan.design.rows, ROWS_KEPT)
     rows = replace(rows, target=centre + scale * rows.target)
     predictive = Predictive.of(
-        fits[-1], idata["posterior"], plan.modelled, degrees, (scale * departures, chances), rng
+        fits[-1],
+        idata.children["posterior"].dataset,
+        plan.modelled,
+        degrees,
+        (scale * departures, chances),
+        rng,
     )
+    if plan.anchor is not None:
+        predictive = predictive.anchored(level + scale * plan.anchor, rows.values)
     if len(plan.weights) > 1 and not design.binary:
         predictive = predictive.calibrated(rows, fits[:-1])
     own, own_error = _own_fits(full)
@@ -79,7 +86,7 @@ def prepare(table: GroupedTable, nonlinear: bool | str) -> tuple[Design, np.ndar
         raise ValueError("Every predictor is constant or empty. Pass at least one that varies.")
     kept = np.flatnonzero(varied)
     candidates = replace(sample, values=sample.values[:, kept])
-    kept = kept[screening.screen(candidates, table.schema.select(kept))]
+    kept = kept[screening.screen(candidates, table.schema.select(kept), bool(table.classes))]
     table, sample = table.select(kept.tolist()), replace(sample, values=sample.values[:, kept])
 
     centre, scale = (0.0, 1.0) if table.classes else _location_and_scale(sample.target)

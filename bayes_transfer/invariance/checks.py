@@ -20,7 +20,7 @@ def check_environments(fitted: Fitted, prob: float) -> pd.DataFrame:
     records = []
     for count, (rows, held_out) in zip(fitted.arrays.counts, held_out_rows(fitted), strict=True):
         none = np.zeros(len(held_out))
-        expected = rows.values @ predictive.mean
+        expected = predictive.expected(rows.values)
         if fitted.classes is not None:
             expected = predictive.chances(expected, rows.values, none)
         simulated = new_targets(fitted, rows.values, none, _SIMULATIONS, rng) - expected

@@ -33,12 +33,12 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         """Probabilities (sample x class) at a new environment; columns follow ``classes_``."""
         design, unknown, _ = self._design(X)
         predictive = self._state.arrays.predictive
-        second = predictive.chances(design @ predictive.mean, design, unknown)
+        second = predictive.chances(predictive.expected(design), design, unknown)
         return np.c_[1 - second, second]
 
     def predict(self, X: Any) -> np.ndarray:
         """The more probable class of each sample."""
-        second = self._design(X)[0] @ self._state.arrays.predictive.mean > 0
+        second = self._state.arrays.predictive.expected(self._design(X)[0]) > 0
         return self.classes_[second.astype(int)]
 
     def predict_interval(self, X: Any, prob: float = 0.9) -> xr.Dataset:
@@ -50,7 +50,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         prob = validation.probability("prob", prob)
         design, unknown, samples = self._design(X)
         predictive = self._state.arrays.predictive
-        logits, half = design @ predictive.mean, predictive.half_width(design, unknown, prob)
+        logits, half = predictive.expected(design), predictive.half_width(design, unknown, prob)
         mean = predictive.chances(logits, design, unknown)
         lower, upper = (
             np.minimum(expit(logits - half), mean),

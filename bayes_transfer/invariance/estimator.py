@@ -166,7 +166,7 @@ class InvariantEstimator(BaseEstimator):
         self.inclusion_ = summary.roles(fitted)["invariant"].rename("inclusion")
         self.sets_ = summary.sets(fitted)
         self.n_features_in_ = len(fitted.schema.names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if fitted.schema.named and all(isinstance(name, str) for name in fitted.schema.names):
             self.feature_names_in_ = np.array(fitted.schema.names, dtype=object)
         if fitted.classes is not None:

@@ -89,4 +89,4 @@ class Fitted:
         groups, plain = dict(saved.groups), dict(saved.settings["fit"])
         arrays = storage.unpack(Arrays, groups.pop("arrays"))
         idata = xr.DataTree.from_dict({k.removeprefix("idata/"): v for k, v in groups.items()})
-        return cls(**plain | {"schema": Schema(**plain["schema"])}, arrays=arrays, idata=idata)
+        return cls(schema=Schema(**plain.pop("schema")), **plain, arrays=arrays, idata=idata)

@@ -14,6 +14,8 @@ from bayes_transfer.data.grouped import Rows
 
 _DRAWS = 4000
 _ROWS_AT_ONCE = 256
+# In root mean squares of the training rows' corrections.
+_REACH = 3.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Predictive:
     mean, departures : the coefficients, and each draw's departure from them (draw x coefficient)
     noise : each draw's noise scale; zero for a binary target
     errors, normals : stratified draws of the standardised noise, and of a standard normal
+    anchor, reach : see `anchored`
     """
 
     mean: np.ndarray
@@ -32,12 +35,14 @@ class Predictive:
     noise: np.ndarray
     errors: np.ndarray
     normals: np.ndarray
+    anchor: np.ndarray
+    reach: float
 
     @classmethod
     def of(
         cls,
         mean: np.ndarray,
-        posterior: xr.DataTree,
+        posterior: xr.Dataset,
         modelled: np.ndarray,
         degrees: float,
         alternatives: tuple[np.ndarray, np.ndarray],
@@ -65,7 +70,22 @@ class Predictive:
             noise = draws("noise") * np.exp(rng.normal(0, draws("noise_spread")))
         levels = (np.arange(count) + 0.5) / count
         errors, normals = stats.t.ppf(levels, degrees), stats.norm.ppf(levels)
-        return cls(mean, departures, noise, rng.permutation(errors), rng.permutation(normals))
+        return cls(
+            mean, departures, noise, rng.permutation(errors), rng.permutation(normals), mean, np.inf
+        )
+
+    def anchored(self, anchor: np.ndarray, design: np.ndarray) -> Predictive:
+        """Fall back on ``anchor`` for rows where the mean leaves it by far more than in ``design``.
+
+        In such a row the unstable predictors have moved, and nothing learnt from them applies.
+        """
+        typical = np.sqrt(np.mean((design @ (self.mean - anchor)) ** 2))
+        return replace(self, anchor=anchor, reach=float(_REACH * typical) or np.inf)
+
+    def expected(self, design: np.ndarray) -> np.ndarray:
+        """Each row's mean target, or logit."""
+        correction = design @ (self.mean - self.anchor)
+        return design @ self.anchor + correction / (1 + (correction / self.reach) ** 4)
 
     def calibrated(self, rows: Rows, held_out: np.ndarray) -> Predictive:
         """Stretched towards covering each environment when it is predicted by ``held_out``.
@@ -127,7 +147,7 @@ class Predictive:
         rng: np.random.Generator,
     ) -> np.ndarray:
         """Targets or logits (draw x row). The rows of a draw share one new environment."""
-        values = (self.mean + self.departures[:count]) @ design.T
+        values = self.expected(design) + self.departures[:count] @ design.T
         values += unknown * rng.normal(size=values.shape)
         return values + self.noise[:count, None] * standard_noise(degrees, values.shape, rng)
 

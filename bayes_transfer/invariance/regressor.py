@@ -61,7 +61,7 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The expected target at a new environment."""
-        return self._design(X)[0] @ self._state.arrays.predictive.mean
+        return self._state.arrays.predictive.expected(self._design(X)[0])
 
     def predict_interval(self, X: Any, prob: float = 0.9) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` over ``sample``, for the target at a new environment.
@@ -72,7 +72,7 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         prob = validation.probability("prob", prob)
         design, unknown, samples = self._design(X)
         predictive = self._state.arrays.predictive
-        mean, half = design @ predictive.mean, predictive.half_width(design, unknown, prob)
+        mean, half = predictive.expected(design), predictive.half_width(design, unknown, prob)
         parts = {"mean": mean, "lower": mean - half, "upper": mean + half}
         return xr.Dataset(
             {name: ("sample", values) for name, values in parts.items()},

@@ -11,20 +11,26 @@ from bayes_transfer.data.grouped import Rows
 from bayes_transfer.data.moments import Moments
 
 MAX_KEPT = 40
+_FEW = 10
+# Logistic evidence costs a fit for each set, and irrelevant predictors blur it.
+_UNSCREENED_BINARY = 15
 # The family-wise error rate of each step of screening.
 _LEVEL = 0.03
 _PASSES = 8
 
 
-def screen(sample: Rows, schema: Schema) -> np.ndarray:
-    """The positions of the predictors to keep: all, unless they are many or outnumber the rows.
+def screen(sample: Rows, schema: Schema, binary: bool) -> np.ndarray:
+    """The positions of the predictors to keep: all, unless they are many for the rows.
 
     Within environments, forward selection finds those that matter together. An effect of the
     target can hide its causes from that, so selection is repeated without each pass's first pick,
     and predictors that matter by themselves are kept too.
     """
     rows, count = sample.values.shape
-    if count <= MAX_KEPT and 2 * count <= max(rows, 20):
+    affordable = min(
+        _UNSCREENED_BINARY if binary else MAX_KEPT, np.median(np.bincount(sample.group)) / 2
+    )
+    if count <= max(affordable, _FEW):
         return np.arange(count)
     encoding = Encoding.learn(sample.values, schema)
     terms = np.nan_to_num(encoding.terms(sample.values), copy=False)
@@ -34,7 +40,8 @@ def screen(sample: Rows, schema: Schema) -> np.ndarray:
     for block in (*np.split(terms, edges), *np.split(target, edges)):
         block -= block.mean(axis=0)
 
-    spare, banned = max(rows - len(edges) - 2, 1), []
+    spare = max(rows - len(edges) - 2, 1)
+    banned: list[int] = []
     chosen, alone = _forward(terms, target, spare, banned)
     latest = chosen
     while latest and len(banned) < _PASSES and len(set(chosen)) < MAX_KEPT:

@@ -70,6 +70,11 @@ class SetPosterior:
         order = np.argsort(-probability.round(12), kind="stable")[:_SETS_KEPT]
         return cls(np.clip(roles, 0, 1), members[order], probability[order], disagreement)
 
+    @property
+    def rejects_some(self) -> bool:
+        """Whether any predictor is more probably unstable than not."""
+        return bool(self.roles[:, 2].max() > 0.5)
+
     def leading(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """Up to ``most`` sets that hold 99.9% of the probability, with weights that sum to one."""
         count = min(most, 1 + np.searchsorted(np.cumsum(self.probability), 0.999))

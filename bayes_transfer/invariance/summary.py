@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.diagnostics.pages import figure
 from bayes_transfer.invariance.fitted import Fitted
 from bayes_transfer.invariance.sets import ROLES
 from bayes_transfer.invariance.verdict import TOLERANCE_ROWS
@@ -114,7 +115,8 @@ def listed(names: Iterable[Any]) -> str:
 def _verdict(fitted: Fitted) -> str:
     table, best = roles(fitted), sets(fitted).iloc[0]
     names, check = listed(best["predictors"]), fitted.arrays.check
-    where = f"all {len(fitted.environments)} environments"
+    count = len(fitted.environments)
+    where = "both environments" if count == 2 else f"all {count} environments"
     unstable = listed(table.index[table["unstable"] > 0.5])
     breaks = f" The target's relation to {unstable} differs between them." if unstable else ""
     if fitted.verdict == "invariant" and not names:
@@ -149,16 +151,18 @@ def _predictions(fitted: Fitted) -> str:
         return f"Predictions average over the invariant sets, by their probabilities.{curves}"
     ranked = sorted(fitted.weights.items(), key=lambda pair: -pair[1])
     blend = listed(f"{_CANDIDATES[name]} ({weight:.0%})" for name, weight in ranked)
+    anchored = " Rows with unusual values of the other predictors get the sets' prediction alone."
+    anchored *= bool(np.isfinite(fitted.arrays.predictive.reach))
     doubt = "A set can look invariant for want of rows or of signal, so predictions"
     return (
         f"{doubt if fitted.exact else 'Predictions'} blend {blend}, according to how each did in "
-        f"environments that it was not fitted to.{curves}"
+        f"environments that it was not fitted to.{anchored}{curves}"
     )
 
 
 def _intervals(fitted: Fitted) -> str:
     posterior, degrees = fitted.idata["posterior"], fitted.arrays.degrees
-    level = f"about {float(posterior['intercept_spread'].median()):.3g}"
+    level = f"about {figure(float(posterior['intercept_spread'].median()))}"
     if fitted.classes is not None:
         return (
             f"Probabilities allow the log odds of {fitted.classes[1]!r} to shift by {level} at a "
@@ -170,7 +174,7 @@ def _intervals(fitted: Fitted) -> str:
     return (
         f"Intervals allow the target to shift by {level} at a new environment, and the slopes and "
         f"the noise to change too. The noise within an environment is about "
-        f"{float(posterior['noise'].median()):.3g}{tails}.{adjusted}"
+        f"{figure(float(posterior['noise'].median()))}{tails}.{adjusted}"
     )
 
 
@@ -197,8 +201,7 @@ def _cautions(fitted: Fitted) -> list[str]:
         )
     if len(fitted.environments) < 4:
         notes.append(
-            f"{len(fitted.environments)} environments say little about how a new one may differ, "
-            "so the intervals lean on the prior."
+            "With so few environments, how much a new one may differ rests largely on the prior."
         )
     cause = (
         "Invariance does not show cause and effect: a consequence of the target is invariant too "

@@ -29,7 +29,7 @@ def score_all_subsets(matrices: np.ndarray, owner: np.ndarray, score: Score) -> 
     """
     widths = np.bincount(owner)
     order = np.argsort(-widths, kind="stable")  # Wide factors go while the subsets are few.
-    columns = [0, *(1 + c for j in order for c in np.flatnonzero(owner == j)), -1]
+    columns = np.concatenate([[0], *(1 + np.flatnonzero(owner == j) for j in order), [-1]])
     scores = np.empty(2 ** len(widths))
 
     def walk(

@@ -9,7 +9,7 @@ import numpy as np
 
 from bayes_transfer.data.grouped import Rows, sample_ranks
 from bayes_transfer.inference.convergence import ConvergenceWarning
-from bayes_transfer.invariance.gaussian import Check, LinearFits
+from bayes_transfer.invariance.gaussian import Check, LinearFits, share_explained, slope_conflict
 from bayes_transfer.invariance.logistic import LogisticFits
 from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
 from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
@@ -21,19 +21,31 @@ type Fits = LinearFits | LogisticFits
 LEVEL = 0.005
 # Approximate invariance overlooks differences that this many rows per environment would not show.
 TOLERANCE_ROWS = 100
+# An approximately invariant set has at most this `Check.drift`.
+MAX_DRIFT = 0.15
+# Slopes conflict if sharing them all would add this share to the error.
+_CONFLICT = 0.5
+# A set that explains under this share of what all predictors do may hold only because its noise
+# hides the differences.
+_HOLLOW = 0.25
 LOGISTIC_ROWS = 20_000
 _REWEIGHTINGS = 3
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A posterior over sets, the check of its best one, and what both were computed from."""
+    """A posterior over sets, the check of its best one, and what both were computed from.
+
+    ``conflict`` says if the slopes on all predictors differ greatly between environments, and
+    ``hollow`` if the best set explains little although they do not.
+    """
 
     posterior: SetPosterior
     check: Check
     exact: bool
+    conflict: bool
+    hollow: bool
     design: Design
-    weighted: Weighted
     fits: Fits
 
 
@@ -62,8 +74,18 @@ def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Findi
         posterior = _exact_sets(fits, rng)
 
     exact = _holds(fits, posterior)
-    if not exact:
-        posterior = _infer(fits.evidence(TOLERANCE_ROWS), rng)
+    conflict = slope_conflict(full.moments) > _CONFLICT
+
+    def hollow(sets: SetPosterior) -> bool:
+        share = share_explained(full.moments, sets.members[0][design.owner])
+        return not conflict and sets.rejects_some and share < _HOLLOW
+
+    if not exact or hollow(posterior):
+        tolerant = _infer(fits.evidence(TOLERANCE_ROWS), rng)
+        if not exact or (
+            not hollow(tolerant) and fits.check(tolerant.members[0]).drift <= MAX_DRIFT
+        ):
+            posterior, exact = tolerant, False
     if posterior.disagreement > MAX_DISAGREEMENT:
         warnings.warn(
             f"Two independent searches over sets differ by {posterior.disagreement:.2f} in a "
@@ -72,7 +94,8 @@ def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Findi
             ConvergenceWarning,
             stacklevel=5,
         )
-    return Finding(posterior, fits.check(posterior.members[0]), exact, design, weighted, fits)
+    check = fits.check(posterior.members[0])
+    return Finding(posterior, check, exact, conflict, hollow(posterior), design, fits)
 
 
 def fits_of(design: Design, weighted: Weighted) -> Fits:

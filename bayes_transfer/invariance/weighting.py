@@ -28,12 +28,17 @@ _PASSES = 6
 
 @dataclass(frozen=True)
 class Pilot:
-    """Each environment's coefficients and noise scale, and the noise's degrees of freedom."""
+    """Each environment's coefficients and noise scale, and the noise's degrees of freedom.
+
+    A target within ``usual`` is never wild. If its residual is, a predictor is the likelier cause,
+    and discounting such rows would leave the fit to extrapolate when the next one comes.
+    """
 
     coefficients: np.ndarray
     scales: np.ndarray
     degrees: float
     binary: bool
+    usual: tuple[float, float] = (0.0, 0.0)
 
     @property
     def normal(self) -> bool:
@@ -53,6 +58,7 @@ class Pilot:
             target = logits + (target - expit(logits)) / weights
         elif not self.normal and trimmed:
             weights = np.maximum(np.abs(self.residuals(rows)) / _WILD, 1) ** -4
+            weights[(self.usual[0] < target) & (target < self.usual[1])] = 1
         elif not self.normal:
             weights = (self.degrees + 1) / (self.degrees + self.residuals(rows) ** 2)
         return Moments.of(rows.values, target, rows.group, len(self.scales), weights)
@@ -124,7 +130,11 @@ class Design:
     def weigh(self, terms: np.ndarray) -> Weighted:
         """The sample's moments, weighted by a pilot fit on a mask of terms."""
         groups, rows = len(self.table.groups), self.rows
-        pilot = Pilot(np.zeros((groups, len(terms) + 1)), np.ones(groups), np.inf, self.binary)
+        low, high = np.quantile(rows.target, [0.25, 0.75])
+        usual = (low - 3 * (high - low), high + 3 * (high - low))
+        pilot = Pilot(
+            np.zeros((groups, len(terms) + 1)), np.ones(groups), np.inf, self.binary, usual
+        )
         # A Student-t fit would collapse onto a target that mostly takes one value.
         tied = np.unique(rows.target, return_counts=True)[1].max() > 0.3 * len(rows.target)
         for step in range(50):

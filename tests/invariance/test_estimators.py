@@ -87,10 +87,21 @@ def test_opposite_slopes_are_not_called_invariant_for_the_empty_set():
     assert quick(X, (2 * site - 1) * X[:, 0] + rng.normal(size=1000), site).verdict_ == "none"
 
 
-def test_a_shifted_effect_is_left_out():
-    X, y, site = clinic(gains=(1, 1, 1))
+def test_slopes_that_differ_a_little_are_approximate_even_if_the_empty_set_holds():
+    rng = np.random.default_rng(0)
+    X, site = rng.normal(size=(6000, 2)), np.arange(6000) % 2
+    y = (X * np.array([[1.1, 0.9], [0.9, 1.1]])[site]).sum(axis=1) + rng.normal(size=6000)
+    fitted = quick(X, y, site)
+    assert fitted.verdict_ == "approximate" and fitted.inclusion_.min() > 0.9
+
+
+@pytest.mark.parametrize("rows", [100, 300])
+def test_a_shifted_effect_is_left_out(rows):
+    X, y, site = clinic(rows=rows, gains=(1, 1, 1))
     fitted = quick(X.assign(marker=X["marker"] + 2 * (site == "site 1")), y, site)
     assert fitted.verdict_ == "invariant" and fitted.inclusion_["marker"] < 0.01
+    X, y, _ = clinic(seed=1, rows=1000, gains=[1])
+    assert np.mean((fitted.predict(X.assign(marker=X["marker"] + 15)) - y) ** 2) < 1.2
 
 
 @pytest.mark.parametrize(
