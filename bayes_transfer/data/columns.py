@@ -44,7 +44,7 @@ class Schema:
         chosen = list(positions)
         return Schema([self.names[j] for j in chosen], [self.levels[j] for j in chosen], self.named)
 
-    def match(self, X: Any) -> pd.DataFrame:
+    def match(self, X: Any, estimator: str) -> pd.DataFrame:
         """A new table under this schema's names: by name if both have names, else by position."""
         frame, named = as_frame(X)
         if named and self.named:
@@ -57,7 +57,7 @@ class Schema:
             return frame
         if frame.shape[1] != len(self.names):
             raise ValueError(
-                f"X has {frame.shape[1]} features, but the estimator is expecting "
+                f"X has {frame.shape[1]} features, but {estimator} is expecting "
                 f"{len(self.names)} features as input. Pass the same columns as in fit."
             )
         return frame.set_axis(self.names, axis="columns")

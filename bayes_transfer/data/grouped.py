@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn.utils.validation import column_or_1d
 
 from bayes_transfer.data import columns
 from bayes_transfer.data.columns import MAX_LEVELS, MAX_PREDICTORS, Schema, is_dask
@@ -83,8 +84,8 @@ class GroupedTable:
         parts, example, named = split(X, y, group, role)
         if not 1 <= example.shape[1] <= MAX_PREDICTORS:
             raise ValueError(
-                f"X has {example.shape[1]:,} predictors, but a minimum of 1 and at most "
-                f"{MAX_PREDICTORS:,} are required. Pass one row per case, one column per predictor."
+                f"X has {example.shape[1]:,} feature(s) (shape={example.shape}) while a minimum of "
+                f"1 is required, and at most {MAX_PREDICTORS:,}. Pass one column per predictor."
             )
         factors = [name for name, column in example.items() if columns.is_factor(column)]
         surveys = _map(partial(_survey, factors, role, categorical), parts)
@@ -200,7 +201,7 @@ def _series(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
         value = value.iloc[:, 0]
     if not isinstance(value, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         value = np.asarray(value, dtype=object if isinstance(value, list | tuple) else None)
-        value = value[:, 0] if value.shape[1:] == (1,) else value
+        value = column_or_1d(value, warn=True) if value.shape[1:] == (1,) else value
     if value.shape != (len(X),):
         raise ValueError(
             f"{name} must hold one value for each of the {len(X):,} rows of X; got shape "
@@ -227,7 +228,7 @@ def _map(function: Callable[..., Any], parts: Sequence[Any], *more: Sequence[Any
 
 def _survey(factors: list[Any], role: str, categorical: bool, part: Part) -> _Survey:
     classes = {}
-    if categorical:
+    if categorical and part.y.dtype.kind != "c":
         labelled = columns.factorize(part.y)[0] >= 0
         found = part.y[labelled].drop_duplicates().head(MAX_LEVELS).tolist()
         classes = {columns.label(value): value for value in found}

@@ -63,14 +63,15 @@ class InvariantEstimator(BaseEstimator):
         if len(table.groups) < 2:
             raise ValueError(
                 "Invariance is found by comparing environments, so at least two are needed, but "
-                f"the rows with a target come from {table.groups}. Pass an `environment` that "
-                "tells sites, periods or conditions apart."
+                f"the rows with a target (n_samples={table.counts.sum()}) come from "
+                f"{table.groups}. Pass an `environment` that tells sites or periods apart."
             )
         if table.classes is not None and len(table.classes) != 2:
             raise ValueError(
-                f"Only binary classification is supported, but the target has {len(table.classes)} "
-                f"class(es), such as {table.classes[:6]}. Make it two, as in y > 0, or use "
-                "InvariantRegressor for a number."
+                f"Only binary classification is supported, but the target has "
+                f"{len(table.classes) if len(table.classes) < 100 else 'many'} class(es), such as "
+                f"{table.classes[:6]}. Make it two, as in y > 0, or use InvariantRegressor for a "
+                "continuous target."
             )
         options = {"method": self.inference, "draws": self.draws, "progressbar": self.progressbar}
         return self._adopt(analyse(table, self.nonlinear, rng, **options))
@@ -192,7 +193,7 @@ class InvariantEstimator(BaseEstimator):
     def _design(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The design of new rows, the standard deviation that their gaps add, and their labels."""
         fitted = self._state
-        frame, encoding = fitted.schema.match(X), fitted.arrays.encoding
+        frame, encoding = fitted.schema.match(X, type(self).__name__), fitted.arrays.encoding
         terms = encoding.terms(fitted.used.values(frame))
         unknown = gaps.variance(
             np.isnan(terms), encoding.precision, fitted.arrays.predictive.mean[1:]

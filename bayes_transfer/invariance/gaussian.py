@@ -180,8 +180,6 @@ def slope_conflict(moments: Moments) -> float:
     return float(common / own.sum() - 1 - stats.f.ppf(0.99, extra, spare) * extra / spare)
 
 
-def share_explained(moments: Moments, terms: np.ndarray) -> float:
-    """How much of what all terms explain in the pooled table a mask of them explains."""
-    masks = (np.zeros_like(terms), terms, np.ones_like(terms))
-    none, some, every = (moments.pooled().select(mask).least_squares()[0][0] for mask in masks)
-    return float((none - some) / max(none - every, 1e-12))
+def pooled_error(moments: Moments, terms: np.ndarray) -> float:
+    """The residual sum of squares of one regression on a mask of terms."""
+    return float(moments.pooled().select(terms).least_squares()[0][0])

@@ -118,8 +118,11 @@ def reduced_data(
     """
     groups, terms = spectrum.slopes.shape
     guess = np.ones(groups) if noise is None else noise
-    here, wider = (Conditional.of(spectrum, s, guess, scale) for s in (spreads, spreads * [8, 2]))
-    start, basis = here.mean, linalg.eigh(wider.precision, here.precision)[1]
+    narrow, here, wide = (
+        Conditional.of(spectrum, spreads * factors, guess, scale)
+        for factors in ([1 / 20, 1 / 1.5], [1, 1], [8, 1.5])
+    )
+    start, basis = here.mean, linalg.eigh(wide.precision, narrow.precision)[1]
     seen = spectrum.measurements(spreads[0], spreads[1], guess)
     rows = np.block(
         [

@@ -19,6 +19,7 @@ _FIRM_ROWS = 250
 # or if the slopes that the other candidates share are in conflict.
 _PRIOR = {"invariant": 0.2, "varying": 1.0, "pooled": 1.5, "pooled with curves": 1.0}
 _PRIOR_IF_LED = {"invariant": 5.0, "varying": 0.1, "pooled": 2.0, "pooled with curves": 0.5}
+_CLEAR_ROWS = 60
 _CLEAR_P_VALUE = 0.02
 # An approximate set's deviance in left-out environments is at most this much above the blend's.
 _MAX_REGRET = 0.15
@@ -59,13 +60,15 @@ def make_plan(design: Design, full: Weighted, finding: Finding) -> Plan:
     by_set = np.array([finding.fits.fit(chosen[owner], penalty) for chosen in members])
     candidates = {"invariant": np.tensordot(chances, by_set, 1)}
     weights, verdict = np.ones(1), "invariant"
-    led = finding.exact and np.median(full.moments.count) >= _FIRM_ROWS and not finding.hollow
+    rows = np.median(full.moments.count)
+    led = finding.exact and rows >= _FIRM_ROWS and not finding.hollow
     if not led:
         fits, varying = fits_of(design, full), Varying.of(full.moments, full.pilot)
         candidates |= {"varying": varying.fits, "pooled": fits.fit(straight, penalty)}
         if not straight.all():
             candidates["pooled with curves"] = fits.fit(np.ones_like(straight), penalty)
-        clear = len(full.moments.count) > 2 and finding.check.p_value > _CLEAR_P_VALUE
+        tested = len(full.moments.count) > 2 and rows >= _CLEAR_ROWS
+        clear = tested and finding.check.p_value > _CLEAR_P_VALUE
         led = finding.exact and (finding.conflict or clear) and not finding.hollow
         prior = np.array([(_PRIOR_IF_LED if led else _PRIOR)[name] for name in candidates])
         deviance = partial(fits.deviance, np.array([*candidates.values()])[:, :-1])

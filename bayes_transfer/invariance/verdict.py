@@ -9,7 +9,7 @@ import numpy as np
 
 from bayes_transfer.data.grouped import Rows, sample_ranks
 from bayes_transfer.inference.convergence import ConvergenceWarning
-from bayes_transfer.invariance.gaussian import Check, LinearFits, share_explained, slope_conflict
+from bayes_transfer.invariance.gaussian import Check, LinearFits, pooled_error, slope_conflict
 from bayes_transfer.invariance.logistic import LogisticFits
 from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
 from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
@@ -25,9 +25,10 @@ TOLERANCE_ROWS = 100
 MAX_DRIFT = 0.15
 # Slopes conflict if sharing them all would add this share to the error.
 _CONFLICT = 0.5
-# A set that explains under this share of what all predictors do may hold only because its noise
-# hides the differences.
-_HOLLOW = 0.25
+# A set may hold only because its noise hides the differences. Suspect that if it explains under
+# this share of what all predictors do, or has this many times their error when they nearly hold.
+_WEAK = 0.25
+_COSTLY = 3.0
 LOGISTIC_ROWS = 20_000
 _REWEIGHTINGS = 3
 
@@ -37,7 +38,7 @@ class Finding:
     """A posterior over sets, the check of its best one, and what both were computed from.
 
     ``conflict`` says if the slopes on all predictors differ greatly between environments, and
-    ``hollow`` if the best set explains little although they do not.
+    ``hollow`` if the best set predicts poorly although they do not.
     """
 
     posterior: SetPosterior
@@ -77,8 +78,11 @@ def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Findi
     conflict = slope_conflict(full.moments) > _CONFLICT
 
     def hollow(sets: SetPosterior) -> bool:
-        share = share_explained(full.moments, sets.members[0][design.owner])
-        return not conflict and sets.rejects_some and share < _HOLLOW
+        masks = (~everything, sets.members[0][design.owner], everything)
+        none, some, every = (pooled_error(full.moments, mask) for mask in masks)
+        weak = none - some < _WEAK * (none - every)
+        costly = some > _COSTLY * every and fits.check(sets.members[0] | True).drift <= MAX_DRIFT
+        return not conflict and sets.rejects_some and (weak or costly)
 
     if not exact or hollow(posterior):
         tolerant = _infer(fits.evidence(TOLERANCE_ROWS), rng)

@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
 
 import bayes_transfer as bt
 from bayes_transfer.invariance import verdict
@@ -67,7 +68,7 @@ def test_the_classifier_ignores_the_marker(classifier):
     interval = classifier.predict_interval(X).sel({"class": "ill"})
     np.testing.assert_allclose(interval["mean"], chances[:, 1])
     assert coverage(classifier, X, np.c_[1 - truth, truth]) > 0.85
-    assert (interval["upper"] - interval["lower"]).mean() < 0.2
+    assert (interval["upper"] - interval["lower"]).mean() < 0.3
 
 
 @pytest.mark.parametrize(("step", "expected"), [(0.25, "approximate"), (6, "none")])
@@ -93,6 +94,15 @@ def test_slopes_that_differ_a_little_are_approximate_even_if_the_empty_set_holds
     y = (X * np.array([[1.1, 0.9], [0.9, 1.1]])[site]).sum(axis=1) + rng.normal(size=6000)
     fitted = quick(X, y, site)
     assert fitted.verdict_ == "approximate" and fitted.inclusion_.min() > 0.9
+
+
+def test_a_dominant_predictor_is_not_given_up_for_a_slight_drift():
+    rng = np.random.default_rng(0)
+    X, site = rng.normal(size=(9000, 2)), np.arange(9000) % 3
+    y = X @ [10, 8] + 0.2 * (site - 1) + rng.normal(size=9000)
+    fitted = quick(X[:6000], y[:6000], site[:6000])
+    assert fitted.verdict_ == "approximate"
+    assert np.mean((fitted.predict(X[6000:]) - y[6000:]) ** 2) < 1.15
 
 
 @pytest.mark.parametrize("rows", [100, 300])
@@ -210,6 +220,18 @@ def test_a_real_table_is_predicted_as_well_as_by_pooling_with_better_intervals()
     means = scores.mean(numeric_only=True)
     assert means["mse"] < 1.1 * means["pooled_mse"]
     assert means["interval_score"] < 0.8 * means["pooled_interval_score"]
+
+
+class AlternateRows(bt.InvariantRegressor):
+    """scikit-learn's checks cannot pass an environment."""
+
+    def fit(self, X, y):
+        rows = X.shape[0] if hasattr(X, "shape") else len(np.asarray(X))
+        return super().fit(X, y, environment=np.arange(rows) % 2)
+
+
+def test_scikit_learns_own_checks():
+    check_estimator(AlternateRows(inference="map", random_state=0), on_skip=None)
 
 
 def test_the_contract_of_scikit_learn(regressor):

@@ -140,7 +140,7 @@ def test_rows_in_another_order_are_pointed_out():
         ((X.assign(age=X["age"].astype(str).mask(X.index == 1, "?")), Y, SITE), r"as text.*'\?'"),
         ((X.assign(id="p" + X.index.astype(str)), Y, SITE), "'id' has more than 200 categories"),
         ((X[["dose", "dose"]], Y, SITE), "occur twice"),
-        ((X[[]], Y, SITE), "0 predictors"),
+        ((X[[]], Y, SITE), "X has 0 feature"),
         ((X[["dose"]] * 0, Y, SITE), "Every predictor is constant"),
         ((X["dose"], Y, SITE), "2-D table"),
         ((np.ones((2, 20_001)), [1, 2], [1, 2]), "at most 20,000"),

@@ -43,8 +43,6 @@ TUNING = [
     "plm/Gasoline lgaspcar country lincomep lrpmg lcarpcap",
     "plm/Crime log:crmrte region prbarr prbconv prbpris avgsen polpc density taxpc pctmin",
     "carData/UN lifeExpF group fertility log:ppgdp pctUrban",
-]
-UNSEEN = [
     "ISLR/Wage logwage education age year maritl race jobclass health health_ins",
     "AER/Fatalities log:fatal year log:pop spirits unemp income beertax youngdrivers miles",
     "DAAG/possum totlngth site hdlngth skullw taill footlgth chest belly sex",
@@ -57,7 +55,19 @@ UNSEEN = [
     "carData/Chile statusquo region population sex age education income",
     "carData/Soils pH Depth N Dens P Ca Mg K Na",
     "plm/Grunfeld inv firm value capital year",
-    "ggplot2/txhousing log:sales year log:listings inventory median month",
+    "ggplot2/txhousing log:sales year listings inventory median month",
+]
+UNSEEN = [
+    "mlmRev/Exam normexam schgend standLRT sex intake vr",
+    "MASS/Cars93 log:Price Type Horsepower Weight EngineSize MPG.city Length",
+    "AER/CPS1985 log:wage occupation education experience gender union",
+    "carData/Prestige prestige type education log:income women",
+    "plm/EmplUK log:emp sector log:wage log:capital log:output",
+    "MASS/birthwt bwt race age lwt smoke ht ui",
+    "ISLR/Carseats Sales ShelveLoc CompPrice Income Advertising Price Age",
+    "datasets/mtcars mpg cyl disp hp wt qsec",
+    "ISLR/Credit Balance Ethnicity Income Limit Rating Cards Age Student",
+    "AER/USSeatBelts log:fatalities enforce log:miles log:income age speed65 alcohol",
 ]
 BINARY = [
     "heart_disease ill hospital age sex trestbps chol fbs thalach exang oldpeak ca cp restecg "
