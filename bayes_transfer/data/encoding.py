@@ -72,6 +72,13 @@ class Encoding:
         bent = [self.source[column] for column, table in self._tables() for _ in table.T[1:]]
         return np.r_[self.source, bent].astype(int)
 
+    def contrasts(self) -> np.ndarray:
+        """The matrix that centres the coefficients of each factor's levels, and keeps the rest."""
+        owner = self.owner
+        indicator = np.pad(self.level >= 0, (0, len(owner) - len(self.level)))
+        siblings = (owner[:, None] == owner) & indicator
+        return np.eye(len(owner)) - siblings / np.maximum(siblings.sum(axis=0), 1)
+
     def names(self, schema: Schema) -> list[str]:
         """The name of each term: ``age``, ``sex[male]``, ``age[curve 1]``."""
         straight = [

@@ -12,6 +12,7 @@ from bayes_transfer.data.encoding import Encoding, informative
 from bayes_transfer.data.grouped import GroupedTable, Rows
 from bayes_transfer.invariance import screening
 from bayes_transfer.invariance.fitted import Arrays, Fitted
+from bayes_transfer.invariance.hierarchy import COEFFICIENT_SCALE
 from bayes_transfer.invariance.plan import make_plan
 from bayes_transfer.invariance.predictive import Predictive
 from bayes_transfer.invariance.verdict import find_sets, thin
@@ -54,7 +55,9 @@ def analyse(
         predictive = predictive.anchored(level + scale * plan.anchor, rows.values)
     if len(plan.weights) > 1 and not design.binary:
         predictive = predictive.calibrated(rows, fits[:-1])
-    own, own_error = _own_fits(full)
+    if not design.binary:
+        predictive = predictive.covering(rows)
+    own, own_error = _own_fits(full, preparation.encoding)
     arrays = Arrays(
         kept=kept,
         varied=varied,
@@ -124,12 +127,15 @@ def _location_and_scale(target: np.ndarray) -> tuple[float, float]:
     return float(tamed.mean()), float(tamed.std())
 
 
-def _own_fits(full: Weighted) -> tuple[np.ndarray, np.ndarray]:
-    """The pilot's coefficients and their standard errors."""
-    gram, pilot = full.moments.gram[:, :-1, :-1], full.pilot
-    inverse = np.linalg.inv(gram + pilot.pull(gram.shape[1]))
-    variances = np.einsum("eij,eji->ei", inverse @ gram, inverse) / (1 - 2 / (pilot.degrees + 3))
-    return pilot.coefficients, pilot.scales[:, None] * np.sqrt(np.maximum(variances, 0))
+def _own_fits(full: Weighted, encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
+    """Each environment's coefficients by itself, under a vague prior, and their standard errors."""
+    pilot = full.pilot
+    gram = full.moments.gram * (1 - 2 / (pilot.degrees + 3)) / pilot.scales[:, None, None] ** 2
+    covariance = np.linalg.inv(gram[:, :-1, :-1] + np.eye(gram.shape[1] - 1) / COEFFICIENT_SCALE**2)
+    contrasts = np.eye(covariance.shape[1])
+    contrasts[1:, 1:] = encoding.contrasts()
+    variances = np.einsum("eij,ij->ei", contrasts @ covariance, contrasts)
+    return np.matvec(covariance, gram[:, :-1, -1]) @ contrasts, np.sqrt(np.maximum(variances, 0))
 
 
 def _check_size(encoding: Encoding, table: GroupedTable) -> None:

@@ -110,6 +110,16 @@ class Predictive:
         _, stretch, departures = min(options, key=lambda option: option[0])
         return replace(self, departures=stretch * departures, noise=stretch * self.noise)
 
+    def covering(self, rows: Rows) -> Predictive:
+        """Widened, if need be, until the 90% intervals cover as much of the training rows.
+
+        Skewed noise leaves the mean away from the peak that a Student-t measures its scale about.
+        """
+        errors = np.abs(rows.target - self.expected(rows.values))
+        half = self.half_width(rows.values, np.zeros(len(errors)), 0.9)
+        stretch = max(float(np.quantile(errors / half, 0.9)), 1.0)
+        return replace(self, departures=stretch * self.departures, noise=stretch * self.noise)
+
     def scatter(
         self, design: np.ndarray, unknown: np.ndarray
     ) -> Iterator[tuple[slice, np.ndarray]]:

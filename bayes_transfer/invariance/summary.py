@@ -57,7 +57,11 @@ def summarise(fitted: Fitted) -> Summary:
     """Explain the verdict, the predictions and the intervals."""
     paragraphs = [_verdict(fitted), _predictions(fitted), _intervals(fitted), *_cautions(fitted)]
     table = leading(roles(fitted)).to_string(float_format="{:.2f}".format, index_names=False)
-    summary = Summary("\n\n".join([*(textwrap.fill(text, 88) for text in paragraphs), table]))
+    summary = Summary(
+        "\n\n".join(
+            [*(textwrap.fill(text, 88, break_on_hyphens=False) for text in paragraphs), table]
+        )
+    )
     summary.paragraphs = paragraphs
     summary.predictors = roles(fitted)
     summary.coefficients = coefficients(fitted)
@@ -97,11 +101,7 @@ def coefficients(fitted: Fitted) -> pd.DataFrame:
 def per_unit(fitted: Fitted, values: np.ndarray) -> np.ndarray:
     """Coefficients over the design as slopes of the straight terms, in their columns' units."""
     encoding = fitted.arrays.encoding
-    slopes = values[..., 1 : 1 + len(encoding.source)] / encoding.scale
-    for factor in np.unique(encoding.source[encoding.level >= 0]):
-        levels = encoding.source == factor
-        slopes[..., levels] -= slopes[..., levels].mean(axis=-1, keepdims=True)
-    return slopes
+    return (values[..., 1:] @ encoding.contrasts())[..., : len(encoding.source)] / encoding.scale
 
 
 def listed(names: Iterable[Any]) -> str:

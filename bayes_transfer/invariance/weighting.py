@@ -67,7 +67,7 @@ class Pilot:
         """One step: ridge regressions on a mask of terms, pulled towards their common slopes."""
         gram = moments.select(terms).gram
         xx, xy = gram[:, :-1, :-1], gram[:, :-1, -1:]
-        pull = self.pull(xx.shape[1])
+        pull = _PULL["binary" if self.binary else "numeric"] * np.diag([0.1] + [1] * terms.sum())
         inverse = np.linalg.inv(xx + pull)
         kept = pull @ inverse
         prior = (0.16 if self.binary else 1e-6) * np.eye(len(pull))
@@ -83,10 +83,6 @@ class Pilot:
         typical = np.exp(spare @ np.log(squares / spare) / spare.sum())
         scales = np.sqrt((squares + _PULL["noise"] * typical) / (spare + _PULL["noise"]))
         return replace(self, coefficients=coefficients, scales=scales)
-
-    def pull(self, size: int) -> np.ndarray:
-        """The ridge penalty on an environment's departure from the common coefficients."""
-        return _PULL["binary" if self.binary else "numeric"] * np.diag([0.1] + [1] * (size - 1))
 
     def _fitted(self, rows: Rows) -> np.ndarray:
         return np.einsum("ij,ij->i", rows.values, self.coefficients[rows.group])

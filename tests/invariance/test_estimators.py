@@ -136,7 +136,9 @@ def test_a_skewed_target_is_predicted_by_its_mean():
         return rng.exponential(2, n)
 
     X, y = new_site(noise=noise)
-    assert abs(np.mean(quick(*clinic(rows=1000, noise=noise)).predict(X) - y)) < 0.15
+    fitted = quick(*clinic(rows=1000, noise=noise))
+    assert abs(np.mean(fitted.predict(X) - y)) < 0.15
+    assert 0.88 < coverage(fitted, X, y) < 0.94
 
 
 def test_curves_are_used_where_a_predictor_bends():

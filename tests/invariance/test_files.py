@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+import statsmodels.api as sm
 import xarray as xr
 from matplotlib import pyplot
 
@@ -66,6 +68,11 @@ def test_the_plots_show_the_fit(regressor):
     gains = np.array([1.5, 0.4, -0.8])
     slopes = panel.containers[0].lines[0].get_xdata().astype(float)
     np.testing.assert_allclose(slopes, gains / (1 + gains**2), atol=0.1)
+    X, y, site = clinic()
+    design = sm.add_constant(pd.get_dummies(X, drop_first=True, dtype=float))[site == "site 0"]
+    lower, upper = panel.containers[0].lines[2][0].get_segments()[0][:, 0]
+    expected = sm.OLS(y[site == "site 0"], design).fit().conf_int(0.1).loc["marker"]
+    np.testing.assert_allclose([lower, upper], expected, atol=0.005)
     _, *curves = regressor.plot_coverage().lines
     at_90 = [curve.get_ydata()[18] for curve in curves]
     np.testing.assert_allclose(at_90, regressor.check_environments()["coverage"], atol=0.01)
