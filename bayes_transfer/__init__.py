@@ -11,26 +11,39 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bayes_transfer import fewshot
+    from bayes_transfer import fewshot, invariance
     from bayes_transfer.fewshot.classifier import FewShotClassifier
     from bayes_transfer.fewshot.features import extract_features
     from bayes_transfer.inference.convergence import ConvergenceWarning
+    from bayes_transfer.invariance.classifier import InvariantClassifier
+    from bayes_transfer.invariance.regressor import InvariantRegressor
 
-__all__ = ["ConvergenceWarning", "FewShotClassifier", "extract_features", "fewshot", "load"]
+__all__ = [
+    "ConvergenceWarning",
+    "FewShotClassifier",
+    "InvariantClassifier",
+    "InvariantRegressor",
+    "extract_features",
+    "fewshot",
+    "invariance",
+    "load",
+]
 
-_SUBJECTS = ("fewshot",)
+_SUBJECTS = ("fewshot", "invariance")
 # The module of each kind of object that a file can hold.
 _SAVED = {
     "BaseNetwork": "fewshot.training.networks",
     "CustomPrior": "fewshot.weights.custom",
     "FewShotClassifier": "fewshot.classifier",
     "GaussianPrior": "fewshot.weights.gaussian",
+    "InvariantClassifier": "invariance.classifier",
+    "InvariantRegressor": "invariance.regressor",
     "LaplacePrior": "fewshot.weights.laplace",
     "MixturePrior": "fewshot.weights.mixture",
     "OnlineClassifier": "fewshot.online",
 }
 _HOMES = {
-    "FewShotClassifier": "fewshot.classifier",
+    **{name: home for name, home in _SAVED.items() if name in __all__},
     "ConvergenceWarning": "inference.convergence",
     "extract_features": "fewshot.features",
 }

@@ -5,6 +5,7 @@ import typer
 from bayes_transfer.cli.classify import classify
 from bayes_transfer.cli.demo import demo
 from bayes_transfer.cli.evaluate import evaluate
+from bayes_transfer.cli.invariant import invariant
 from bayes_transfer.cli.train import train
 
 app = typer.Typer(
@@ -18,3 +19,4 @@ app.command()(demo)
 app.command()(classify)
 app.command()(evaluate)
 app.command()(train)
+app.command()(invariant)
