@@ -68,6 +68,13 @@ UNSEEN = [
     "datasets/mtcars mpg cyl disp hp wt qsec",
     "ISLR/Credit Balance Ethnicity Income Limit Rating Cards Age Student",
     "AER/USSeatBelts log:fatalities enforce log:miles log:income age speed65 alcohol",
+    "AER/CollegeDistance score ethnicity gender fcollege mcollege home urban unemp distance income",
+    "carData/SLID log:wages language education age sex",
+    "MASS/cabbages VitC Date HeadWt Cult",
+    "carData/Leinhardt log:infant region log:income oil",
+    "datasets/ChickWeight log:weight Diet Time",
+    "MASS/fgl RI type Na Mg Al Si K Ca Ba Fe",
+    "ggplot2/diamonds log:price cut log:carat depth table color clarity",
 ]
 BINARY = [
     "heart_disease ill hospital age sex trestbps chol fbs thalach exang oldpeak ca cp restecg "
