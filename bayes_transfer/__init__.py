@@ -11,7 +11,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bayes_transfer import fewshot, invariance
+    from bayes_transfer import fewshot, invariance, irm
     from bayes_transfer.fewshot.classifier import FewShotClassifier
     from bayes_transfer.fewshot.features import extract_features
     from bayes_transfer.inference.convergence import ConvergenceWarning
@@ -26,21 +26,26 @@ __all__ = [
     "extract_features",
     "fewshot",
     "invariance",
+    "irm",
     "load",
 ]
 
-_SUBJECTS = ("fewshot", "invariance")
+_SUBJECTS = ("fewshot", "invariance", "irm")
 # The module of each kind of object that a file can hold.
 _SAVED = {
     "BaseNetwork": "fewshot.training.networks",
     "CustomPrior": "fewshot.weights.custom",
     "FewShotClassifier": "fewshot.classifier",
     "GaussianPrior": "fewshot.weights.gaussian",
+    "IRMClassifier": "irm.estimators",
+    "IRMRegressor": "irm.estimators",
     "InvariantClassifier": "invariance.classifier",
     "InvariantRegressor": "invariance.regressor",
     "LaplacePrior": "fewshot.weights.laplace",
+    "LinearInvariantRegressor": "irm.linear",
     "MixturePrior": "fewshot.weights.mixture",
     "OnlineClassifier": "fewshot.online",
+    "RobustRegressor": "irm.linear",
 }
 _HOMES = {
     **{name: home for name, home in _SAVED.items() if name in __all__},

@@ -48,6 +48,15 @@ def classify(
     unlabelled: Annotated[
         Path | None, _fitting("A folder of unlabelled images to learn from, such as NEW.", "none")
     ] = None,
+    environments: Annotated[
+        bool,
+        typer.Option(
+            "--environments",
+            help="LABELLED is laid out as class/environment/image: discount shortcuts that vary "
+            "between the environments.",
+            rich_help_panel="Fitting",
+        ),
+    ] = False,
 ) -> None:
     """Classify new images from a few labelled ones, with credible intervals."""
     with plain_messages():
@@ -61,6 +70,7 @@ def classify(
             "draws": draws,
             "random_state": seed,
             "unlabelled": unlabelled,
+            "environment": "subfolders" if environments else None,
         }
         settings = {name: value for name, value in chosen.items() if value is not None}
         _run(labelled, new, out, report, save, prob, settings)
@@ -96,11 +106,15 @@ def _run(
     else:
         examples = find_images(labelled, labelled=True)
         pool = find_images(settings.pop("unlabelled")) if "unlabelled" in settings else None
+        environment = settings.pop("environment", None)
         classifier = bt.FewShotClassifier(**{"random_state": 0, **settings})
         classifier._check_parameters()
         # One pass over both folders names every unreadable file at once, and fills the cache.
         bt.extract_features([*examples.sources, *images.sources], classifier.backbone)
-        classifier.fit(examples, unlabelled=pool)
+        classifier.fit(examples, unlabelled=pool, environment=environment)
+        if environment:
+            sizes = classifier.shortcuts_.sizes
+            typer.echo(f"Found {sizes['shortcut']} shortcut(s) in {sizes['environment']} environments.")
         for name, row in classifier.check_labels().query("flagged").iterrows():
             typer.echo(f"Check the label of {name}: it looks more like {row['suggested']}.")
     if save:

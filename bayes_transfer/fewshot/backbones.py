@@ -156,19 +156,6 @@ def is_saved_network(backbone: object) -> bool:
     )
 
 
-def choose_device(device: str | None) -> torch.device:
-    """The device asked for; by default CUDA, else Apple's MPS, else the CPU."""
-    if device is None:
-        mps = "mps" if torch.backends.mps.is_available() else "cpu"
-        return torch.device("cuda" if torch.cuda.is_available() else mps)
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(
-            f"Torch cannot use device={device!r} on this machine. Leave it out, or pass 'cpu'."
-        ) from error
-
-
 @lru_cache(maxsize=2)
 def _load_named(source: str) -> Backbone:
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,9 @@ from bayes_transfer.fewshot.features import softmax_weights
 from bayes_transfer.fewshot.novelty import NoveltyScale
 from bayes_transfer.fewshot.posterior import Posterior
 from bayes_transfer.fewshot.priors import IsotropicPrior, Priors, shipped_priors
+from bayes_transfer.fewshot.shortcuts import cues, environments
+from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
+from bayes_transfer.fewshot.shortcuts.model import model_data
 from bayes_transfer.fewshot.support import Support
 from bayes_transfer.fewshot.task import Task
 from bayes_transfer.fewshot.task_posterior import TaskPosterior
@@ -96,23 +100,38 @@ class FewShotClassifier(SoftmaxEstimator):
         self.progressbar = progressbar
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None, *, unlabelled: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, *, unlabelled: Any = None, environment: Any = None) -> Self:
         """Learn from labelled examples. A folder with one subfolder per class needs no ``y``.
 
         ``unlabelled`` images or rows of the same classes sharpen the posterior, most of all at one
         or two examples per class. They may be the very ones that are to be classified.
+
+        ``environment`` says which camera or site each example comes from: one label per example,
+        or ``"subfolders"`` for a folder laid out as class/environment/image. Whatever goes with
+        the class more in one environment than in another is then discounted; see `shortcuts_`.
         """
-        return self._fit(X, y, unlabelled, extend=False)
+        return self._fit(X, y, unlabelled, environment, extend=False)
 
     def partial_fit(
-        self, X: Any, y: Any = None, classes: Any = None, *, unlabelled: Any = None
+        self, X: Any, y: Any = None, classes: Any = None, *, unlabelled: Any = None, environment: Any = None
     ) -> Self:
         """Add examples, of known classes or new ones, and perhaps more ``unlabelled`` ones.
 
         The result is that of one `fit` to all examples so far, whose features are kept, so nothing
         is forgotten. scikit-learn's ``classes`` is not needed: a class joins with its examples.
         """
-        return self._fit(X, y, unlabelled, extend=True)
+        return self._fit(X, y, unlabelled, environment, extend=True)
+
+    @property
+    def shortcuts_(self) -> xr.Dataset:
+        """What a fit with ``environment`` discounted; it may have found nothing.
+
+        ``presence`` (shortcut, sample) runs from 0 to 1 between the shortcut's two looks, and
+        ``rate`` (shortcut, environment, class) is its mean. ``probability`` is the chance that it
+        is a real shortcut; it is NaN for one that comes in degrees, which passed a test instead.
+        """
+        check_is_fitted(self)
+        return environments.describe(self._fitted)
 
     def novelty_score(self, X: Any) -> xr.DataArray:
         """From 0 to 1 over ``sample``: high for images that belong to none of the classes.
@@ -148,8 +167,13 @@ class FewShotClassifier(SoftmaxEstimator):
         check_is_fitted(self)
         return reporting.label_table(self._fitted)
 
-    def _fit(self, X: Any, y: Any, unlabelled: Any, extend: bool) -> Self:
+    def _fit(self, X: Any, y: Any, unlabelled: Any, environment: Any, extend: bool) -> Self:
         self._check_parameters()
+        if environment is not None and (unlabelled is not None or self.prior != "hierarchical"):
+            raise ValueError(
+                "`environment` needs prior='hierarchical' and no `unlabelled`: the other priors "
+                "and unlabelled examples would bring the shortcut back. Leave them out."
+            )
         if unlabelled is not None and self.prior != "hierarchical":
             raise ValueError(
                 "Only prior='hierarchical' can learn from unlabelled examples: the other priors "
@@ -164,6 +188,8 @@ class FewShotClassifier(SoftmaxEstimator):
         counts = np.bincount(labels)
         frequencies = validation.read_frequencies(self.class_frequencies, classes, counts)
         others = self._read_unlabelled(unlabelled, given, extend)
+        earlier = getattr(self, "_fitted", None) if extend else None
+        places = environments.environments_of(environment, given, earlier, extend)
         options: dict[str, Any] = {
             "coords": {"example": given.examples, "class": classes},
             "draws": self.draws,
@@ -178,7 +204,16 @@ class FewShotClassifier(SoftmaxEstimator):
             strangeness = hyperprior.strangeness_mean, hyperprior.strangeness_sd
             novelty = NoveltyScale.fit(support.held_out_strangeness, *strangeness)
             posterior: Posterior
-            if isinstance(prior, WeightPrior):
+            found: dict[str, Any] = {}
+            if places is not None:
+                filters = cues.shipped_filters(zoo.card_of(self.backbone))
+                shortcuts, support, shots = discount_shortcuts(features, support, places[1], filters)
+                task = Task.with_hierarchical_prior(features, support, novelty, hyperprior, others, shots)
+                task = replace(task, data=task.data | model_data(shortcuts, labels))
+                options["coords"]["environment"] = places[0]
+                posterior = TaskPosterior.infer(task, self.inference, **options)
+                found = {"environments": tuple(places[0]), "shortcuts": shortcuts}
+            elif isinstance(prior, WeightPrior):
                 offsets = np.tile(np.log(counts), (len(labels), 1))
                 examples = Examples(features, offsets, offsets[:, :0], labels)
                 posterior = WeightPosterior.infer(prior, examples, self.inference, **options)
@@ -193,7 +228,7 @@ class FewShotClassifier(SoftmaxEstimator):
                     task.support,
                 )
             summaries = {"support": support, "novelty": novelty, "unlabelled": others}
-            return self._finish(posterior, classes, given, rng, **summaries)
+            return self._finish(posterior, classes, given, rng, **summaries, **found)
 
     def _read_unlabelled(self, unlabelled: Any, given: Labelled, extend: bool) -> np.ndarray:
         features = given.table.values

@@ -111,7 +111,7 @@ def embed_images(
     client: Any = None,
 ) -> xr.DataArray:
     """`extract_features` for images that are already listed and a backbone that is loaded."""
-    from bayes_transfer.fewshot.backbones import choose_device
+    from bayes_transfer.data.tensors import choose_device
 
     on_cpu = client is not None or choose_device(device).type == "cpu"
     if batch_size is None:
@@ -162,7 +162,7 @@ def embed_images(
 
 
 def _embed(network: tuple[Backbone, str | None], pixels: list[Any]) -> np.ndarray:
-    from bayes_transfer.fewshot.backbones import choose_device
+    from bayes_transfer.data.tensors import choose_device
 
     backbone, device = network
     return backbone.embed(pixels, choose_device(device))

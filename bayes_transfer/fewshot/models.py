@@ -19,7 +19,7 @@ labels : (example,)
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ def hierarchical_model(
     scores: np.ndarray,
     temperature_prior: np.ndarray,
     coords: Mapping[str, Any] | None = None,
+    offsets: Callable[[pm.Model], Any] | None = None,
 ) -> pm.Model:
     """The default model::
 
@@ -63,11 +64,14 @@ def hierarchical_model(
     ``centre`` comes from the class means. ``scores`` (example, class) stands for
     ``centre @ z_i``, computed without example ``i``: with it, every example would look easy and
     the temperature would run away. A higher temperature here means sharper probabilities.
+    ``offsets`` may add further terms (example, class) to the logits.
     """
     with _empty_model(design, loadings, coords) as model:
         prior = pm.Data("temperature_prior", temperature_prior)
         temperature = pm.LogNormal("temperature", prior[0], prior[1], initval=10.0)
         centre = temperature * pm.Data("scores", scores, dims=("example", "class"))
+        if offsets is not None:
+            centre += offsets(model)
         _observe(centre, design, loadings, log_counts, labels)
     return model
 

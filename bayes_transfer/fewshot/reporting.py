@@ -95,6 +95,9 @@ def write_report(
     }
     if fitted.unlabelled is not None and len(fitted.unlabelled):
         facts["Unlabelled"] = f"{len(fitted.unlabelled)} examples"
+    if fitted.shortcuts is not None:
+        facts["Environments"] = ", ".join(fitted.environments)
+        facts["Shortcuts discounted"] = str(len(fitted.shortcuts.probability))
     if isinstance(posterior, ExtendedPosterior):
         facts["Classes"] = f"{posterior.is_new.sum()} new, beside {(~posterior.is_new).sum()} old"
     if new is None:

@@ -16,6 +16,7 @@ from bayes_transfer import fewshot, storage
 from bayes_transfer.fewshot.extended import ExtendedPosterior, OldClasses
 from bayes_transfer.fewshot.novelty import NoveltyScale
 from bayes_transfer.fewshot.posterior import Posterior, chunks
+from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
 from bayes_transfer.fewshot.support import Support
 from bayes_transfer.fewshot.task import Task
 from bayes_transfer.fewshot.task_posterior import TaskPosterior
@@ -34,6 +35,7 @@ class Fitted:
     signature : that of the backbone; empty after a fit to features
     thumbnails : JPEG files of the labelled images that a report shows, by row
     support, novelty, unlabelled : None where old classes take part
+    environments, shortcuts : the names of the first and what was found, if there were any
     """
 
     posterior: Posterior
@@ -46,6 +48,8 @@ class Fitted:
     support: Support | None = None
     novelty: NoveltyScale | None = None
     unlabelled: np.ndarray | None = None
+    environments: tuple[str, ...] = ()
+    shortcuts: Shortcuts | None = None
 
     @property
     def samples(self) -> np.ndarray:
@@ -76,6 +80,7 @@ class _Arrays:
     support: Support | None = None
     novelty: NoveltyScale | None = None
     old: OldClasses | None = None
+    shortcuts: Shortcuts | None = None
 
 
 def to_saved(kind: str, parameters: dict[str, Any], fitted: Fitted) -> storage.Saved:
@@ -92,6 +97,8 @@ def to_saved(kind: str, parameters: dict[str, Any], fitted: Fitted) -> storage.S
     own: dict[str, Any]
     if isinstance(posterior, TaskPosterior):
         own = {"task": posterior.task, "temperature": posterior.temperature}
+        if fitted.shortcuts is not None:
+            own["shortcuts"], settings["environments"] = fitted.shortcuts, fitted.environments
     else:
         assert isinstance(posterior, WeightPosterior)
         own = {"weights": posterior.weights, "old": getattr(posterior, "old", None)}
@@ -148,6 +155,8 @@ def from_saved(saved: storage.Saved) -> tuple[dict[str, Any], Fitted]:
         support,
         novelty,
         arrays.unlabelled,
+        tuple(settings.get("environments", ())),
+        arrays.shortcuts,
     )
 
 

@@ -14,6 +14,7 @@ from bayes_transfer.fewshot.models import hierarchical_model, isotropic_model
 from bayes_transfer.fewshot.novelty import NoveltyScale
 from bayes_transfer.fewshot.pool import Blend, Clusters, Neighbourhood, Pool
 from bayes_transfer.fewshot.priors import Hyperprior, IsotropicPrior
+from bayes_transfer.fewshot.shortcuts.model import invariant_model
 from bayes_transfer.fewshot.support import Support
 from bayes_transfer.fewshot.temperature import marginal_mode, softening
 
@@ -51,10 +52,14 @@ class Task:
         novelty: NoveltyScale,
         hyperprior: Hyperprior,
         unlabelled: np.ndarray,
+        shots: np.ndarray | None = None,
     ) -> Task:
-        """The default model. ``unlabelled`` may have no rows."""
+        """The default model. ``unlabelled`` may have no rows.
+
+        ``shots`` is how many examples each class mean is worth, if not as many as it has.
+        """
         median = float(hyperprior.median_temperature(support.geometry()))
-        shots, pool = np.bincount(support.labels).astype(float), None
+        shots, pool = (np.bincount(support.labels) if shots is None else shots).astype(float), None
         if len(unlabelled):
             pool, support = _with_pool(X, support, unlabelled, median)
             shots += _POOL_WORTH * pool.clusters.share
@@ -75,6 +80,8 @@ class Task:
     @property
     def build(self) -> Callable[..., pm.Model]:
         """The function that makes the PyMC model from `data`."""
+        if "environments" in self.data:
+            return invariant_model
         return hierarchical_model if self.hierarchical else isotropic_model
 
     def rows_and_scores(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

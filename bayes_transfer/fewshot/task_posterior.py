@@ -13,6 +13,7 @@ from scipy import special
 
 from bayes_transfer.fewshot import posterior
 from bayes_transfer.fewshot.head import LogitSampler
+from bayes_transfer.fewshot.shortcuts.model import offset_draws
 from bayes_transfer.fewshot.task import Task
 from bayes_transfer.inference.compiled import compile_once
 from bayes_transfer.inference.fit import fit
@@ -40,7 +41,8 @@ class TaskPosterior(posterior.Posterior):
 
     @cached_property
     def model(self) -> pm.Model:
-        coords = {dim: self.idata["constant_data"][dim].to_numpy() for dim in ("class", "example")}
+        known = self.idata["constant_data"].coords
+        coords = {d: known[d].to_numpy() for d in ("class", "example", "environment") if d in known}
         return self.task.build(**self.task.data, coords=coords)
 
     @cached_property
@@ -83,6 +85,9 @@ class TaskPosterior(posterior.Posterior):
                 if self.task.hierarchical:
                     temperature = drawn["temperature"].to_numpy()[chain, draws]
                     logits += temperature[:, None] * data["scores"].T[:, None]
+                if "environments" in data:
+                    pulls = drawn["pull"].to_numpy()[chain, draws] if "pull" in drawn else None
+                    logits += offset_draws(data, pulls)
                 probabilities = posterior.softmax(logits.swapaxes(0, 1))
                 labels[chain, draws] = posterior.choose(probabilities, rng)
         return posterior.label_draws(labels, self.idata["observed_data"]["example"].to_numpy())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from bayes_transfer import storage
 from bayes_transfer.data.files import PathLike
+from bayes_transfer.data.tensors import optimiser_moments, restore_moments
 from bayes_transfer.fewshot.training.networks import BaseNetwork, pack_tensors, unpack_tensors
 
 
@@ -18,12 +18,7 @@ def write(
 ) -> None:
     """Replace the checkpoint in one step, so that a kill leaves the last one whole."""
     saved = network._to_saved()
-    moments = {
-        f"{index}.{name}": value
-        for index, state in optimiser.state_dict()["state"].items()
-        for name, value in state.items()
-    }
-    groups = {**saved.groups, "optimiser": pack_tensors(moments)}
+    groups = {**saved.groups, "optimiser": pack_tensors(optimiser_moments(optimiser))}
     storage.write(path, replace(saved, settings={**saved.settings, "run": run}, groups=groups))
 
 
@@ -41,9 +36,5 @@ def resume(
     with storage.complete(path):
         network.load_state_dict(unpack_tensors(saved.groups["state"]))
         network.history_ = saved.settings["history"]
-        state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        for key, value in unpack_tensors(saved.groups["optimiser"]).items():
-            index, name = key.split(".")
-            state[int(index)][name] = value
-        optimiser.load_state_dict({**optimiser.state_dict(), "state": dict(state)})
+        restore_moments(optimiser, unpack_tensors(saved.groups["optimiser"]))
         return earlier["random_state"]

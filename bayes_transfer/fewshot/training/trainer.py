@@ -16,7 +16,8 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.decoding import UnreadableImageError, decode
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.images import ImageSet, find_images
-from bayes_transfer.fewshot.backbones import choose_device, load_backbone
+from bayes_transfer.data.tensors import choose_device
+from bayes_transfer.fewshot.backbones import load_backbone
 from bayes_transfer.fewshot.training import checkpoints
 from bayes_transfer.fewshot.training.augmentation import augment
 from bayes_transfer.fewshot.training.networks import ARCHITECTURES, SIZES, BaseNetwork

@@ -1,0 +1,71 @@
+"""Which environment each image or row comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_transfer.data import columns
+from bayes_transfer.data.grouped import MAX_GROUPS
+from bayes_transfer.data.images import ImageSet
+
+
+def read_environments(
+    environment: Any, rows: int, images: ImageSet | None = None, earlier: Any = ()
+) -> tuple[list[str], np.ndarray]:
+    """The sorted names, and the position among them of each of ``earlier``, then of each row.
+
+    ``environment`` has a label per row, or is ``"subfolders"``, for ``images`` that were found
+    as ``class/environment/file``.
+    """
+    if isinstance(environment, str):
+        environment = _subfolders(environment, images)
+    values = np.asarray(environment, dtype=object)
+    if values.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"environment must hold one label for each of the {rows:,} samples, in their order; "
+            f"got {f'shape {values.shape}' if values.ndim else type(environment).__name__}."
+        )
+    column = pd.Series([*earlier, *values.ravel()], dtype=object)
+    codes, names = columns.factorize(column)
+    if (codes < 0).any():
+        raise ValueError(
+            f"The environment is missing for {(codes < 0).sum():,} sample(s), the first being "
+            f"number {codes.argmin() - len(earlier)}. Fill it in or remove those samples. If one "
+            "is called 'NA', read the file with keep_default_na=False."
+        )
+    if len(names) > MAX_GROUPS:
+        raise ValueError(
+            f"There are {len(names):,} environments; the limit is {MAX_GROUPS}. Check that "
+            "`environment` names a camera or site rather than a measurement, or merge some."
+        )
+    names = columns.sort_labels(names)
+    return names, columns.positions(column, names)[0].astype(int)
+
+
+def require_several(names: Sequence[str], rows: int) -> None:
+    """Refuse data from fewer than two environments."""
+    if len(names) < 2:
+        raise ValueError(
+            "Shortcuts are found by comparing environments, so at least two are needed, but all "
+            f"samples (n_samples={rows}) come from {list(names)}. Pass an `environment` that tells "
+            "cameras, sites or periods apart."
+        )
+
+
+def _subfolders(text: str, images: ImageSet | None) -> list[str]:
+    if text != "subfolders" or images is None or images.labels is None:
+        raise ValueError(
+            "environment must hold one label per sample or, for a folder laid out as "
+            f"class/environment/image, be 'subfolders'; got {text!r}."
+        )
+    parts = [name.split("/") for name in images.names.tolist()]
+    if loose := ["/".join(path) for path in parts if len(path) < 3]:
+        raise ValueError(
+            f"{len(loose)} image(s), such as {loose[:5]}, are in no environment's folder. Give each "
+            "class one subfolder per environment, as in cat/camera1/1.jpg, and move them there."
+        )
+    return [path[1] for path in parts]

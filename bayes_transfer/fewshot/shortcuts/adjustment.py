@@ -1,0 +1,109 @@
+"""Class means as they would be if every class met each shortcut and environment equally often."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayes_transfer.fewshot.discriminant import Discriminant, folds
+from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
+from bayes_transfer.fewshot.support import Support
+
+_RIDGE = 0.3
+_DAMPING = 0.1
+# A response is measured on few exceptions, so only this much of it is cancelled.
+_CANCELLED = 0.75
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """An analysis of covariance: what ``covariates`` (row, any) explain within classes is removed.
+
+    Projecting a shortcut's direction away would not do. That direction is estimated with error,
+    and the part that was missed would stay in the class means. Subtraction leaves no such bias.
+
+    Attributes
+    ----------
+    between, inside : (covariate,), how much of its effect is taken from the class means, and from
+        the variation about them
+    """
+
+    covariates: np.ndarray
+    between: np.ndarray
+    inside: np.ndarray
+
+    @classmethod
+    def for_environments(cls, labels: np.ndarray, environment: np.ndarray) -> Adjustment:
+        """An environment's own look is a shortcut as far as the classes are unevenly spread."""
+        indicators = np.eye(environment.max() + 1)[environment]
+        unevenness = np.ptp(group_means(indicators, labels), axis=0)
+        return cls(indicators, np.ones(len(unevenness)), np.minimum(2 * unevenness, 1))
+
+    def plus(self, covariates: np.ndarray, strength: np.ndarray) -> Adjustment:
+        return Adjustment(
+            np.c_[self.covariates, covariates],
+            np.r_[self.between, strength],
+            np.r_[self.inside, np.minimum(strength, 1)],
+        )
+
+    def apply(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The adjusted rows."""
+        exceptions, leaning, gram = self._split(labels)
+        effects = np.linalg.solve(gram, exceptions.T @ rows)
+        return rows - (self.inside * exceptions + leaning[labels]) @ effects
+
+    def effective_shots(self, labels: np.ndarray) -> np.ndarray:
+        """Per class, the number of plain examples whose mean would be as precise."""
+        _, leaning, gram = self._split(labels)
+        added = np.vecdot(leaning, np.linalg.solve(gram, leaning.T).T)
+        return 1 / (1 / np.bincount(labels) + added)
+
+    def support(self, X: np.ndarray, plain: Support) -> Support:
+        """``plain``, with the discriminant of adjusted rows. Held-out rows are left as they are.
+
+        Its weights may still respond to a covariate, by chance. Held-out scores show how much, and
+        that response is cancelled with a detector of the covariate.
+        """
+        rows, labels = plain.embedding(X), plain.labels
+
+        def fit(kept: np.ndarray) -> tuple[Discriminant, np.ndarray]:
+            part = replace(self, covariates=self.covariates[kept])
+            adjusted = part.apply(rows[kept], labels[kept])
+            discriminant = Discriminant.fit(adjusted, labels[kept], plain.embedding.directional)
+            centred = discriminant.centre(rows[kept])
+            return discriminant, _detectors(centred, labels[kept], part.covariates)
+
+        (full, detectors), fold = fit(np.ones(len(rows), bool)), folds(X, rows, labels)
+        scores, detected = full.scores(rows), full.centre(rows) @ detectors
+        for k in range(fold.max() + 1):
+            without, others = fit(fold != k)
+            centred = without.centre(rows[fold == k])
+            scores[fold == k], detected[fold == k] = without.centred_scores(centred), centred @ others
+        exceptions, _, gram = self._split(labels)
+        response = np.linalg.solve(exceptions.T @ detected + _DAMPING * gram, exceptions.T @ scores)
+        response *= self.inside[:, None] * _CANCELLED
+        middle = group_means(detected, labels).mean(axis=0)
+        weights, bias = full.weights - (detectors @ response).T, full.bias + middle @ response
+        return replace(
+            plain,
+            discriminant=replace(full, weights=weights, bias=bias),
+            rows=full.centre(rows),
+            scores=scores - (detected - middle) @ response,
+        )
+
+    def _split(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        exceptions, means = within(self.covariates, labels), group_means(self.covariates, labels)
+        gram = exceptions.T @ exceptions + _RIDGE * np.eye(len(self.between))
+        return exceptions, self.between * (means - means.mean(axis=0)), gram
+
+
+def _detectors(rows: np.ndarray, labels: np.ndarray, covariates: np.ndarray) -> np.ndarray:
+    """(feature, covariate): ridge regressions within classes."""
+    residuals, targets = within(rows, labels), within(covariates, labels)
+    wide = len(rows) < rows.shape[1]
+    gram = residuals @ residuals.T if wide else residuals.T @ residuals
+    gram += np.eye(len(gram)) * max(gram.trace() / len(rows), 1e-12)
+    if wide:
+        return residuals.T @ np.linalg.solve(gram, targets)
+    return np.linalg.solve(gram, residuals.T @ targets)

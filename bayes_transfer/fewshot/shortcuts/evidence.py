@@ -1,0 +1,106 @@
+"""How likely a trait is to be a shortcut, rather than a subclass, a wrong label or chance."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import special, stats
+
+from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
+from bayes_transfer.fewshot.shortcuts.search import Candidates
+
+# Logistic regressions on `signs`, as ``python -m models.shortcuts odds`` fits them: for features
+# of any origin, and for a backbone that comes with cues.
+ODDS = (-5.2, 5.9, 7.1, 0.9, 1.2, 12.2, -8.1, 0.7, -1.6)
+ODDS_WITH_CUES = (-4.5, 6.5, 8.0, 0.4, 0.8, 9.0, -17.0, 0.5, -1.7, 1.5)
+_LEFT = 4
+# How far each environment's tie between trait and class lies from the average, if they differ at
+# all. A tie is a difference of rates, so rates of 0.9 and 0.8 give ties that are 0.1 from it.
+_DEVIATIONS = np.array([0.05, 0.1, 0.2, 0.3])
+# The prior log odds that a clear trait, foreign to the classes, is unstable.
+_SUSPICION = 3.0
+
+
+def shortcut_probability(signs: np.ndarray, instability: np.ndarray) -> np.ndarray:
+    """Per candidate: that it is a real trait, and that its tie to the class is unstable."""
+    # A few wrong labels make the true class look like a trait. Without it, next to nothing is left.
+    relabelled = (signs[:, _LEFT] < np.log(0.25)) & (instability < 3)
+    odds = signs[:, : len(ODDS)] @ ODDS - 3 * relabelled
+    if signs.shape[1] > len(ODDS):  # A shortcut may be of a kind that the cues do not know.
+        odds = np.maximum(signs @ ODDS_WITH_CUES, odds - 1)
+    return special.expit(odds) * special.expit(_SUSPICION + instability)
+
+
+def signs(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    cues: np.ndarray,
+    found: Candidates,
+    instability: np.ndarray,
+) -> np.ndarray:
+    """(candidate, sign): what tells a shortcut from other clusters. None depends on units."""
+    counts, residuals = np.bincount(labels), within(rows, labels)
+    noise = np.square(residuals).sum() / (len(labels) - len(counts))
+    exceptions, rates = within(found.presence, labels), group_means(found.presence, labels)
+    leaning = rates - rates.mean(axis=0)
+
+    # A shortcut looks the same in the classes that mostly have it and in those that mostly lack it.
+    sides = [exceptions * side[labels] for side in (leaning > 0, leaning <= 0)]
+    sums = [side.T @ residuals for side in sides]
+    masses = [np.square(side).sum(axis=0) for side in sides]
+    lengths = np.linalg.norm(sums, axis=-1).prod(axis=0)
+    agreement = np.vecdot(*sums) / (lengths + 1e-9 * noise)
+
+    # The classes still differ without it, which they do not if it is only the true class.
+    mass, spread = masses[0] + masses[1], np.square(leaning).sum(axis=0)
+    effect = (sums[0] + sums[1]) / mass[:, None]
+    contrast = leaning.T @ group_means(rows, labels) / spread[:, None]
+    effect_square = _debiased(effect, noise / mass)
+    contrast_square = _debiased(contrast, noise * (1 / counts) @ leaning**2 / spread**2)
+    left = 1 + (effect_square - 2 * np.vecdot(effect, contrast)) / contrast_square
+
+    columns = [
+        np.ones(len(mass)),
+        agreement,
+        np.clip(found.gain, -0.1, 0.6),
+        4 * masses[0] * masses[1] / mass**2,
+        np.log(np.clip(left, 0.05, 0.5)),
+        np.minimum(np.ptp(rates, axis=0), 0.7),
+        np.minimum(mass / len(labels), 0.2),
+        np.clip(instability, -1, 6),
+        np.full(len(mass), np.log(np.clip(len(labels), 30, 400))),
+    ]
+    if cues.shape[1]:
+        shown = np.square(exceptions.T @ cues / mass[:, None]).sum(axis=1)
+        columns.append(np.log(shown / effect_square + 1e-3))
+    return np.stack(columns, axis=1)
+
+
+def instability(presence: np.ndarray, labels: np.ndarray, environment: np.ndarray) -> np.ndarray:
+    """Per trait, the log Bayes factor for a tie to the class that differs between environments.
+
+    The tie is the slope of the trait on its classes' overall rates. The slopes' weighted sum of
+    squares is chi-squared if they are equal, and non-central if they are not.
+    """
+    rates = group_means(presence, labels)
+    profile = within((rates / np.ptp(rates, axis=0))[labels], environment)
+    counts = np.bincount(environment)[:, None]
+    precision = counts * group_means(profile**2, environment)
+    slopes = counts * group_means(profile * presence, environment) / np.maximum(precision, 1e-12)
+    precision /= within(presence, labels).var(axis=0) + 1e-3
+    total = np.maximum(precision.sum(axis=0), 1e-12)
+    squares = (precision * (slopes - (precision * slopes).sum(axis=0) / total) ** 2).sum(axis=0)
+
+    compared = (precision > 1e-9).sum(axis=0)
+    freedom = np.maximum(compared - 1, 1)
+    reach = (total - np.square(precision).sum(axis=0) / total) * compared / freedom
+    # Beyond these bounds the densities underflow, and the answer is long since plain.
+    shifts = np.clip(_DEVIATIONS[:, None] ** 2 * reach, 1e-9, 400 + 4 * freedom)
+    squares = np.clip(squares, 0.1 * freedom, 400 + 4 * freedom)
+    unequal = special.logsumexp(stats.ncx2.logpdf(squares, freedom, shifts), axis=0)
+    return unequal - np.log(len(_DEVIATIONS)) - stats.chi2.logpdf(squares, freedom)
+
+
+def _debiased(vectors: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Squared lengths, less what noise adds to them."""
+    squares = np.vecdot(vectors, vectors)
+    return np.maximum(squares - noise, 0.2 * squares) + 1e-300

@@ -1,0 +1,121 @@
+"""Look for traits: things that an image has or lacks, whatever its class.
+
+The model is ``row = mean[class] + effect * trait + noise``, where ``trait`` is 0 or 1 with a
+probability that depends on the class. It has many modes, so expectation-maximisation starts from
+many places at once. Each row is judged by a ridge regression that was fitted without it, since
+with more features than rows any split at all would otherwise look real.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from bayes_transfer.fewshot.embedding import unit_rows
+from bayes_transfer.fewshot.shortcuts.scatter import Scatter, group_means, levelled, within
+
+_ROUNDS = 20
+_RIDGE = 0.7
+# Classes may differ along a trait's direction for other reasons: this much of that is let pass.
+_SLACK = 0.5
+_RAREST = 0.04
+# Exceptions are about as common in one class as in another: their rates are pooled by this much.
+_POOLING = 0.7
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """``presence`` (row, candidate) is the probability that a row has the trait.
+
+    ``gain`` is the log-likelihood per row of two clusters over one, along the trait's direction.
+    """
+
+    presence: np.ndarray
+    gain: np.ndarray
+
+
+def find_traits(rows: np.ndarray, labels: np.ndarray, cues: np.ndarray) -> Candidates:
+    """Distinct traits that go with the class, the clearest first.
+
+    ``cues`` (row, any) are measurements in which traits are expected to show; there may be none.
+    """
+    scale = np.sqrt(within(rows, labels).var(axis=0).sum())
+    space = np.c_[levelled(rows, labels), cues / scale]
+    scatter, counts = Scatter.of(space, labels), np.bincount(labels)[:, None]
+    squares = scatter.lengths[:, None] ** 2
+    shrinkage = squares / (squares + _RIDGE * scatter.unit)
+    leverage = scatter.left**2 @ shrinkage / (1 - 1 / np.maximum(counts, 2)[labels])
+    leverage = np.minimum(leverage, 0.95)
+    class_axes = scatter.means @ scatter.right / scatter.lengths
+
+    presence = _starts(scatter, labels, cues.shape[1])
+    for _ in range(_ROUNDS):
+        exceptions = within(presence, labels)
+        weights = shrinkage * (scatter.left.T @ exceptions)
+        held_out = (scatter.left @ weights - leverage * exceptions) / (1 - leverage)
+        presence, gain = _split(within(held_out, labels), class_axes @ weights, presence, labels)
+    return _distinct(presence, gain, labels)
+
+
+def _starts(scatter: Scatter, labels: np.ndarray, cues: int) -> np.ndarray:
+    """Guesses that some classes have a trait, except in the rows that look most like the others.
+
+    They are drawn in the features' space, so neither the rows' order nor the classes' names count.
+    """
+    classes, width = scatter.means.shape
+    rng, count = np.random.default_rng(0), min(32 * classes, 256)
+    heights = scatter.means @ rng.normal(size=(width, count))
+    sides = np.where(np.arange(count) % 2, heights == heights.max(axis=0), heights > 0)
+    contrasts = scatter.means.T @ (sides - sides.mean(axis=0))
+    lengths = scatter.lengths[:, None]
+    ridges = _RIDGE * scatter.unit * np.exp(rng.uniform(0, 5, count))
+    resemblance = lengths / (lengths**2 + ridges) * (scatter.right.T @ contrasts)
+
+    directions = rng.normal(size=(width, count))
+    if cues:
+        directions[:-cues, ::3] = 0
+        directions[-cues:, ::3] = contrasts[-cues:, ::3] * directions[-cues:, ::3] ** 4
+    detour = unit_rows((lengths * (scatter.right.T @ directions)).T).T
+    mixed = unit_rows(resemblance.T).T + rng.exponential(size=count) * detour
+    scores = scatter.left @ unit_rows(mixed.T).T * np.sqrt(len(labels))
+    return special.expit(3 * (scores + 2 * sides[labels] - 1))
+
+
+def _split(
+    scores: np.ndarray, class_scores: np.ndarray, presence: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """One step of a mixture of two normals, on each candidate's scores within and of classes."""
+    counts = np.bincount(labels)[:, None]
+    shares, rates = counts / len(labels), group_means(presence, labels)
+    overall = presence.mean(axis=0)
+    levels, leaning = class_scores - (shares * class_scores).sum(axis=0), rates - overall
+    between = (shares * leaning * levels).sum(axis=0)
+    gap = (presence * scores).mean(axis=0) + (1 - _SLACK) * between
+    gap /= overall * (1 - overall) - _SLACK * (shares * leaning**2).sum(axis=0) + 1e-9
+    gap = np.maximum(gap, 1e-9)
+    position = scores + (levels - _SLACK * (levels - gap * leaning))[labels] + gap * overall
+    variance = (presence * (position - gap) ** 2 + (1 - presence) * position**2).mean(axis=0)
+    variance += 1e-4 * gap**2
+
+    prior = np.clip((rates * counts + 1) / (counts + 2), _RAREST, 1 - _RAREST)
+    usual = np.minimum(prior, 1 - prior).mean(axis=0)
+    prior += _POOLING * (np.where(prior > 0.5, 1 - usual, usual) - prior)
+    has = np.log(prior)[labels] - (position - gap) ** 2 / (2 * variance)
+    lacks = np.log1p(-prior)[labels] - position**2 / (2 * variance)
+    gain = np.logaddexp(has, lacks).mean(axis=0)
+    gain += (1 + np.log((scores.var(axis=0) + 1e-30) / variance)) / 2
+    return special.expit(has - lacks), gain
+
+
+def _distinct(presence: np.ndarray, gain: np.ndarray, labels: np.ndarray) -> Candidates:
+    rates, exceptions = group_means(presence, labels), within(presence, labels)
+    usable = (np.ptp(rates, axis=0) > 0.3) & (np.square(exceptions).sum(axis=0) > 1)
+    patterns = unit_rows(exceptions.T)
+    kept: list[int] = []
+    for j in np.argsort(-gain, kind="stable"):
+        if usable[j] and (np.abs(patterns[kept] @ patterns[j]) < 0.9).all():
+            kept.append(j)
+    kept = kept[: 4 * len(rates)]
+    return Candidates(presence[:, kept], gain[kept])

@@ -1,0 +1,89 @@
+"""What the estimators of this package share: their fitted state, and its file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from bayes_transfer import storage
+from bayes_transfer.data.columns import Schema
+from bayes_transfer.data.files import PathLike
+from bayes_transfer.irm.inputs import Examples, Layout
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """``arrays`` and ``facts`` (for JSON) are each estimator's own."""
+
+    schema: Schema | None
+    layout: Layout
+    environments: list[str]
+    arrays: dict[str, np.ndarray]
+    facts: dict[str, Any]
+
+    @classmethod
+    def of(cls, examples: Examples, arrays: dict[str, np.ndarray], **facts: Any) -> Fitted:
+        return cls(examples.schema, examples.layout, examples.environments, arrays, facts)
+
+
+class EnvironmentEstimator(BaseEstimator):
+    """An estimator that is fitted with ``environment``."""
+
+    def save(self, path: PathLike) -> None:
+        """Write the fit to one netCDF file that `bayes_transfer.load` restores."""
+        fitted, parameters = self._state, self.get_params(deep=False)
+        for name in {"device", "checkpoint"} & set(parameters):  # These belong to one machine.
+            parameters[name] = None
+        if not isinstance(parameters.get("random_state", 0), Integral):
+            parameters["random_state"] = None
+        settings = {
+            "parameters": parameters,
+            "schema": fitted.schema and vars(fitted.schema),
+            "environments": fitted.environments,
+            "facts": fitted.facts,
+        }
+        groups = {"layout": storage.pack(fitted.layout), "arrays": storage.pack(fitted.arrays)}
+        storage.write(path, storage.Saved(type(self).__name__, settings, groups))
+
+    @classmethod
+    def _restore(cls, saved: storage.Saved) -> Self:
+        settings = saved.settings
+        given = {k: tuple(v) if isinstance(v, list) else v for k, v in settings["parameters"].items()}
+        fitted = Fitted(
+            settings["schema"] and Schema(**settings["schema"]),
+            storage.unpack(Layout, saved.groups["layout"]),
+            settings["environments"],
+            storage.unpack(dict[str, np.ndarray], saved.groups["arrays"]),
+            settings["facts"],
+        )
+        return cls(**given)._adopt(fitted)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _adopt(self, fitted: Fitted) -> Self:
+        """Set all fitted state in one step, so that a fit that fails leaves the last one whole."""
+        self._fitted, schema = fitted, fitted.schema
+        self.environments_ = list(fitted.environments)
+        for name in ("n_features_in_", "feature_names_in_"):
+            self.__dict__.pop(name, None)
+        if schema is not None:
+            self.n_features_in_ = len(schema.names)
+            if schema.named and all(isinstance(name, str) for name in schema.names):
+                self.feature_names_in_ = np.array(schema.names, dtype=object)
+        return self
+
+    @property
+    def _state(self) -> Fitted:
+        check_is_fitted(self)
+        return self._fitted
+
+    def _rows(self, X: Any) -> np.ndarray:
+        return self._state.layout.rows(X, self._state.schema, type(self).__name__)

@@ -1,0 +1,152 @@
+"""Tables or images in, centred rows of numbers out; and the same again for new data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from bayes_transfer.data import columns, validation
+from bayes_transfer.data.columns import Schema
+from bayes_transfer.data.decoding import UnreadableImageError, decode
+from bayes_transfer.data.encoding import Encoding, informative
+from bayes_transfer.data.environments import read_environments, require_several
+from bayes_transfer.data.grouped import GroupedTable
+from bayes_transfer.data.images import ImageSet, find_images, is_images
+
+MAX_COLUMNS = 4096
+MAX_CELLS = 2**30
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows are made: from the ``kept`` predictors by ``encoding``, or from the ``kept`` pixels.
+
+    Pixels are those of RGB squares of this ``side``, from 0 to 1, less their ``mean``.
+    """
+
+    kept: np.ndarray
+    encoding: Encoding | None = None
+    side: int | None = None
+    mean: np.ndarray | None = None
+
+    def rows(self, X: Any, schema: Schema | None, estimator: str) -> np.ndarray:
+        if self.side is not None:
+            if not has_pixels(X):
+                raise ValueError(f"This {estimator} was fitted to images, so X must be images too.")
+            return self.from_pixels(_pixels(find_images(X), self.side))
+        assert schema is not None
+        if has_pixels(X):
+            raise ValueError(f"This {estimator} was fitted to a table, so X must be a table too.")
+        return self.from_values(schema.select(self.kept).values(schema.match(X, estimator)))
+
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels.take(self.kept, axis=1) / np.float32(255) - self.mean
+
+    def from_values(self, values: np.ndarray) -> np.ndarray:
+        assert self.encoding is not None
+        return self.encoding.design(self.encoding.terms(values))[:, 1:]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """``y`` holds numbers, or positions in ``classes``; ``schema`` is None for images."""
+
+    X: np.ndarray
+    y: np.ndarray
+    environment: np.ndarray
+    environments: list[str]
+    classes: np.ndarray | None
+    schema: Schema | None
+    layout: Layout
+
+
+def has_pixels(X: Any) -> bool:
+    return not columns.is_dask(X) and is_images(X)
+
+
+def read_table(X: Any, y: Any, environment: Any, categorical: bool = False) -> Examples:
+    table = GroupedTable.read(X, y, environment, categorical=categorical)
+    require_several(table.groups, table.counts.sum())
+    _check_size(table.counts.sum(), len(table.schema.names))
+    parts = [table.numbers(p.compute() if columns.is_dask(X) else p)[1] for p in table.parts]
+    values, target, group = (np.concatenate([vars(p)[k] for p in parts]) for k in vars(parts[0]))
+    classes = None
+    if table.classes is not None:
+        classes = validation.read_labels(table.classes, len(table.classes))
+        if len(classes) >= columns.MAX_LEVELS:
+            raise ValueError(
+                f"y has {columns.MAX_LEVELS} classes or more, which is beyond the limit. Merge "
+                "some, or use IRMRegressor if it is a measurement."
+            )
+    kept = _varying(informative(values))
+    encoding = Encoding.learn(values[:, kept], table.schema.select(kept))
+    _check_size(len(values), len(encoding.source))
+    layout = Layout(kept, encoding.with_gaps(values[:, kept]))
+    rows = layout.from_values(values[:, kept])
+    return _checked(Examples(rows, target, group, table.groups, classes, table.schema, layout))
+
+
+def read_images(X: Any, y: Any, environment: Any, categorical: bool, side: int) -> Examples:
+    images = find_images(X, labelled=y is None and categorical)
+    classes, target = None, None
+    if categorical:
+        classes, target = np.unique(validation.labels_of(images, y), return_inverse=True)
+    names, group = read_environments(environment, len(images), images)
+    require_several(names, len(images))
+    target = read_numbers(y, len(images)) if target is None else target
+    _check_size(len(images), 3 * side**2, most=3 * 224**2)
+    pixels = _pixels(images, side)
+    kept = _varying(np.ptp(pixels, axis=0) > 0)
+    layout = Layout(kept, side=side, mean=(pixels.mean(axis=0)[kept] / 255).astype("f4"))
+    return _checked(Examples(layout.from_pixels(pixels), target, group, names, classes, None, layout))
+
+
+def read_numbers(y: Any, rows: int) -> np.ndarray:
+    """One finite number for each of the rows."""
+    if np.shape(y) not in ((rows,), (rows, 1)):
+        raise ValueError(f"y must hold a number for each of the {rows:,} samples; got {np.shape(y)}.")
+    values = columns.numbers(columns.as_frame(np.reshape(np.asarray(y), (-1, 1)))[0]["x0"], "y")
+    if np.isnan(values).any():
+        raise ValueError(f"y is missing in row {np.isnan(values).argmax()}. Remove such samples.")
+    return values
+
+
+def _checked(examples: Examples) -> Examples:
+    if examples.classes is not None:
+        validation.read_classes(examples.classes)
+    elif not informative(examples.y[:, None]).all():
+        raise ValueError("The target is the same in every row, so there is nothing to predict.")
+    return examples
+
+
+def _varying(mask: np.ndarray) -> np.ndarray:
+    if not mask.any():
+        raise ValueError("All samples are identical. Check that X was loaded as intended.")
+    return np.flatnonzero(mask)
+
+
+def _check_size(rows: int, width: int, most: int = MAX_COLUMNS) -> None:
+    if width > most or int(rows) * width > MAX_CELLS:
+        raise ValueError(
+            f"X comes to {rows:,} rows of {width:,} numbers; the limits are {most:,} in a row and "
+            f"{MAX_CELLS:,} in all. Use fewer samples or columns, or a smaller image_size."
+        )
+
+
+def _pixels(images: ImageSet, side: int) -> np.ndarray:
+    """uint8 (image, pixel): the central square of each, resized."""
+    pixels, faults = np.empty((len(images), side, side, 3), np.uint8), {}
+    for index, source in enumerate(images.sources):
+        if isinstance(source, np.ndarray) and source.shape in ((side, side), (side, side, 3)):
+            pixels[index] = np.atleast_3d(source)
+            continue
+        try:
+            pixels[index] = ImageOps.fit(decode(source), (side, side), Image.Resampling.BICUBIC)
+        except UnreadableImageError as error:
+            faults[index] = str(error)
+    if faults:
+        raise images.unreadable(faults)
+    return pixels.reshape(len(images), -1)

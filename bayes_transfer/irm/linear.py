@@ -1,0 +1,173 @@
+"""Robust and invariant linear regression."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from sklearn.base import RegressorMixin
+
+from bayes_transfer.data import validation
+from bayes_transfer.irm import plots
+from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
+from bayes_transfer.irm.inputs import Examples, read_table
+from bayes_transfer.irm.minimax import minimax
+from bayes_transfer.irm.risks import Risks
+from bayes_transfer.irm.solutions import enumerate_solutions
+
+MAX_ROBUST_TERMS = 1000
+MAX_INVARIANT_TERMS = 50
+
+
+class LinearEstimator(RegressorMixin, EnvironmentEstimator):
+    """Its ``arrays`` hold ``w`` and ``offset``, for standardised columns and the target's units."""
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The predicted target of each row."""
+        return self._rows(X) @ self._state.arrays["w"] + self._state.arrays["offset"]
+
+    def _adopt(self, fitted: Fitted) -> Self:
+        encoding, arrays = fitted.layout.encoding, fitted.arrays
+        assert encoding is not None and fitted.schema is not None
+        terms = encoding.names(fitted.schema.select(fitted.layout.kept))
+        self._scale = encoding.scale
+        self.coef_ = pd.Series(arrays["w"] / encoding.scale, terms, name="coefficient")
+        self.intercept_ = float(arrays["offset"] - self.coef_.to_numpy() @ encoding.centre)
+        places = pd.Index(fitted.environments, name="environment")
+        self.risks_ = pd.Series(arrays["risks"], places, name="risk")
+        return super()._adopt(fitted)
+
+    def _read(self, X: Any, y: Any, environment: Any, most: int) -> tuple[Examples, np.ndarray]:
+        """The examples, and their target standardised."""
+        examples = read_table(X, y, environment)
+        if examples.X.shape[1] > most:
+            raise ValueError(
+                f"X comes to {examples.X.shape[1]:,} terms, and {type(self).__name__} takes at most "
+                f"{most:,}. Pass fewer predictors, or use IRMRegressor."
+            )
+        return examples, (examples.y - examples.y.mean()) / examples.y.std()
+
+
+class RobustRegressor(LinearEstimator):
+    """The linear fit whose mean squared error is least in the environment where it is greatest.
+
+    It equals least squares on one mixture of the environments. So its error is bounded in any
+    mixture of them, but it keeps a shortcut that helps in all, and promises nothing beyond them.
+
+    Parameters
+    ----------
+    regret
+        Measure each environment's error above that of its own best fit, so that a noisy
+        environment does not take over.
+
+    Attributes
+    ----------
+    weights_ : pandas.Series
+        The equivalent mixture: each environment's share, whatever its number of rows.
+    risks_ : pandas.Series
+        Each environment's mean squared error.
+    coef_ : pandas.Series
+    intercept_ : float
+    environments_ : list of str
+    """
+
+    def __init__(self, *, regret: bool = False) -> None:
+        self.regret = regret
+
+    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+        """Learn from a table. ``y`` and ``environment`` hold a value per row, or name columns."""
+        if not isinstance(self.regret, bool | np.bool_):
+            raise ValueError(f"regret must be True or False; got {self.regret!r}.")
+        examples, target = self._read(X, y, environment, MAX_ROBUST_TERMS)
+        design = np.c_[np.ones(len(target)), examples.X]
+        risks, basis = Risks.of(design, target, examples.environment).whitened()
+        w, weights = minimax(risks, risks(risks.own) * self.regret)
+        raw = basis @ w * examples.y.std()
+        arrays = {"w": raw[1:], "offset": raw[0] + examples.y.mean(), "weights": weights}
+        return self._adopt(Fitted.of(examples, arrays | {"risks": risks(w) * examples.y.var()}))
+
+    def _adopt(self, fitted: Fitted) -> Self:
+        super()._adopt(fitted)
+        self.weights_ = pd.Series(fitted.arrays["weights"], self.risks_.index, name="weight")
+        return self
+
+
+class LinearInvariantRegressor(LinearEstimator):
+    """Linear regression on the largest linear representation that suits every environment.
+
+    It solves the conditions of Theorem 4 of the slides, ``w @ gradient_e(w) = 0``, and predicts
+    with the solution of highest rank, and among those of least error. The representation may mix
+    columns, so it can drop a shortcut that no subset of them leaves out. Columns and target are
+    centred on their overall means.
+
+    Parameters
+    ----------
+    alpha
+        Samples meet the conditions only up to noise. A solution is accepted unless a
+        likelihood-ratio test rejects it at this level.
+
+    Attributes
+    ----------
+    solutions_ : pandas.DataFrame
+        A row for each, the chosen one first. The columns ``rank``, ``risk`` (the environments' mean
+        squared error) and ``p_value`` are followed by ``coef[term]``. Zero is not listed.
+    risks_ : pandas.Series
+        Each environment's mean squared error.
+    coef_ : pandas.Series
+    intercept_ : float
+    environments_ : list of str
+    """
+
+    def __init__(self, *, alpha: float = 0.001) -> None:
+        self.alpha = alpha
+
+    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+        """Learn from a table. ``y`` and ``environment`` hold a value per row, or name columns."""
+        alpha = validation.probability("alpha", self.alpha)
+        examples, target = self._read(X, y, environment, MAX_INVARIANT_TERMS)
+        plain = Risks.of(examples.X, target, examples.environment)
+        risks, basis = plain.whitened()
+        if (few := np.flatnonzero(risks.count <= basis.shape[1])).size:
+            raise ValueError(
+                f"Each environment needs more rows than the {basis.shape[1]} independent terms, but "
+                f"{[examples.environments[e] for e in few[:10]]} have fewer. Merge or drop them, "
+                "or pass fewer predictors."
+            )
+        solutions, sd = enumerate_solutions(risks, alpha), examples.y.std()
+        if not solutions:
+            warnings.warn(
+                "No invariant solution was found but zero, so the predictor is a constant. "
+                "bt.InvariantRegressor allows for approximate invariance.",
+                stacklevel=2,
+            )
+        ws = np.reshape([s.w for s in solutions], (-1, basis.shape[1]))
+        w = ws[:1].sum(axis=0)
+        scores = [(s.rank, risks(s.w).mean() * sd**2, s.p_value) for s in solutions]
+        arrays = {
+            "w": basis @ w * sd,
+            "offset": np.array(examples.y.mean()),
+            "risks": risks(w) * sd**2,
+            "solutions": np.c_[np.reshape(scores, (-1, 3)), ws @ basis.T * sd],
+            "xx": plain.xx,
+            "xy": plain.xy * sd,
+        }
+        return self._adopt(Fitted.of(examples, arrays))
+
+    def plot_ellipsoids(self, ax: Axes | None = None) -> Axes:
+        """For two predictors: each environment's ellipse of solutions, and where they meet."""
+        arrays, terms = self._state.arrays, self.coef_.index.tolist()
+        if len(terms) != 2:
+            raise ValueError(f"The plot needs exactly two terms, and this fit has {len(terms)}.")
+        xx, xy = arrays["xx"] * np.outer(self._scale, self._scale), arrays["xy"] * self._scale
+        solutions = self.solutions_.iloc[:, 3:].to_numpy()
+        return plots.plot_ellipsoids(xx, xy, solutions, self.environments_, terms, ax)
+
+    def _adopt(self, fitted: Fitted) -> Self:
+        super()._adopt(fitted)
+        names = ["rank", "risk", "p_value", *(f"coef[{term}]" for term in self.coef_.index)]
+        values = fitted.arrays["solutions"] / np.r_[1, 1, 1, self._scale]
+        self.solutions_ = pd.DataFrame(values, columns=names).astype({"rank": int})
+        return self
