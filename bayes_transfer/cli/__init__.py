@@ -3,6 +3,7 @@
 import typer
 
 from bayes_transfer.cli.classify import classify
+from bayes_transfer.cli.colored_mnist import colored_mnist
 from bayes_transfer.cli.demo import demo
 from bayes_transfer.cli.evaluate import evaluate
 from bayes_transfer.cli.invariant import invariant
@@ -20,3 +21,4 @@ app.command()(classify)
 app.command()(evaluate)
 app.command()(train)
 app.command()(invariant)
+app.command()(colored_mnist)

@@ -107,7 +107,7 @@ class LinearInvariantRegressor(LinearEstimator):
     ----------
     alpha
         Samples meet the conditions only up to noise. A solution is accepted unless a
-        likelihood-ratio test rejects it at this level.
+        likelihood-ratio test rejects it at this level. If all are rejected, the fit warns.
 
     Attributes
     ----------
@@ -137,9 +137,10 @@ class LinearInvariantRegressor(LinearEstimator):
                 "or pass fewer predictors."
             )
         solutions, sd = enumerate_solutions(risks, alpha), examples.y.std()
-        if not solutions:
+        if not solutions or solutions[0].p_value <= alpha:
+            instead = "the nearest to one" if solutions else "a constant"
             warnings.warn(
-                "No invariant solution was found but zero, so the predictor is a constant. "
+                f"No invariant solution was found but zero, so the predictor is {instead}. "
                 "bt.InvariantRegressor allows for approximate invariance.",
                 stacklevel=2,
             )

@@ -40,17 +40,19 @@ class Solution:
 def enumerate_solutions(risks: Risks, alpha: float) -> list[Solution]:
     """Those that a test at level ``alpha`` accepts, by falling rank and then by rising risk.
 
-    ``risks`` are whitened. Zero is always a solution, and is left out.
+    ``risks`` are whitened. Zero is always a solution, and is left out. If the test rejects all
+    others, the one that it rejects least is returned.
     """
     environments, width = risks.xy.shape
-    guesses, found = _guesses(risks), list[Solution]()
+    guesses, found, tried = _guesses(risks), list[Solution](), list[Solution]()
     for censored in range(min(environments, width, MAX_CENSORED + 1)):
         polished = [_polish(risks, start) for start in _starts(risks, guesses, censored)]
-        accepted = [s for s in polished if s.p_value > alpha and not _same(risks, s.w, 0, alpha)]
-        merged = _merge(risks, accepted, alpha)
+        useful = [s for s in polished if not _same(risks, s.w, 0, alpha)]
+        tried += useful
+        merged = _merge(risks, [s for s in useful if s.p_value > alpha], alpha)
         new = [s for s in merged if not any(_same(risks, s.w, old.w, alpha) for old in found)]
         found += sorted(new, key=lambda solution: risks(solution.w).mean())
-    return found
+    return found or sorted(tried, key=lambda s: (-s.p_value, s.statistic))[:1]
 
 
 def pair_roots(xx: np.ndarray, xy: np.ndarray) -> np.ndarray:

@@ -11,9 +11,7 @@ from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
 from bayes_transfer.fewshot.support import Support
 
 _RIDGE = 0.3
-_DAMPING = 0.1
-# A response is measured on few exceptions, so only this much of it is cancelled.
-_CANCELLED = 0.75
+_DAMPING = 0.05
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,10 @@ class Adjustment:
             scores[fold == k], detected[fold == k] = without.centred_scores(centred), centred @ others
         exceptions, _, gram = self._split(labels)
         response = np.linalg.solve(exceptions.T @ detected + _DAMPING * gram, exceptions.T @ scores)
-        response *= self.inside[:, None] * _CANCELLED
+        # A response that stands less than three standard errors from zero is not wholly cancelled.
+        evident = np.square(exceptions.T @ scores).sum(axis=1) / gram.diagonal()
+        doubt = 9 * within(scores, labels).var(axis=0).sum() + 1e-12
+        response *= (self.inside * (1 - 0.35 * doubt / (doubt + evident)))[:, None]
         middle = group_means(detected, labels).mean(axis=0)
         weights, bias = full.weights - (detectors @ response).T, full.bias + middle @ response
         return replace(

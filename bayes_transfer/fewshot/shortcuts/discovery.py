@@ -21,8 +21,9 @@ _LEAST_EXAMPLES = 12
 # Keeping a shortcut costs more than dropping an innocent trait, so one is discounted in part from
 # the first of these probabilities, and in full from the second.
 _DOUBTFUL, _LIKELY = 0.15, 0.5
-# Some exceptions go unseen. This much more evens the accuracy with and against a shortcut.
-_OVERSHOOT = 1.2
+# Of few exceptions, some go unseen. Up to this much more of a shortcut is then taken off, which
+# evens the accuracy with and against it.
+_OVERSHOOT = 0.25
 
 
 @dataclass(frozen=True)
@@ -47,38 +48,41 @@ def discount_shortcuts(
     """The shortcuts, the support without them, and each class's effective number of examples."""
     labels, rows = plain.labels, plain.embedding(X)
     adjustment = Adjustment.for_environments(labels, environment)
+    support = adjustment.support(X, plain)
     presence, probability = rows[:, :0], np.zeros(0)
-    drifts, reliability = presence, probability
+
+    def discount(covariates: np.ndarray, strength: np.ndarray, least_skill: float) -> bool:
+        """Adjust for these too, unless nothing would be left."""
+        nonlocal adjustment, support
+        further = adjustment.plus(covariates, strength)
+        steadier = further.support(X, plain)
+        if _skill(steadier) <= least_skill:
+            warnings.warn(
+                "All that tells the classes apart seems to change between the environments. "
+                "Nothing would be left without it, so it is kept, and predictions may fail in a "
+                "new environment. Label more examples that go against any shortcut.",
+                stacklevel=5,
+            )
+            return False
+        adjustment, support = further, steadier
+        return True
 
     even = _without(adjustment, rows, labels)
     if environment.any() and _searchable(even, rows, labels):
         cues = even[:, :0] if filters is None else even @ filters
-        presence, probability = _likely_traits(even, labels, environment, cues)
-        adjustment = adjustment.plus(presence, _OVERSHOOT * np.minimum(probability / _LIKELY, 1))
-        drifts, reliability = find_drifts(_without(adjustment, rows, labels), labels, environment)
-    support = adjustment.support(X, plain)
+        traits, chances = _likely_traits(even, labels, environment, cues)
+        overshoot = 1 + _OVERSHOOT / (1 + np.square(within(traits, labels)).sum(axis=0) / 50)
+        strength = overshoot * np.minimum(chances / _LIKELY, 1)
+        if len(chances) and discount(traits, strength, 0.2 * _skill(support)):
+            presence, probability = traits, chances
 
-    if len(reliability):
-        drifts = drifts[:, :MAX_SHORTCUTS] / within(drifts, labels).std(axis=0)[:MAX_SHORTCUTS]
-        further = adjustment.plus(drifts, 1 / np.maximum(reliability[:MAX_SHORTCUTS], 0.5))
-        steadier = further.support(X, plain)
-        if _skill(steadier) > max(_chance(steadier), 0.25 * _skill(support)):
-            adjustment, support = further, steadier
+        drifts, reliability = find_drifts(_without(adjustment, rows, labels), labels, environment)
+        drifts, reliability = drifts[:, :MAX_SHORTCUTS], reliability[:MAX_SHORTCUTS]
+        drifts = drifts / within(drifts, labels).std(axis=0)
+        least_skill = max(_chance(support), 0.25 * _skill(support))
+        if len(reliability) and discount(drifts, 1 / np.maximum(reliability, 0.5), least_skill):
             presence = np.c_[presence, special.expit(drifts)]
-            probability = np.r_[probability, np.full(drifts.shape[1], np.nan)]
-        else:
-            warnings.warn(
-                "All that tells the classes apart changes between the environments, so nothing "
-                "would be left without it, and it is kept. Predictions may fail in a new "
-                "environment. Check that the labels mean the same in each.",
-                stacklevel=4,
-            )
-    if len(probability) and _skill(support) <= _chance(support):
-        warnings.warn(
-            "Without the shortcuts, held-out examples are classified no better than by chance. "
-            "Label more examples, above all those that go against a shortcut; see `shortcuts_`.",
-            stacklevel=4,
-        )
+            probability = np.r_[probability, np.full(len(reliability), np.nan)]
     shots = adjustment.effective_shots(labels)
     return Shortcuts(environment, presence, probability), support, shots
 

@@ -1,0 +1,222 @@
+"""Training in two stages: hidden layers on the mean risk, then the last layer under the penalty.
+
+The penalty is a difference between environments, which minibatches measure too noisily for the
+strengths that it needs. On frozen features the whole training set is a cheap batch.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from bayes_transfer import storage
+from bayes_transfer.data import tensors
+from bayes_transfer.irm import objectives
+
+_KIND = "IRMCheckpoint"
+_PATIENCE = 4
+_WEIGHT_DECAY = 0.05
+_ITERATIONS = 100
+
+
+@dataclass(frozen=True)
+class Rows:
+    """``y`` has class positions or standardised values; ``held_out`` rows are not trained on."""
+
+    X: np.ndarray
+    y: np.ndarray
+    environment: np.ndarray
+    held_out: np.ndarray
+    loss: str
+
+    @property
+    def outputs(self) -> int:
+        return int(self.y.max()) + 1 if self.loss == "multiclass" else 1
+
+    @property
+    def judged(self) -> np.ndarray:
+        """The held-out rows; all, if there are too few rows to spare any."""
+        return self.held_out if self.held_out.any() else ~self.held_out
+
+    def weights(self, chosen: np.ndarray) -> np.ndarray:
+        """For some rows, weights that sum to one and count every environment equally."""
+        counts = np.bincount(self.environment[chosen])
+        return 1 / (counts[self.environment[chosen]] * np.count_nonzero(counts))
+
+    def on(self, device: torch.device, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Their targets and environments."""
+        y = self.y[chosen].astype(int if self.loss == "multiclass" else "f4")
+        return torch.tensor(y, device=device), torch.tensor(self.environment[chosen], device=device)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the first stage depends on, besides its rows."""
+
+    hidden: Sequence[int]
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    random_state: int
+
+
+def resumed_seed(checkpoint: Path | None) -> int | None:
+    """The seed of the run that wrote a checkpoint, if there is one."""
+    if checkpoint is None or not checkpoint.exists():
+        return None
+    return storage.read(checkpoint, kinds=[_KIND]).settings["run"]["random_state"]
+
+
+def train_hidden_layers(
+    rows: Rows, recipe: Recipe, device: torch.device, checkpoint: Path | None, progressbar: bool
+) -> tuple[dict[str, np.ndarray], list[float]]:
+    """The layers' weights at the epoch of least held-out loss, and that loss after every epoch."""
+    if not recipe.hidden:
+        return {}, []
+    network = _network([rows.X.shape[1], *recipe.hidden, rows.outputs], recipe.random_state)
+    network.to(device)
+    optimiser = torch.optim.AdamW(
+        network.parameters(), recipe.learning_rate, weight_decay=_WEIGHT_DECAY, fused=True
+    )
+    run = checkpoint and {**asdict(recipe), "hidden": list(recipe.hidden), "data": _digest(rows)}
+    best, history = _resume(checkpoint, run, network, optimiser)
+
+    X, everything = torch.from_numpy(rows.X).to(device), np.ones(len(rows.y), bool)
+    y, (trained, judged) = rows.on(device, everything)[0], (~rows.held_out, rows.judged)
+    places = np.flatnonzero(trained)
+    weights = torch.zeros(len(y), device=device)
+    weights[trained] = torch.tensor(rows.weights(trained) * len(places), device=device).float()
+    steps = math.ceil(len(places) / min(recipe.batch_size, max(len(places) // 16, 8)))
+    bar = tqdm(range(len(history), recipe.epochs), "Features", delay=1, disable=not progressbar)
+    with bar:
+        for epoch in bar:
+            if history and len(history) - 1 - np.argmin(history) >= _PATIENCE:
+                break
+            # Every epoch has a random stream of its own, so a checkpoint need not hold one.
+            order = np.random.default_rng([recipe.random_state, epoch]).permutation(places)
+            for batch in torch.from_numpy(order).to(device).tensor_split(steps):
+                optimiser.zero_grad()
+                (weights[batch] * _losses(network(X[batch]), y[batch], rows.loss)).mean().backward()
+                optimiser.step()
+            with torch.no_grad():
+                errors = _losses(network(X[judged]), y[judged], rows.loss).numpy(force=True)
+            history.append(float(rows.weights(judged) @ errors))
+            if not np.median(errors) < 100 * (1 + math.log(rows.outputs)) or not history[-1] < 1e6:
+                raise ValueError(
+                    f"The loss diverged in epoch {epoch + 1}. Fit again with a lower "
+                    "learning_rate, or check the data for extreme values."
+                )
+            if history[-1] == min(history):
+                best = tensors.to_arrays(network[:-1].state_dict())
+            bar.set_postfix(held_out_loss=history[-1], refresh=False)
+            if checkpoint:
+                state = {"state": network.state_dict(), "moments": tensors.optimiser_moments(optimiser)}
+                groups = {name: storage.pack(tensors.to_arrays(v)) for name, v in state.items()}
+                groups["best"] = storage.pack(best)
+                settings = {"run": run, "history": history}
+                storage.write(checkpoint, storage.Saved(_KIND, settings, groups))
+    return best, history
+
+
+def last_layers(
+    rows: Rows, method: str, strengths: Sequence[float], ridge: float, device: torch.device
+) -> Iterator[np.ndarray]:
+    """For each strength in turn, (feature + 1, output): the weights, and the bias below them.
+
+    ``rows.X`` holds the frozen features. Each fit starts from the one before, and the first from
+    that without a penalty. L-BFGS runs on whitened features, where it needs few steps.
+    """
+    trained = ~rows.held_out
+    features = rows.X[trained]
+    mean = features.mean(axis=0)
+    features -= mean
+    variance, axes = np.linalg.eigh((features.T @ features).astype(float) / len(features))
+    whitening = (axes / np.sqrt(np.maximum(variance, 0) + 10 * ridge + 1e-6)).astype("f4")
+    Z, basis = (torch.from_numpy(a).to(device) for a in (features @ whitening, whitening))
+    y, environment = rows.on(device, trained)
+    layer = torch.zeros(Z.shape[1] + 1, rows.outputs, device=device, requires_grad=True)
+
+    def descend(strength: float) -> None:
+        optimiser = torch.optim.LBFGS(
+            [layer], max_iter=_ITERATIONS, history_size=20, line_search_fn="strong_wolfe"
+        )
+
+        def closure() -> Tensor:
+            optimiser.zero_grad()
+            outputs = _squeezed(torch.addmm(layer[-1], Z, layer[:-1]))
+            value = objectives.batch_objective(outputs, y, environment, rows.loss, method, strength, 0)
+            value = value * (1 + strength * (method in ("irm", "vrex")))
+            value = value + ridge * (basis @ layer[:-1]).square().sum()
+            value.backward()
+            return value
+
+        optimiser.step(closure)
+
+    if strengths[0]:
+        descend(0)
+    for strength in strengths:
+        start = layer.detach().clone()
+        descend(strength)
+        found = layer.numpy(force=True).astype(float)
+        yield np.r_[whitening @ found[:-1], found[-1:] - mean @ whitening @ found[:-1]]
+        if not np.isfinite(found).all():
+            layer.data = start
+
+
+def row_scores(outputs: np.ndarray, y: np.ndarray, loss: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's loss, and its derivative in the frozen scale."""
+    given = _squeezed(torch.tensor(outputs)), torch.tensor(y.astype(int if loss == "multiclass" else float))
+    return objectives.losses(*given, loss).numpy(), objectives.scale_slopes(*given, loss).numpy()
+
+
+def _network(widths: list[int], seed: int) -> nn.Sequential:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def _squeezed(outputs: Tensor) -> Tensor:
+    return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+
+def _losses(outputs: Tensor, y: Tensor, loss: str) -> Tensor:
+    return objectives.losses(_squeezed(outputs), y, loss)
+
+
+def _digest(rows: Rows) -> str:
+    digest = hashlib.sha256(np.ascontiguousarray(rows.X).data)
+    digest.update(np.c_[rows.y, rows.environment, rows.held_out].astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+def _resume(
+    checkpoint: Path | None, run: Any, network: nn.Module, optimiser: torch.optim.Optimizer
+) -> tuple[dict[str, np.ndarray], list[float]]:
+    if checkpoint is None or not checkpoint.exists():
+        return {}, []
+    saved = storage.read(checkpoint, kinds=[_KIND])
+    with storage.complete(checkpoint):
+        earlier = saved.settings["run"]
+        if changed := [name for name in run if name != "epochs" and earlier[name] != run[name]]:
+            raise ValueError(
+                f"{checkpoint} is not a checkpoint of this fit: it differs in {', '.join(changed)}. "
+                "Use the earlier settings to resume it, or another file to start afresh."
+            )
+        state, moments, best = (
+            storage.unpack(dict[str, np.ndarray], saved.groups[name])
+            for name in ("state", "moments", "best")
+        )
+        network.load_state_dict(tensors.to_tensors(state))
+        tensors.restore_moments(optimiser, tensors.to_tensors(moments))
+        return best, saved.settings["history"]
