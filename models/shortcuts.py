@@ -132,7 +132,9 @@ def episode(group: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ..
 
     kind = rng.choice(["shortcut", "plain", "unrelated"], p=[0.5, 0.35, 0.15])
     rates = rng.uniform(0.88, 1) - np.array([0, rng.uniform(0.08, 0.3)])
-    level = sometimes_other(labels, rates[environment] if kind == "shortcut" else 1 / levels, levels)
+    level = sometimes_other(
+        labels, rates[environment] if kind == "shortcut" else 1 / levels, levels
+    )
     shown = sometimes_other(labels, rng.choice([1, 1, 1, 0.9]), classes)
     rows = group[looks[level] * (kind != "plain"), rng.permutation(4)[shown], image]
     return rows, labels, environment, np.eye(levels)[level] * (kind == "shortcut")

@@ -114,7 +114,9 @@ def _run(
         classifier.fit(examples, unlabelled=pool, environment=environment)
         if environment:
             sizes = classifier.shortcuts_.sizes
-            typer.echo(f"Found {sizes['shortcut']} shortcut(s) in {sizes['environment']} environments.")
+            typer.echo(
+                f"Found {sizes['shortcut']} shortcut(s) in {sizes['environment']} environments."
+            )
         for name, row in classifier.check_labels().query("flagged").iterrows():
             typer.echo(f"Check the label of {name}: it looks more like {row['suggested']}.")
     if save:

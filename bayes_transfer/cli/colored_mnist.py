@@ -13,7 +13,9 @@ from bayes_transfer.cli.messages import plain_messages
 def colored_mnist(
     mnist: Annotated[
         Path,
-        typer.Argument(help="An .npz file with MNIST's `images` and `labels`, or Keras's mnist.npz."),
+        typer.Argument(
+            help="An .npz file with MNIST's `images` and `labels`, or Keras's mnist.npz."
+        ),
     ],
     seeds: Annotated[int, typer.Option(help="The number of runs.")] = 5,
     method: Annotated[
@@ -30,7 +32,9 @@ def colored_mnist(
 
         methods = [validation.one_of("--method", m, colored_table.NAMES) for m in method or ["irm"]]
         seeds, data = validation.positive_integer("--seeds", seeds), colored_table.read_mnist(mnist)
-        runs = [colored_table.one_seed(*data, methods, s) for s in trange(seeds, desc="Seeds", delay=1)]
+        runs = [
+            colored_table.one_seed(*data, methods, s) for s in trange(seeds, desc="Seeds", delay=1)
+        ]
         typer.echo(colored_table.summarise(runs).to_string())
         typer.echo(
             f"\nAccuracy in per cent over {seeds} seed(s); training is on held-out rows. A model "

@@ -100,7 +100,9 @@ class FewShotClassifier(SoftmaxEstimator):
         self.progressbar = progressbar
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None, *, unlabelled: Any = None, environment: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any = None, *, unlabelled: Any = None, environment: Any = None
+    ) -> Self:
         """Learn from labelled examples. A folder with one subfolder per class needs no ``y``.
 
         ``unlabelled`` images or rows of the same classes sharpen the posterior, most of all at one
@@ -113,7 +115,13 @@ class FewShotClassifier(SoftmaxEstimator):
         return self._fit(X, y, unlabelled, environment, extend=False)
 
     def partial_fit(
-        self, X: Any, y: Any = None, classes: Any = None, *, unlabelled: Any = None, environment: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        *,
+        unlabelled: Any = None,
+        environment: Any = None,
     ) -> Self:
         """Add examples, of known classes or new ones, and perhaps more ``unlabelled`` ones.
 
@@ -207,8 +215,12 @@ class FewShotClassifier(SoftmaxEstimator):
             found: dict[str, Any] = {}
             if places is not None:
                 filters = cues.shipped_filters(zoo.card_of(self.backbone))
-                shortcuts, support, shots = discount_shortcuts(features, support, places[1], filters)
-                task = Task.with_hierarchical_prior(features, support, novelty, hyperprior, others, shots)
+                shortcuts, support, shots = discount_shortcuts(
+                    features, support, places[1], filters
+                )
+                task = Task.with_hierarchical_prior(
+                    features, support, novelty, hyperprior, others, shots
+                )
                 task = replace(task, data=task.data | model_data(shortcuts, labels))
                 options["coords"]["environment"] = places[0]
                 posterior = TaskPosterior.infer(task, self.inference, **options)

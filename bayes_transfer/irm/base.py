@@ -53,7 +53,9 @@ class EnvironmentEstimator(BaseEstimator):
     @classmethod
     def _restore(cls, saved: storage.Saved) -> Self:
         settings = saved.settings
-        given = {k: tuple(v) if isinstance(v, list) else v for k, v in settings["parameters"].items()}
+        given = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in settings["parameters"].items()
+        }
         fitted = Fitted(
             settings["schema"] and Schema(**settings["schema"]),
             storage.unpack(Layout, saved.groups["layout"]),

@@ -52,7 +52,9 @@ def one_seed(images: np.ndarray, digits: np.ndarray, methods: list[str], seed: i
         rows["ERM", "nothing"] = scores(table, 0)
         for choice, column in _CHOICES.items():
             rows[NAMES[method], choice] = scores(table, table[column].idxmin())
-    rows["greyscale oracle", "nothing"] = scores(candidates("erm", task.X_oracle, task.X_test_oracle), 0)
+    rows["greyscale oracle", "nothing"] = scores(
+        candidates("erm", task.X_oracle, task.X_test_oracle), 0
+    )
     result = pd.DataFrame(rows, ["training", "test"]).T
     return result.rename_axis(["model", "selected on"])
 

@@ -149,7 +149,11 @@ def _task(
 
     def rows() -> list[np.ndarray]:
         parts = [
-            (np.c_[stable, spurious] @ rotation, np.c_[stable, rng.permutation(spurious)] @ rotation, y)
+            (
+                np.c_[stable, spurious] @ rotation,
+                np.c_[stable, rng.permutation(spurious)] @ rotation,
+                y,
+            )
             for stable, spurious, y in (draw(e, n_rows) for e in range(environments))
         ]
         return [np.concatenate(part) for part in zip(*parts, strict=True)]

@@ -63,7 +63,9 @@ class IRMEstimator(EnvironmentEstimator):
         self.progressbar = progressbar
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None, environment: Any = None, *, validation: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any = None, environment: Any = None, *, validation: Any = None
+    ) -> Self:
         """Learn from two or more environments.
 
         Parameters
@@ -102,7 +104,9 @@ class IRMEstimator(EnvironmentEstimator):
         )
         further = None if validation is None else self._read_validation(validation, examples, units)
 
-        recipe = training.Recipe(self.hidden, self.epochs, self.batch_size, self.learning_rate, seed)
+        recipe = training.Recipe(
+            self.hidden, self.epochs, self.batch_size, self.learning_rate, seed
+        )
         layers, history = training.train_hidden_layers(rows, recipe, device, file, self.progressbar)
         rows = replace(rows, X=_features(layers, rows.X))
         further = further and (_features(layers, further[0]), further[1])
@@ -136,7 +140,9 @@ class IRMEstimator(EnvironmentEstimator):
 
     def _outputs(self, X: Any) -> np.ndarray:
         rows, arrays = self._rows(X), self._state.arrays
-        layers = {k.removeprefix("hidden."): v.astype(float) for k, v in arrays.items() if k != "head"}
+        layers = {
+            k.removeprefix("hidden."): v.astype(float) for k, v in arrays.items() if k != "head"
+        }
         return _apply(arrays["head"], _features(layers, rows))
 
     def _read_validation(
@@ -177,7 +183,11 @@ class IRMEstimator(EnvironmentEstimator):
         for width in self.hidden:
             checks.positive_integer("Each width in hidden", width)
         strengths = np.ravel(np.array(self.strength, dtype=object)).tolist()
-        given = {"strength": strengths, "ridge": [self.ridge], "learning_rate": [self.learning_rate]}
+        given = {
+            "strength": strengths,
+            "ridge": [self.ridge],
+            "learning_rate": [self.learning_rate],
+        }
         for name, values in given.items():
             if not values or not all(isinstance(v, Real) and 0 <= v < math.inf for v in values):
                 raise ValueError(
@@ -252,7 +262,9 @@ class IRMClassifier(ClassifierMixin, IRMEstimator):
         """Accuracy. Labels are matched by name, and may come from the subfolders of ``X``."""
         X = find_images(X) if inputs.has_pixels(X) else X
         guesses = _logits(self._outputs(X)).argmax(axis=1)
-        truth = checks.class_positions(checks.labels_of(X if y is None else guesses, y), self.classes_)
+        truth = checks.class_positions(
+            checks.labels_of(X if y is None else guesses, y), self.classes_
+        )
         return float(accuracy_score(truth, guesses, sample_weight=sample_weight))
 
 

@@ -101,13 +101,17 @@ def read_images(X: Any, y: Any, environment: Any, categorical: bool, side: int) 
     pixels = _pixels(images, side)
     kept = _varying(np.ptp(pixels, axis=0) > 0)
     layout = Layout(kept, side=side, mean=(pixels.mean(axis=0)[kept] / 255).astype("f4"))
-    return _checked(Examples(layout.from_pixels(pixels), target, group, names, classes, None, layout))
+    return _checked(
+        Examples(layout.from_pixels(pixels), target, group, names, classes, None, layout)
+    )
 
 
 def read_numbers(y: Any, rows: int) -> np.ndarray:
     """One finite number for each of the rows."""
     if np.shape(y) not in ((rows,), (rows, 1)):
-        raise ValueError(f"y must hold a number for each of the {rows:,} samples; got {np.shape(y)}.")
+        raise ValueError(
+            f"y must hold a number for each of the {rows:,} samples; got {np.shape(y)}."
+        )
     values = columns.numbers(columns.as_frame(np.reshape(np.asarray(y), (-1, 1)))[0]["x0"], "y")
     if np.isnan(values).any():
         raise ValueError(f"y is missing in row {np.isnan(values).argmax()}. Remove such samples.")

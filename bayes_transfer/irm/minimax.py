@@ -22,7 +22,9 @@ def minimax(risks: Risks, baselines: np.ndarray) -> tuple[np.ndarray, np.ndarray
     def hessian(w: np.ndarray, sharpness: float) -> np.ndarray:
         weights, gradients = special.softmax(sharpness * (risks(w) - baselines)), risks.gradients(w)
         gradients -= weights @ gradients
-        return 2 * np.tensordot(weights, risks.xx, 1) + sharpness * gradients.T * weights @ gradients
+        return (
+            2 * np.tensordot(weights, risks.xx, 1) + sharpness * gradients.T * weights @ gradients
+        )
 
     w, scale = risks.xy.mean(axis=0), 1.0
     for sharpness in 10.0 ** np.arange(7):

@@ -120,7 +120,10 @@ def train_hidden_layers(
                 best = tensors.to_arrays(network[:-1].state_dict())
             bar.set_postfix(held_out_loss=history[-1], refresh=False)
             if checkpoint:
-                state = {"state": network.state_dict(), "moments": tensors.optimiser_moments(optimiser)}
+                state = {
+                    "state": network.state_dict(),
+                    "moments": tensors.optimiser_moments(optimiser),
+                }
                 groups = {name: storage.pack(tensors.to_arrays(v)) for name, v in state.items()}
                 groups["best"] = storage.pack(best)
                 settings = {"run": run, "history": history}
@@ -134,7 +137,8 @@ def last_layers(
     """For each strength in turn, (feature + 1, output): the weights, and the bias below them.
 
     ``rows.X`` holds the frozen features. Each fit starts from the one before, and the first from
-    that without a penalty. L-BFGS runs on whitened features, where it needs few steps.
+    that without a penalty. L-BFGS runs on whitened features, where it needs few steps. A fit that
+    diverges gives NaN.
     """
     trained = ~rows.held_out
     features = rows.X[trained]
@@ -154,13 +158,20 @@ def last_layers(
         def closure() -> Tensor:
             optimiser.zero_grad()
             outputs = _squeezed(torch.addmm(layer[-1], Z, layer[:-1]))
-            value = objectives.batch_objective(outputs, y, environment, rows.loss, method, strength, 0)
+            value = objectives.batch_objective(
+                outputs, y, environment, rows.loss, method, strength, 0
+            )
             value = value * (1 + strength * (method in ("irm", "vrex")))
             value = value + ridge * (basis @ layer[:-1]).square().sum()
             value.backward()
             return value
 
-        optimiser.step(closure)
+        try:
+            optimiser.step(closure)
+        except RuntimeError as error:  # The line search's step no longer fits in a float32.
+            if "overflow" not in str(error):
+                raise
+            layer.data.fill_(torch.nan)
 
     if strengths[0]:
         descend(0)
@@ -175,7 +186,10 @@ def last_layers(
 
 def row_scores(outputs: np.ndarray, y: np.ndarray, loss: str) -> tuple[np.ndarray, np.ndarray]:
     """Each row's loss, and its derivative in the frozen scale."""
-    given = _squeezed(torch.tensor(outputs)), torch.tensor(y.astype(int if loss == "multiclass" else float))
+    given = (
+        _squeezed(torch.tensor(outputs)),
+        torch.tensor(y.astype(int if loss == "multiclass" else float)),
+    )
     return objectives.losses(*given, loss).numpy(), objectives.scale_slopes(*given, loss).numpy()
 
 

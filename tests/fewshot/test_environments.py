@@ -116,11 +116,15 @@ def test_simulation_based_calibration():
     for _ in range(60):
         true = {"pull": rng.normal(1, 0.5, (2, 2)), "temperature": rng.lognormal(2, 0.3)}
         true["deviation"] = rng.normal(size=(2, 2))
-        logits = true["temperature"] * data["scores"] + offset_draws(data, true["pull"][None])[:, 0].T
+        logits = (
+            true["temperature"] * data["scores"] + offset_draws(data, true["pull"][None])[:, 0].T
+        )
         logits += data["design"] @ true["deviation"] @ data["loadings"].T
         data["labels"] = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
         drawn = fit(compile_once(invariant_model, data), data=data, rng=rng, draws=50)
-        below = [(drawn["posterior"][name].values < value).mean((0, 1)) for name, value in true.items()]
+        below = [
+            (drawn["posterior"][name].values < value).mean((0, 1)) for name, value in true.items()
+        ]
         ranks.append(np.concatenate([np.ravel(share) for share in below]))
     assert min(stats.kstest(column, "uniform").pvalue for column in np.transpose(ranks)) > 0.001
     assert np.std(ranks) == pytest.approx(12**-0.5, abs=0.02)
@@ -153,7 +157,11 @@ def test_the_bayes_factor_averages_one_where_ties_are_equal():
 
 @pytest.mark.parametrize(
     ("options", "rates"),
-    [({}, (0.9, 0.8)), ({"classes": 4}, (0.95, 0.7)), ({"width": 12, "loudness": 2}, (1, 0.8, 0.6))],
+    [
+        ({}, (0.9, 0.8)),
+        ({"classes": 4}, (0.95, 0.7)),
+        ({"width": 12, "loudness": 2}, (1, 0.8, 0.6)),
+    ],
 )
 def test_it_recovers_most_of_what_a_shortcut_costs(options, rates):
     gained, cost = 0, 0
@@ -173,7 +181,9 @@ def test_it_costs_next_to_nothing_without_a_shortcut(kind):
     for seed in range(10):
         world = World(seed, separation=0.5)
         (y, environment, _), truth = np.mgrid[:2, :2, :30].reshape(3, -1), np.arange(1000) % 2
-        look = {"unrelated look": tied(world.rng, y, 0.5), "look of a camera": environment}.get(kind)
+        look = {"unrelated look": tied(world.rng, y, 0.5), "look of a camera": environment}.get(
+            kind
+        )
         X = world.rows(tied(world.rng, y, 0.92 if kind == "wrong labels" else 1), look)
         new = world.rows(truth) if look is None else world.new(0.5)[0]
         scores.append(centres(X, y, environment)[1](new, truth))

@@ -11,7 +11,7 @@ from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
 from bayes_transfer.fewshot.support import Support
 
 _RIDGE = 0.3
-_DAMPING = 0.05
+_DAMPING = 0.01
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,18 @@ class Adjustment:
         for k in range(fold.max() + 1):
             without, others = fit(fold != k)
             centred = without.centre(rows[fold == k])
-            scores[fold == k], detected[fold == k] = without.centred_scores(centred), centred @ others
+            scores[fold == k], detected[fold == k] = (
+                without.centred_scores(centred),
+                centred @ others,
+            )
         exceptions, _, gram = self._split(labels)
-        response = np.linalg.solve(exceptions.T @ detected + _DAMPING * gram, exceptions.T @ scores)
+        sensitivity, effects = (np.linalg.solve(gram, exceptions.T @ v) for v in (detected, scores))
+        normal = sensitivity.T @ sensitivity + _DAMPING * np.eye(len(gram))
+        response = np.linalg.solve(normal, sensitivity.T @ effects)
         # A response that stands less than three standard errors from zero is not wholly cancelled.
         evident = np.square(exceptions.T @ scores).sum(axis=1) / gram.diagonal()
         doubt = 9 * within(scores, labels).var(axis=0).sum() + 1e-12
-        response *= (self.inside * (1 - 0.35 * doubt / (doubt + evident)))[:, None]
+        response *= (self.inside * (1 - 0.4 * doubt / (doubt + evident)))[:, None]
         middle = group_means(detected, labels).mean(axis=0)
         weights, bias = full.weights - (detectors @ response).T, full.bias + middle @ response
         return replace(

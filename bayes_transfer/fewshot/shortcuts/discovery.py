@@ -12,7 +12,7 @@ from bayes_transfer.fewshot.shortcuts import evidence
 from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
 from bayes_transfer.fewshot.shortcuts.drift import find_drifts
 from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
-from bayes_transfer.fewshot.shortcuts.search import find_traits
+from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates, find_traits
 from bayes_transfer.fewshot.support import Support
 
 MAX_SHORTCUTS = 32
@@ -20,10 +20,10 @@ MAX_SHORTCUTS = 32
 _LEAST_EXAMPLES = 12
 # Keeping a shortcut costs more than dropping an innocent trait, so one is discounted in part from
 # the first of these probabilities, and in full from the second.
-_DOUBTFUL, _LIKELY = 0.15, 0.5
-# Of few exceptions, some go unseen. Up to this much more of a shortcut is then taken off, which
+_DOUBTFUL, _LIKELY = 0.2, 0.5
+# Of a blurred trait, some exceptions go unseen. Up to this much more of it is then taken off, which
 # evens the accuracy with and against it.
-_OVERSHOOT = 0.25
+_OVERSHOOT = 0.35
 
 
 @dataclass(frozen=True)
@@ -51,36 +51,45 @@ def discount_shortcuts(
     support = adjustment.support(X, plain)
     presence, probability = rows[:, :0], np.zeros(0)
 
-    def discount(covariates: np.ndarray, strength: np.ndarray, least_skill: float) -> bool:
-        """Adjust for these too, unless nothing would be left."""
+    def discount(
+        covariates: np.ndarray, strength: np.ndarray, share: np.ndarray, least_skill: float
+    ) -> bool:
+        """Adjust for a ``share`` of these too, unless nothing would be left without them.
+
+        That is so if the labels have errors, and the trait is the true class.
+        """
         nonlocal adjustment, support
-        further = adjustment.plus(covariates, strength)
-        steadier = further.support(X, plain)
-        if _skill(steadier) <= least_skill:
+        steadier = adjustment.plus(covariates, strength).support(X, plain)
+        if _skill(steadier) > least_skill:
+            adjustment = adjustment.plus(covariates, strength * share)
+            support = steadier if share.min() == 1 else adjustment.support(X, plain)
+            return True
+        if share.max() == 1:
             warnings.warn(
                 "All that tells the classes apart seems to change between the environments. "
                 "Nothing would be left without it, so it is kept, and predictions may fail in a "
-                "new environment. Label more examples that go against any shortcut.",
+                "new environment. See check_labels(), and label more examples that go against "
+                "any shortcut.",
                 stacklevel=5,
             )
-            return False
-        adjustment, support = further, steadier
-        return True
+        return False
 
     even = _without(adjustment, rows, labels)
     if environment.any() and _searchable(even, rows, labels):
         cues = even[:, :0] if filters is None else even @ filters
         traits, chances = _likely_traits(even, labels, environment, cues)
-        overshoot = 1 + _OVERSHOOT / (1 + np.square(within(traits, labels)).sum(axis=0) / 50)
-        strength = overshoot * np.minimum(chances / _LIKELY, 1)
-        if len(chances) and discount(traits, strength, 0.2 * _skill(support)):
-            presence, probability = traits, chances
+        overshoot = 1 + _OVERSHOOT * np.clip(0.4 + 3 * (CLEAR - traits.gain), 0, 1)
+        share = np.minimum(chances / _LIKELY, 1)
+        least_skill = (0.3 if (chances > 0.9).any() else 0.5) * _skill(support)
+        if len(chances) and discount(traits.presence, overshoot, share, least_skill):
+            presence, probability = traits.presence, chances
 
         drifts, reliability = find_drifts(_without(adjustment, rows, labels), labels, environment)
         drifts, reliability = drifts[:, :MAX_SHORTCUTS], reliability[:MAX_SHORTCUTS]
         drifts = drifts / within(drifts, labels).std(axis=0)
         least_skill = max(_chance(support), 0.25 * _skill(support))
-        if len(reliability) and discount(drifts, 1 / np.maximum(reliability, 0.5), least_skill):
+        strength = 1 / np.maximum(reliability, 0.5)
+        if len(strength) and discount(drifts, strength, np.ones(1), least_skill):
             presence = np.c_[presence, special.expit(drifts)]
             probability = np.r_[probability, np.full(len(reliability), np.nan)]
     shots = adjustment.effective_shots(labels)
@@ -99,7 +108,7 @@ def _searchable(even: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> bool:
 
 def _likely_traits(
     rows: np.ndarray, labels: np.ndarray, environment: np.ndarray, cues: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Candidates, np.ndarray]:
     """The likeliest candidates, passing over any that those before it mostly explain."""
     found = find_traits(rows, labels, cues)
     instability = evidence.instability(found.presence, labels, environment)
@@ -114,7 +123,7 @@ def _likely_traits(
             kept.append(j)
             left -= np.outer(left[:, j], left[:, j] @ left / square)
     kept = kept[:MAX_SHORTCUTS]
-    return found.presence[:, kept], probability[kept]
+    return Candidates(found.presence[:, kept], found.gain[kept]), probability[kept]
 
 
 def _skill(support: Support) -> float:

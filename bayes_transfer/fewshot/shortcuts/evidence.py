@@ -6,13 +6,13 @@ import numpy as np
 from scipy import special, stats
 
 from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
-from bayes_transfer.fewshot.shortcuts.search import Candidates
+from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates
 
 # Logistic regressions on `signs`, as ``python -m models.shortcuts odds`` fits them: for features
 # of any origin, and for a backbone that comes with cues.
 ODDS = (-5.2, 5.9, 7.1, 0.9, 1.2, 12.2, -8.1, 0.7, -1.6)
 ODDS_WITH_CUES = (-4.5, 6.5, 8.0, 0.4, 0.8, 9.0, -17.0, 0.5, -1.7, 1.5)
-_LEFT = 4
+_GAIN, _LEFT = 2, 4
 # How far each environment's tie between trait and class lies from the average, if they differ at
 # all. A tie is a difference of rates, so rates of 0.9 and 0.8 give ties that are 0.1 from it.
 _DEVIATIONS = np.array([0.05, 0.1, 0.2, 0.3])
@@ -22,8 +22,8 @@ _SUSPICION = 3.0
 
 def shortcut_probability(signs: np.ndarray, instability: np.ndarray) -> np.ndarray:
     """Per candidate: that it is a real trait, and that its tie to the class is unstable."""
-    # A few wrong labels make the true class look like a trait. Without it, next to nothing is left.
-    relabelled = (signs[:, _LEFT] < np.log(0.25)) & (instability < 3)
+    # A few wrong labels make the true class look like a blurred trait, without which little is left.
+    relabelled = (signs[:, _LEFT] < np.log(0.35)) & (signs[:, _GAIN] < CLEAR) & (instability < 3)
     odds = signs[:, : len(ODDS)] @ ODDS - 3 * relabelled
     if signs.shape[1] > len(ODDS):  # A shortcut may be of a kind that the cues do not know.
         odds = np.maximum(signs @ ODDS_WITH_CUES, odds - 1)
@@ -61,7 +61,7 @@ def signs(
     columns = [
         np.ones(len(mass)),
         agreement,
-        np.clip(found.gain, -0.1, 0.6),
+        np.clip(found.gain, -0.1, CLEAR),
         4 * masses[0] * masses[1] / mass**2,
         np.log(np.clip(left, 0.05, 0.5)),
         np.minimum(np.ptp(rates, axis=0), 0.7),

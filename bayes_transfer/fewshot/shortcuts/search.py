@@ -16,6 +16,8 @@ from scipy import special
 from bayes_transfer.fewshot.embedding import unit_rows
 from bayes_transfer.fewshot.shortcuts.scatter import Scatter, group_means, levelled, within
 
+# A trait with this much `Candidates.gain` leaves no doubt about which rows have it.
+CLEAR = 0.6
 _ROUNDS = 20
 _RIDGE = 0.7
 # Classes may differ along a trait's direction for other reasons: this much of that is let pass.
@@ -65,7 +67,7 @@ def _starts(scatter: Scatter, labels: np.ndarray, cues: int) -> np.ndarray:
     They are drawn in the features' space, so neither the rows' order nor the classes' names count.
     """
     classes, width = scatter.means.shape
-    rng, count = np.random.default_rng(0), min(32 * classes, 256)
+    rng, count = np.random.default_rng(0), min(64 * classes, 320)
     heights = scatter.means @ rng.normal(size=(width, count))
     sides = np.where(np.arange(count) % 2, heights == heights.max(axis=0), heights > 0)
     contrasts = scatter.means.T @ (sides - sides.mean(axis=0))

@@ -33,7 +33,10 @@ def image_sets(folder):
     """Three classes each, as (class, image, height, width, 3). No constant was fitted on them."""
     cifar, rng = dict(np.load(folder / "cifar100-test.npz")), np.random.default_rng(0)
     odd = cifar["coarse_labels"] % 2 == 1
-    for name, key, count in (("CIFAR classes", "labels", 100), ("CIFAR groups", "coarse_labels", 130)):
+    for name, key, count in (
+        ("CIFAR classes", "labels", 100),
+        ("CIFAR groups", "coarse_labels", 130),
+    ):
         classes = rng.choice(np.unique(cifar[key][odd]), 3, replace=False)
         rows = [rng.permutation(np.flatnonzero(cifar[key] == c))[:count] for c in classes]
         yield name, cifar["images"][np.array(rows)]
@@ -122,7 +125,9 @@ def head(images: Path, repeats: int = 4):
                 episode = Episode(features, len(SHORTCUTS[shortcut]), shots, rng)
                 scores = with_shortcut(episode, shortcut, rates)
                 planted.append(case | {"shortcut": shortcut, "rates": str(rates)} | scores)
-            for kind, classes in product(("as they are", "tint at random", "tint by camera"), (2, 3)):
+            for kind, classes in product(
+                ("as they are", "tint at random", "tint by camera"), (2, 3)
+            ):
                 scores = without_shortcut(Episode(features, classes, shots, rng), kind)
                 harmless.append(case | {"kind": kind} | scores)
 
