@@ -23,7 +23,7 @@ def colored_mnist(
         typer.Option(help="irm, vrex or group_dro; may be repeated.", show_default="irm"),
     ] = None,
 ) -> None:
-    """Train with and without invariance on digits whose colour misleads, and print the accuracies."""
+    """Train with and without invariance on digits whose colour misleads; print the accuracies."""
     with plain_messages():
         from tqdm import trange
 

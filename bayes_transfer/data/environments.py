@@ -65,7 +65,7 @@ def _subfolders(text: str, images: ImageSet | None) -> list[str]:
     parts = [name.split("/") for name in images.names.tolist()]
     if loose := ["/".join(path) for path in parts if len(path) < 3]:
         raise ValueError(
-            f"{len(loose)} image(s), such as {loose[:5]}, are in no environment's folder. Give each "
-            "class one subfolder per environment, as in cat/camera1/1.jpg, and move them there."
+            f"{len(loose)} image(s), such as {loose[:5]}, are in no environment's folder. Give "
+            "each class one subfolder per environment, as in cat/camera1/1.jpg, and move them there."
         )
     return [path[1] for path in parts]

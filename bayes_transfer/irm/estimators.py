@@ -161,8 +161,8 @@ class IRMEstimator(EnvironmentEstimator):
         positions = checks.class_positions(labels, examples.classes)
         if (positions < 0).any():
             raise ValueError(
-                f"validation has the labels {np.unique(labels[positions < 0])[:10].tolist()}, which "
-                f"are not among the classes {examples.classes[:30].tolist()}. Remove those samples."
+                f"validation has the labels {np.unique(labels[positions < 0])[:10].tolist()}, "
+                f"which are not among the classes {examples.classes[:30].tolist()}. Remove those."
             )
         return rows, positions
 

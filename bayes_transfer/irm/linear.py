@@ -45,8 +45,8 @@ class LinearEstimator(RegressorMixin, EnvironmentEstimator):
         examples = read_table(X, y, environment)
         if examples.X.shape[1] > most:
             raise ValueError(
-                f"X comes to {examples.X.shape[1]:,} terms, and {type(self).__name__} takes at most "
-                f"{most:,}. Pass fewer predictors, or use IRMRegressor."
+                f"X comes to {examples.X.shape[1]:,} terms, and {type(self).__name__} takes at "
+                f"most {most:,}. Pass fewer predictors, or use IRMRegressor."
             )
         return examples, (examples.y - examples.y.mean()) / examples.y.std()
 
@@ -132,9 +132,9 @@ class LinearInvariantRegressor(LinearEstimator):
         risks, basis = plain.whitened()
         if (few := np.flatnonzero(risks.count <= basis.shape[1])).size:
             raise ValueError(
-                f"Each environment needs more rows than the {basis.shape[1]} independent terms, but "
-                f"{[examples.environments[e] for e in few[:10]]} have fewer. Merge or drop them, "
-                "or pass fewer predictors."
+                f"Each environment needs more rows than the {basis.shape[1]} independent terms, "
+                f"but {[examples.environments[e] for e in few[:10]]} have fewer. Merge or drop "
+                "them, or pass fewer predictors."
             )
         solutions, sd = enumerate_solutions(risks, alpha), examples.y.std()
         if not solutions or solutions[0].p_value <= alpha:

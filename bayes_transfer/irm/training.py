@@ -224,8 +224,8 @@ def _resume(
         earlier = saved.settings["run"]
         if changed := [name for name in run if name != "epochs" and earlier[name] != run[name]]:
             raise ValueError(
-                f"{checkpoint} is not a checkpoint of this fit: it differs in {', '.join(changed)}. "
-                "Use the earlier settings to resume it, or another file to start afresh."
+                f"{checkpoint} is not a checkpoint of this fit: it differs in {', '.join(changed)}."
+                " Use the earlier settings to resume it, or another file to start afresh."
             )
         state, moments, best = (
             storage.unpack(dict[str, np.ndarray], saved.groups[name])

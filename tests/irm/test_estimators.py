@@ -104,14 +104,14 @@ def test_noise_alone_is_seldom_called_instability():
 
 def test_a_collapse_is_reported():
     X, y, environment = two_bits((0.05, 0.3), 1000)
-    with pytest.warns(irm.TrainingWarning, match="no better than a constant.*collapsed"):
+    with pytest.warns(irm.TrainingWarning, match=r"no better than a constant.*collapsed"):
         model = irm.IRMClassifier(hidden=(), random_state=0).fit(X[["colour"]], y, environment)
     assert model.candidates_["collapsed"].tolist()[::4] == [False, True]
 
 
 def test_divergence_is_reported():
     X, y, environment = table()
-    with pytest.raises(ValueError, match="diverged in epoch 1.*learning_rate"):
+    with pytest.raises(ValueError, match=r"diverged in epoch 1.*learning_rate"):
         irm.IRMRegressor(learning_rate=1e4, random_state=0).fit(X, y, environment)
     with pytest.warns(irm.TrainingWarning, match=r"diverged at the strengths \[1e\+39\]"):
         model = irm.IRMRegressor(hidden=(), strength=(0, 1e39)).fit(X, y, environment)

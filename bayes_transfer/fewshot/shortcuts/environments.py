@@ -17,7 +17,7 @@ from bayes_transfer.fewshot.shortcuts.scatter import group_means
 def environments_of(
     environment: Any, given: Labelled, earlier: Fitted | None, extend: bool
 ) -> tuple[list[str], np.ndarray] | None:
-    """The names, and each example's position among them; ``given`` starts with those of ``earlier``."""
+    """The names, and each example's position among them. ``given`` begins with ``earlier``."""
     if earlier is not None and (environment is None) != (earlier.shortcuts is None):
         raise ValueError(
             "Either all examples have an environment or none has, but the earlier ones were given "

@@ -22,7 +22,7 @@ _SUSPICION = 3.0
 
 def shortcut_probability(signs: np.ndarray, instability: np.ndarray) -> np.ndarray:
     """Per candidate: that it is a real trait, and that its tie to the class is unstable."""
-    # A few wrong labels make the true class look like a blurred trait, without which little is left.
+    # Wrong labels make the true class look like a blurred trait, without which little is left.
     relabelled = (signs[:, _LEFT] < np.log(0.35)) & (signs[:, _GAIN] < CLEAR) & (instability < 3)
     odds = signs[:, : len(ODDS)] @ ODDS - 3 * relabelled
     if signs.shape[1] > len(ODDS):  # A shortcut may be of a kind that the cues do not know.

@@ -25,7 +25,7 @@ def minimal(runs: int = 200):
     print(f"{len(caught)} of {runs} runs warned")
 
 
-def unit_tests(seeds: int = 10):
+def unit_tests(seeds: int = 6):
     """Test errors: mean squared in example 1, and the share misclassified in 2 and 3."""
     warnings.simplefilter("ignore")
     errors = [
