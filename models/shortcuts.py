@@ -46,7 +46,7 @@ def print_odds(images: Path, stamps: Path = STAMPS, episodes: int = 1200) -> Non
         cases = [judged(*episode(groups[i % len(groups)], rng), used) for i in range(episodes)]
         signs, real = (np.concatenate(part) for part in zip(*cases, strict=True))
         fit = LogisticRegression(alpha=3e-5, max_iter=5000).fit(signs[:, 1:], real)
-        print(name, "=", tuple(np.r_[fit.intercept_, fit.coef_[0]].round(2).tolist()))
+        print(name, "=", tuple(np.r_[fit.intercept_, fit.coef_[0]].round(1).tolist()))
 
 
 class QuickResNet(torch.nn.Module):
@@ -126,7 +126,7 @@ def episode(group: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ..
     looks = 1 + rng.permutation(len(group) - 1)[:levels]
     looks[0] *= rng.random() < 0.6
 
-    def sometimes_other(values: np.ndarray, kept: Any, count: int) -> np.ndarray:
+    def sometimes_other(values: np.ndarray, kept: Any, count: Any) -> np.ndarray:
         other = values + rng.integers(1, count, len(values))
         return np.where(rng.random(len(values)) < kept, values, other) % count
 

@@ -66,6 +66,6 @@ def _subfolders(text: str, images: ImageSet | None) -> list[str]:
     if loose := ["/".join(path) for path in parts if len(path) < 3]:
         raise ValueError(
             f"{len(loose)} image(s), such as {loose[:5]}, are in no environment's folder. Give "
-            "each class one subfolder per environment, as in cat/camera1/1.jpg, and move them there."
+            "each class one subfolder per environment, as in cat/camera1/1.jpg."
         )
     return [path[1] for path in parts]

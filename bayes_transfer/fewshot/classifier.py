@@ -197,7 +197,7 @@ class FewShotClassifier(SoftmaxEstimator):
         frequencies = validation.read_frequencies(self.class_frequencies, classes, counts)
         others = self._read_unlabelled(unlabelled, given, extend)
         earlier = getattr(self, "_fitted", None) if extend else None
-        places = environments.environments_of(environment, given, earlier, extend)
+        sites, places = environments.environments_of(environment, given, earlier, extend)
         options: dict[str, Any] = {
             "coords": {"example": given.examples, "class": classes},
             "draws": self.draws,
@@ -208,38 +208,35 @@ class FewShotClassifier(SoftmaxEstimator):
 
         with blas_threads_for(features.size + others.size):
             support = Support.fit(features, labels, Embedding.fit(features, priors.nuisance))
+            shortcuts = shots = None
+            if places is not None:
+                filters = cues.shipped_filters(zoo.card_of(self.backbone))
+                shortcuts, support, shots = discount_shortcuts(features, support, places, filters)
+                options["coords"]["environment"] = sites
             hyperprior = priors.hyperprior(support.embedding.directional)
             strangeness = hyperprior.strangeness_mean, hyperprior.strangeness_sd
             novelty = NoveltyScale.fit(support.held_out_strangeness, *strangeness)
             posterior: Posterior
-            found: dict[str, Any] = {}
-            if places is not None:
-                filters = cues.shipped_filters(zoo.card_of(self.backbone))
-                shortcuts, support, shots = discount_shortcuts(
-                    features, support, places[1], filters
-                )
-                task = Task.with_hierarchical_prior(
-                    features, support, novelty, hyperprior, others, shots
-                )
-                task = replace(task, data=task.data | model_data(shortcuts, labels))
-                options["coords"]["environment"] = places[0]
-                posterior = TaskPosterior.infer(task, self.inference, **options)
-                found = {"environments": tuple(places[0]), "shortcuts": shortcuts}
-            elif isinstance(prior, WeightPrior):
+            if isinstance(prior, WeightPrior):
                 offsets = np.tile(np.log(counts), (len(labels), 1))
                 examples = Examples(features, offsets, offsets[:, :0], labels)
                 posterior = WeightPosterior.infer(prior, examples, self.inference, **options)
             else:
                 task = (
-                    Task.with_hierarchical_prior(features, support, novelty, hyperprior, others)
+                    Task.with_hierarchical_prior(
+                        features, support, novelty, hyperprior, others, shots
+                    )
                     if prior is None
                     else Task.with_isotropic_prior(features, support, novelty, prior)
                 )
+                if shortcuts is not None:
+                    task = replace(task, data=task.data | model_data(shortcuts, labels))
                 posterior, support = (
                     TaskPosterior.infer(task, self.inference, **options),
                     task.support,
                 )
             summaries = {"support": support, "novelty": novelty, "unlabelled": others}
+            found = {"environments": tuple(sites), "shortcuts": shortcuts}
             return self._finish(posterior, classes, given, rng, **summaries, **found)
 
     def _read_unlabelled(self, unlabelled: Any, given: Labelled, extend: bool) -> np.ndarray:

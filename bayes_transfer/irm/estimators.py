@@ -189,7 +189,9 @@ class IRMEstimator(EnvironmentEstimator):
             "learning_rate": [self.learning_rate],
         }
         for name, values in given.items():
-            if not values or not all(isinstance(v, Real) and 0 <= v < math.inf for v in values):
+            if not values or not all(
+                isinstance(v, Real) and 0 <= float(v) < math.inf for v in values
+            ):
                 raise ValueError(
                     f"{name} must be finite and not negative; got {getattr(self, name)!r}."
                 )

@@ -148,7 +148,8 @@ def _pixels(images: ImageSet, side: int) -> np.ndarray:
             pixels[index] = np.atleast_3d(source)
             continue
         try:
-            pixels[index] = ImageOps.fit(decode(source), (side, side), Image.Resampling.BICUBIC)
+            square = ImageOps.fit(decode(source), (side, side), Image.Resampling.BICUBIC)
+            pixels[index] = np.asarray(square)
         except UnreadableImageError as error:
             faults[index] = str(error)
     if faults:

@@ -94,8 +94,9 @@ def train_hidden_layers(
     X, everything = torch.from_numpy(rows.X).to(device), np.ones(len(rows.y), bool)
     y, (trained, judged) = rows.on(device, everything)[0], (~rows.held_out, rows.judged)
     places = np.flatnonzero(trained)
-    weights = torch.zeros(len(y), device=device)
-    weights[trained] = torch.tensor(rows.weights(trained) * len(places), device=device).float()
+    shares = np.zeros(len(y), "f4")
+    shares[trained] = rows.weights(trained) * len(places)
+    weights = torch.from_numpy(shares).to(device)
     steps = math.ceil(len(places) / min(recipe.batch_size, max(len(places) // 16, 8)))
     bar = tqdm(range(len(history), recipe.epochs), "Features", delay=1, disable=not progressbar)
     with bar:

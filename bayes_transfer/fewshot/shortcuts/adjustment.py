@@ -91,11 +91,15 @@ class Adjustment:
         response *= (self.inside * (1 - 0.4 * doubt / (doubt + evident)))[:, None]
         middle = group_means(detected, labels).mean(axis=0)
         weights, bias = full.weights - (detectors @ response).T, full.bias + middle @ response
+        scores -= (detected - middle) @ response
+        # An embedding's strangeness has its best score taken off.
+        lost = (plain.scores.max(axis=1) - scores.max(axis=1)) * plain.embedding.directional
         return replace(
             plain,
             discriminant=replace(full, weights=weights, bias=bias),
             rows=full.centre(rows),
-            scores=scores - (detected - middle) @ response,
+            scores=scores,
+            held_out_strangeness=plain.held_out_strangeness + lost[plain.held_out],
         )
 
     def _split(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

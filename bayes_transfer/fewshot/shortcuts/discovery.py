@@ -115,7 +115,7 @@ def _likely_traits(
     signs = evidence.signs(rows, labels, cues, found, instability)
     probability = evidence.shortcut_probability(signs, instability)
     exceptions = within(found.presence, labels)
-    left, kept = exceptions.copy(), []
+    left, kept = exceptions.copy(), list[int]()
     for j in np.argsort(-probability, kind="stable"):
         square = left[:, j] @ left[:, j]
         fresh = square / (exceptions[:, j] @ exceptions[:, j])

@@ -16,7 +16,7 @@ from bayes_transfer.fewshot.shortcuts.scatter import group_means
 
 def environments_of(
     environment: Any, given: Labelled, earlier: Fitted | None, extend: bool
-) -> tuple[list[str], np.ndarray] | None:
+) -> tuple[list[str], np.ndarray | None]:
     """The names, and each example's position among them. ``given`` begins with ``earlier``."""
     if earlier is not None and (environment is None) != (earlier.shortcuts is None):
         raise ValueError(
@@ -25,7 +25,7 @@ def environments_of(
             "start again with fit."
         )
     if environment is None:
-        return None
+        return [], None
     known = np.zeros(0, str)
     if earlier is not None and earlier.shortcuts is not None:
         known = np.array(earlier.environments)[earlier.shortcuts.environment]
