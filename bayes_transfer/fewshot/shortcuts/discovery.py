@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from bayes_transfer.fewshot.embedding import unit_rows
 from bayes_transfer.fewshot.shortcuts import evidence
 from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
-from bayes_transfer.fewshot.shortcuts.drift import find_drifts
+from bayes_transfer.fewshot.shortcuts.drift import find_drifts, side_effects
 from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
 from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates, find_traits
 from bayes_transfer.fewshot.support import Support
@@ -24,6 +25,11 @@ _DOUBTFUL, _LIKELY = 0.2, 0.5
 # Of a blurred trait, some exceptions go unseen. Up to this much more of it is then taken off, which
 # evens the accuracy with and against it.
 _OVERSHOOT = 0.35
+_NOTHING_LEFT = (
+    "All that tells the classes apart seems to change between the environments. Nothing would be "
+    "left without it, so it is kept, and predictions may fail in a new environment. See "
+    "check_labels(), and label more examples that go against any shortcut."
+)
 
 
 @dataclass(frozen=True)
@@ -51,47 +57,36 @@ def discount_shortcuts(
     support = adjustment.support(X, plain)
     presence, probability = rows[:, :0], np.zeros(0)
 
-    def discount(
-        covariates: np.ndarray, strength: np.ndarray, share: np.ndarray, least_skill: float
-    ) -> bool:
-        """Adjust for a ``share`` of these too, unless nothing would be left without them.
-
-        That is so if the labels have errors, and the trait is the true class.
-        """
-        nonlocal adjustment, support
-        steadier = adjustment.plus(covariates, strength).support(X, plain)
-        if _skill(steadier) > least_skill:
-            adjustment = adjustment.plus(covariates, strength * share)
-            support = steadier if share.min() == 1 else adjustment.support(X, plain)
-            return True
-        if share.max() == 1:
-            warnings.warn(
-                "All that tells the classes apart seems to change between the environments. "
-                "Nothing would be left without it, so it is kept, and predictions may fail in a "
-                "new environment. See check_labels(), and label more examples that go against "
-                "any shortcut.",
-                stacklevel=5,
-            )
-        return False
-
     even = _without(adjustment, rows, labels)
     if environment.any() and _searchable(even, rows, labels):
+        harmless = side_effects(rows, even, labels, environment)
+        even -= harmless
         cues = even[:, :0] if filters is None else even @ filters
         traits, chances = _likely_traits(even, labels, environment, cues)
         overshoot = 1 + _OVERSHOOT * np.clip(0.4 + 3 * (CLEAR - traits.gain), 0, 1)
         share = np.minimum(chances / _LIKELY, 1)
-        least_skill = (0.3 if (chances > 0.9).any() else 0.5) * _skill(support)
-        if len(chances) and discount(traits.presence, overshoot, share, least_skill):
-            presence, probability = traits.presence, chances
+        if len(chances):
+            whole = adjustment.plus(traits.presence, overshoot).support(X, plain)
+            # Little is left if the labels have errors and the trait is the true class.
+            if _skill(whole) > (0.3 if chances.max() > 0.9 else 0.5) * _skill(support):
+                adjustment = adjustment.plus(traits.presence, overshoot * share)
+                support = whole if share.min() == 1 else adjustment.support(X, plain)
+                presence, probability = traits.presence, chances
+            elif share.max() == 1:
+                warnings.warn(_NOTHING_LEFT, stacklevel=4)
 
         drifts, reliability = find_drifts(_without(adjustment, rows, labels), labels, environment)
         drifts, reliability = drifts[:, :MAX_SHORTCUTS], reliability[:MAX_SHORTCUTS]
-        drifts = drifts / within(drifts, labels).std(axis=0)
-        least_skill = max(_chance(support), 0.25 * _skill(support))
-        strength = 1 / np.maximum(reliability, 0.5)
-        if len(strength) and discount(drifts, strength, np.ones(1), least_skill):
-            presence = np.c_[presence, special.expit(drifts)]
-            probability = np.r_[probability, np.full(len(reliability), np.nan)]
+        if len(reliability) and not np.any(harmless):
+            drifts = drifts / within(drifts, labels).std(axis=0)
+            further = adjustment.plus(drifts, 1 / np.maximum(reliability, 0.5))
+            whole = further.support(X, plain)
+            if _skill(whole) <= max(_chance(support), 0.25 * _skill(support)):
+                warnings.warn(_NOTHING_LEFT, stacklevel=4)
+            else:
+                adjustment, support = further, whole
+                presence = np.c_[presence, special.expit(drifts)]
+                probability = np.r_[probability, np.full(len(reliability), np.nan)]
     shots = adjustment.effective_shots(labels)
     return Shortcuts(environment, presence, probability), support, shots
 
@@ -114,14 +109,20 @@ def _likely_traits(
     instability = evidence.instability(found.presence, labels, environment)
     signs = evidence.signs(rows, labels, cues, found, instability)
     probability = evidence.shortcut_probability(signs, instability)
-    exceptions = within(found.presence, labels)
-    left, kept = exceptions.copy(), list[int]()
+    # One that goes with the environment within classes is how those classes look to one camera.
+    cells = within(found.presence, labels * (environment.max() + 1) + environment)
+    probability *= cells.var(axis=0) > 0.5 * within(found.presence, labels).var(axis=0)
+    # What is new in each candidate: in which rows have it, and in what it does to them.
+    exceptions = within(found.presence, labels).T
+    patterns, effects = unit_rows(exceptions), unit_rows(exceptions @ rows)
+    kept: list[int] = []
     for j in np.argsort(-probability, kind="stable"):
-        square = left[:, j] @ left[:, j]
-        fresh = square / (exceptions[:, j] @ exceptions[:, j])
-        if probability[j] > (_LIKELY if kept else _DOUBTFUL) and fresh > 0.6:
+        new = patterns[j] @ patterns[j] > 0.6 and effects[j] @ effects[j] > 0.35
+        if new and probability[j] > (_LIKELY if kept else _DOUBTFUL):
             kept.append(j)
-            left -= np.outer(left[:, j], left[:, j] @ left / square)
+            for vectors in (patterns, effects):
+                direction = unit_rows(vectors[j])
+                vectors -= np.outer(vectors @ direction, direction)
     kept = kept[:MAX_SHORTCUTS]
     return Candidates(found.presence[:, kept], found.gain[kept]), probability[kept]
 

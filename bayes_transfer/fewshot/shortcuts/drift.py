@@ -51,6 +51,28 @@ def find_drifts(
     return whitened @ directions[real].T, 1 - np.mean(chance**2) / sizes[real] ** 2
 
 
+def side_effects(
+    rows: np.ndarray, rest: np.ndarray, labels: np.ndarray, environment: np.ndarray
+) -> np.ndarray | float:
+    """What each environment does to each class, if it does more to all ``rows`` alike; else 0.
+
+    A camera with a look of its own also dims or sharpens what tells the classes apart, and that is
+    no shortcut. ``rest`` is ``rows`` without that look.
+    """
+
+    def explained(values: np.ndarray, group: np.ndarray, freedom: int) -> tuple[np.ndarray, float]:
+        """The groups' effects, and their variance beyond noise."""
+        means = group_means(within(values, labels), group)[group]
+        noise = (within(values, labels) - means).var(axis=0).sum()
+        return means, means.var(axis=0).sum() - noise * freedom / len(values)
+
+    cell = np.unique(np.c_[labels, environment], axis=0, return_inverse=True)[1]
+    effects, particular = explained(rest, cell, cell.max() - labels.max() - environment.max())
+    # Four times the noise is taken off, so that the look must be plain to see.
+    common = explained(rows, environment, 4 * environment.max())[1]
+    return effects if common > max(1.2 * particular, 0) else 0.0
+
+
 def _interactions(
     labels: np.ndarray, environment: np.ndarray, cell: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:

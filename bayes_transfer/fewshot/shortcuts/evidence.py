@@ -10,8 +10,8 @@ from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates
 
 # Logistic regressions on `signs`, as ``python -m models.shortcuts odds`` fits them: for features
 # of any origin, and for a backbone that comes with cues.
-ODDS = (-5.2, 5.9, 7.1, 0.9, 1.2, 12.2, -8.1, 0.7, -1.6)
-ODDS_WITH_CUES = (-4.5, 6.5, 8.0, 0.4, 0.8, 9.0, -17.0, 0.5, -1.7, 1.5)
+ODDS = (-5.0, 5.7, 7.5, 1.2, 1.3, 11.6, -11.1, 0.8, -1.5)
+ODDS_WITH_CUES = (-3.2, 6.5, 8.0, 0.3, 0.8, 8.5, -18.1, 0.6, -1.8, 1.4)
 _GAIN, _LEFT = 2, 4
 # How far each environment's tie between trait and class lies from the average, if they differ at
 # all. A tie is a difference of rates, so rates of 0.9 and 0.8 give ties that are 0.1 from it.
@@ -83,10 +83,11 @@ def instability(presence: np.ndarray, labels: np.ndarray, environment: np.ndarra
     """
     rates = group_means(presence, labels)
     profile = within((rates / np.ptp(rates, axis=0))[labels], environment)
-    counts = np.bincount(environment)[:, None]
-    precision = counts * group_means(profile**2, environment)
-    slopes = counts * group_means(profile * presence, environment) / np.maximum(precision, 1e-12)
-    precision /= within(presence, labels).var(axis=0) + 1e-3
+    variance = group_means(within(presence, labels) ** 2, labels)[labels] + 0.01
+    sums = np.bincount(environment)[:, None] * np.stack(
+        [group_means(profile * v, environment) for v in (presence, profile, profile * variance)]
+    )
+    slopes, precision = sums[0] / (sums[1] + 1e-12), sums[1] ** 2 / (sums[2] + 1e-12)
     total = np.maximum(precision.sum(axis=0), 1e-12)
     squares = (precision * (slopes - (precision * slopes).sum(axis=0) / total) ** 2).sum(axis=0)
 
