@@ -11,25 +11,28 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bayes_transfer import fewshot, invariance
+    from bayes_transfer import fewshot, invariance, multitask
     from bayes_transfer.fewshot.classifier import FewShotClassifier
     from bayes_transfer.fewshot.features import extract_features
     from bayes_transfer.inference.convergence import ConvergenceWarning
     from bayes_transfer.invariance.classifier import InvariantClassifier
     from bayes_transfer.invariance.regressor import InvariantRegressor
+    from bayes_transfer.multitask.regressor import MultiTaskRegressor
 
 __all__ = [
     "ConvergenceWarning",
     "FewShotClassifier",
     "InvariantClassifier",
     "InvariantRegressor",
+    "MultiTaskRegressor",
     "extract_features",
     "fewshot",
     "invariance",
     "load",
+    "multitask",
 ]
 
-_SUBJECTS = ("fewshot", "invariance")
+_SUBJECTS = ("fewshot", "invariance", "multitask")
 # The module of each kind of object that a file can hold.
 _SAVED = {
     "BaseNetwork": "fewshot.training.networks",
@@ -40,6 +43,7 @@ _SAVED = {
     "InvariantRegressor": "invariance.regressor",
     "LaplacePrior": "fewshot.weights.laplace",
     "MixturePrior": "fewshot.weights.mixture",
+    "MultiTaskRegressor": "multitask.regressor",
     "OnlineClassifier": "fewshot.online",
 }
 _HOMES = {

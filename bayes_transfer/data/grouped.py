@@ -57,7 +57,7 @@ class _Survey:
 
 @dataclass(frozen=True)
 class GroupedTable:
-    """The rows that have a target.
+    """The rows that have a target or, with ``keep_unlabelled``, all rows.
 
     Attributes
     ----------
@@ -72,10 +72,18 @@ class GroupedTable:
     groups: list[str]
     counts: np.ndarray
     classes: list[Any] | None
+    keep_unlabelled: bool = False
 
     @classmethod
     def read(
-        cls, X: Any, y: Any, group: Any, *, role: str = "environment", categorical: bool = False
+        cls,
+        X: Any,
+        y: Any,
+        group: Any,
+        *,
+        role: str = "environment",
+        categorical: bool = False,
+        keep_unlabelled: bool = False,
     ) -> GroupedTable:
         """Validate a table. ``y`` and ``group`` hold a value per row, or name columns of ``X``.
 
@@ -88,7 +96,7 @@ class GroupedTable:
                 f"1 is required, and at most {MAX_PREDICTORS:,}. Pass one column per predictor."
             )
         factors = [name for name, column in example.items() if columns.is_factor(column)]
-        surveys = _map(partial(_survey, factors, role, categorical), parts)
+        surveys = _map(partial(_survey, factors, role, categorical, keep_unlabelled), parts)
         groups = columns.sort_labels({name for survey in surveys for name in survey.counts})
         if len(groups) > MAX_GROUPS:
             raise ValueError(
@@ -105,7 +113,7 @@ class GroupedTable:
         if len({isinstance(value, str) for value in found.values()}) > 1:
             raise TypeError("y mixes text and numbers. Convert all labels to one of them.")
         classes = sorted(found.values()) if categorical else None
-        return cls(parts, Schema.of(example, levels, named), groups, counts, classes)
+        return cls(parts, Schema.of(example, levels, named), groups, counts, classes, keep_unlabelled)
 
     def select(self, predictors: Sequence[int]) -> GroupedTable:
         """The same rows with fewer predictors."""
@@ -140,7 +148,7 @@ class GroupedTable:
 
     def _reader(self) -> _Reader:
         classes = None if self.classes is None else [columns.label(x) for x in self.classes]
-        return _Reader(self.schema, self.groups, classes)
+        return _Reader(self.schema, self.groups, classes, self.keep_unlabelled)
 
 
 def sample_ranks(sizes: np.ndarray, limit: int) -> list[np.ndarray]:
@@ -226,7 +234,9 @@ def _map(function: Callable[..., Any], parts: Sequence[Any], *more: Sequence[Any
     return list(dask.compute(*(dask.delayed(function)(*arguments) for arguments in calls)))
 
 
-def _survey(factors: list[Any], role: str, categorical: bool, part: Part) -> _Survey:
+def _survey(
+    factors: list[Any], role: str, categorical: bool, keep_unlabelled: bool, part: Part
+) -> _Survey:
     classes = {}
     if categorical and part.y.dtype.kind != "c":
         labelled = columns.factorize(part.y)[0] >= 0
@@ -235,7 +245,7 @@ def _survey(factors: list[Any], role: str, categorical: bool, part: Part) -> _Su
     elif part.y.dtype.kind == "M":
         raise ValueError("The target must be numeric, but holds dates. Subtract a starting date.")
     else:
-        labelled = ~np.isnan(columns.numbers(part.y, "The target"))
+        labelled = ~np.isnan(columns.numbers(part.y, "The target")) | keep_unlabelled
     codes, names = columns.factorize(part.group[labelled])
     if (codes < 0).any():
         raise ValueError(
@@ -253,6 +263,7 @@ class _Reader:
     schema: Schema
     groups: list[str]
     classes: list[str] | None
+    keep_unlabelled: bool
 
     def labelled(self, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The positions of the rows that have a target, their targets and their groups."""
@@ -260,7 +271,7 @@ class _Reader:
             target = columns.numbers(part.y, "The target")
         else:
             target = columns.positions(part.y, self.classes)[0]
-        rows = np.flatnonzero(~np.isnan(target))
+        rows = np.flatnonzero(~np.isnan(target) | self.keep_unlabelled)
         return rows, target[rows], columns.positions(part.group, self.groups)[0][rows].astype(int)
 
     def rows(self, part: Part, rows: np.ndarray, target: np.ndarray, group: np.ndarray) -> Rows:

@@ -1,0 +1,104 @@
+"""A fit from start to end: statistics by pattern, each set's prior, then the posterior."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from bayes_transfer.data.grouped import GroupedTable
+from bayes_transfer.data.moments import Moments
+from bayes_transfer.multitask import sharing
+from bayes_transfer.multitask.design import Design, reduce_table
+from bayes_transfer.multitask.evidence import Priors, Shape, tune
+from bayes_transfer.multitask.fitted import Arrays, Fitted, Sets
+from bayes_transfer.multitask.joint import Joint
+from bayes_transfer.multitask.left_out import LeftOut
+from bayes_transfer.multitask.likelihood import Estimate, measure
+from bayes_transfer.multitask.patterns import Patterns, complete_rows
+from bayes_transfer.multitask.posterior import Posterior, Spectrum
+
+_ROUNDS = 4
+_LEAST_PROBABILITY = 0.05
+
+
+def analyse(
+    table: GroupedTable,
+    given: np.ndarray | None,
+    nonlinear: bool | str,
+    task_column: str | None,
+    rng: np.random.Generator,
+    **options: Any,
+) -> Fitted:
+    """``given`` masks the invariant predictors, and ``options`` are those of `inference.fit`."""
+    design, patterns, checked = reduce_table(table, nonlinear)
+    joint = Joint.fit(patterns, len(table.groups))
+    problem, near = pose(design, patterns, joint)
+    candidates, chances = weigh_sets(problem, None if given is None else given[design.kept])
+    spectra = [Spectrum.of(problem.seen, candidate.tuned) for candidate in candidates]
+    posterior = Posterior.sample(spectra, chances, rng, **options)
+
+    drawn, mean = posterior.coefficients(rng)
+    for coefficients in (drawn, mean):
+        coefficients *= design.unit
+        coefficients[..., 0] += design.centre
+    coords = {"task": table.groups, "term": design.names(table.schema)}
+    idata = posterior.labelled(drawn, design.unit, coords)
+
+    rows, order = complete_rows(design.rows(checked), checked.group, joint.predictors)
+    arrays = Arrays(
+        design=design,
+        joint=joint,
+        sets=Sets(
+            np.array([c.members for c in candidates]),
+            chances,
+            np.array([c.drift for c in candidates]),
+        ),
+        priors=_stack(candidates),
+        seen=patterns.seen(len(table.groups)),
+        mean=mean,
+        rows=np.c_[design.terms(checked.values), checked.target][order],
+        task=checked.group[order],
+        left_out=LeftOut.of(rows, near.weights(rows), posterior),
+    )
+    seed = int(rng.integers(2**31))
+    return Fitted(table.schema, table.groups, task_column, given is not None, seed, arrays, idata)
+
+
+def pose(design: Design, patterns: Patterns, joint: Joint) -> tuple[sharing.Problem, Estimate]:
+    """Integrate out the gaps. Also returns the estimate near which that was done."""
+    tasks, unlabelled = len(joint.moments), patterns.missing[:, -1]
+    labelled = patterns.select(~unlabelled)
+    completion, near = labelled.complete(joint.predictors), Estimate.implied_by(joint.moments)
+    for left in reversed(range(_ROUNDS if completion.batches else 1)):
+        seen = measure(completion, near)
+        shape = Shape.exchangeable(seen, design.encoding.owner, design.scale)
+        everything = tune(seen, shape)
+        near = everything.estimate if left else near
+
+    grams = patterns.complete(joint.moments).gram(2 * patterns.task + unlabelled, 2 * tasks)
+    counts = labelled.seen(tasks)
+    worth = counts[:, 1:-1].mean(axis=1) / np.maximum(counts[:, 0], 1)
+    moments = Moments(grams[::2], counts[:, 0]).scaled(worth)
+    predictors = (grams[::2] + grams[1::2])[:, :-1, :-1]
+    numeric = np.zeros(predictors.shape[1], bool)
+    numeric[1 + np.flatnonzero(design.encoding.level < 0)] = True
+    return sharing.Problem(seen, moments, predictors, numeric, shape, everything), near
+
+
+def weigh_sets(
+    problem: sharing.Problem, given: np.ndarray | None
+) -> tuple[list[sharing.Candidate], np.ndarray]:
+    """The sets that matter, the most probable first, and their probabilities."""
+    sets = sharing.propose(problem) if given is None else [given]
+    candidates = [sharing.candidate(problem, members) for members in sets]
+    chances = softmax([c.log_prior + c.tuned.evidence for c in candidates])
+    kept = [i for i in np.argsort(-chances, kind="stable") if chances[i] >= _LEAST_PROBABILITY]
+    return [candidates[i] for i in kept], chances[kept] / chances[kept].sum()
+
+
+def _stack(candidates: list[sharing.Candidate]) -> Priors:
+    priors = [vars(candidate.tuned.prior) for candidate in candidates]
+    stacked = {name: np.array([prior[name] for prior in priors]) for name in priors[0]}
+    return Priors(**stacked, probability=softmax([c.log_prior for c in candidates]))

@@ -1,0 +1,106 @@
+"""A Gaussian for each task's columns, which says what the gaps may hold.
+
+Each is the posterior mean under a prior that is worth a few rows of a typical task. So a small task
+leans on the others, and one that lacks a column takes from them how it goes with the rest.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayes_transfer.multitask.patterns import Patterns, sum_by
+
+_PRIOR_ROWS_OF_MEAN = 0.1
+_STEPS = 40
+_TOLERANCE = 5e-3
+
+
+@dataclass(frozen=True)
+class Joint:
+    """
+    Attributes
+    ----------
+    moments : each task's ``E[z z']``, for ``z = [1, terms, y]``
+    doubt : the variance of each task's mean of each column, which is large if it has no values
+    """
+
+    moments: np.ndarray
+    doubt: np.ndarray
+
+    @classmethod
+    def fit(cls, patterns: Patterns, tasks: int) -> Joint:
+        """From roughly standardised columns, each of which has a value somewhere."""
+        seen, width = patterns.seen(tasks), patterns.rows.shape[1]
+        sums = sum_by(patterns.task[patterns.owner], patterns.rows[:, :1] * patterns.rows, tasks)
+        means = sums / np.maximum(seen, 1)
+        trust = seen / (seen + 5)
+        centre = (trust * means).sum(axis=0) / trust.sum(axis=0)
+        within = _within_tasks(patterns, means)
+
+        rows = float(max(width, 8))
+        prior = rows * within + _PRIOR_ROWS_OF_MEAN * np.outer(centre, centre)
+        start = np.where(seen > 0, means, centre)
+        moments = _maximise(patterns, prior, rows, within + start[:, :, None] * start[:, None])
+
+        spread = (trust * (means - centre) ** 2).sum(axis=0) + within.diagonal() / 2
+        between = spread / np.maximum(trust.sum(axis=0), 1)
+        return cls(moments, between / (1 + seen * between / (within.diagonal() + 1e-12)))
+
+    @property
+    def predictors(self) -> np.ndarray:
+        """The moments without the target."""
+        return self.moments[:, :-1, :-1]
+
+
+def _within_tasks(patterns: Patterns, means: np.ndarray) -> np.ndarray:
+    """The covariance about each task's own means, shrunk a little towards its diagonal."""
+    shift = (means[patterns.task] * ~patterns.missing)[patterns.owner]
+    shift[:, 0] = 0
+    centred = patterns.rows - patterns.rows[:, :1] * shift
+    pooled = replace(patterns, task=0 * patterns.task, rows=centred).merged()
+    variance = np.diag(((centred**2).sum(axis=0) + 1) / (pooled.seen(1)[0] + 1))
+    rows = max(len(variance) / 2, 2)
+    (moments,) = _maximise(pooled, rows * variance, rows, variance[None])
+    return moments - np.outer(moments[0], moments[0])
+
+
+def _maximise(
+    patterns: Patterns, prior: np.ndarray, prior_rows: float, moments: np.ndarray
+) -> np.ndarray:
+    """EM, with the Gaussian as a chain of regressions from the fullest column to the emptiest.
+
+    A row enters only the regressions up to its last value, so gaps beyond that are never filled.
+    Unlabelled rows and absent columns, which would slow plain EM without bound, then cost no steps.
+    """
+    tasks, width, _ = moments.shape
+    order = np.argsort(-patterns.seen(tasks), axis=1, kind="stable")
+    known = ~np.take_along_axis(patterns.missing, order[patterns.task], axis=1)
+    length = width - known[:, ::-1].argmax(axis=1)
+    stages, stage = np.unique(np.c_[patterns.task, length], axis=0, return_inverse=True)
+    counts = np.bincount(stage, patterns.count)
+    for _ in range(_STEPS if (known.sum(axis=1) < length).any() else 1):
+        grams, before = patterns.complete(moments).gram(stage, len(stages)), moments
+        moments = np.empty_like(before)
+        for task, places in enumerate(np.ix_(columns, columns) for columns in order):
+            own = stages[:, 0] == task
+            moments[task][places] = _chain(
+                prior[places], prior_rows, grams[own][:, *places], counts[own], stages[own, 1]
+            )
+        if np.abs(moments - before).max() < _TOLERANCE:
+            break
+    return moments
+
+
+def _chain(
+    total: np.ndarray, rows: float, grams: np.ndarray, counts: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
+    """The moments from regressing each column on those before it, in the rows that reach it."""
+    root = np.linalg.inv(np.linalg.cholesky(total)) * np.sqrt(rows)
+    for gram, count, end in zip(grams[::-1], counts[::-1], lengths[::-1], strict=True):
+        total, rows = total + gram, rows + count
+        root[:end, :end] = np.linalg.inv(np.linalg.cholesky(total[:end, :end])) * np.sqrt(rows)
+    root[0, 0] = 1
+    factor = np.linalg.inv(root)
+    return factor @ factor.T

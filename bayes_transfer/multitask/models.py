@@ -1,0 +1,139 @@
+"""The multi-task model in PyMC: as it is defined, and as it is sampled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from bayes_transfer.multitask.evidence import (
+    DEPARTURE,
+    LEAST_DEPARTURE,
+    NOISE,
+    NOISE_SPREAD,
+    Priors,
+)
+from bayes_transfer.multitask.patterns import Completion
+
+SPREAD = (1.0, 0.3)
+
+
+def multitask_model(
+    rows: Completion,
+    priors: Priors,
+    *,
+    task_names: Sequence[str],
+    term_names: Sequence[str],
+    centre: float = 0.0,
+    unit: float = 1.0,
+) -> pm.Model:
+    """A regression for each task, tied to the others by an invariant set::
+
+        set    ~ Categorical(probabilities)     spread       ~ LogNormal(1, 0.3)
+        common ~ Normal(0, size[set])           noise_spread ~ LogNormal(0.25, 0.8)
+        noise  ~ LogNormal(unit, 1)
+
+        departure[k]   ~ LogNormal(0.5, 1.1)
+        task_noise[k]  ~ LogNormal(noise, noise_spread)
+        coefficient[k] ~ MvNormal(mapping[set, k] @ common,
+                                  (spread (0.5 + departure[k]))² covariance[set, k])
+
+        y ~ Normal(x @ coefficient[k], sqrt(task_noise[k]² + coefficient[k]' C coefficient[k]))
+
+    Log-normals are given by their medians. A row's gaps are integrated out: ``x`` holds their
+    expectations, and ``C`` their covariance, which depends only on the task and the pattern. The
+    last column of ``rows`` is the target. ``priors`` has a leading axis of sets, as `sharing`
+    makes them, for a target that was shifted by ``centre`` and divided by ``unit``. With one set
+    there is no variable ``set``.
+    """
+    patterns, sets = rows.patterns, len(priors.size)
+    coords = {"row": np.arange(len(rows.filled)), "task": task_names, "term": term_names}
+    with pm.Model(coords=coords) as model:
+        chosen = pm.Categorical("set", priors.probability) if sets > 1 else 0
+        size, mapping, root = (
+            pt.as_tensor(values)[chosen]
+            for values in (priors.size, priors.mapping, np.linalg.cholesky(priors.covariance))
+        )
+        common = pm.Normal("common", 0, unit * size, dims="term")
+        typical = pt.log(_log_normal("noise", NOISE, unit))
+        noise_spread = _log_normal("noise_spread", NOISE_SPREAD)
+        noise = pm.LogNormal("task_noise", typical, noise_spread, dims="task")
+        coefficient = pm.MvNormal(
+            "coefficient",
+            centre * np.eye(len(term_names))[0] + (mapping * common).sum(axis=2),
+            chol=unit * _stretch(dims="task")[:, None, None] * root,
+            dims=("task", "term"),
+        )
+
+        x = pm.Data("terms", rows.filled[:, :-1], dims=("row", "term"))
+        task = pm.Data("row_task", patterns.task[patterns.owner], dims="row")
+        places, covariance = rows.padded()
+        slopes = coefficient[patterns.task[:, None], places]
+        unknown = (slopes[:, :, None] * covariance * slopes[:, None]).sum(axis=(1, 2))
+        deviation = pt.sqrt(noise[task] ** 2 + unknown[patterns.owner])
+        mean = (x * coefficient[task]).sum(axis=1)
+        pm.Normal("y", mean, deviation, observed=rows.filled[:, -1], dims="row")
+    return model
+
+
+def reduced_model(**data: np.ndarray) -> pm.Model:
+    """`multitask_model` for one set, with ``unit=1`` and the tasks' coefficients integrated out.
+
+    ``data`` comes from `Spectrum.data`, and its size depends on neither rows nor patterns. The
+    sampler moves standardised distances from approximate conditional means. That is an exact change
+    of variables, which takes away the funnels between the spreads and what they govern.
+    """
+    tasks, terms = data["sizes"].shape
+    with pm.Model(check_bounds=False) as model:
+        given = {name: pm.Data(name, values) for name, values in data.items()}
+        logs = _log_noise(given["squares"], given["spare"], tasks)
+        variance = pt.exp(2 * logs)[:, None] + _stretch(shape=tasks)[:, None] ** 2 * given["sizes"]
+
+        rows, values = given["rows"], given["values"]
+        weights = pt.concatenate([1 / variance.ravel(), np.ones(terms)])
+        curvature = weights @ given["rows_squared"]
+        white = pm.Flat("white", shape=terms)
+        step = pm.Deterministic(
+            "step", (weights * values) @ rows / curvature + white / pt.sqrt(curvature)
+        )
+        misfit = (
+            (weights * (values - rows @ step) ** 2).sum()
+            + pt.log(variance).sum()
+            + (2 * given["surplus"] * logs + given["squares"] * pt.exp(-2 * logs)).sum()
+            + pt.log(curvature).sum()
+        )
+        pm.Potential("likelihood", -misfit / 2)
+    return model
+
+
+def _log_normal(
+    name: str, prior: tuple[float, float], unit: float = 1.0, **shape: object
+) -> pt.TensorVariable:
+    return pm.LogNormal(name, np.log(prior[0] * unit), prior[1], **shape)
+
+
+def _stretch(**shape: object) -> pt.TensorVariable:
+    departure = _log_normal("departure", DEPARTURE, 1.0, **shape)
+    return _log_normal("spread", SPREAD) * (LEAST_DEPARTURE + departure)
+
+
+def _log_noise(
+    squares: pt.TensorVariable, spare: pt.TensorVariable, tasks: int
+) -> pt.TensorVariable:
+    """The tasks' log noises with their prior, each placed near what its residuals say."""
+    between = _log_normal("noise_spread", NOISE_SPREAD) ** 2
+    measured, information = pt.log((squares + 1e-9) / (spare + 1e-9)) / 2, 2 * spare
+    trust = information * between / (1 + information * between)
+    white = pm.Flat("white_noise", shape=1 + tasks)
+
+    precision = trust.sum() / between + NOISE[1] ** -2
+    typical = (trust * measured).sum() / between / precision + white[0] / pt.sqrt(precision)
+    left = 1 / (1 + information * between)
+    distance = trust * (measured - typical) + white[1:] * pt.sqrt(left * between)
+    misfit = (distance**2 / between - pt.log(left)).sum() + (typical / NOISE[1]) ** 2
+    pm.Potential("noise_prior", -(misfit + pt.log(precision)) / 2)
+    pm.Deterministic("noise", pt.exp(typical))
+    pm.Deterministic("task_noise", pt.exp(typical + distance))
+    return typical + distance
