@@ -6,6 +6,7 @@ from bayes_transfer.cli.classify import classify
 from bayes_transfer.cli.demo import demo
 from bayes_transfer.cli.evaluate import evaluate
 from bayes_transfer.cli.invariant import invariant
+from bayes_transfer.cli.multitask import multitask
 from bayes_transfer.cli.train import train
 
 app = typer.Typer(
@@ -20,3 +21,4 @@ app.command()(classify)
 app.command()(evaluate)
 app.command()(train)
 app.command()(invariant)
+app.command()(multitask)

@@ -113,7 +113,9 @@ class GroupedTable:
         if len({isinstance(value, str) for value in found.values()}) > 1:
             raise TypeError("y mixes text and numbers. Convert all labels to one of them.")
         classes = sorted(found.values()) if categorical else None
-        return cls(parts, Schema.of(example, levels, named), groups, counts, classes, keep_unlabelled)
+        return cls(
+            parts, Schema.of(example, levels, named), groups, counts, classes, keep_unlabelled
+        )
 
     def select(self, predictors: Sequence[int]) -> GroupedTable:
         """The same rows with fewer predictors."""

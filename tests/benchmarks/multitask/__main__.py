@@ -1,0 +1,20 @@
+"""Reproductions and benchmarks of multi-task learning: one subcommand each."""
+
+import typer
+
+from tests.benchmarks.multitask import calibration, figures, generator, speed, tables
+
+app = typer.Typer(help=__doc__, add_completion=False)
+for command in (
+    generator.generator,
+    tables.tables,
+    tables.bambi,
+    speed.speed,
+    speed.rows,
+    calibration.calibration,
+    figures.figures,
+):
+    app.command()(command)
+
+if __name__ == "__main__":
+    app()
