@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,12 @@ from bayes_transfer.data.grouped import GroupedTable
 from bayes_transfer.data.moments import Moments
 from bayes_transfer.multitask import sharing
 from bayes_transfer.multitask.design import Design, reduce_table
-from bayes_transfer.multitask.evidence import Priors, Shape, tune
+from bayes_transfer.multitask.evidence import Prior, Priors, Shape, Tuned, tune
 from bayes_transfer.multitask.fitted import Arrays, Fitted, Sets
 from bayes_transfer.multitask.joint import Joint
 from bayes_transfer.multitask.left_out import LeftOut
-from bayes_transfer.multitask.likelihood import Estimate, measure
-from bayes_transfer.multitask.patterns import Patterns, complete_rows
+from bayes_transfer.multitask.likelihood import Estimate, Measurements, measure
+from bayes_transfer.multitask.patterns import Completion, Patterns, complete_rows
 from bayes_transfer.multitask.posterior import Posterior, Spectrum
 
 _ROUNDS = 4
@@ -66,16 +68,24 @@ def analyse(
     return Fitted(table.schema, table.groups, task_column, given is not None, seed, arrays, idata)
 
 
-def pose(design: Design, patterns: Patterns, joint: Joint) -> tuple[sharing.Problem, Estimate]:
-    """Integrate out the gaps. Also returns the estimate near which that was done."""
-    tasks, unlabelled = len(joint.moments), patterns.missing[:, -1]
-    labelled = patterns.select(~unlabelled)
-    completion, near = labelled.complete(joint.predictors), Estimate.implied_by(joint.moments)
+def integrate(
+    completion: Completion, joint: Joint, priors: Callable[[Measurements], Shape | Prior]
+) -> tuple[Measurements, Tuned, Estimate]:
+    """The likelihood with the gaps integrated out, the fit to it, and the estimate it is near."""
+    near = Estimate.implied_by(joint.moments)
     for left in reversed(range(_ROUNDS if completion.batches else 1)):
         seen = measure(completion, near)
-        shape = Shape.exchangeable(seen, design.encoding.owner, design.scale)
-        everything = tune(seen, shape)
-        near = everything.estimate if left else near
+        tuned = tune(seen, priors(seen))
+        near = tuned.estimate if left else near
+    return seen, tuned, near
+
+
+def pose(design: Design, patterns: Patterns, joint: Joint) -> tuple[sharing.Problem, Estimate]:
+    """What all sets have in common, and the estimate near which the likelihood was taken."""
+    tasks, unlabelled = len(joint.moments), patterns.missing[:, -1]
+    labelled = patterns.select(~unlabelled)
+    shape = partial(Shape.exchangeable, owner=design.encoding.owner, scale=design.scale)
+    seen, everything, near = integrate(labelled.complete(joint.predictors), joint, shape)
 
     grams = patterns.complete(joint.moments).gram(2 * patterns.task + unlabelled, 2 * tasks)
     counts = labelled.seen(tasks)
@@ -84,7 +94,7 @@ def pose(design: Design, patterns: Patterns, joint: Joint) -> tuple[sharing.Prob
     predictors = (grams[::2] + grams[1::2])[:, :-1, :-1]
     numeric = np.zeros(predictors.shape[1], bool)
     numeric[1 + np.flatnonzero(design.encoding.level < 0)] = True
-    return sharing.Problem(seen, moments, predictors, numeric, shape, everything), near
+    return sharing.Problem(seen, moments, predictors, numeric, shape(seen), everything), near
 
 
 def weigh_sets(

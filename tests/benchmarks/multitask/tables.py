@@ -9,7 +9,6 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
 
 import bayes_transfer as bt
