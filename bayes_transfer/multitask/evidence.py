@@ -75,7 +75,8 @@ class Marginal:
         self.prior, self.noise, self.seen = prior, noise, seen
         width = seen.values.shape[1]
         variance = seen.rows @ prior.covariance @ seen.rows.mT
-        variance += (noise**2 + 1e-13 * np.trace(variance, 0, 1, 2))[:, None, None] * np.eye(width)
+        self._variances = of_values, of_squares = seen.variances(noise)
+        variance += (of_values + 1e-13 * variance.trace(0, 1, 2))[:, None, None] * np.eye(width)
         self._white = np.linalg.inv(np.linalg.cholesky(variance))
         self._rows = self._white @ seen.rows
         design, values = self._rows @ prior.mapping, np.matvec(self._white, seen.values)
@@ -84,13 +85,13 @@ class Marginal:
         self.common, self._root = root @ (values.ravel() @ flat @ root), root
         # What is left of the whitened values, beside the directions in which that is uncertain.
         self._left = np.dstack([values - design @ self.common, design @ root])
-        self._surplus = seen.spare + seen.rank - width
+        self._unused = width - seen.rank
         self.value = float(
             np.log(self._white.diagonal(0, 1, 2)).sum()
             + np.log(root.diagonal() / prior.size).sum()
-            - self._surplus @ np.log(noise)
+            + (self._unused @ np.log(of_values) - seen.spare @ np.log(of_squares)) / 2
             - ((self._left[..., 0] ** 2).sum() + ((self.common / prior.size) ** 2).sum()) / 2
-            - seen.squares @ noise**-2.0 / 2
+            - seen.squares @ (1 / of_squares) / 2
         )
 
     def by_covariance(self) -> np.ndarray:
@@ -100,8 +101,10 @@ class Marginal:
 
     def by_log_noise(self) -> np.ndarray:
         pull = ((self._white.mT @ self._left) ** 2).sum(axis=(1, 2))
-        inner = self.noise**2 * (pull - (self._white**2).sum(axis=(1, 2)))
-        return inner + self.seen.squares / self.noise**2 - self._surplus
+        seen, (of_values, of_squares) = self.seen, self._variances
+        by_values = pull - (self._white**2).sum(axis=(1, 2)) + self._unused / of_values
+        by_squares = (seen.squares / of_squares - seen.spare) / of_squares
+        return self.noise**2 * (seen.share * [by_values, by_squares]).sum(axis=0)
 
     def by_log_size(self) -> np.ndarray:
         return (self.common**2 + (self._root**2).sum(axis=1)) / self.prior.size**2 - 1
@@ -187,7 +190,7 @@ class Shape:
 def tune(seen: Measurements, shape: Shape | Prior) -> Tuned:
     """The most probable noises and spreads of tasks, and, given a `Shape`, its best prior."""
     tasks, free = len(seen.spare), shape.free if isinstance(shape, Shape) else 0
-    step = (seen.spare + 10) ** -0.5  # Makes the curvature in each noise about one.
+    step = (seen.own_noise()[1] + 10) ** -0.5  # Makes the curvature in each noise about one.
 
     def unpack(position: np.ndarray) -> tuple[Prior, np.ndarray, np.ndarray, Marginal]:
         own, spread, logs = np.split(position, [free, free + tasks])
@@ -224,7 +227,8 @@ def _at(prior: tuple[float, float], position: np.ndarray) -> np.ndarray:
 
 
 def _own_log_noise(seen: Measurements) -> np.ndarray:
-    return np.log((seen.squares + 1) / (seen.spare + 1)) / 2
+    logs, precision = seen.own_noise()
+    return logs * precision / (precision + 2)
 
 
 def _noise_prior(logs: np.ndarray) -> tuple[float, np.ndarray]:

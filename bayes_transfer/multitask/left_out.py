@@ -57,7 +57,8 @@ def _borrowing(
     for position, spectrum in enumerate(posterior.spectra):
         own = posterior.draws["set"] == position
         unsure[:, own] = (x @ spectrum.basis[task]) ** 2 @ deviation[own].T ** 2
-    variance = posterior.draws["task_noise"][:, task] ** 2 / weight[:, None]
+    noise = posterior.spectra[0].deviation(task, posterior.draws["task_noise"][:, task])
+    variance = noise**2 / weight[:, None]
     kept = np.maximum(1 - unsure / variance, 1e-9)
     residual, spread = (y[:, None] - x @ mean.T) / kept, np.sqrt(variance / kept)
     surprise = (residual / spread) ** 2 / 2 + np.log(spread * np.sqrt(2 * np.pi))

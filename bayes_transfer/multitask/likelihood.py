@@ -2,7 +2,8 @@
 
 With its gaps integrated out, a row has ``y ~ Normal(x b, noise² + b' C b)``, where ``x`` holds the
 gaps' expectations and ``C`` their covariance. Without gaps that is exactly a set of `Measurements`.
-With them, it is replaced by the measurements that have its gradient and its Fisher information.
+With them, it is replaced by the measurements that have its gradient and its Fisher information
+near an estimate.
 """
 
 from __future__ import annotations
@@ -20,9 +21,10 @@ _LEAST_VARIANCE = 1e-6
 
 @dataclass(frozen=True)
 class Measurements:
-    """In each task, ``values ~ Normal(rows @ b, noise)`` and ``squares ~ noise² chi²(spare)``.
+    """In each task, ``values ~ Normal(rows @ b, sqrt(u))`` and ``squares ~ v chi²(spare)``.
 
-    Only ``rank`` of a task's rows are real. The others, and their values, are zero.
+    Only ``rank`` of a task's rows are real. The others, and their values, are zero. The variances
+    are ``[u, v] = share * noise² + fixed``, in which ``fixed`` is due to gaps.
     """
 
     rows: np.ndarray
@@ -30,6 +32,8 @@ class Measurements:
     rank: np.ndarray
     squares: np.ndarray
     spare: np.ndarray
+    share: np.ndarray
+    fixed: np.ndarray
 
     @classmethod
     def of(cls, gram: np.ndarray, count: np.ndarray) -> Measurements:
@@ -41,7 +45,17 @@ class Measurements:
         spare = np.maximum(count - real.sum(axis=1), 0.0)
         squares = np.maximum(gram[:, -1, -1] - (values**2).sum(axis=1), _LEAST_VARIANCE * spare)
         rows = (real * lengths)[:, :, None] * directions.mT
-        return cls(rows, values, real.sum(axis=1), squares * (spare > 0), spare)
+        share = np.ones((2, len(count)))
+        return cls(rows, values, real.sum(axis=1), squares * (spare > 0), spare, share, 0 * share)
+
+    def variances(self, noise: np.ndarray) -> np.ndarray:
+        return self.share * noise**2 + self.fixed
+
+    def own_noise(self) -> tuple[np.ndarray, np.ndarray]:
+        """Roughly, the log noise that each task's residuals suggest, and its precision."""
+        total = (self.squares + 1e-9) / (self.spare + 1e-9)
+        own = np.maximum(total - self.fixed[1], self.share[1] * total / 4)
+        return np.log(own / self.share[1]) / 2, 2 * self.spare * (own / (own + self.fixed[1])) ** 2
 
 
 @dataclass(frozen=True)
@@ -88,10 +102,24 @@ def measure(completion: Completion, near: Estimate) -> Measurements:
     gram += extra[:, 1:, 1:] - extra[:, 1:, :1] * extra[:, :1, 1:] / information[:, None, None]
     measured = Measurements.of(gram, labelled)
 
-    # The residual sum of squares is then chosen to give the noise its true gradient.
-    misfit = ((measured.values - np.matvec(measured.rows, near.mean)) ** 2).sum(axis=1)
-    misfit += ((measured.rows @ near.covariance) * measured.rows).sum(axis=(1, 2))
-    spare = measured.spare * information / np.maximum(labelled, 1)
-    left = noise**2 * (spare + sum_by(task, weight * excess, tasks) + measured.rank) - misfit
-    least = spare * np.maximum(noise**2 / 4, _LEAST_VARIANCE)
-    return replace(measured, squares=np.maximum(left, least) * (spare > 0), spare=spare)
+    # A row's variance follows the noise in proportion to its weight. The residuals get the degrees
+    # of freedom and the share that give their weighted squares the right mean and variance.
+    inverse = (measured.rows / ((measured.rows**2).sum(axis=2, keepdims=True) + 1e-300)).mT
+    twice, thrice = (gram_by(task[owner], rows * weight[owner, None] ** p, tasks) for p in (1, 1.5))
+    follows, again = (inverse.mT @ g[:, :-1, :-1] @ inverse for g in (twice, thrice))
+    absorbed = follows.trace(0, 1, 2)
+    first = sum_by(task, weight * count, tasks) - absorbed
+    second = information - 2 * again.trace(0, 1, 2) + (follows**2).sum(axis=(1, 2))
+    usable = (measured.spare > 0) & (first > 1e-9) & (second > 1e-12)
+    of_residuals = np.where(usable, second / np.maximum(first, 1e-9), 1)
+    share = np.array([absorbed / np.maximum(measured.rank, 1), of_residuals]).clip(1e-9, 1)
+    line = np.c_[np.matvec(inverse, measured.values), -np.ones(tasks)]
+    spare = usable * first / share[1]
+    squares = usable * np.vecdot(line, np.matvec(twice, line)) / share[1]
+    return replace(
+        measured,
+        squares=np.maximum(squares, _LEAST_VARIANCE * spare),
+        spare=spare,
+        share=share,
+        fixed=(1 - share) * noise**2,
+    )

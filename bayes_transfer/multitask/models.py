@@ -88,8 +88,9 @@ def reduced_model(**data: np.ndarray) -> pm.Model:
     tasks, terms = data["sizes"].shape
     with pm.Model(check_bounds=False) as model:
         given = {name: pm.Data(name, values) for name, values in data.items()}
-        logs = _log_noise(given["squares"], given["spare"], tasks)
-        variance = pt.exp(2 * logs)[:, None] + _stretch(shape=tasks)[:, None] ** 2 * given["sizes"]
+        noise = _noise(given["own_log_noise"], given["information"], tasks)
+        variances = given["share"] * noise**2 + given["fixed"]
+        variance = variances[0][:, None] + _stretch(shape=tasks)[:, None] ** 2 * given["sizes"]
 
         rows, values = given["rows"], given["values"]
         weights = pt.concatenate([1 / variance.ravel(), np.ones(terms)])
@@ -101,7 +102,8 @@ def reduced_model(**data: np.ndarray) -> pm.Model:
         misfit = (
             (weights * (values - rows @ step) ** 2).sum()
             + pt.log(variance).sum()
-            + (2 * given["surplus"] * logs + given["squares"] * pt.exp(-2 * logs)).sum()
+            + (given["degrees"] * pt.log(variances)).sum()
+            + (given["squares"] / variances[1]).sum()
             + pt.log(curvature).sum()
         )
         pm.Potential("likelihood", -misfit / 2)
@@ -119,12 +121,11 @@ def _stretch(**shape: object) -> pt.TensorVariable:
     return _log_normal("spread", SPREAD) * (LEAST_DEPARTURE + departure)
 
 
-def _log_noise(
-    squares: pt.TensorVariable, spare: pt.TensorVariable, tasks: int
+def _noise(
+    measured: pt.TensorVariable, information: pt.TensorVariable, tasks: int
 ) -> pt.TensorVariable:
-    """The tasks' log noises with their prior, each placed near what its residuals say."""
+    """The tasks' noises with their prior, each log placed near what its residuals say."""
     between = _log_normal("noise_spread", NOISE_SPREAD) ** 2
-    measured, information = pt.log((squares + 1e-9) / (spare + 1e-9)) / 2, 2 * spare
     trust = information * between / (1 + information * between)
     white = pm.Flat("white_noise", shape=1 + tasks)
 
@@ -135,5 +136,4 @@ def _log_noise(
     misfit = (distance**2 / between - pt.log(left)).sum() + (typical / NOISE[1]) ** 2
     pm.Potential("noise_prior", -(misfit + pt.log(precision)) / 2)
     pm.Deterministic("noise", pt.exp(typical))
-    pm.Deterministic("task_noise", pt.exp(typical + distance))
-    return typical + distance
+    return pm.Deterministic("task_noise", pt.exp(typical + distance))

@@ -24,7 +24,7 @@ class Spectrum:
     """One set's model, rotated so that a task's measurements are independent given ``common``.
 
     The coefficients are ``mapping @ common + basis @ u`` with ``u ~ Normal(0, stretch)``, and
-    ``values ~ Normal(rows @ common + lengths * u, noise)``.
+    ``values ~ Normal(rows @ common + lengths * u, deviation)``.
     """
 
     seen: Measurements
@@ -47,7 +47,7 @@ class Spectrum:
         Tasks without rows and terms without effect are added, so that tables of similar size share
         one compilation. They leave the posterior of the rest as it is.
         """
-        tuned, (tasks, terms) = self.tuned, self.lengths.shape
+        seen, tuned, (tasks, terms) = self.seen, self.tuned, self.lengths.shape
         deviation = np.hypot(tuned.estimate.noise[:, None], tuned.spread[:, None] * self.lengths)
         prior = np.diag(1 / tuned.prior.size)
         stacked = np.r_[(self.rows / deviation[..., None]).reshape(-1, terms), prior]
@@ -59,22 +59,30 @@ class Spectrum:
         rows = np.pad(self.rows @ whitening, [more_tasks, more_terms, more_terms])
         rows = np.concatenate([*rows, last])
         values = np.pad(self.values - self.rows @ tuned.common, [more_tasks, more_terms])
+        by_variance, (own_log_noise, information) = [(0, 0), more_tasks], seen.own_noise()
         data = {
             "rows": rows,
             "rows_squared": rows**2,
             "values": np.r_[values.ravel(), np.pad(-prior @ tuned.common, more_terms)],
             "sizes": np.pad(self.lengths**2, [more_tasks, more_terms]),
-            "squares": np.pad(self.seen.squares, more_tasks),
-            "spare": np.pad(self.seen.spare, more_tasks),
-            "surplus": np.pad(self.seen.spare + self.seen.rank, more_tasks) - len(last),
+            "squares": np.pad(seen.squares, more_tasks),
+            "degrees": np.pad([seen.rank, seen.spare], by_variance) - [[len(last)], [0]],
+            "share": np.pad(seen.share, by_variance, constant_values=1),
+            "fixed": np.pad(seen.fixed, by_variance),
+            "own_log_noise": np.pad(own_log_noise, more_tasks),
+            "information": np.pad(information, more_tasks),
         }
         return data, whitening
+
+    def deviation(self, task: int, noise: np.ndarray) -> np.ndarray:
+        """Of a task's ``values``, for each draw of its noise."""
+        return np.sqrt(self.seen.share[0, task] * noise**2 + self.seen.fixed[0, task])
 
     def conditional(
         self, task: int, common: np.ndarray, stretch: np.ndarray, noise: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each draw, a task's mean coefficients, and their deviations along its ``basis``."""
-        lengths, noise = self.lengths[task], noise[:, None]
+        lengths, noise = self.lengths[task], self.deviation(task, noise)[:, None]
         variance = 1 / (stretch[:, None] ** -2 + (lengths / noise) ** 2)
         pull = variance * lengths * (self.values[task] - common @ self.rows[task].T) / noise**2
         mean = common @ self.tuned.prior.mapping[task].T + pull @ self.basis[task].T

@@ -36,7 +36,9 @@ def predict(method, run):
         return with_the_truth(run)
     if method == "mSDA":
         unlabelled = run.X[~known] if not known.all() else None
-        fitted = MSDARegressor(activation="linear").fit(run.X[known], run.y[known], None, unlabelled)
+        fitted = MSDARegressor(activation="linear").fit(
+            run.X[known], run.y[known], None, unlabelled
+        )
         return fitted.predict(run.X_test)
     estimator = {
         OWN: classical.TargetOnlyRegressor(TARGET),

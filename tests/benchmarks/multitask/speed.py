@@ -73,12 +73,16 @@ def speed(draws: int = 500, chains: int = 2):
     X, y, task = table(1000)
     estimator().fit(X, y, task)
     model, seconds = timed(estimator().fit, X, y, task)
-    compiled = nutpie.compile_pymc_model(imputing_model(model._state, X, y, task), var_names=COMPARED)
+    compiled = nutpie.compile_pymc_model(
+        imputing_model(model._state, X, y, task), var_names=COMPARED
+    )
     options = {"draws": draws, "tune": draws, "chains": chains, "cores": 1, "seed": 0}
     trace, peer_seconds = timed(nutpie.sample, compiled, progress_bar=False, **options)
 
     rates, posteriors = [], [model._state.idata, trace]
-    for name, idata, spent in zip(["ours", "imputation"], posteriors, [seconds, peer_seconds], strict=True):
+    for name, idata, spent in zip(
+        ["ours", "imputation"], posteriors, [seconds, peer_seconds], strict=True
+    ):
         sizes = az.ess(idata, var_names=COMPARED)
         ess = np.concatenate([sizes[variable].to_numpy().ravel() for variable in COMPARED])
         rates.append(np.array([ess.min(), np.median(ess)]) / spent)
@@ -105,4 +109,6 @@ def rows(repeats: int = 3):
     for count in (1000, 10_000, 100_000):
         given = table(count)
         whole = np.median([timed(estimator().fit, *given)[1] for _ in range(repeats)])
-        print(f"6 x {count:,} rows: fit {whole:.2f} s, sampling {np.median(spent[-repeats:]):.2f} s")
+        print(
+            f"6 x {count:,} rows: fit {whole:.2f} s, sampling {np.median(spent[-repeats:]):.2f} s"
+        )

@@ -20,23 +20,24 @@ LABELLED = 20
 LEAST_TESTED = 4
 
 
-def splits(line, repeats, rows, removed=0.0, targets=100):
-    """The table's name, the target task, and training and test rows as (X, y, task).
+def splits(line, repeats, rows, removed=0.0, fits=100):
+    """The table's name, the target tasks, and training and test rows as (X, y, task).
 
-    Other tasks keep at most ``rows`` rows, and at most 1,000 are tested.
+    If there are more tasks than ``fits``, several are targets at once. The others keep at most
+    ``rows`` rows, and at most 1,000 of each target's are tested.
     """
     name, X, y, task = read(line)
     y, task = y.to_numpy(float), task.astype(str).to_numpy()
     names, counts = np.unique(task, return_counts=True)
     for repeat in range(repeats):
         rng = np.random.default_rng(repeat)
-        for target in rng.permutation(names[counts >= LABELLED + LEAST_TESTED])[:targets]:
-            shuffled = {k: rng.permutation(np.flatnonzero(task == k)) for k in names}
-            train = np.concatenate(
-                [shuffled[k][: LABELLED if k == target else rows] for k in names]
-            )
-            test, gappy = shuffled[target][LABELLED:][:1000], X.mask(rng.random(X.shape) < removed)
-            yield name, target, *((gappy.iloc[i], y[i], task[i]) for i in (train, test))
+        eligible = rng.permutation(names[counts >= LABELLED + LEAST_TESTED])
+        for targets in np.array_split(eligible, min(fits, len(eligible))):
+            order = {k: rng.permutation(np.flatnonzero(task == k)) for k in names}
+            train = np.concatenate([order[k][: LABELLED if k in targets else rows] for k in names])
+            test = np.concatenate([order[k][LABELLED:][:1000] for k in targets])
+            gappy = X.mask(rng.random(X.shape) < removed)
+            yield name, targets, *((gappy.iloc[i], y[i], task[i]) for i in (train, test))
 
 
 def numeric(train, test):
@@ -55,92 +56,83 @@ def numeric(train, test):
     return values[: len(train)], values[len(train) :]
 
 
-def ours(target, train, test, **options):
+def ours(train, test, **options):
     model = bt.MultiTaskRegressor(progressbar=False, random_state=0, **options)
     passed = converged(model, *train)
     with warnings.catch_warnings(action="ignore"):
-        interval, y = model.predict_interval(test[0], target), test[1]
+        interval, y = model.predict_interval(test[0], test[2]), test[1]
     return {
-        "Bayes": float(np.mean((interval["mean"].to_numpy() - y) ** 2)),
-        "coverage": float(((interval["lower"] <= y) & (y <= interval["upper"])).mean()),
+        "Bayes": (interval["mean"].to_numpy() - y) ** 2,
+        "coverage": ((interval["lower"] <= y) & (y <= interval["upper"])).to_numpy(),
         "converged": passed,
     }
 
 
-def tables(
-    group: str = "shared",
-    repeats: int = 3,
-    removed: float = 0.0,
-    rows: int = 100_000,
-    targets: int = 100,
-    straight: bool = False,
-):
+def tables(group: str = "shared", repeats: int = 1, removed: float = 0.0, rows: int = 1000):
     """Against ridge, after iterative imputation if there are gaps. REMOVED is a share of cells."""
     records = []
     for line in GROUPS[group]:
-        for name, target, train, test in splits(line, repeats, rows, removed, targets):
+        for name, (target,), train, test in splits(line, repeats, rows, removed):
             (X, new), (_, y, task) = numeric(train[0], test[0]), train
             errors = {
-                peer: np.mean((ridge().fit(X[used], y[used]).predict(new) - test[1]) ** 2)
+                peer: (ridge().fit(X[used], y[used]).predict(new) - test[1]) ** 2
                 for peer, used in {"pooled": slice(None), "own": task == target}.items()
             }
-            found = ours(target, train, test, nonlinear=False if straight else "auto")
-            records.append({"table": name, "task": target, **errors, **found})
-    by_task = pd.DataFrame(records).groupby(["table", "task"], sort=False).mean()
+            records.append({"table": name, "task": target, **errors, **ours(train, test)})
+        print(name, end=" ", flush=True)
+    by_task = _by_task(records)
     logs = np.log(by_task[["pooled", "own"]].rdiv(by_task["Bayes"], axis=0))
     logs["better in each task"] = logs.max(axis=1)
     by_table = logs.groupby("table", sort=False).mean()
     by_table.insert(2, "better", by_table[["pooled", "own"]].max(axis=1))
-    _show(by_table, by_task[["coverage", "converged"]], len(records))
+    _show(by_table, by_task[["coverage", "converged"]])
 
 
-def bambi(rows: int = 300, targets: int = 2, draws: int = 300):
-    """Against Bambi's varying intercepts and slopes, on the same rows of the shared tables."""
-    import bambi as bmb
-
+def bambi(rows: int = 200, fits: int = 2, draws: int = 300):
+    """Against Bambi's varying intercepts and slopes, with several targets in each of FITS."""
     logging.getLogger("pymc").setLevel(logging.ERROR)
     records = []
     for line in GROUPS["shared"]:
-        for name, target, train, test in splits(line, 1, rows, targets=targets):
-            (X, new), (_, y, task) = numeric(train[0], test[0]), train
-            columns = [f"x{j}" for j in np.flatnonzero(X.std(axis=0) > 0)]
-            old, new = (pd.DataFrame(values).add_prefix("x")[columns] for values in (X, new))
-            terms = " + ".join(columns)
-            old = old.assign(y=(y - y.mean()) / y.std(), task=task)
-            model = bmb.Model(f"y ~ {terms} + ({terms} | task)", old)
-            options = {"draws": draws, "tune": draws, "chains": 1, "maxdepth": 7}
-            posterior = _sample(model, **options)
-            slopes = [
-                posterior[column] + posterior[f"{column}|task"].sel(task__factor_dim=target)
-                for column in columns
-            ]
-            level = posterior["Intercept"] + posterior["1|task"].sel(task__factor_dim=target)
-            predicted = y.mean() + y.std() * (float(level) + new @ np.array(slopes))
-            error = np.mean((predicted - test[1]) ** 2)
-            records.append(
-                {
-                    "table": name,
-                    "default": ours(target, train, test)["Bayes"] / error,
-                    "straight": ours(target, train, test, nonlinear=False)["Bayes"] / error,
-                }
-            )
-    ratios = pd.DataFrame(records).set_index("table")
-    _show(np.log(ratios).groupby("table", sort=False).mean(), ratios[[]], len(records))
+        for name, _, train, test in splits(line, 1, rows, fits=fits):
+            errors = {
+                "default": ours(train, test)["Bayes"],
+                "straight": ours(train, test, nonlinear=False)["Bayes"],
+                "Bambi": (varying_slopes(train, test, draws) - test[1]) ** 2,
+            }
+            records.append({"table": name, "task": test[2], **errors})
+        print(name, end=" ", flush=True)
+    by_task = _by_task(records)
+    logs = np.log(by_task.div(by_task.pop("Bambi"), axis=0))
+    _show(logs.groupby("table", sort=False).mean(), by_task[[]])
 
 
-def _sample(model, maxdepth, **options):
-    fitted = model.fit(
-        inference_method="nutpie",
-        nuts={"maxdepth": maxdepth},
-        progressbar=False,
-        random_seed=0,
-        **options,
+def varying_slopes(train, test, draws):
+    """The predictions of ``y ~ x + (x | task)`` with Bambi's priors, from one chain."""
+    import bambi as bmb
+
+    (X, new), (_, y, task) = numeric(train[0], test[0]), train
+    varies = X.std(axis=0) > 0
+    old = pd.DataFrame(X[:, varies]).add_prefix("x")
+    terms = " + ".join(old.columns)
+    model = bmb.Model(
+        f"y ~ {terms} + ({terms} | task)", old.assign(y=(y - y.mean()) / y.std(), task=task)
     )
-    return fitted["posterior"].to_dataset().mean(["chain", "draw"])
+    options = {"draws": draws, "tune": draws, "chains": 1, "random_seed": 0, "progressbar": False}
+    with warnings.catch_warnings(action="ignore"):
+        fitted = model.fit(inference_method="nutpie", nuts={"maxdepth": 6}, **options)
+    means = fitted["posterior"].to_dataset().mean(["chain", "draw"])
+    pairs = [("Intercept", "1"), *zip(old.columns, old.columns, strict=True)]
+    lines = [float(means[common]) + means[f"{own}|task"].to_series() for common, own in pairs]
+    lines = pd.concat(lines, axis=1).loc[test[2]].to_numpy()
+    return y.mean() + y.std() * np.vecdot(np.c_[np.ones(len(new)), new[:, varies]], lines)
 
 
-def _show(logs, shares, fits):
-    shares = shares.groupby("table", sort=False).mean()
-    logs.loc["all"], shares.loc["all"] = logs.mean(), shares.mean()
-    print(f"MSE over that of each peer, as geometric means of {fits} fits")
+def _by_task(records):
+    return pd.concat(map(pd.DataFrame, records)).groupby(["table", "task"], sort=False).mean()
+
+
+def _show(logs, by_task):
+    shares = by_task.groupby("table", sort=False).mean()
+    logs.loc["all"], shares = logs.mean(), pd.concat([shares, shares.mean().to_frame("all").T])
+    print(f"\nMSE over the peer's, as geometric means over {len(by_task)} target tasks")
     print(np.exp(logs).join(shares).round(3).to_string())
