@@ -1,0 +1,208 @@
+"""What a user of `MultiTaskRegressor` relies on."""
+
+import pickle
+import re
+from pathlib import Path
+
+import arviz as az
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import RidgeCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import bayes_transfer as bt
+from bayes_transfer.multitask import classical, design, sharing
+from tests.benchmarks.multitask import tables
+from tests.multitask.simulations import CAUSES, basel, clinics, coverage, error, quick
+
+# The variance of the target in Basel, given all the predictors.
+BEST = 0.5
+
+
+def own_error(X, y, task, new, truth):
+    own = (task == "Basel") & y.notna()
+    fitted = RidgeCV().fit(pd.get_dummies(X)[own], y[own])
+    return np.mean((fitted.predict(pd.get_dummies(new)) - truth) ** 2)
+
+
+def test_it_finds_the_set_and_predicts_nearly_as_well_as_the_truth(regressor):
+    assert regressor.sets_["predictors"][0] == tuple(CAUSES)
+    assert regressor.sets_["drift"][0] < 0.2
+    assert error(regressor, *basel()) < 1.3 * BEST
+    assert 0.85 < coverage(regressor, *basel()) < 0.96
+    assert 0.85 < coverage(regressor, *basel(missing=0.4)) < 0.96
+    diagnostics = az.summary(regressor.idata_, kind="diagnostics", round_to="none")
+    assert diagnostics["r_hat"].max() <= 1.01
+    assert diagnostics["ess_bulk"].min() >= 400
+
+
+def test_borrowing_and_unlabelled_rows_each_help():
+    errors = []
+    for seed in range(6):
+        X, y, task = clinics(seed, labelled=12, unlabelled=500)
+        fits = [quick(X[rows], y[rows], task[rows]) for rows in (y.notna(), slice(None))]
+        errors.append([own_error(X, y, task, *basel()), *(error(fit, *basel()) for fit in fits)])
+    alone, borrowing, with_unlabelled = np.mean(errors, axis=0) - BEST
+    assert borrowing < 0.6 * alone
+    assert with_unlabelled < 0.9 * borrowing
+
+
+@pytest.mark.parametrize("invariant", [None, CAUSES])
+def test_borrowing_fades_when_the_target_disagrees(invariant):
+    table, new = clinics(labelled=30, slope=-2.0), basel(slope=-2.0)
+    model = quick(*table, invariant=invariant)
+    assert error(model, *new) < 1.15 * own_error(*table, *new)
+    assert coverage(model, *new) > 0.8
+    assert model.summary().tasks["distance"].idxmax() == "Basel"
+
+
+def test_a_column_that_only_the_target_measured():
+    X, y, task = clinics(labelled=40, unlabelled=200)
+    X.loc[task != "Basel", "marker"] = np.nan
+    model = quick(X, y, task)
+    assert error(model, *basel()) < 1.35 * BEST
+    assert "never measured marker" in " ".join(model.summary().paragraphs)
+
+
+def test_gaps_widen_an_interval_as_much_as_they_should(regressor):
+    new = basel(1)[0].iloc[[0, 0, 0]].reset_index(drop=True)
+    new.loc[1, "marker"], new.loc[2] = np.nan, np.nan
+    interval = regressor.predict_interval(new, "Basel")
+    deviations = (interval["upper"] - interval["lower"]) / (2 * 1.645)
+    np.testing.assert_allclose(deviations, np.sqrt([BEST, 1, 2.6 + 2 / 3 + 1]), rtol=0.3)
+    np.testing.assert_allclose(interval["mean"], regressor.predict(new, "Basel"))
+    drawn = regressor.sample_posterior_predictive(new, "Basel")["posterior_predictive"]["y"]
+    inside = (drawn > interval["lower"].to_numpy()) & (drawn < interval["upper"].to_numpy())
+    np.testing.assert_allclose(inside.mean(["chain", "draw"]), 0.9, atol=0.025)
+
+
+def test_imputations_cover_the_truth_and_use_the_target(regressor, table):
+    (X, y, task), truth = table, clinics(unlabelled=100)[0]
+    filled, numbers = regressor.impute(X, y, task), ["dose", "age", "marker"]
+    mean, lower, upper = (filled[name].to_pandas()[numbers] for name in ("mean", "lower", "upper"))
+    gaps = X[numbers].isna().to_numpy()
+    inside = ((lower <= truth[numbers]) & (truth[numbers] <= upper)).to_numpy()
+    assert 0.87 < inside[gaps].mean() < 0.97
+    np.testing.assert_array_equal(mean.to_numpy()[~gaps], truth[numbers].to_numpy()[~gaps])
+    blind = regressor.impute(X, task=task)["mean"].to_pandas()
+    assert (mean["dose"] - truth["dose"]).std() < 0.9 * (blind["dose"] - truth["dose"]).std()
+
+    draws = filled["draws"].set_index(cell=["cell_sample", "cell_column"]).unstack("cell")
+    row = X["ward"].isna().idxmax()
+    wards = draws.sel(cell_sample=row, cell_column=["ward[a]", "ward[b]", "ward[c]"])
+    assert (wards.sum("cell_column") == 1).all()
+    chances = filled["mean"].to_pandas().filter(like="ward")[X["ward"].isna()]
+    assert (chances.idxmax(axis=1).str[5] == truth["ward"][chances.index]).mean() > 0.42
+    assert regressor.impute(X.dropna(), task="Bern").sizes["cell"] == 0
+
+
+def test_checks_flag_a_task_whose_errors_are_skewed():
+    X, y, task = clinics()
+    y[task == "Bern"] += np.random.default_rng(0).lognormal(0, 1.5, 300)
+    model = quick(X, y, task)
+    checks = model.check_tasks()
+    assert checks["p_value"]["Bern"] < 1e-4 < 0.01 < checks["p_value"].drop("Bern").min()
+    assert checks["gain"].idxmax() == "Basel"
+    assert "not normal in Bern" in " ".join(model.summary().paragraphs)
+
+
+def test_the_error_without_borrowing_is_that_of_ridge():
+    X, y, task = clinics()
+    X, own = X.drop(columns="ward"), task == "Basel"
+    ridge = RidgeCV(np.logspace(-3, 3, 13)).fit(((X - X.mean()) / X.std(ddof=0))[own], y[own])
+    found = quick(X, y, task).check_tasks()["own_error"]["Basel"]
+    assert found == pytest.approx(np.sqrt(-ridge.best_score_))
+
+
+def test_curves():
+    X, y, task = clinics()
+    X, (new, truth) = X[["dose"]], basel()
+    fits = [quick(X, y + 2 * np.abs(X["dose"]), task, nonlinear=bend) for bend in ("auto", False)]
+    curved, straight = (error(fit, new, truth + 2 * np.abs(new["dose"])) for fit in fits)
+    assert curved < 0.75 * straight
+
+
+def test_sets_are_averaged_and_many_predictors_are_searched(monkeypatch):
+    X, y, task = clinics()
+    twins = quick(X.assign(noise=np.random.default_rng(3).normal(size=len(X))), y, task)
+    assert len(twins.sets_) > 1
+    shares = np.bincount(twins.idata_["posterior"]["set"].to_numpy().ravel()) / 400
+    np.testing.assert_allclose(shares, twins.sets_["probability"], atol=0.08)
+    assert "set" in twins.model_.named_vars
+    monkeypatch.setattr(sharing, "_MAX_ENUMERATED", 0)
+    assert quick(X, y, task).sets_["predictors"][0] == tuple(CAUSES)
+
+
+def test_a_dask_table_gives_the_same_fit(table, monkeypatch):
+    monkeypatch.setattr(design, "CHECKED_ROWS", 420)
+    X, y, task = table
+    joined = X.assign(y=y, site=task)
+    lazy = dd.from_pandas(joined, npartitions=5)
+    fits = [quick(t[t["site"] != "Aarau"], "y", "site") for t in (joined, lazy)]
+    pd.testing.assert_frame_equal(*(fit.check_tasks() for fit in fits), atol=2e-3)
+    assert fits[1].idata_["observed_data"]["task_name"].to_series().value_counts()["Basel"] == 20
+    new = lazy[lazy["site"] == "Basel"]
+    np.testing.assert_allclose(fits[0].predict(new.compute()), fits[1].predict(new), atol=2e-3)
+
+
+def test_the_contract_of_scikit_learn(regressor, table):
+    X, y, task = table
+    again = clone(regressor).fit(X.assign(y=y, site=task), "y", task="site")
+    expected = regressor.predict_interval(X, task)
+    assert again.predict_interval(X.assign(site=task)[["site", *X.columns[::-1]]]).equals(expected)
+    assert pickle.loads(pickle.dumps(regressor)).predict_interval(X, task).equals(expected)
+    assert regressor.predict(X[:0], "Basel").shape == (0,)
+    with pytest.raises(NotFittedError):
+        clone(regressor).summary()
+    numbers = X.drop(columns="ward")
+    pipeline = make_pipeline(StandardScaler(), bt.MultiTaskRegressor(inference="map"))
+    pipeline.fit(numbers, y, multitaskregressor__task=task)
+    scaled = pipeline[0].transform(numbers)
+    assert pipeline[1].score(scaled, y, task) > 0.6
+    assert pipeline.predict(numbers, task="Basel").shape == (len(X),)
+
+
+class AlternateRows(bt.MultiTaskRegressor):
+    """scikit-learn's checks cannot pass a task."""
+
+    def fit(self, X, y):
+        rows = X.shape[0] if hasattr(X, "shape") else len(np.asarray(X))
+        return super().fit(X, y, task=np.arange(rows) % 2)
+
+    def predict(self, X):
+        return super().predict(X, task=0)
+
+    def score(self, X, y):
+        return super().score(X, y, task=0)
+
+
+def test_scikit_learns_own_checks():
+    check_estimator(AlternateRows(inference="map", nonlinear=False, random_state=0), on_skip=None)
+
+
+def test_the_guide_runs(tmp_path, monkeypatch):
+    guide, names = (Path(__file__).parents[2] / "docs" / "multitask.md").read_text("utf-8"), {}
+    monkeypatch.chdir(tmp_path)
+    for block in re.findall(r"```python\n(.*?)```", guide, re.S):
+        exec(block, names)
+    assert list(names["mtl"].sets_["predictors"][0]) == names["data"].invariant_set
+    assert all(name in guide for name in classical.__all__)
+
+
+def test_heart_disease_with_its_real_gaps():
+    line = next(line for line in tables.GROUPS["shared"] if line.startswith("heart"))
+    try:
+        (*_, train, test), *_ = tables.splits(line, 1, 1000, fits=2)
+    except FileNotFoundError:
+        pytest.skip("needs the tables in ../shared/data/tables")
+    few = ["age", "chol", "exang", "oldpeak", "ca", "sex", "trestbps"]
+    found = tables.ours((train[0][few], *train[1:]), (test[0][few], *test[1:]), nonlinear=False)
+    assert found["converged"]
+    assert found["coverage"].mean() > 0.83
+    assert found["Bayes"].mean() < 0.85 * test[1].var()
