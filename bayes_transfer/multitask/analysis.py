@@ -94,7 +94,8 @@ def pose(design: Design, patterns: Patterns, joint: Joint) -> tuple[sharing.Prob
     predictors = (grams[::2] + grams[1::2])[:, :-1, :-1]
     numeric = np.zeros(predictors.shape[1], bool)
     numeric[1 + np.flatnonzero(design.encoding.level < 0)] = True
-    return sharing.Problem(seen, moments, predictors, numeric, shape(seen), everything), near
+    known = (seen, moments, predictors, numeric, design.scale)
+    return sharing.Problem(*known, shape(seen), everything), near
 
 
 def weigh_sets(

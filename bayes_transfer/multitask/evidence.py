@@ -21,8 +21,9 @@ _SLOPE_SPREAD = (0.08, 1.0)
 _PREDICTOR_WIDTH = 1.0
 _GAIN = (0.12, 1.0)
 _FREEDOM = (0.3, 1.0)
-_SLOPE_SIZE = (0.3, 1.0)
+# First guesses at the common coefficients, as shares of the target's deviation.
 _INTERCEPT_SIZE = 2.5
+_SLOPE_SIZE = 0.3
 # Added to the log-normal, so that a task can stray far from the others, but not cling to them.
 LEAST_DEPARTURE = 0.5
 # In prior widths: far beyond any optimum, but short of overflow in a line search.
@@ -32,7 +33,10 @@ _TOLERANCE = 1e-5
 
 @dataclass(frozen=True)
 class Prior:
-    """``common ~ Normal(0, size)``, and each task's ``b ~ Normal(mapping common, covariance)``."""
+    """``common ~ Normal(0, size)``, and each task's ``b ~ Normal(mapping common, covariance)``.
+
+    ``size`` is a covariance too.
+    """
 
     size: np.ndarray
     mapping: np.ndarray
@@ -81,16 +85,17 @@ class Marginal:
         self._rows = self._white @ seen.rows
         design, values = self._rows @ prior.mapping, np.matvec(self._white, seen.values)
         flat = design.reshape(-1, width)
-        root = np.linalg.inv(np.linalg.cholesky(flat.T @ flat + np.diag(prior.size**-2.0))).T
+        white = np.linalg.inv(np.linalg.cholesky(prior.size))
+        root = np.linalg.inv(np.linalg.cholesky(flat.T @ flat + white.T @ white)).T
         self.common, self._root = root @ (values.ravel() @ flat @ root), root
         # What is left of the whitened values, beside the directions in which that is uncertain.
         self._left = np.dstack([values - design @ self.common, design @ root])
         self._unused = width - seen.rank
         self.value = float(
             np.log(self._white.diagonal(0, 1, 2)).sum()
-            + np.log(root.diagonal() / prior.size).sum()
+            + np.log(root.diagonal() * white.diagonal()).sum()
             + (self._unused @ np.log(of_values) - seen.spare @ np.log(of_squares)) / 2
-            - ((self._left[..., 0] ** 2).sum() + ((self.common / prior.size) ** 2).sum()) / 2
+            - ((self._left[..., 0] ** 2).sum() + ((white @ self.common) ** 2).sum()) / 2
             - seen.squares @ (1 / of_squares) / 2
         )
 
@@ -106,8 +111,9 @@ class Marginal:
         by_squares = (seen.squares / of_squares - seen.spare) / of_squares
         return self.noise**2 * (seen.share * [by_values, by_squares]).sum(axis=0)
 
-    def by_log_size(self) -> np.ndarray:
-        return (self.common**2 + (self._root**2).sum(axis=1)) / self.prior.size**2 - 1
+    def common_squares(self) -> np.ndarray:
+        """The posterior mean square of each common coefficient."""
+        return self.common**2 + (self._root**2).sum(axis=1)
 
     def estimate(self) -> Estimate:
         """The posterior of each task's coefficients."""
@@ -130,12 +136,13 @@ class Shape:
     Attributes
     ----------
     owner : the predictor of each term, counted from 0
-    scale : the target's standard deviation
+    size, mapping : as in `Prior`
+    trend : for each task, a first estimate of the slopes that it would have if typical
     private, known : for each task; what an invariant set adds
     """
 
     owner: np.ndarray
-    scale: float
+    size: np.ndarray
     mapping: np.ndarray
     trend: np.ndarray
     private: np.ndarray
@@ -143,31 +150,37 @@ class Shape:
 
     @classmethod
     def exchangeable(cls, seen: Measurements, owner: np.ndarray, scale: float) -> Shape:
-        """All tasks vary around the common coefficients themselves."""
+        """All tasks vary around the common coefficients. ``scale`` is the target's deviation."""
         same = np.broadcast_to(np.eye(len(owner) + 1), seen.rows.shape)
         owner, none = np.unique(owner, return_inverse=True)[1], np.zeros(same.shape)
-        return cls(owner, scale, same, none[:, 0], none, none).along(seen)
+        return cls(owner, none[0], same, none[:, 0], none, none).along(seen, scale)
 
-    def along(self, seen: Measurements) -> Shape:
-        """With the gain along a first estimate of the common slopes."""
-        first = Marginal(seen, self.prior(np.zeros(self.free)), np.exp(_own_log_noise(seen)))
-        return replace(self, trend=self.mapping @ np.r_[0, first.common[1:]])
+    def along(self, seen: Measurements, scale: float) -> Shape:
+        """With the size and the trend from a first estimate of the common coefficients."""
+        variances = (scale * np.r_[_INTERCEPT_SIZE, np.full(len(self.owner), _SLOPE_SIZE)]) ** 2
+        guess, noise = (scale * _SLOPE_SIZE) ** 2, np.exp(_own_log_noise(seen))
+        prior = replace(self, trend=0 * self.trend).prior(np.zeros(self.free))
+        for _ in range(4):
+            first = Marginal(seen, replace(prior, size=np.diag(variances)), noise)
+            variances[1:] = (first.common_squares()[1:].sum() + guess) / len(variances)
+        slopes = np.r_[0, first.common[1:]]
+        # The trend was fitted to the data. Were it open to the gain but not to the common
+        # coefficients, a lone large task would keep as its own what it should share.
+        size = np.diag(variances) + np.outer(slopes, slopes)
+        return replace(self, size=size, trend=self.mapping @ slopes)
 
     @property
     def free(self) -> int:
         """The length of a position, whose own prior is standard normal."""
-        return 6 + int(self.owner.max(initial=-1))
+        return 5 + int(self.owner.max(initial=-1))
 
     def prior(self, position: np.ndarray) -> Prior:
-        slopes = np.full(len(self.owner), _at(_SLOPE_SIZE, position[4]))
         variances, gain, private = self._parts(position)
         covariance = np.diag(variances) + gain + private + self.known
-        return Prior(self.scale * np.r_[_INTERCEPT_SIZE, slopes], self.mapping, covariance)
+        return Prior(self.size, self.mapping, covariance)
 
-    def gradient(
-        self, position: np.ndarray, covariance: np.ndarray, size: np.ndarray
-    ) -> np.ndarray:
-        """The chain rule, from gradients in the covariances and the log sizes."""
+    def gradient(self, position: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        """The chain rule, from the gradient in the tasks' covariances."""
         variances, gain, private = self._parts(position)
         by_spread = 2 * variances * covariance.diagonal(0, 1, 2).sum(axis=0)
         return np.r_[
@@ -175,12 +188,11 @@ class Shape:
             _SLOPE_SPREAD[1] * by_spread[1:].sum(),
             _GAIN[1] * 2 * (covariance * gain).sum(),
             _FREEDOM[1] * 2 * (covariance * private).sum(),
-            _SLOPE_SIZE[1] * size[1:].sum(),
             _PREDICTOR_WIDTH * np.bincount(self.owner, by_spread[1:]),
         ]
 
     def _parts(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        slopes = _at(_SLOPE_SPREAD, position[1]) * np.exp(_PREDICTOR_WIDTH * position[5:])
+        slopes = _at(_SLOPE_SPREAD, position[1]) * np.exp(_PREDICTOR_WIDTH * position[4:])
         spreads = np.r_[_at(_INTERCEPT_SPREAD, position[0]), slopes[self.owner]]
         trend = _at(_GAIN, position[2]) * self.trend
         private = _at(_FREEDOM, position[3]) ** 2 * self.private
@@ -207,7 +219,7 @@ def tune(seen: Measurements, shape: Shape | Prior) -> Tuned:
         by_spread *= DEPARTURE[1] * (1 - LEAST_DEPARTURE / spread)
         if isinstance(shape, Shape):
             own = position[:free].clip(-_FURTHEST, _FURTHEST)
-            by_spread = np.r_[shape.gradient(own, by_covariance, marginal.by_log_size()), by_spread]
+            by_spread = np.r_[shape.gradient(own, by_covariance), by_spread]
         white, (density, by_logs) = position[:-tasks], _noise_prior(logs)
         gradient = np.r_[by_spread - white, step * (marginal.by_log_noise() + by_logs)]
         return white @ white / 2 - marginal.value - density, -gradient

@@ -32,7 +32,7 @@ def multitask_model(
     """A regression for each task, tied to the others by an invariant set::
 
         set    ~ Categorical(probabilities)     spread       ~ LogNormal(1, 0.3)
-        common ~ Normal(0, size[set])           noise_spread ~ LogNormal(0.25, 0.8)
+        common ~ MvNormal(0, size[set])         noise_spread ~ LogNormal(0.25, 0.8)
         noise  ~ LogNormal(unit, 1)
 
         departure[k]   ~ LogNormal(0.5, 1.1)
@@ -52,18 +52,19 @@ def multitask_model(
     coords = {"row": np.arange(len(rows.filled)), "task": task_names, "term": term_names}
     with pm.Model(coords=coords) as model:
         chosen = pm.Categorical("set", priors.probability) if sets > 1 else 0
-        size, mapping, root = (
-            pt.as_tensor(values)[chosen]
-            for values in (priors.size, priors.mapping, np.linalg.cholesky(priors.covariance))
+        size, root = (
+            pt.as_tensor(unit * np.linalg.cholesky(covariance))[chosen]
+            for covariance in (priors.size, priors.covariance)
         )
-        common = pm.Normal("common", 0, unit * size, dims="term")
+        mapping = pt.as_tensor(priors.mapping)[chosen]
+        common = pm.MvNormal("common", np.zeros(len(term_names)), chol=size, dims="term")
         typical = pt.log(_log_normal("noise", NOISE, unit))
         noise_spread = _log_normal("noise_spread", NOISE_SPREAD)
         noise = pm.LogNormal("task_noise", typical, noise_spread, dims="task")
         coefficient = pm.MvNormal(
             "coefficient",
             centre * np.eye(len(term_names))[0] + (mapping * common).sum(axis=2),
-            chol=unit * _stretch(dims="task")[:, None, None] * root,
+            chol=_stretch(dims="task")[:, None, None] * root,
             dims=("task", "term"),
         )
 

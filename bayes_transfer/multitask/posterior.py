@@ -49,7 +49,7 @@ class Spectrum:
         """
         seen, tuned, (tasks, terms) = self.seen, self.tuned, self.lengths.shape
         deviation = np.hypot(tuned.estimate.noise[:, None], tuned.spread[:, None] * self.lengths)
-        prior = np.diag(1 / tuned.prior.size)
+        prior = np.linalg.inv(np.linalg.cholesky(tuned.prior.size))
         stacked = np.r_[(self.rows / deviation[..., None]).reshape(-1, terms), prior]
         whitening = np.linalg.inv(np.linalg.qr(stacked, mode="r"))
 

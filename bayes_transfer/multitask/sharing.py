@@ -41,13 +41,15 @@ class Problem:
     labelled : the expected cross-products of the labelled rows, and what they are worth in rows
     predictors : those of ``[1, terms]`` in all rows
     numeric : which of those are numbers, not indicators or curves
-    everything : the fit in which all predictors are shared
+    scale : the target's standard deviation
+    shape, everything : the priors and the fit in which all predictors are shared
     """
 
     seen: Measurements
     labelled: Moments
     predictors: np.ndarray
     numeric: np.ndarray
+    scale: float
     shape: Shape
     everything: Tuned
 
@@ -109,7 +111,7 @@ def candidate(problem: Problem, members: np.ndarray) -> Candidate:
         drift = _drift(everything, problem.predictors)
         return Candidate(members, everything, drift, everything.log_prior)
     seen = Measurements.of(moments.select(inside[1:]).gram, moments.count)
-    shared = tune(seen, Shape.exchangeable(seen, shape.owner[inside[1:]], shape.scale))
+    shared = tune(seen, Shape.exchangeable(seen, shape.owner[inside[1:]], problem.scale))
     picks = np.eye(len(inside))[inside]
 
     variance = shared.estimate.noise**2
@@ -124,7 +126,7 @@ def candidate(problem: Problem, members: np.ndarray) -> Candidate:
         private=explained * _per_variance(problem.predictors, ~inside & problem.numeric),
         known=wobble[:, :, None] * wobble[:, None],
     )
-    first = tune(problem.seen, centred.along(problem.seen))
+    first = tune(problem.seen, centred.along(problem.seen, problem.scale))
 
     gram = picks @ problem.predictors
     inverse = np.linalg.inv(gram @ picks.T + 1e-4 * np.eye(len(picks)))

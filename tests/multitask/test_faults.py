@@ -16,7 +16,7 @@ def test_a_task_with_no_labels():
 
 
 @pytest.mark.parametrize("labelled", [1, 2])
-def test_a_task_with_hardly_a_row(labelled, tmp_path):
+def test_a_task_with_hardly_a_row(labelled):
     model = quick(*clinics(labelled=labelled, missing=0.2))
     assert error(model, *basel()) < 3
     assert coverage(model, *basel()) > 0.85

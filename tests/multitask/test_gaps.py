@@ -42,7 +42,9 @@ def test_patterns_hold_all_that_the_rows_do(seed, count, width, missing):
     cut = rng.integers(1, count)
     patterns = Patterns.of(rows[:cut], task[:cut]) + Patterns.of(rows[cut:], task[cut:])
     assert np.bincount(patterns.owner).max() <= width + 1
-    np.testing.assert_allclose(patterns.complete(moments).gram(patterns.task, 3), expected, atol=1e-7)
+    np.testing.assert_allclose(
+        patterns.complete(moments).gram(patterns.task, 3), expected, atol=1e-7
+    )
     completion, order = complete_rows(rows, task, moments)
     np.testing.assert_allclose(completion.filled[:, 1:], [slow[i][0] for i in order], atol=1e-8)
 
@@ -74,6 +76,8 @@ def test_quantiles_of_mixtures(seed, tail, apart, unequal):
     mean, deviation = apart * rng.normal(size=(3, 40)), np.exp(unequal * rng.normal(size=(3, 40)))
     found = quantile(mean, deviation, tail)[:, None]
     slack = 1e-3 * np.sqrt(mean.var(axis=1) + (deviation**2).mean(axis=1))[:, None]
-    below, above = (stats.norm.cdf(found + s, mean, deviation).mean(axis=1) for s in (-slack, slack))
+    below, above = (
+        stats.norm.cdf(found + s, mean, deviation).mean(axis=1) for s in (-slack, slack)
+    )
     assert (below <= tail).all()
     assert (tail <= above).all()

@@ -24,15 +24,16 @@ def problem():
     gram = np.array([rows[task == k].T @ rows[task == k] for k in range(4)])
     seen = likelihood.Measurements.of(gram, np.array(SIZES))
     mapping, *roots = rng.normal(size=(3, 4, 4, 4)) / 2
-    shape = evidence.Shape(np.array([0, 1, 1]), 2.0, mapping, mapping[0], *(r @ r.mT for r in roots))
+    private, known = (root @ root.mT for root in roots)
+    shape = evidence.Shape(np.array([0, 1, 1]), np.eye(4) + 1, mapping, mapping[0], private, known)
     return rows, task, seen, shape
 
 
 def test_the_evidence_and_posterior_are_those_of_one_large_gaussian(problem):
     rows, task, seen, shape = problem
     prior, noise = shape.prior(np.linspace(-1, 1, shape.free)), np.array([0.5, 1, 2, 1.5])
-    shared = prior.mapping.reshape(-1, 4) * prior.size
-    covariance = shared @ shared.T + linalg.block_diag(*prior.covariance)
+    shared = prior.mapping.reshape(-1, 4)
+    covariance = shared @ prior.size @ shared.T + linalg.block_diag(*prior.covariance)
     design = linalg.block_diag(*(rows[task == k, :-1] for k in range(4)))
     marginal, y = design @ covariance @ design.T + np.diag(noise[task] ** 2), rows[:, -1]
     gain = covariance @ design.T @ np.linalg.inv(marginal)
@@ -89,7 +90,9 @@ def test_the_posterior_is_that_of_the_plain_model():
     """Under a posterior, the gradient of its log density averages to zero, and its product with
     each parameter to minus one. A shifted or a too narrow posterior fails that.
     """
-    model = quick(*clinics(labelled=30, missing=0.1), invariant=CAUSES, inference="nuts", draws=1000)
+    model = quick(
+        *clinics(labelled=30, missing=0.1), invariant=CAUSES, inference="nuts", draws=1000
+    )
     plain, posterior = model.model_, model.idata_["posterior"].to_dataset()
     gradient = plain.compile_dlogp(plain.free_RVs, mode="JAX")
     names = {variable.name: plain.rvs_to_values[variable].name for variable in plain.free_RVs}
@@ -115,14 +118,16 @@ def test_the_pointwise_likelihood_is_that_of_the_plain_model(regressor):
     np.testing.assert_allclose(few["log_likelihood"]["y"], plain["y"], rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 def test_leaving_one_out_agrees_with_psis(regressor):
     loo = az.loo(regressor.idata_, pointwise=True)
     by_task = loo.elpd_i.groupby(regressor.idata_["observed_data"]["task_name"]).mean().to_series()
     np.testing.assert_allclose(regressor.check_tasks()["log_score"], by_task, atol=0.06)
 
 
+@pytest.mark.filterwarnings("ignore:NUTS did not pass")  # These runs are short.
 def test_simulation_based_calibration():
-    ranks = calibration.ranks(60, missing=0.2, draws=400)
+    ranks = calibration.ranks(50, missing=0.2, draws=400)
     p_values = ranks.apply(lambda column: stats.kstest(column, "uniform").pvalue)
     assert p_values.min() > 0.002
     assert 0.85 < ((ranks - 0.5).abs() <= 0.45).mean(axis=None) < 0.95

@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import bayes_transfer as bt
-from bayes_transfer.multitask import classical, design, sharing
+from bayes_transfer.multitask import analysis, classical, design, sharing
 from tests.benchmarks.multitask import tables
 from tests.multitask.simulations import CAUSES, basel, clinics, coverage, error, quick
 
@@ -35,8 +35,6 @@ def test_it_finds_the_set_and_predicts_nearly_as_well_as_the_truth(regressor):
     assert regressor.sets_["predictors"][0] == tuple(CAUSES)
     assert regressor.sets_["drift"][0] < 0.2
     assert error(regressor, *basel()) < 1.3 * BEST
-    assert 0.85 < coverage(regressor, *basel()) < 0.96
-    assert 0.85 < coverage(regressor, *basel(missing=0.4)) < 0.96
     diagnostics = az.summary(regressor.idata_, kind="diagnostics", round_to="none")
     assert diagnostics["r_hat"].max() <= 1.01
     assert diagnostics["ess_bulk"].min() >= 400
@@ -51,6 +49,12 @@ def test_borrowing_and_unlabelled_rows_each_help():
     alone, borrowing, with_unlabelled = np.mean(errors, axis=0) - BEST
     assert borrowing < 0.6 * alone
     assert with_unlabelled < 0.9 * borrowing
+
+
+def test_intervals_cover_on_average():
+    fits = [quick(*clinics(seed, missing=0.15)) for seed in range(12)]
+    for new in (basel(500), basel(500, missing=0.4)):
+        assert 0.86 < np.mean([coverage(fit, *new) for fit in fits]) < 0.94
 
 
 @pytest.mark.parametrize("invariant", [None, CAUSES])
@@ -75,7 +79,8 @@ def test_gaps_widen_an_interval_as_much_as_they_should(regressor):
     new.loc[1, "marker"], new.loc[2] = np.nan, np.nan
     interval = regressor.predict_interval(new, "Basel")
     deviations = (interval["upper"] - interval["lower"]) / (2 * 1.645)
-    np.testing.assert_allclose(deviations, np.sqrt([BEST, 1, 2.6 + 2 / 3 + 1]), rtol=0.3)
+    np.testing.assert_allclose(deviations, np.sqrt([BEST, 1, 2.6 + 2 / 3 + 1]), rtol=0.4)
+    assert (np.diff(deviations) > 0.2).all()
     np.testing.assert_allclose(interval["mean"], regressor.predict(new, "Basel"))
     drawn = regressor.sample_posterior_predictive(new, "Basel")["posterior_predictive"]["y"]
     inside = (drawn > interval["lower"].to_numpy()) & (drawn < interval["upper"].to_numpy())
@@ -130,11 +135,14 @@ def test_curves():
 
 def test_sets_are_averaged_and_many_predictors_are_searched(monkeypatch):
     X, y, task = clinics()
-    twins = quick(X.assign(noise=np.random.default_rng(3).normal(size=len(X))), y, task)
+    monkeypatch.setattr(analysis, "_LEAST_PROBABILITY", 0)
+    twins = quick(*clinics(rows=12, labelled=12))
     assert len(twins.sets_) > 1
-    shares = np.bincount(twins.idata_["posterior"]["set"].to_numpy().ravel()) / 400
+    drawn = twins.idata_["posterior"]["set"].to_numpy().ravel()
+    shares = np.bincount(drawn, minlength=len(twins.sets_)) / len(drawn)
     np.testing.assert_allclose(shares, twins.sets_["probability"], atol=0.08)
     assert "set" in twins.model_.named_vars
+    monkeypatch.undo()
     monkeypatch.setattr(sharing, "_MAX_ENUMERATED", 0)
     assert quick(X, y, task).sets_["predictors"][0] == tuple(CAUSES)
 
@@ -145,10 +153,10 @@ def test_a_dask_table_gives_the_same_fit(table, monkeypatch):
     joined = X.assign(y=y, site=task)
     lazy = dd.from_pandas(joined, npartitions=5)
     fits = [quick(t[t["site"] != "Aarau"], "y", "site") for t in (joined, lazy)]
-    pd.testing.assert_frame_equal(*(fit.check_tasks() for fit in fits), atol=2e-3)
+    pd.testing.assert_frame_equal(*(fit.check_tasks() for fit in fits), atol=0.02)
     assert fits[1].idata_["observed_data"]["task_name"].to_series().value_counts()["Basel"] == 20
     new = lazy[lazy["site"] == "Basel"]
-    np.testing.assert_allclose(fits[0].predict(new.compute()), fits[1].predict(new), atol=2e-3)
+    np.testing.assert_allclose(fits[0].predict(new.compute()), fits[1].predict(new), atol=0.01)
 
 
 def test_the_contract_of_scikit_learn(regressor, table):

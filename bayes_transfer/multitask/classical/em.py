@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from bayes_transfer.multitask.classical.base import SetRegressor, Tasks, regression
 
 _MAX_CYCLES = 5000
-_TOLERANCE = 1e-8
+_TOLERANCE = 1e-7
 
 
 class Block(NamedTuple):
@@ -54,12 +54,11 @@ class EMRegressor(SetRegressor):
         shared, rows, own = self._shared_columns(tasks), tasks.rows, tasks.own
         target, everything = tasks.task == tasks.target, np.ones_like(shared)
         blocks = [
-            Block.of(own, np.r_[everything, True]),
             Block.of(rows[~target & tasks.labelled], np.r_[shared, True]),
+            Block.of(own, np.r_[everything, True]),
             Block.of(rows[target & ~tasks.labelled], np.r_[everything, False]),
         ]
-        filled = [block for block in blocks if block.gram[0, 0]]
-        moments, self.log_likelihoods_ = maximise(filled, own.T @ own / len(own))
+        moments, self.log_likelihoods_ = maximise(blocks, own.T @ own / len(own))
         return regression(moments)
 
 
@@ -83,21 +82,32 @@ def step(blocks: Sequence[Block], moments: np.ndarray) -> np.ndarray:
     return (total + total.T) / (2 * total[0, 0])
 
 
+def long_step(blocks: Sequence[Block], moments: np.ndarray) -> np.ndarray:
+    """`step` with the first block's gaps, those of the other tasks, left out of the E step.
+
+    Given the other blocks' expected rows, the M step then has a closed form. It is where ever
+    more of the thesis's steps would lead, at a rate of the target task's share of the rows.
+    """
+    (columns, gram), *own = blocks
+    expected, count = step(own, moments), sum(block.gram[0, 0] for block in own)
+    return step([Block(columns, gram + count * expected[columns[:, None], columns])], expected)
+
+
 def maximise(blocks: Sequence[Block], moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """EM from ``moments``; also returns the log-likelihood after each cycle.
 
-    With nearly all of the rows incomplete, EM creeps. So a cycle extrapolates from two steps, as
-    in Varadhan and Roland's SQUAREM, and keeps the result only if it is no less likely.
+    With nearly all of the target task unlabelled, EM creeps. So a cycle extrapolates from two
+    steps, as in Varadhan and Roland's SQUAREM, and keeps the result only if it is no less likely.
     """
     history, quiet = [log_likelihood(blocks, moments)], 0
     while quiet < 5 and len(history) <= _MAX_CYCLES:
-        once = step(blocks, moments)
-        twice = step(blocks, once)
+        once = long_step(blocks, moments)
+        twice = long_step(blocks, once)
         slope, bend = once - moments, twice - 2 * once + moments
         length = np.linalg.norm(slope) / max(np.linalg.norm(bend), 1e-16)
         while length > 1:
             try:
-                leap = step(blocks, moments + 2 * length * slope + length**2 * bend)
+                leap = long_step(blocks, moments + 2 * length * slope + length**2 * bend)
                 if log_likelihood(blocks, leap) >= history[-1]:
                     twice = leap
                     break

@@ -36,7 +36,7 @@ def simulate(prior, moments, missing, rng):
         return median_and_width[0] * np.exp(median_and_width[1] * rng.normal(size=size))
 
     truth = {
-        "common": rng.normal(0, prior.size),
+        "common": rng.multivariate_normal(np.zeros(len(prior.size)), prior.size),
         "spread": log_normal(models.SPREAD),
         "noise": log_normal(evidence.NOISE),
         "noise_spread": log_normal(evidence.NOISE_SPREAD),

@@ -42,7 +42,7 @@ def imputing_model(fitted, X, y, task):
         return pm.LogNormal(name, np.log(unit * prior[0]), prior[1], **shape)
 
     with pm.Model() as model, warnings.catch_warnings(action="ignore"):
-        common = pm.Normal("common", 0, design.unit * priors.size[0])
+        common = pm.MvNormal("common", np.zeros(7), design.unit**2 * priors.size[0])
         typical = pt.log(log_normal("noise", evidence.NOISE, design.unit))
         between = log_normal("noise_spread", evidence.NOISE_SPREAD)
         noise = pm.LogNormal("task_noise", typical, between, shape=tasks)

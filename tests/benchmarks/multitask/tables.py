@@ -68,17 +68,21 @@ def ours(train, test, **options):
     }
 
 
-def tables(group: str = "shared", repeats: int = 1, removed: float = 0.0, rows: int = 1000):
+def tables(
+    group: str = "shared", repeats: int = 1, removed: float = 0.0, rows: int = 1000, fits: int = 100
+):
     """Against ridge, after iterative imputation if there are gaps. REMOVED is a share of cells."""
     records = []
     for line in GROUPS[group]:
-        for name, (target,), train, test in splits(line, repeats, rows, removed):
+        for name, targets, train, test in splits(line, repeats, rows, removed, fits):
             (X, new), (_, y, task) = numeric(train[0], test[0]), train
-            errors = {
-                peer: (ridge().fit(X[used], y[used]).predict(new) - test[1]) ** 2
-                for peer, used in {"pooled": slice(None), "own": task == target}.items()
-            }
-            records.append({"table": name, "task": target, **errors, **ours(train, test)})
+            pooled, own = ridge().fit(X, y).predict(new), np.empty(len(new))
+            for k in targets:
+                own[test[2] == k] = (
+                    ridge().fit(X[task == k], y[task == k]).predict(new[test[2] == k])
+                )
+            errors = {"pooled": (pooled - test[1]) ** 2, "own": (own - test[1]) ** 2}
+            records.append({"table": name, "task": test[2], **errors, **ours(train, test)})
         print(name, end=" ", flush=True)
     by_task = _by_task(records)
     logs = np.log(by_task[["pooled", "own"]].rdiv(by_task["Bayes"], axis=0))
