@@ -67,7 +67,7 @@ def multitask(
     encoding: Annotated[str | None, _reading("Such as cp1251, if not UTF or Western.")] = None,
     sheet: Annotated[str | None, _reading("The sheet of TABLE, if it has several.")] = None,
 ) -> None:
-    """Predict in a task with few labelled rows, by borrowing from the others. Cells may be empty."""
+    """Predict in a task with few labelled rows, by borrowing from others. Cells may be empty."""
     with plain_messages():
         from bayes_transfer.data.spreadsheet import write_csv
         from bayes_transfer.data.validation import probability
@@ -170,13 +170,13 @@ def _tasks(
     if name is not None:
         labels = [name] * len(new)
     else:
-        others = [str(other) for other in new.columns]
-        table = read_table(path, text=[column] if column else [], required=others, **reading)
-        if column not in table.columns:
-            raise ValueError(
-                f"{path} has no column {column or 'of tasks'!r}. Name its column of tasks with "
-                f"--task, or the one task of all its rows with --in-task. The tasks are {known[:30]}."
-            )
+        remedy = "Name its column of tasks with --task, or the task of all rows with --in-task."
+        if column is None:
+            raise ValueError(f"The tasks of the rows of {path} are not known. {remedy}")
+        try:
+            table = read_table(path, required=[column], only=True, text=[column], **reading)
+        except ValueError as error:
+            raise ValueError(f"{error} {remedy}") from error
         labels = table[column].tolist()
     return [known[position] for position in task_positions(new, labels, known)]
 

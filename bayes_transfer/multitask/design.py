@@ -19,6 +19,9 @@ from bayes_transfer.multitask.patterns import Patterns
 MAX_TERMS = 300
 MAX_COEFFICIENTS = 20_000
 CHECKED_ROWS = 5000
+_SURVEYED_ROWS = 40_000
+# If the cross-products of all possible curves would be larger than this, none is tested for.
+_MAX_TESTED_CELLS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ def reduce_table(table: GroupedTable, nonlinear: bool | str) -> tuple[Design, Pa
     """The design, the statistics of all rows, and a sample of the labelled ones."""
     schema, tasks = table.schema, len(table.groups)
     _check_size(len(schema.names), tasks)
-    survey = table.total(partial(_Survey.of, max(40_000 // tasks, 200)))
+    survey = table.total(partial(_Survey.of, max(_SURVEYED_ROWS // tasks, 200)))
     labelled, varies = survey.rows, informative(survey.extremes)
     _check_values(schema, labelled.target, survey.extremes[0], varies)
 
@@ -131,7 +134,7 @@ def _with_curves(design: Design, rows: Rows, tasks: int, everywhere: bool) -> De
     curved = replace(design, encoding=design.encoding.with_curves(values, measured))
     if everywhere or not curved.encoding.curves:
         return curved
-    if len(curved.encoding.owner) ** 2 * tasks > 2e7:
+    if len(curved.encoding.owner) ** 2 * tasks > _MAX_TESTED_CELLS:
         return design
     chosen = bent(_moments(curved, rows, tasks), curved.encoding)
     return replace(design, encoding=design.encoding.with_curves(values, chosen))

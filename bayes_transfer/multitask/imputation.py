@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.multitask.fitted import Fitted
+from bayes_transfer.multitask.inputs import NewRows
 from bayes_transfer.multitask.patterns import complete_rows
 from bayes_transfer.multitask.predictive import chunks
 
@@ -14,20 +15,14 @@ _LEAST_CHANCE = 0.005
 
 
 def impute(
-    fitted: Fitted,
-    values: np.ndarray,
-    target: np.ndarray,
-    task: np.ndarray,
-    samples: np.ndarray,
-    *,
-    prob: float,
-    draws: int,
-    rng: np.random.Generator,
+    fitted: Fitted, new: NewRows, prob: float, draws: int, rng: np.random.Generator
 ) -> xr.Dataset:
     """See `MultiTaskRegressor.impute`."""
-    design, schema = fitted.arrays.design, fitted.schema
-    encoding, terms = design.encoding, design.terms(values)
-    means, drawn = _gaps(fitted, terms, target, task, draws, rng)
+    design, schema, terms, samples = fitted.arrays.design, fitted.schema, new.terms, new.samples
+    encoding, values = design.encoding, new.values.copy()
+    unused = np.setdiff1d(np.arange(len(schema.names)), design.kept)
+    values[:, unused] = schema.select(unused).values(new.frame)
+    means, drawn = _gaps(fitted, terms, new.target, new.task, draws, rng)
     cell = np.cumsum(np.isnan(terms)).reshape(terms.shape) - 1
 
     names, tables, cells = [], [], []

@@ -17,13 +17,17 @@ if TYPE_CHECKING:
 
 
 class NewRows(NamedTuple):
-    """``values`` of all the predictors, ``[1, terms]``, tasks' positions, and the rows' labels."""
+    """``values`` are NaN for predictors that the fit does not use. ``task`` is a position."""
 
+    frame: pd.DataFrame
     values: np.ndarray
     terms: np.ndarray
     target: np.ndarray
     task: np.ndarray
-    samples: np.ndarray
+
+    @property
+    def samples(self) -> np.ndarray:
+        return self.frame.index.to_flat_index().to_numpy()
 
 
 def members(invariant: Any, schema: Schema) -> np.ndarray:
@@ -52,20 +56,15 @@ def read_new(fitted: Fitted, X: Any, task: Any, y: Any = None) -> NewRows:
     """Validate rows to predict. Without ``y`` their target is NaN."""
     frame, schema = fitted.schema.match(X, "MultiTaskRegressor"), fitted.schema
     kept = fitted.arrays.design.kept
-    values = np.tile(fitted.arrays.design.constants, (len(frame), 1))
+    values = np.full((len(frame), len(schema.names)), np.nan)
     values[:, kept] = schema.select(kept).values(frame)
     target = np.full(len(frame), np.nan)
     if y is not None:
         target = columns.numbers(_per_row(frame, y, "y"), "The target")
     if task is None and fitted.task_column in frame.columns:
         task = frame[fitted.task_column]
-    return NewRows(
-        values,
-        fitted.arrays.design.terms(values),
-        target,
-        task_positions(frame, task, fitted.tasks),
-        frame.index.to_flat_index().to_numpy(),
-    )
+    terms = fitted.arrays.design.terms(values)
+    return NewRows(frame, values, terms, target, task_positions(frame, task, fitted.tasks))
 
 
 def task_positions(frame: pd.DataFrame, task: Any, tasks: Sequence[str]) -> np.ndarray:

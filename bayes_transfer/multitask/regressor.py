@@ -179,13 +179,9 @@ class MultiTaskRegressor(RegressorMixin, BaseEstimator):
             level, such as ``sex[male]``, whose mean is that level's probability.
         """
         rows = inputs.read_new(self._state, X, task, y)
-        return imputation.impute(
-            self._state,
-            *(rows.values, rows.target, rows.task, rows.samples),
-            prob=validation.probability("prob", prob),
-            draws=validation.positive_integer("draws", draws),
-            rng=self._generator(random_state),
-        )
+        prob, rng = validation.probability("prob", prob), self._generator(random_state)
+        draws = validation.positive_integer("draws", draws)
+        return imputation.impute(self._state, rows, prob, draws, rng)
 
     def sample_posterior_predictive(
         self, X: Any = None, task: Any = None, *, random_state: Any = None

@@ -40,7 +40,7 @@ class TaskRegressor(TableRegressor):
         self.target_task = target_task
 
     def fit(self, X: Any, y: Any, task: Any = None) -> Self:
-        """``X`` is numeric and complete, ``y`` is NaN in unlabelled rows, ``task`` names each row's."""
+        """``X`` is numeric and complete, and ``y`` is NaN in unlabelled rows."""
         given = np.asarray(y)
         unknown = pd.isna(given)
         X, y = self._read(X, y if y is None or not unknown.any() else np.where(unknown, 0, given))

@@ -28,7 +28,7 @@ class Known:
 
     @classmethod
     def of(cls, tasks: Tasks, shared: np.ndarray) -> Known:
-        """The moments from all the target task's rows, and the regression from all labelled ones."""
+        """The moments from the target task's rows, and the regression from all labelled ones."""
         x = tasks.rows[tasks.task == tasks.target, :-1]
         rows = tasks.rows[tasks.labelled][:, np.r_[shared, True]]
         alpha = regression(rows.T @ rows)
