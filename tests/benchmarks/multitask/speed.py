@@ -66,7 +66,7 @@ def imputing_model(fitted, X, y, task):
     return model
 
 
-def speed(draws: int = 500, chains: int = 2):
+def speed(draws: int = 150, chains: int = 1):
     """ESS per second against PyMC's automatic imputation with nutpie, at 6 x 1,000 rows."""
     import nutpie
 

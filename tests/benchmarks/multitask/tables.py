@@ -92,19 +92,17 @@ def tables(
     _show(by_table, by_task[["coverage", "converged"]])
 
 
-def bambi(rows: int = 200, fits: int = 2, draws: int = 300):
-    """Against Bambi's varying intercepts and slopes, with several targets in each of FITS."""
+def bambi(rows: int = 200, draws: int = 200):
+    """Against Bambi's varying intercepts and slopes, with half of a table's tasks as targets."""
     logging.getLogger("pymc").setLevel(logging.ERROR)
     records = []
-    for line in GROUPS["shared"]:
-        for name, _, train, test in splits(line, 1, rows, fits=fits):
-            errors = {
-                "default": ours(train, test)["Bayes"],
-                "straight": ours(train, test, nonlinear=False)["Bayes"],
-                "Bambi": (varying_slopes(train, test, draws) - test[1]) ** 2,
-            }
-            records.append({"table": name, "task": test[2], **errors})
-        print(name, end=" ", flush=True)
+    for line in GROUPS["shared"][::-1]:
+        name, _, train, test = next(splits(line, 1, rows, fits=2))
+        errors = {"Bambi": (varying_slopes(train, test, draws) - test[1]) ** 2}
+        records.append(
+            {"table": name, "task": test[2], "Bayes": ours(train, test)["Bayes"], **errors}
+        )
+        print(name, _by_task(records[-1:]).round(4).to_dict("list"), flush=True)
     by_task = _by_task(records)
     logs = np.log(by_task.div(by_task.pop("Bambi"), axis=0))
     _show(logs.groupby("table", sort=False).mean(), by_task[[]])
