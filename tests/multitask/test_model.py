@@ -110,7 +110,7 @@ def test_the_posterior_is_that_of_the_plain_model():
 
 
 def test_the_pointwise_likelihood_is_that_of_the_plain_model(regressor):
-    few = regressor.idata_.isel(draw=slice(3))
+    few = regressor.idata_.isel(draw=slice(5))
     options = {"extend_inferencedata": False, "progressbar": False}
     plain = pm.compute_log_likelihood(
         few, model=regressor.model_, compile_kwargs={"mode": "FAST_COMPILE"}, **options

@@ -18,7 +18,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import bayes_transfer as bt
 from bayes_transfer.multitask import analysis, classical, design, sharing
-from tests.benchmarks.multitask import tables
+from tests.benchmarks.multitask import generator, tables
 from tests.multitask.simulations import CAUSES, basel, clinics, coverage, error, quick
 
 # The variance of the target in Basel, given all the predictors.
@@ -51,10 +51,14 @@ def test_borrowing_and_unlabelled_rows_each_help():
     assert with_unlabelled < 0.9 * borrowing
 
 
-def test_intervals_cover_on_average():
-    fits = [quick(*clinics(seed, missing=0.15)) for seed in range(12)]
-    for new in (basel(500), basel(500, missing=0.4)):
-        assert 0.86 < np.mean([coverage(fit, *new) for fit in fits]) < 0.94
+def test_intervals_cover_on_average_over_the_generators_tasks():
+    covered, rng = [], np.random.default_rng(0)
+    for seed in range(16):
+        run = generator.draw(seed, 20, rows=200, tested=300)
+        X, new = (x.mask(rng.random(x.shape) < 0.15) for x in (run.X, run.X_test))
+        task = np.where(run.task == generator.TARGET, "Basel", run.task)
+        covered.append(coverage(quick(X, run.y, task), new, run.y_test))
+    assert 0.86 < np.mean(covered) < 0.94
 
 
 @pytest.mark.parametrize("invariant", [None, CAUSES])
@@ -113,7 +117,6 @@ def test_checks_flag_a_task_whose_errors_are_skewed():
     model = quick(X, y, task)
     checks = model.check_tasks()
     assert checks["p_value"]["Bern"] < 1e-4 < 0.01 < checks["p_value"].drop("Bern").min()
-    assert checks["gain"].idxmax() == "Basel"
     assert "not normal in Bern" in " ".join(model.summary().paragraphs)
 
 
@@ -121,8 +124,9 @@ def test_the_error_without_borrowing_is_that_of_ridge():
     X, y, task = clinics()
     X, own = X.drop(columns="ward"), task == "Basel"
     ridge = RidgeCV(np.logspace(-3, 3, 13)).fit(((X - X.mean()) / X.std(ddof=0))[own], y[own])
-    found = quick(X, y, task).check_tasks()["own_error"]["Basel"]
-    assert found == pytest.approx(np.sqrt(-ridge.best_score_))
+    found = quick(X, y, task).check_tasks().loc["Basel"]
+    assert found["own_error"] == pytest.approx(np.sqrt(-ridge.best_score_))
+    assert found["gain"] == pytest.approx(1 + found["error"] ** 2 / ridge.best_score_)
 
 
 def test_curves():
