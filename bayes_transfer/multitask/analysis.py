@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from scipy.special import softmax
 
 from bayes_transfer.data.grouped import GroupedTable
 from bayes_transfer.data.moments import Moments
+from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.multitask import sharing
 from bayes_transfer.multitask.design import Design, reduce_table
 from bayes_transfer.multitask.evidence import Prior, Priors, Shape, Tuned, tune
@@ -21,7 +23,9 @@ from bayes_transfer.multitask.likelihood import Estimate, Measurements, measure
 from bayes_transfer.multitask.patterns import Completion, Patterns, complete_rows
 from bayes_transfer.multitask.posterior import Posterior, Spectrum
 
-_ROUNDS = 4
+_ROUNDS = 25
+# How far a round moves the coefficients at the most, in posterior standard deviations.
+_SETTLED, _UNSETTLED = 0.15, 1.0
 _LEAST_PROBABILITY = 0.05
 
 
@@ -72,11 +76,23 @@ def integrate(
     completion: Completion, joint: Joint, priors: Callable[[Measurements], Shape | Prior]
 ) -> tuple[Measurements, Tuned, Estimate]:
     """The likelihood with the gaps integrated out, the fit to it, and the estimate it is near."""
-    near = Estimate.implied_by(joint.moments)
-    for left in reversed(range(_ROUNDS if completion.batches else 1)):
-        seen = measure(completion, near)
+    estimate = Estimate.implied_by(joint.moments)
+    for round_ in range(_ROUNDS):
+        near, seen = estimate, measure(completion, estimate)
         tuned = tune(seen, priors(seen))
-        near = tuned.estimate if left else near
+        estimate = tuned.estimate
+        variance = np.maximum(estimate.covariance.diagonal(0, 1, 2), 1e-12)
+        moved = (np.abs(estimate.mean - near.mean) / np.sqrt(variance)).max()
+        if not completion.batches or (round_ and moved < _SETTLED):
+            break
+    if completion.batches and moved > _UNSETTLED:
+        warnings.warn(
+            "The likelihood of the rows with gaps did not settle, so the coefficients may be off "
+            "by more than their intervals say. Leave out predictors that are nearly empty, or that "
+            "nearly determine the target.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )
     return seen, tuned, near
 
 
