@@ -75,7 +75,7 @@ def multitask(
         probability("--prob", prob)
         if in_task is not None and not predict:
             raise ValueError("--in-task is for the rows of a second table. Name it with --predict.")
-        options = {
+        options: dict[str, Any] = {
             "invariant": None if invariant is None else _split(invariant),
             "nonlinear": nonlinear,
             "inference": inference,

@@ -25,7 +25,8 @@ def impute(
     means, drawn = _gaps(fitted, terms, new.target, new.task, draws, rng)
     cell = np.cumsum(np.isnan(terms)).reshape(terms.shape) - 1
 
-    names, tables, cells = [], [], []
+    names: list[str] = []
+    tables, cells = [], []
     for j, (name, levels) in enumerate(zip(schema.names, schema.levels, strict=True)):
         gaps = np.flatnonzero(np.isnan(values[:, j]))
         own = np.flatnonzero(design.kept[encoding.source] == j)

@@ -188,7 +188,7 @@ def _run(spectrum: Spectrum, rng: np.random.Generator, **options: Any) -> Poster
 
     def flat(group: str) -> dict[str, np.ndarray]:
         variables = result[group].data_vars if group in result.children else {}
-        return {name: v.to_numpy().reshape(-1, *v.shape[2:]) for name, v in variables.items()}
+        return {str(name): v.to_numpy().reshape(-1, *v.shape[2:]) for name, v in variables.items()}
 
     found, (tasks, terms) = flat("posterior"), spectrum.lengths.shape
     draws = {
@@ -197,5 +197,5 @@ def _run(spectrum: Spectrum, rng: np.random.Generator, **options: Any) -> Poster
         **{name: found[name][:, :tasks] for name in ("departure", "task_noise")},
     }
     posterior = result["posterior"]
-    chains = posterior.sizes["chain"]
-    return Posterior([spectrum], draws, chains, flat("sample_stats"), dict(posterior.attrs))
+    chains, attrs = posterior.sizes["chain"], {str(k): v for k, v in posterior.attrs.items()}
+    return Posterior([spectrum], draws, chains, flat("sample_stats"), attrs)

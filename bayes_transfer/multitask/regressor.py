@@ -287,7 +287,7 @@ class MultiTaskRegressor(RegressorMixin, BaseEstimator):
         self._cache: dict[str, Any] = {}
         self._fitted, self.tasks_, self.sets_ = fitted, list(fitted.tasks), summary.sets(fitted)
         self.n_features_in_ = len(names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if fitted.schema.named and all(isinstance(name, str) for name in names):
             self.feature_names_in_ = np.array(names, dtype=object)
         return self

@@ -21,8 +21,9 @@ def plot_gain(fitted: Fitted, ax: Axes | None, shown: bool = True) -> Axes:
     ax = ax or _axes((6.5, 1.4 + 0.3 * len(table)), shown)
     places = np.arange(len(table))
     ax.hlines(places, table["error"], table["own_error"], color="0.75", zorder=1)
-    hollow = {"s": 70, "facecolors": "none", "edgecolors": _ORANGE, "linewidths": 1.8}
-    ax.scatter(table["own_error"], places, label="own rows only", **hollow)
+    ax.scatter(
+        table["own_error"], places, s=70, fc="none", ec=_ORANGE, lw=1.8, label="own rows only"
+    )
     ax.scatter(table["error"], places, s=28, color=_BLUE, label="borrowing")
     ax.set_yticks(places, [f"{literal(name)} ({n:,})" for name, n in table["labelled"].items()])
     ax.update_datalim([(0, 0)])
