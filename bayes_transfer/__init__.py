@@ -17,17 +17,20 @@ if TYPE_CHECKING:
     from bayes_transfer.inference.convergence import ConvergenceWarning
     from bayes_transfer.invariance.classifier import InvariantClassifier
     from bayes_transfer.invariance.regressor import InvariantRegressor
+    from bayes_transfer.multitask.regressor import MultiTaskRegressor
 
 __all__ = [
     "ConvergenceWarning",
     "FewShotClassifier",
     "InvariantClassifier",
     "InvariantRegressor",
+    "MultiTaskRegressor",
     "extract_features",
     "fewshot",
     "invariance",
     "irm",
     "load",
+    "multitask",
 ]
 
 _SUBJECTS = ("fewshot", "invariance", "irm")
@@ -44,6 +47,7 @@ _SAVED = {
     "LaplacePrior": "fewshot.weights.laplace",
     "LinearInvariantRegressor": "irm.linear",
     "MixturePrior": "fewshot.weights.mixture",
+    "MultiTaskRegressor": "multitask.regressor",
     "OnlineClassifier": "fewshot.online",
     "RobustRegressor": "irm.linear",
 }

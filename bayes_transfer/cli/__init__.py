@@ -7,6 +7,7 @@ from bayes_transfer.cli.colored_mnist import colored_mnist
 from bayes_transfer.cli.demo import demo
 from bayes_transfer.cli.evaluate import evaluate
 from bayes_transfer.cli.invariant import invariant
+from bayes_transfer.cli.multitask import multitask
 from bayes_transfer.cli.train import train
 
 app = typer.Typer(
