@@ -11,7 +11,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bayes_transfer import fewshot, invariance
+    from bayes_transfer import causal, fewshot, invariance
     from bayes_transfer.fewshot.classifier import FewShotClassifier
     from bayes_transfer.fewshot.features import extract_features
     from bayes_transfer.inference.convergence import ConvergenceWarning
@@ -23,13 +23,14 @@ __all__ = [
     "FewShotClassifier",
     "InvariantClassifier",
     "InvariantRegressor",
+    "causal",
     "extract_features",
     "fewshot",
     "invariance",
     "load",
 ]
 
-_SUBJECTS = ("fewshot", "invariance")
+_SUBJECTS = ("causal", "fewshot", "invariance")
 # The module of each kind of object that a file can hold.
 _SAVED = {
     "BaseNetwork": "fewshot.training.networks",

@@ -4,6 +4,7 @@ import typer
 
 from bayes_transfer.cli.classify import classify
 from bayes_transfer.cli.demo import demo
+from bayes_transfer.cli.direction import direction
 from bayes_transfer.cli.evaluate import evaluate
 from bayes_transfer.cli.invariant import invariant
 from bayes_transfer.cli.train import train
@@ -20,3 +21,4 @@ app.command()(classify)
 app.command()(evaluate)
 app.command()(train)
 app.command()(invariant)
+app.command()(direction)

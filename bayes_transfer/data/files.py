@@ -12,6 +12,10 @@ import platformdirs
 
 type PathLike = str | os.PathLike[str]
 
+_PACKAGE = Path(__file__).parents[1]
+# The zoo. A wheel carries the folder inside the package; a checkout has it beside the package.
+MODELS = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
+
 
 def cache_directory() -> Path:
     """The folder of cached features and compiled samplers; safe to delete at any time."""

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import tomllib
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries the folder inside the package; a checkout has it beside the package.
-FOLDER = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
+from bayes_transfer.data.files import MODELS
+
+FOLDER = MODELS
 
 
 @cache

@@ -1,0 +1,111 @@
+"""The evidence for each direction, and the signs of it that the calibration weighs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from bayes_transfer.causal.location_scale import (
+    Design,
+    Peak,
+    find_peak,
+    linear_gaussian_evidence,
+    smooth,
+)
+from bayes_transfer.diagnostics.kernel_tests import hsic_test
+
+SIGNS = (
+    "evidence",
+    "evidence with additive noise",
+    "evidence with a normal cause",
+    "evidence with a uniform cause",
+    "independence of the noise",
+    "independence of additive noise",
+    "evidence, where its model fits",
+    "evidence with additive noise, where that fits",
+)
+# In nats. Tuning their priors gives the directed models about this lead over simpler true ones.
+_HANDICAP = 4.0
+# Rows beyond these add little to a check of the residuals.
+_CHECKED_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Fits to two standardised variables. Position 0 is "the first causes the second".
+
+    Attributes
+    ----------
+    causes, effects, additive : of the cause, of the effect given it, and of that with one scale
+    dependence, pvalue : HSIC between the cause and the noise, for ``effects`` and ``additive``
+    """
+
+    pair: np.ndarray
+    causes: list[Peak]
+    effects: list[Peak]
+    additive: list[Peak]
+    dependence: np.ndarray
+    pvalue: np.ndarray
+
+    @classmethod
+    def of(cls, pair: np.ndarray) -> Comparison:
+        rows, ways = pair.shape[1], (pair, pair[::-1])
+        causes = [find_peak(values, Design.of(rows)) for values in pair]
+        effects, additive = (
+            [find_peak(y, Design.of(rows, x, one_scale)) for x, y in ways]
+            for one_scale in (False, True)
+        )
+        checks = [
+            [
+                hsic_test(x[:_CHECKED_ROWS], peak.residuals[:_CHECKED_ROWS])
+                for x, peak in zip(pair, peaks, strict=True)
+            ]
+            for peaks in (effects, additive)
+        ]
+        return cls(pair, causes, effects, additive, *np.moveaxis(checks, -1, 0))
+
+    def log_evidence(self) -> np.ndarray:
+        """Of the two directions, of independence, and of a linear Gaussian relation."""
+        causes = _evidence(self.causes)
+        directed = causes + np.maximum(_evidence(self.effects), _evidence(self.additive))
+        return np.r_[directed, causes.sum(), linear_gaussian_evidence(self.pair)]
+
+    def identifiable(self) -> float:
+        """The probability of a relation that is neither absent nor linear and Gaussian."""
+        evidence = self.log_evidence()
+        return float(special.expit(evidence[:2].max() - evidence[2:].max() - _HANDICAP))
+
+    def signs(self) -> np.ndarray:
+        """The `SIGNS`. Each changes its sign if the variables change places.
+
+        A misfit makes log Bayes factors grow with the rows whichever way is true, so they are
+        measured against their sampling noise, and large ones count less than in proportion.
+        """
+        rows, causes, effects = self.pair.shape[1], _evidence(self.causes), _evidence(self.effects)
+        evidence = np.array(
+            [
+                self.log_evidence()[:2],
+                causes + _evidence(self.additive),
+                effects,
+                effects - rows * np.log(np.ptp(self.pair, axis=1)),
+            ]
+        )
+        factors = np.arcsinh((evidence[:, 0] - evidence[:, 1]) / np.sqrt(rows) * 2)
+        fits = special.expit(np.log(self.pvalue.max(axis=1) + 1e-300) + 4)
+        return np.r_[factors, [*map(_less_dependent, self.dependence)], fits * factors[:2]]
+
+
+def additive_noise_sign(pair: np.ndarray) -> float:
+    """Positive if the second's residuals are the more independent (Hoyer et al., 2009)."""
+    ways = (pair, pair[::-1])
+    return _less_dependent(np.array([hsic_test(x, smooth(x, y)).statistic for x, y in ways]))
+
+
+def _less_dependent(dependence: np.ndarray) -> float:
+    return float(np.diff(np.log(dependence + 1e-12))[0])
+
+
+def _evidence(peaks: list[Peak]) -> np.ndarray:
+    return np.array([peak.log_evidence for peak in peaks])

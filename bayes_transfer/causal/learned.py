@@ -1,0 +1,87 @@
+"""RCC and NCC, which classify whole scatter plots, and the shipped weights of every method."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from bayes_transfer import storage
+from bayes_transfer.data.files import MODELS
+
+FILE = MODELS / "cause-effect" / "weights.nc"
+_KIND = "CauseEffectWeights"
+
+type Layers = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What ``python -m models.cause_effect`` fits. A layer's last row is its bias.
+
+    Attributes
+    ----------
+    calibration : by method, the logistic regression from its signs to the odds of a direction
+    frequencies, rcc : of `mean_embedding`, and the network that classifies it
+    ncc_rows, ncc : the network that embeds each row, and the one that classifies their mean
+    """
+
+    calibration: dict[str, np.ndarray]
+    frequencies: np.ndarray
+    rcc: dict[str, np.ndarray]
+    ncc_rows: dict[str, np.ndarray]
+    ncc: dict[str, np.ndarray]
+
+    def save(self) -> None:
+        storage.write(FILE, storage.Saved(_KIND, {}, {"weights": storage.pack(self)}))
+
+    def rcc_sign(self, pair: np.ndarray) -> float:
+        """The randomised causation coefficient (Lopez-Paz et al., 2015), as a logit."""
+        embeddings = [mean_embedding(*view, self.frequencies).ravel() for view in _views(pair)]
+        return _contrast(_forward(self.rcc, np.array(embeddings)))
+
+    def ncc_sign(self, pair: np.ndarray) -> float:
+        """The neural causation coefficient (Lopez-Paz et al., 2017), as a logit."""
+        embeddings = np.maximum(_forward(self.ncc_rows, _views(pair).mT), 0).mean(axis=1)
+        return _contrast(_forward(self.ncc, embeddings))
+
+
+@cache
+def shipped() -> Weights:
+    return storage.unpack(Weights, storage.read(FILE, [_KIND]).groups["weights"])
+
+
+def draw_frequencies(count: int, rng: np.random.Generator) -> np.ndarray:
+    """From the spectra of Gaussian kernels of three widths, for standardised values."""
+    return np.abs(rng.normal(size=count)) * np.resize([0.7, 1.5, 3.0], count)
+
+
+def mean_embedding(x: np.ndarray, y: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """The random-feature mean embedding of a sample under a product of two Gaussian kernels.
+
+    Its first column and row embed the two marginals, and its transpose is that of ``(y, x)``.
+    """
+    return _features(x, frequencies) @ _features(y, frequencies).T / len(x)
+
+
+def _features(values: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    angles = np.outer(frequencies.astype("f4"), values.astype("f4"))
+    return np.vstack([np.ones_like(angles[0]), np.cos(angles), np.sin(angles)])
+
+
+def _views(pair: np.ndarray) -> np.ndarray:
+    """The four reflections of a pair, and then of the swapped pair."""
+    signs = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])[..., None]
+    return np.concatenate([signs * pair, signs * pair[::-1]])
+
+
+def _contrast(logits: np.ndarray) -> float:
+    return float(logits[:4].mean() - logits[4:].mean()) / 2
+
+
+def _forward(layers: Layers, values: np.ndarray) -> np.ndarray:
+    for depth in range(len(layers)):
+        layer = layers[str(depth)]
+        values = (np.maximum(values, 0) if depth else values) @ layer[:-1] + layer[-1]
+    return values

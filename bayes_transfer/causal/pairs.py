@@ -1,0 +1,164 @@
+"""Which of two things causes the other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from bayes_transfer.causal import learned, samples
+from bayes_transfer.causal.comparison import Comparison, additive_noise_sign
+from bayes_transfer.causal.proxies import Proxy
+from bayes_transfer.data import validation
+
+if TYPE_CHECKING:
+    import pymc as pm
+    from matplotlib.axes import Axes
+
+METHODS = ("bayes", "anm", "rcc", "ncc")
+# A verdict takes odds of two to one.
+_DECIDED = 2 / 3
+# Multiples of this can be taken from one without rounding.
+_RESOLUTION = 2.0**-40
+_HYPOTHESES = ("x causes y", "y causes x", "independent", "linear Gaussian")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Direction:
+    """The result of `direction`. Print it for a summary in words.
+
+    Attributes
+    ----------
+    probability
+        That x causes y, given that one causes the other. It is near a half if the data cannot tell.
+    verdict
+        ``"x causes y"``, ``"y causes x"``, or ``"undecided"`` at odds below two to one.
+    reason
+        Why it is undecided, if it is.
+    log_evidence
+        For the default method, that of both directions, of independence, and of a linear Gaussian
+        relation. These are before calibration, and need not agree with ``probability``.
+    data
+        The complete rows, or a proxy's projections.
+    """
+
+    probability: float
+    verdict: str
+    reason: str
+    method: str
+    log_evidence: pd.Series
+    data: pd.DataFrame
+    _fits: tuple[Comparison, bool] | None = field(default=None)
+
+    def model(self, cause: str = "x") -> pm.Model:
+        """The PyMC model in which ``"x"`` or ``"y"`` is the cause, on standardised rows."""
+        from bayes_transfer.causal.models import pair_model
+
+        if self._fits is None:
+            raise ValueError(
+                "No model was fitted: only method='bayes' has one, and only for two variables "
+                "that could be told apart."
+            )
+        fits, swapped = self._fits
+        first = int((validation.one_of("cause", cause, ("x", "y")) == "y") != swapped)
+        effect = max(fits.effects[first], fits.additive[first], key=lambda p: p.log_evidence)
+        return pair_model(fits.pair[first], fits.pair[1 - first], (fits.causes[first], effect))
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The scatter plot that was judged, under the verdict."""
+        from bayes_transfer.causal.plots import plot_scatter
+
+        return plot_scatter(self.data, self._headline(), ax)
+
+    def __repr__(self) -> str:
+        caution = "This assumes that one causes the other, and not that a third thing drives both."
+        return f"{self._headline()}\n{self.reason or caution}"
+
+    def _headline(self) -> str:
+        x, y = self.data.columns
+        if self.verdict == "undecided":
+            return f"Undecided: the probability that {x} causes {y} is {self.probability:.2f}."
+        cause, effect = (x, y) if self.probability > 0.5 else (y, x)
+        chance = max(self.probability, 1 - self.probability)
+        return f"{cause} causes {effect}, with probability {min(chance, 0.99):.2f}."
+
+
+def direction(
+    x: Any, y: Any, *, method: str = "bayes", proxy: Proxy | None = None, random_state: Any = None
+) -> Direction:
+    """Does ``x`` cause ``y``, or ``y`` cause ``x``?
+
+    Swapping them gives exactly one minus the probability. Their units and the order of the rows do
+    not matter. The probabilities are calibrated on simulated pairs.
+
+    Parameters
+    ----------
+    x, y
+        Two columns of numbers, paired by position. Rows with NaN are left out, and of more than
+        3,000 rows a random 3,000 are used. With a ``proxy``, any two things that it can project.
+    method
+        ``"bayes"`` compares the evidence for a location-scale noise model in each direction.
+        ``"anm"`` assumes additive noise, and compares the residuals' dependence on the cause.
+        ``"rcc"`` and ``"ncc"`` are classifiers of scatter plots.
+    proxy
+        Such as `Patches` for two images, or `Corpus.proxy` for two words.
+    random_state
+        For breaking ties, choosing rows and drawing the proxy. None is the same as 0, so that the
+        result depends on the data alone.
+
+    Examples
+    --------
+    >>> direction(table["altitude"], table["temperature"]).probability  # doctest: +SKIP
+    """
+    validation.one_of("method", method, METHODS)
+    rng = validation.random_generator(0 if random_state is None else random_state)
+    if proxy is not None:
+        if not isinstance(proxy, Proxy):
+            raise TypeError(f"proxy must be a Proxy, such as bt.causal.Patches(); got {proxy!r}.")
+        x, y = (column for _, column in proxy.scatter(x, y, rng).items())
+    names = tuple(str(getattr(v, "name", None) or name) for v, name in ((x, "x"), (y, "y")))
+    names = (names[0], names[1]) if names[0] != names[1] else ("x", "y")
+    given = samples.read_pair(x, y, names)
+    data, evidence = pd.DataFrame(given.T, columns=names), pd.Series(np.nan, _HYPOTHESES)
+    if reason := _hopeless(given, names):
+        return Direction(0.5, "undecided", reason, method, evidence, data)
+
+    pair, swapped = samples.prepare(given, rng)
+    weights, fits = learned.shipped(), None
+    reason = "Both directions describe the data about equally well."
+    if method == "bayes":
+        comparison = Comparison.of(pair)
+        signs, share, fits = comparison.signs(), comparison.identifiable(), (comparison, swapped)
+        evidence[:] = comparison.log_evidence()[[1, 0, 2, 3] if swapped else slice(None)]
+        reason = reason if share > 0.5 else _symmetric(pair, evidence)
+    else:
+        sign = {"anm": additive_noise_sign, "rcc": weights.rcc_sign, "ncc": weights.ncc_sign}
+        signs, share = np.array([sign[method](pair)]), 1.0
+    lead = share * (special.expit(weights.calibration[method] @ signs) - 0.5)
+    lead = round(lead / _RESOLUTION) * _RESOLUTION * (-1 if swapped else 1)
+    if abs(lead) < _DECIDED - 0.5:
+        return Direction(0.5 + lead, "undecided", reason, method, evidence, data, fits)
+    return Direction(0.5 + lead, _HYPOTHESES[lead < 0], "", method, evidence, data, fits)
+
+
+def _hopeless(pair: np.ndarray, names: tuple[str, str]) -> str:
+    """Why no method could tell the direction, if that is plain without a fit."""
+    for name, values in zip(names, pair, strict=True):
+        if len(np.unique(values)) < 3:
+            return f"{name} has only two values, which is too coarse to show the noise's shape."
+    first, second = samples.standardised(pair / np.abs(pair).max(axis=1, keepdims=True))
+    if abs(np.mean(first * second)) > 1 - 1e-9:
+        return "Each is the other in different units."
+    if np.array_equal(pair[:, np.lexsort(pair)], pair[::-1, np.lexsort(pair[::-1])]):
+        return "The rows stay the same if the two change places."
+    return ""
+
+
+def _symmetric(pair: np.ndarray, evidence: pd.Series) -> str:
+    uncorrelated = abs(np.mean(pair[0] * pair[1])) < 3 / np.sqrt(pair.shape[1])
+    if uncorrelated or evidence["independent"] > evidence["linear Gaussian"]:
+        return "They look independent, so neither seems to cause the other."
+    return "The relation looks linear and Gaussian, and that is the same in both directions."

@@ -1,0 +1,93 @@
+"""Proxy variables, which turn two single things into two random variables (thesis, 5.1, 5.2)."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_transfer.data import validation
+
+
+class Proxy(ABC):
+    """A random variable, and a projection of its draws on a thing. Subclass it for your own.
+
+    `direction` draws once, and judges the scatter plot of the two things' projections.
+    """
+
+    def read(self, entity: Any) -> Any:
+        """The thing in the form that `draw` and `project` take; by default as it is."""
+        return entity
+
+    @abstractmethod
+    def draw(self, entities: list[Any], rng: np.random.Generator) -> Any:
+        """Draws of the proxy variable. They must not depend on the order of ``entities``."""
+
+    @abstractmethod
+    def project(self, draws: Any, entity: Any) -> np.ndarray:
+        """One number for each draw."""
+
+    def scatter(self, x: Any, y: Any, random_state: Any = None) -> pd.DataFrame:
+        """The projections on ``x`` and on ``y``, in two columns."""
+        entities = [self.read(x), self.read(y)]
+        draws = self.draw(entities, validation.random_generator(random_state))
+        names = [PurePath(e).name if isinstance(e, str | PurePath) else "" for e in (x, y)]
+        columns = names if all(names) and names[0] != names[1] else ["x", "y"]
+        projections = [self.project(draws, entity) for entity in entities]
+        return pd.DataFrame(np.column_stack(projections), columns=columns)
+
+
+class Patches(Proxy):
+    """``count`` random squares of ``side`` pixels, projected on an image as their mean brightness.
+
+    The images are paths, Pillow images or arrays, of one size. An array of floats is taken as it
+    is, so a filter's negative values are kept.
+    """
+
+    def __init__(self, count: int = 1024, side: int = 10) -> None:
+        self.count = validation.positive_integer("count", count)
+        self.side = validation.positive_integer("side", side)
+
+    def __repr__(self) -> str:
+        return f"Patches(count={self.count}, side={self.side})"
+
+    def read(self, entity: Any) -> np.ndarray:
+        from bayes_transfer.data.decoding import UnreadableImageError, decode
+        from bayes_transfer.data.images import find_images
+
+        if isinstance(entity, np.ndarray) and entity.dtype.kind in "fi":
+            if entity.ndim < 2 or entity.shape[2:] not in ((), (1,), (3,)):
+                raise ValueError(f"An image must be H x W or H x W x 3; got shape {entity.shape}.")
+            if not np.isfinite(entity).all():
+                raise ValueError("An image holds NaN or infinite values. Fill them in.")
+            return np.atleast_3d(entity).mean(axis=2)
+        found = find_images([entity])
+        try:
+            return np.asarray(decode(found.sources[0])).mean(axis=2, dtype="f4")
+        except UnreadableImageError as error:
+            raise found.unreadable({0: str(error)}) from error
+
+    def draw(self, entities: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+        """The patches' top left corners, as (2, patch). No corner is drawn twice."""
+        shapes = list(dict.fromkeys(image.shape for image in entities))
+        sizes = " and ".join(f"{width} x {height}" for height, width in shapes[:5])
+        if len(shapes) > 1:
+            raise ValueError(
+                f"The images are {sizes} pixels, and patches are compared place by place. Resize "
+                "or crop them so that they show the same scene at the same size."
+            )
+        room = np.subtract(shapes[0], self.side - 1)
+        if min(shapes[0]) < 2 * self.side:
+            raise ValueError(
+                f"The images are {sizes} pixels, too small for patches of side {self.side}. Use "
+                "larger images or a smaller side."
+            )
+        corners = rng.choice(room.prod(), min(self.count, room.prod()), replace=False)
+        return np.array(np.unravel_index(corners, room))
+
+    def project(self, draws: np.ndarray, entity: np.ndarray) -> np.ndarray:
+        windows = np.lib.stride_tricks.sliding_window_view(entity, (self.side, self.side))
+        return windows[tuple(draws)].mean(axis=(1, 2), dtype=float)

@@ -1,0 +1,95 @@
+"""From two columns to the standardised, untied rows that every method works on."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_transfer.data.columns import numbers
+from bayes_transfer.data.encoding import informative
+
+LEAST_ROWS = 20
+# The calibration knows nothing of larger samples, in which any slight misfit looks decisive.
+MOST_ROWS = 3000
+# In standard deviations. Without it, a value that many rows share would have unbounded density.
+_LEAST_CELL = 0.02
+_GRID = 2.0**-24
+
+
+def read_pair(x: Any, y: Any, names: tuple[str, str]) -> np.ndarray:
+    """The complete rows, as (2, row)."""
+    columns = [_column(values, name) for values, name in zip((x, y), names, strict=True)]
+    if len(columns[0]) != len(columns[1]):
+        raise ValueError(
+            f"{names[0]} has {len(columns[0]):,} values and {names[1]} has {len(columns[1]):,}. "
+            "Give one of each per row."
+        )
+    pair = np.array(columns)
+    complete = ~np.isnan(pair).any(axis=0)
+    if complete.sum() < LEAST_ROWS:
+        raise ValueError(
+            f"Only {complete.sum()} row(s) have both values, and a direction needs at least "
+            f"{LEAST_ROWS}. Collect more: it often takes hundreds."
+        )
+    if not complete.all():
+        warnings.warn(f"{(~complete).sum():,} row(s) lack a value, and are left out.", stacklevel=3)
+    pair = pair[:, complete]
+    if not (varies := informative(pair.T)).all():
+        raise ValueError(
+            f"{names[varies.argmin()]} has the same value in every row, so it shows neither a "
+            "cause nor an effect. Pass two things that vary."
+        )
+    return pair
+
+
+def prepare(pair: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
+    """Rows that depend on neither units nor order, and whether the two variables changed places."""
+    pair = np.array([_canonical(values) for values in pair])
+    first, second = (np.sort(values).tolist() for values in pair)
+    if first == second:
+        first, second = (rows[1, np.lexsort(rows[::-1])].tolist() for rows in (pair, pair[::-1]))
+    if swapped := second < first:
+        pair = pair[::-1]
+    chosen = np.lexsort(pair)[rng.permutation(pair.shape[1])[:MOST_ROWS]]
+    return np.array([standardised(_untied(values, rng)) for values in pair[:, chosen]]), swapped
+
+
+def standardised(values: np.ndarray) -> np.ndarray:
+    """Along the last axis; what is constant becomes zero."""
+    centred = values - values.mean(axis=-1, keepdims=True)
+    scale = centred.std(axis=-1, keepdims=True)
+    return centred / np.where(scale > 0, scale, 1)
+
+
+def _column(values: Any, name: str) -> np.ndarray:
+    if not isinstance(values, pd.Series):
+        values = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+        if values.ndim == 0 or values.shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"{name} must be one column of numbers; got shape {values.shape}. For images or "
+                "words, pass a proxy, such as proxy=bt.causal.Patches()."
+            )
+        values = pd.Series(values.ravel())
+    return numbers(values, name)
+
+
+def _canonical(values: np.ndarray) -> np.ndarray:
+    """Standardised, skewed to the right, and rounded so that a change of units leaves no trace."""
+    order = np.argsort(values)
+    scaled = np.empty(len(values))
+    scaled[order] = standardised(values[order] / np.abs(values).max())
+    sign = -1 if np.mean(scaled[order] ** 3) < -1e-9 else 1
+    return np.round(sign * scaled / _GRID) * _GRID
+
+
+def _untied(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Equal values are spread at random over the cell that they were presumably rounded from."""
+    levels, level, counts = np.unique(values, return_inverse=True, return_counts=True)
+    gaps = np.diff(levels) if len(levels) > 1 else np.ones(1)
+    cell = np.maximum(np.minimum(np.r_[gaps[0], gaps], np.r_[gaps, gaps[-1]]), _LEAST_CELL)
+    return values + (cell[: len(levels)] * (counts > 1))[level] * rng.uniform(
+        -0.5, 0.5, len(values)
+    )

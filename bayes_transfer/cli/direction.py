@@ -1,0 +1,65 @@
+"""``bayes-transfer direction``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import bayes_transfer as bt
+from bayes_transfer.cli.messages import plain_messages
+from bayes_transfer.cli.options import check_outputs
+from bayes_transfer.data.files import atomic_write, printable
+
+
+def direction(
+    file: Annotated[Path, typer.Argument(help="A CSV, Excel or Parquet table, or an image.")],
+    others: Annotated[
+        list[str],
+        typer.Argument(metavar="X Y | IMAGE", help="Two columns of the table, or a second image."),
+    ],
+    method: Annotated[
+        str | None,
+        typer.Option(help="bayes, anm, rcc or ncc.", show_default="bayes; anm for images"),
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the scatter plot, as PNG.")] = None,
+    seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
+    decimal: Annotated[str | None, typer.Option(help="The decimal mark, if ambiguous.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Such as cp1251, if not Western.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="The sheet, if there are several.")] = None,
+) -> None:
+    """Say which of two columns, or of two images, is the cause of the other."""
+    with plain_messages():
+        from bayes_transfer.data.decoding import looks_like_image
+        from bayes_transfer.data.tables import read_table
+
+        images = len(others) == 1 and (not file.is_file() or looks_like_image(file))
+        if not images and len(set(others)) != 2:
+            raise ValueError(
+                "Pass a table and two different columns, as in `direction data.csv altitude "
+                "temperature`, or two images."
+            )
+        check_outputs({"--plot": plot}, [file, Path(others[0])])
+        if images:
+            pair: list[Any] = [file, Path(others[0])]
+        else:
+            reading: dict[str, Any] = {"decimal": decimal, "encoding": encoding, "sheet": sheet}
+            table = read_table(file, required=others, only=True, **reading)
+            pair = [table[name] for name in dict.fromkeys(others)]
+        result = bt.causal.direction(
+            pair[0],
+            pair[1],
+            method=method or ("anm" if images else "bayes"),
+            proxy=bt.causal.Patches() if images else None,
+            random_state=seed,
+        )
+        typer.echo(printable(result))
+        if plot:
+            from matplotlib.figure import Figure
+
+            figure = Figure(figsize=(5, 4), layout="constrained")
+            result.plot(figure.subplots())
+            with atomic_write(plot) as scratch:
+                figure.savefig(scratch, format="png", dpi=150)
+            typer.echo(f"Wrote the plot to {printable(plot)}")
