@@ -25,6 +25,7 @@ SIGNS = (
     "independence of additive noise",
     "evidence, where its model fits",
     "evidence with additive noise, where that fits",
+    "additive noise fits this way only",
 )
 # In nats. Tuning their priors gives the directed models about this lead over simpler true ones.
 _HANDICAP = 4.0
@@ -83,18 +84,17 @@ class Comparison:
         A misfit makes log Bayes factors grow with the rows whichever way is true, so they are
         measured against their sampling noise, and large ones count less than in proportion.
         """
-        rows, causes, effects = self.pair.shape[1], _evidence(self.causes), _evidence(self.effects)
-        evidence = np.array(
-            [
-                self.log_evidence()[:2],
-                causes + _evidence(self.additive),
-                effects,
-                effects - rows * np.log(np.ptp(self.pair, axis=1)),
-            ]
-        )
+        rows, additive = self.pair.shape[1], _evidence(self.additive)
+        effects = np.maximum(_evidence(self.effects), additive)
+        uniform = -rows * np.log(np.ptp(self.pair, axis=1)) - 2 * np.log(rows)
+        # Smooth densities pay dearly for sharp edges, which a cause that was set by design has.
+        causes = np.maximum(_evidence(self.causes), uniform)
+        evidence = np.array([causes + effects, causes + additive, effects, uniform + effects])
         factors = np.arcsinh((evidence[:, 0] - evidence[:, 1]) / np.sqrt(rows) * 2)
-        fits = special.expit(np.log(self.pvalue.max(axis=1) + 1e-300) + 4)
-        return np.r_[factors, [*map(_less_dependent, self.dependence)], fits * factors[:2]]
+        fits = special.expit(np.log(self.pvalue + 1e-300) + 4)
+        independence = np.array([*map(_less_dependent, self.dependence)])
+        trust = fits.max(axis=1)
+        return np.r_[factors, independence, trust * factors[:2], fits[1, 0] - fits[1, 1]]
 
 
 def additive_noise_sign(pair: np.ndarray) -> float:

@@ -21,6 +21,9 @@ def simulate_pair(n_rows: int = 500, random_state: Any = None) -> tuple[np.ndarr
     rows = validation.positive_integer("n_rows", n_rows, least=LEAST_ROWS)
     rng = validation.random_generator(random_state)
     cause, noise = _cause(rows, rng), _noise(rows, rng)
+    if rng.random() < 0.2:  # As in a textbook.
+        signal = cause if rng.random() < 0.4 else _curve(cause, rng)
+        return cause, signal + rng.uniform(0.2, 1.2) * noise
     if rng.random() < 0.2:
         hidden = rng.normal(size=rows)
         cause = standardised(cause + rng.uniform(0.2, 0.7) * hidden)

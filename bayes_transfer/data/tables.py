@@ -151,14 +151,15 @@ def _delimited(content: str, required: Sequence[str]) -> tuple[_Lines, str]:
 
 
 def _below_header(lines: _Lines, required: Sequence[str]) -> pd.DataFrame:
-    """The cells as text, under the first line that has the required names or else looks full."""
+    """The cells as text, under the first line that has most required names or else looks full."""
     lines = [(number, row) for number, row in lines if any(row)]
     if not lines:
         raise ValueError("The file is empty. Give a table with a header and rows.")
     top = [{label(cell) for cell in row} - {""} for _, row in lines[:_LINES_INSPECTED]]
     filled = [sum(map(bool, row)) for _, row in lines[:_LINES_INSPECTED]]
     full = [i for i, count in enumerate(filled) if count > 0.7 * max(filled)]
-    named = [i for i, names in enumerate(top) if required and set(required) <= names]
+    matches = [len(names.intersection(required)) for names in top]
+    named = [i for i, count in enumerate(matches) if 0 < count == max(matches)]
     start = min(set(named) & set(full) or named or full)
     header = [label(name) for name in lines[start][1]]
     body = [(number, row) for number, row in lines[start + 1 :] if row != lines[start][1]]

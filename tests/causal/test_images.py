@@ -65,7 +65,7 @@ def test_the_best_order_under_cycles(seed):
 
 
 def test_frames_of_a_real_clip_are_put_side_by_side():
-    frames, time = clip("carphone_pristine", 50, 1), np.random.default_rng(0).permutation(8)
+    frames, time = clip("bikes", 0, 1), np.random.default_rng(0).permutation(8)
     found = bt.causal.order_frames(frames[time])
     assert time[found.order].tolist() in (list(range(8)), list(range(8))[::-1])
     chances = found.probabilities.to_numpy()
@@ -107,4 +107,4 @@ def test_the_command(tmp_path, monkeypatch):
         "a.png b.png --plot b.png": "overwrite",
     }.items():
         code, output = run(line)
-        assert (code, message in output, "Traceback" in output) == (1, True, False)
+        assert (code, message in output, "Traceback" in output) == (1, True, False), output

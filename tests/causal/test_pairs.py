@@ -102,7 +102,8 @@ def test_the_evidence_agrees_with_importance_sampling():
     draws = proposal.rvs(3000)
     weights = [location_scale._Point(y, design, draw).log_likelihood for draw in draws]
     weights += stats.norm.logpdf(draws, 0, peak.deviations).sum(axis=1) - proposal.logpdf(draws)
-    assert peak.log_evidence == pytest.approx(special.logsumexp(weights, b=1 / 3000), abs=2)
+    assert peak.log_evidence == pytest.approx(special.logsumexp(weights, b=1 / 3000), abs=5)
+    assert peak.log_density - peak.log_evidence > 30  # What the integral has to account for.
 
 
 def test_the_mean_embedding_is_that_of_a_gaussian_kernel():

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import KFold, cross_val_score
 
 import bayes_transfer as bt
 from bayes_transfer.data import text
@@ -71,7 +71,7 @@ def test_classifiers_learn_the_planted_direction(corpus, method, projections):
     clf = bt.causal.WordPairClassifier(
         corpus, method=method, projections=projections, trees=20, random_state=0
     )
-    assert cross_val_score(clf, X, forward, cv=3).mean() > 0.75
+    assert cross_val_score(clf, X, forward, cv=KFold(3, shuffle=True, random_state=0)).mean() > 0.75
     clf.fit(PAIRS[:20])
     np.testing.assert_array_equal(clf.predict_proba(X), clf.predict_proba(X[:, ::-1])[:, ::-1])
 
