@@ -11,7 +11,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bayes_transfer import fewshot, invariance, irm
+    from bayes_transfer import causal, fewshot, invariance, irm, multitask
     from bayes_transfer.fewshot.classifier import FewShotClassifier
     from bayes_transfer.fewshot.features import extract_features
     from bayes_transfer.inference.convergence import ConvergenceWarning
@@ -33,7 +33,7 @@ __all__ = [
     "multitask",
 ]
 
-_SUBJECTS = ("fewshot", "invariance", "irm")
+_SUBJECTS = ("causal", "fewshot", "invariance", "irm", "multitask")
 # The module of each kind of object that a file can hold.
 _SAVED = {
     "BaseNetwork": "fewshot.training.networks",

@@ -5,6 +5,7 @@ import typer
 from bayes_transfer.cli.classify import classify
 from bayes_transfer.cli.colored_mnist import colored_mnist
 from bayes_transfer.cli.demo import demo
+from bayes_transfer.cli.direction import direction
 from bayes_transfer.cli.evaluate import evaluate
 from bayes_transfer.cli.invariant import invariant
 from bayes_transfer.cli.multitask import multitask
@@ -22,4 +23,6 @@ app.command()(classify)
 app.command()(evaluate)
 app.command()(train)
 app.command()(invariant)
+app.command()(multitask)
 app.command()(colored_mnist)
+app.command()(direction)

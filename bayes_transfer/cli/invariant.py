@@ -10,24 +10,20 @@ import typer
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import check_outputs
+from bayes_transfer.cli.tables import (
+    factors_of,
+    fitting_option,
+    is_saved_fit,
+    names_option,
+    read_new_table,
+    read_training_table,
+    reading_option,
+    split_names,
+)
 from bayes_transfer.data.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_SAVED_FIT = b"\x89HDF"
-
-
-def _fitting(text: str, default: str | bool = False, *flags: str) -> Any:
-    return typer.Option(*flags, help=text, show_default=default, rich_help_panel="Fitting")
-
-
-def _reading(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Reading tables")
-
-
-def _names(text: str) -> Any:
-    return _fitting(f"{text} Separate them by commas.")
 
 
 def invariant(
@@ -51,23 +47,31 @@ def invariant(
         Path | None, typer.Option(help="Also save the fit, to use as TABLE later.")
     ] = None,
     prob: Annotated[float, typer.Option(help="The probability of intervals.")] = 0.9,
-    predictors: Annotated[str | None, _names("The columns to use; by default all others.")] = None,
-    ignore: Annotated[str | None, _names("Columns to leave out, such as identifiers.")] = None,
-    categorical: Annotated[str | None, _names("Columns whose numbers are codes.")] = None,
+    predictors: Annotated[
+        str | None, names_option("The columns to use; by default all others.")
+    ] = None,
+    ignore: Annotated[
+        str | None, names_option("Columns to leave out, such as identifiers.")
+    ] = None,
+    categorical: Annotated[str | None, names_option("Columns whose numbers are codes.")] = None,
     binary: Annotated[
         bool | None,
-        _fitting("The kind of target.", "binary if it has two values", "--binary/--numeric"),
+        fitting_option("The kind of target.", "binary if it has two values", "--binary/--numeric"),
     ] = None,
     nonlinear: Annotated[
         bool | None,
-        _fitting("Curves for all numbers, or none.", "those that bend", "--nonlinear/--linear"),
+        fitting_option(
+            "Curves for all numbers, or none.", "those that bend", "--nonlinear/--linear"
+        ),
     ] = None,
-    inference: Annotated[str | None, _fitting("nuts, laplace or map.", "nuts")] = None,
-    draws: Annotated[int | None, _fitting("Draws per chain.", "1000")] = None,
-    seed: Annotated[int | None, _fitting("The random seed.", "0")] = None,
-    decimal: Annotated[str | None, _reading("The decimal mark, if it is ambiguous.")] = None,
-    encoding: Annotated[str | None, _reading("Such as cp1251, if not UTF or Western.")] = None,
-    sheet: Annotated[str | None, _reading("The sheet of TABLE, if it has several.")] = None,
+    inference: Annotated[str | None, fitting_option("nuts, laplace or map.", "nuts")] = None,
+    draws: Annotated[int | None, fitting_option("Draws per chain.", "1000")] = None,
+    seed: Annotated[int | None, fitting_option("The random seed.", "0")] = None,
+    decimal: Annotated[str | None, reading_option("The decimal mark, if it is ambiguous.")] = None,
+    encoding: Annotated[
+        str | None, reading_option("Such as cp1251, if not UTF or Western.")
+    ] = None,
+    sheet: Annotated[str | None, reading_option("The sheet of TABLE, if it has several.")] = None,
 ) -> None:
     """Find the predictors that hold in every environment, and predict at a new one."""
     with plain_messages():
@@ -91,7 +95,7 @@ def invariant(
         settings = {name: value for name, value in chosen.items() if value is not None}
         reading: dict[str, Any] = {"decimal": decimal, "encoding": encoding}
 
-        if _is_saved_fit(table):
+        if is_saved_fit(table):
             fitting = (target, environment, predictors, ignore, categorical, binary)
             if settings or any(value is not None for value in fitting):
                 raise ValueError(
@@ -103,14 +107,14 @@ def invariant(
             factors = [
                 str(n) for n, levels in zip(schema.names, schema.levels, strict=True) if levels
             ]
-            new = predict and _read_new(predict, schema.names, factors, reading)
+            new = predict and read_new_table(predict, schema.names, factors, reading)
         else:
-            used, unused, codes = map(_split, (predictors, ignore, categorical))
-            X, y, site = _read(
+            used, unused, codes = map(split_names, (predictors, ignore, categorical))
+            X, y, site = read_training_table(
                 table, target, environment, used, unused, codes, reading | {"sheet": sheet}
             )
             # A fault in the second table is reported before any time is spent on the fit.
-            new = predict and _read_new(predict, X.columns.tolist(), _factors(X), reading)
+            new = predict and read_new_table(predict, X.columns.tolist(), factors_of(X), reading)
             two = y.nunique() == 2 if binary is None else binary
             kind: Any = bt.InvariantClassifier if two else bt.InvariantRegressor
             estimator = kind(**{"random_state": 0, **settings}).fit(X, y, environment=site)
@@ -127,13 +131,6 @@ def invariant(
             typer.echo(f"Wrote {len(predictions):,} prediction(s) to {printable(out)}")
 
 
-def _is_saved_fit(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_SAVED_FIT)) == _SAVED_FIT
-
-
 def _load(path: Path) -> Any:
     estimator = bt.load(path)
     if not isinstance(estimator, bt.InvariantRegressor | bt.InvariantClassifier):
@@ -142,65 +139,6 @@ def _load(path: Path) -> Any:
             "command saved."
         )
     return estimator
-
-
-def _split(names: str | None) -> list[str]:
-    return [name.strip() for name in (names or "").split(",") if name.strip()]
-
-
-def _factors(X: pd.DataFrame) -> list[str]:
-    from bayes_transfer.data.columns import is_factor
-
-    return [str(name) for name, column in X.items() if is_factor(column)]
-
-
-def _read(
-    path: Path,
-    target: str | None,
-    environment: str | None,
-    predictors: list[str],
-    ignored: list[str],
-    categorical: list[str],
-    reading: dict[str, Any],
-) -> tuple[pd.DataFrame, pd.Series, pd.Series]:
-    from bayes_transfer.data.tables import read_table
-
-    if target is None or environment is None or target == environment:
-        raise ValueError(
-            "Name two different columns: the one to predict with --target, and the one that says "
-            "where each row comes from with --environment."
-        )
-    if both := sorted({target, environment, *predictors, *categorical} & set(ignored)):
-        raise ValueError(f"--ignore names {both}, which other options need. Take them out of it.")
-    table = read_table(
-        path,
-        required=[target, environment, *predictors, *categorical],
-        only=bool(predictors),
-        ignored=ignored,
-        text=[environment],
-        **reading,
-    )
-    X = table.astype(dict.fromkeys(categorical, "category")).drop(columns=[target, environment])
-    for name in _factors(X):
-        if len(X) > 20 and X[name].nunique() == len(X):
-            raise ValueError(
-                f"{path}: the column {name!r} has another value in every row, so it cannot predict "
-                f"a new one. Leave it out with --ignore {name}."
-            )
-    return X, table[target], table[environment]
-
-
-def _read_new(
-    path: Path, names: list[Any], factors: list[str], reading: dict[str, Any]
-) -> pd.DataFrame:
-    from bayes_transfer.data.columns import numbers
-    from bayes_transfer.data.tables import read_table
-
-    required = [str(name) for name in names]
-    table = read_table(path, required=required, only=True, **reading)
-    for name in set(required) - set(factors):
-        numbers(table[name], f"{path}: the column {name!r}")
-    return table[required].set_axis(names, axis="columns")
 
 
 def _predictions(estimator: Any, new: Any, prob: float) -> pd.DataFrame:

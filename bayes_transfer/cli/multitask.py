@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli.invariant import (
-    _factors,
-    _fitting,
-    _is_saved_fit,
-    _names,
-    _read,
-    _read_new,
-    _reading,
-    _split,
-)
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import check_outputs
+from bayes_transfer.cli.tables import (
+    factors_of,
+    fitting_option,
+    is_saved_fit,
+    names_option,
+    read_new_table,
+    read_training_table,
+    reading_option,
+    split_names,
+)
 from bayes_transfer.data.files import printable
 
 if TYPE_CHECKING:
@@ -51,21 +51,29 @@ def multitask(
     save: Annotated[Path | None, typer.Option(help="Also save the fit, for later use.")] = None,
     prob: Annotated[float, typer.Option(help="The probability of intervals.")] = 0.9,
     invariant: Annotated[
-        str | None, _names("The invariant set; by default it is inferred.")
+        str | None, names_option("The invariant set; by default it is inferred.")
     ] = None,
-    predictors: Annotated[str | None, _names("The columns to use; by default all others.")] = None,
-    ignore: Annotated[str | None, _names("Columns to leave out, such as identifiers.")] = None,
-    categorical: Annotated[str | None, _names("Columns whose numbers are codes.")] = None,
+    predictors: Annotated[
+        str | None, names_option("The columns to use; by default all others.")
+    ] = None,
+    ignore: Annotated[
+        str | None, names_option("Columns to leave out, such as identifiers.")
+    ] = None,
+    categorical: Annotated[str | None, names_option("Columns whose numbers are codes.")] = None,
     nonlinear: Annotated[
         bool | None,
-        _fitting("Curves for all numbers, or none.", "those that bend", "--nonlinear/--linear"),
+        fitting_option(
+            "Curves for all numbers, or none.", "those that bend", "--nonlinear/--linear"
+        ),
     ] = None,
-    inference: Annotated[str | None, _fitting("nuts, laplace or map.", "nuts")] = None,
-    draws: Annotated[int | None, _fitting("Draws per chain.", "1000")] = None,
-    seed: Annotated[int | None, _fitting("The random seed.", "0")] = None,
-    decimal: Annotated[str | None, _reading("The decimal mark, if it is ambiguous.")] = None,
-    encoding: Annotated[str | None, _reading("Such as cp1251, if not UTF or Western.")] = None,
-    sheet: Annotated[str | None, _reading("The sheet of TABLE, if it has several.")] = None,
+    inference: Annotated[str | None, fitting_option("nuts, laplace or map.", "nuts")] = None,
+    draws: Annotated[int | None, fitting_option("Draws per chain.", "1000")] = None,
+    seed: Annotated[int | None, fitting_option("The random seed.", "0")] = None,
+    decimal: Annotated[str | None, reading_option("The decimal mark, if it is ambiguous.")] = None,
+    encoding: Annotated[
+        str | None, reading_option("Such as cp1251, if not UTF or Western.")
+    ] = None,
+    sheet: Annotated[str | None, reading_option("The sheet of TABLE, if it has several.")] = None,
 ) -> None:
     """Predict in a task with few labelled rows, by borrowing from others. Cells may be empty."""
     with plain_messages():
@@ -76,7 +84,7 @@ def multitask(
         if in_task is not None and not predict:
             raise ValueError("--in-task is for the rows of a second table. Name it with --predict.")
         options: dict[str, Any] = {
-            "invariant": None if invariant is None else _split(invariant),
+            "invariant": None if invariant is None else split_names(invariant),
             "nonlinear": nonlinear,
             "inference": inference,
             "draws": draws,
@@ -86,7 +94,7 @@ def multitask(
         reading: dict[str, Any] = {"decimal": decimal, "encoding": encoding}
 
         rows: tuple[pd.DataFrame, Any] | None = None
-        if saved := _is_saved_fit(table):
+        if saved := is_saved_fit(table):
             if settings or any((target, predictors, ignore, categorical)):
                 raise ValueError(
                     f"{table} is a saved fit, whose settings are fixed. Leave out --target and the "
@@ -102,17 +110,17 @@ def multitask(
                     "Name two different columns: the one to predict with --target, and the one "
                     "that names each row's task with --task."
                 )
-            used, unused, codes = map(_split, (predictors, ignore, categorical))
-            X, y, sites = _read(
+            used, unused, codes = map(split_names, (predictors, ignore, categorical))
+            X, y, sites = read_training_table(
                 table, target, task, used, unused, codes, reading | {"sheet": sheet}
             )
-            names, factors, known = X.columns.tolist(), _factors(X), _labels(sites)
+            names, factors, known = X.columns.tolist(), factors_of(X), _labels(sites)
             if y.isna().any():
                 rows = _numbered(X)[y.isna().to_numpy()], sites[y.isna()]
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
-            new = _numbered(_read_new(predict, names, factors, reading))
+            new = _numbered(read_new_table(predict, names, factors, reading))
             rows = new, _tasks(predict, new, task, in_task, known, reading)
         if out and not rows:
             raise ValueError(

@@ -3,10 +3,9 @@
 Its names are imported on first use. The main estimator is `bayes_transfer.FewShotClassifier`.
 """
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from bayes_transfer.lazy import exports
 
 if TYPE_CHECKING:
     from bayes_transfer.fewshot.episodes.evaluation import evaluate
@@ -21,21 +20,6 @@ if TYPE_CHECKING:
     from bayes_transfer.fewshot.weights.mixture import MixturePrior
     from bayes_transfer.fewshot.weights.plots import plot_prior_check, plot_weights
 
-_HOMES = {
-    "CustomPrior": "weights.custom",
-    "GaussianPrior": "weights.gaussian",
-    "LaplacePrior": "weights.laplace",
-    "MixturePrior": "weights.mixture",
-    "OnlineClassifier": "online",
-    "compare_priors": "weights.comparison",
-    "evaluate": "episodes.evaluation",
-    "loo_priors": "weights.comparison",
-    "plot_evaluation": "episodes.plots",
-    "plot_prior_check": "weights.plots",
-    "plot_weights": "weights.plots",
-    "softmax_weights": "features",
-    "train_backbone": "training.trainer",
-}
 __all__ = [
     "CustomPrior",
     "GaussianPrior",
@@ -52,12 +36,21 @@ __all__ = [
     "train_backbone",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = exports(
+    __name__,
+    {
+        "CustomPrior": ".weights.custom",
+        "GaussianPrior": ".weights.gaussian",
+        "LaplacePrior": ".weights.laplace",
+        "MixturePrior": ".weights.mixture",
+        "OnlineClassifier": ".online",
+        "compare_priors": ".weights.comparison",
+        "evaluate": ".episodes.evaluation",
+        "loo_priors": ".weights.comparison",
+        "plot_evaluation": ".episodes.plots",
+        "plot_prior_check": ".weights.plots",
+        "plot_weights": ".weights.plots",
+        "softmax_weights": ".features",
+        "train_backbone": ".training.trainer",
+    },
+)

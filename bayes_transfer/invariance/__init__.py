@@ -1,9 +1,8 @@
 """Which predictors hold in every environment. The names are imported on first use."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from bayes_transfer.lazy import exports
 
 if TYPE_CHECKING:
     from bayes_transfer.data.simulators import simulate_environments
@@ -12,19 +11,11 @@ if TYPE_CHECKING:
 
 __all__ = ["classical", "leave_one_environment_out", "simulate_environments"]
 
-_HOMES = {
-    "leave_one_environment_out": f"{__name__}.evaluation",
-    "simulate_environments": "bayes_transfer.data.simulators",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name == "classical":
-        return import_module(f"{__name__}.classical")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = exports(
+    __name__,
+    {
+        "classical": ".classical",
+        "leave_one_environment_out": ".evaluation",
+        "simulate_environments": "..data.simulators",
+    },
+)

@@ -1,9 +1,8 @@
 """Invariant representations (Bottou, 2019). The names are imported on first use."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from bayes_transfer.lazy import exports
 
 if TYPE_CHECKING:
     from bayes_transfer.irm.datasets import colored_mnist, linear_unit_test, minimal_example
@@ -25,21 +24,18 @@ __all__ = [
     "penalty",
 ]
 
-_MODULES = {
-    "datasets": ("colored_mnist", "linear_unit_test", "minimal_example"),
-    "estimators": ("IRMClassifier", "IRMRegressor"),
-    "linear": ("LinearInvariantRegressor", "RobustRegressor"),
-    "objectives": ("objective", "penalty"),
-    "selection": ("TrainingWarning",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = exports(
+    __name__,
+    {
+        "IRMClassifier": ".estimators",
+        "IRMRegressor": ".estimators",
+        "LinearInvariantRegressor": ".linear",
+        "RobustRegressor": ".linear",
+        "TrainingWarning": ".selection",
+        "colored_mnist": ".datasets",
+        "linear_unit_test": ".datasets",
+        "minimal_example": ".datasets",
+        "objective": ".objectives",
+        "penalty": ".objectives",
+    },
+)
