@@ -25,6 +25,7 @@ __all__ = [
     "InvariantClassifier",
     "InvariantRegressor",
     "MultiTaskRegressor",
+    "causal",
     "extract_features",
     "fewshot",
     "invariance",
