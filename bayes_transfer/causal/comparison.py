@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from bayes_transfer.causal.location_scale import (
     Design,
@@ -26,6 +26,8 @@ SIGNS = (
     "evidence, where its model fits",
     "evidence with additive noise, where that fits",
     "additive noise fits this way only",
+    "fewer distinct values",
+    "less skewed",
 )
 # In nats. Tuning their priors gives the directed models about this lead over simpler true ones.
 _HANDICAP = 4.0
@@ -65,7 +67,7 @@ class Comparison:
             ]
             for peaks in (effects, additive)
         ]
-        return cls(pair, causes, effects, additive, *np.moveaxis(checks, -1, 0))
+        return cls(pair, causes, effects, additive, *np.array(checks).transpose(2, 0, 1))
 
     def log_evidence(self) -> np.ndarray:
         """Of the two directions, of independence, and of a linear Gaussian relation."""
@@ -78,7 +80,7 @@ class Comparison:
         evidence = self.log_evidence()
         return float(special.expit(evidence[:2].max() - evidence[2:].max() - _HANDICAP))
 
-    def signs(self) -> np.ndarray:
+    def signs(self, distinct: np.ndarray) -> np.ndarray:
         """The `SIGNS`. Each changes its sign if the variables change places.
 
         A misfit makes log Bayes factors grow with the rows whichever way is true, so they are
@@ -94,7 +96,10 @@ class Comparison:
         fits = special.expit(np.log(self.pvalue + 1e-300) + 4)
         independence = np.array([*map(_less_dependent, self.dependence)])
         trust = fits.max(axis=1)
-        return np.r_[factors, independence, trust * factors[:2], fits[1, 0] - fits[1, 1]]
+        # Measured causes are often set by design: on a coarse grid, and evenly.
+        looks = np.diff([np.log(distinct), np.arcsinh(np.abs(stats.skew(self.pair, axis=1)))])
+        only = fits[1, 0] - fits[1, 1]
+        return np.r_[factors, independence, trust * factors[:2], only, np.arcsinh(looks[:, 0])]
 
 
 def additive_noise_sign(pair: np.ndarray) -> float:

@@ -200,7 +200,8 @@ class Corpus:
         for sentence in self._read("Counting neighbours", self.n_sentences_) if new else ():
             if new.keys().isdisjoint(sentence):
                 continue
-            earlier, found = [], []
+            earlier: list[int] = []
+            found = []
             for word in dict.fromkeys(sentence):
                 if word in new:
                     found.append((new[word], len(earlier)))

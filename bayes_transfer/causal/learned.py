@@ -38,7 +38,7 @@ class Weights:
 
     def rcc_sign(self, pair: np.ndarray) -> float:
         """The randomised causation coefficient (Lopez-Paz et al., 2015), as a logit."""
-        embeddings = [mean_embedding(*view, self.frequencies).ravel() for view in _views(pair)]
+        embeddings = [mean_embedding(x, y, self.frequencies).ravel() for x, y in _views(pair)]
         return _contrast(_forward(self.rcc, np.array(embeddings)))
 
     def ncc_sign(self, pair: np.ndarray) -> float:

@@ -92,7 +92,7 @@ def direction(
     """Does ``x`` cause ``y``, or ``y`` cause ``x``?
 
     Swapping them gives exactly one minus the probability. Their units and the order of the rows do
-    not matter. The probabilities are calibrated on simulated pairs.
+    not matter. The probabilities are calibrated on simulated and real pairs.
 
     Parameters
     ----------
@@ -126,12 +126,13 @@ def direction(
     if reason := _hopeless(given, names):
         return Direction(0.5, "undecided", reason, method, evidence, data)
 
-    pair, swapped = samples.prepare(given, rng)
+    pair, distinct, swapped = samples.prepare(given, rng)
     weights, fits = learned.shipped(), None
     reason = "Both directions describe the data about equally well."
     if method == "bayes":
         comparison = Comparison.of(pair)
-        signs, share, fits = comparison.signs(), comparison.identifiable(), (comparison, swapped)
+        signs, share = comparison.signs(distinct), comparison.identifiable()
+        fits = comparison, swapped
         evidence[:] = comparison.log_evidence()[[1, 0, 2, 3] if swapped else slice(None)]
         reason = reason if share > 0.5 else _symmetric(pair, evidence)
     else:

@@ -17,7 +17,7 @@ _POINTS = 5000
 def plot_scatter(data: pd.DataFrame, title: str, ax: Axes | None) -> Axes:
     ax = ax or pyplot.figure(figsize=(5, 4), layout="constrained").subplots()
     shown = data.iloc[:: -(-len(data) // _POINTS)]
-    ax.scatter(*shown.to_numpy().T, s=8, alpha=0.45, linewidths=0)
+    ax.scatter(shown.iloc[:, 0], shown.iloc[:, 1], s=8, alpha=0.45, linewidths=0)
     ax.set(xlabel=literal(data.columns[0]), ylabel=literal(data.columns[1]))
     ax.set_title(textwrap.fill(printable(title), 50), fontsize="medium", parse_math=False)
     ax.spines[["top", "right"]].set_visible(False)

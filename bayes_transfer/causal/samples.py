@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,14 @@ MOST_ROWS = 3000
 # In standard deviations. Without it, a value that many rows share would have unbounded density.
 _LEAST_CELL = 0.02
 _GRID = 2.0**-24
+
+
+class Sample(NamedTuple):
+    """(2, row), how many distinct values each variable had, and whether they changed places."""
+
+    pair: np.ndarray
+    distinct: np.ndarray
+    swapped: bool
 
 
 def read_pair(x: Any, y: Any, names: tuple[str, str]) -> np.ndarray:
@@ -45,16 +53,17 @@ def read_pair(x: Any, y: Any, names: tuple[str, str]) -> np.ndarray:
     return pair
 
 
-def prepare(pair: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
-    """Rows that depend on neither units nor order, and whether the two variables changed places."""
+def prepare(pair: np.ndarray, rng: np.random.Generator) -> Sample:
+    """Rows that depend on neither the units, the order of the rows, nor that of the variables."""
     pair = np.array([_canonical(values) for values in pair])
     first, second = (np.sort(values).tolist() for values in pair)
     if first == second:
         first, second = (rows[1, np.lexsort(rows[::-1])].tolist() for rows in (pair, pair[::-1]))
     if swapped := second < first:
         pair = pair[::-1]
-    chosen = np.lexsort(pair)[rng.permutation(pair.shape[1])[:MOST_ROWS]]
-    return np.array([standardised(_untied(values, rng)) for values in pair[:, chosen]]), swapped
+    pair = pair[:, np.lexsort(pair)[rng.permutation(pair.shape[1])[:MOST_ROWS]]]
+    untied = np.array([standardised(_untied(values, rng)) for values in pair])
+    return Sample(untied, np.array([len(np.unique(values)) for values in pair]), swapped)
 
 
 def standardised(values: np.ndarray) -> np.ndarray:

@@ -47,13 +47,13 @@ def _cause(rows: int, rng: np.random.Generator) -> np.ndarray:
         case 1:
             values = rng.random(rows)
         case 2:
-            values = rng.beta(*rng.uniform(0.7, 5, 2), rows)
+            values = rng.beta(rng.uniform(0.7, 5), rng.uniform(0.7, 5), rows)
         case 3:
             values = rng.lognormal(0, rng.uniform(0.2, 1), rows)
         case 4:
             values = _noise(rows, rng)
         case _:
-            values = _mixture(rows, rng.integers(2, 6), rng)
+            values = _mixture(rows, int(rng.integers(2, 6)), rng)
     return standardised(values) * rng.choice([-1, 1])
 
 

@@ -19,10 +19,7 @@ def direction(
         list[str],
         typer.Argument(metavar="X Y | IMAGE", help="Two columns of the table, or a second image."),
     ],
-    method: Annotated[
-        str | None,
-        typer.Option(help="bayes, anm, rcc or ncc.", show_default="bayes; anm for images"),
-    ] = None,
+    method: Annotated[str, typer.Option(help="bayes, anm, rcc or ncc.")] = "bayes",
     plot: Annotated[Path | None, typer.Option(help="Also draw the scatter plot, as PNG.")] = None,
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
     decimal: Annotated[str | None, typer.Option(help="The decimal mark, if ambiguous.")] = None,
@@ -50,7 +47,7 @@ def direction(
         result = bt.causal.direction(
             pair[0],
             pair[1],
-            method=method or ("anm" if images else "bayes"),
+            method=method,
             proxy=bt.causal.Patches() if images else None,
             random_state=seed,
         )

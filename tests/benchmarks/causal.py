@@ -109,8 +109,8 @@ def sketched(photo):
 EFFECTS = {
     "Laplace": lambda photo: ndimage.laplace(grey(photo)),
     "Prewitt": lambda photo: ndimage.prewitt(grey(photo)),
-    "Laplace, 8 bits": lambda photo: ndimage.laplace(np.asarray(photo)),
-    "Prewitt, 8 bits": lambda photo: ndimage.prewitt(np.asarray(photo)),
+    "Laplace, 8 bits": lambda photo: ndimage.laplace(grey(photo).astype(np.uint8)),
+    "Prewitt, 8 bits": lambda photo: ndimage.prewitt(grey(photo).astype(np.uint8)),
     "poster paint": painted,
     "pencil sketch": sketched,
 }
@@ -139,7 +139,9 @@ def videos():
         for start in range(0, 100, 16):
             frames, time = clip(name, start, 2), rng.permutation(8)
             for continuity in (True, False):
-                found = bt.causal.order_frames(frames[time], continuity=continuity)
+                found = bt.causal.order_frames(
+                    frames[time], continuity=continuity, progressbar=False
+                )
                 tau = stats.kendalltau(time[found.order], range(8))[0]
                 records.append((continuity, tau > 0.99, abs(tau) > 0.99, tau > 0, found.cyclic))
     columns = ["continuity", "exact", "exact or reversed", "mostly forwards", "cyclic"]
