@@ -87,6 +87,7 @@ def test_an_install_outside_the_checkout_classifies_photos(source, photos, resne
         ("docs/weight-priors.md", "prior"),
         ("docs/episodes.md", "results"),
         ("docs/base-networks.md", "network"),
+        ("docs/invariance.md", "reg"),
     ],
 )
 def test_the_examples_run(page, result, photos, resnet18, monkeypatch):
