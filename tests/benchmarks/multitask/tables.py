@@ -32,6 +32,8 @@ def splits(line, repeats, rows, removed=0.0, fits=100):
     for repeat in range(repeats):
         rng = np.random.default_rng(repeat)
         eligible = rng.permutation(names[counts >= LABELLED + LEAST_TESTED])
+        if not len(eligible):
+            return
         for targets in np.array_split(eligible, min(fits, len(eligible))):
             order = {k: rng.permutation(np.flatnonzero(task == k)) for k in names}
             train = np.concatenate([order[k][: LABELLED if k in targets else rows] for k in names])
