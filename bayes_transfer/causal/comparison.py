@@ -80,6 +80,10 @@ class Comparison:
         evidence = self.log_evidence()
         return float(special.expit(evidence[:2].max() - evidence[2:].max() - _HANDICAP))
 
+    def related(self) -> float:
+        """How surely the ranks are dependent. Wild values can fool the models, but not this."""
+        return float(1 - _passes(hsic_test(*stats.rankdata(self.pair, axis=1)).pvalue))
+
     def signs(self, distinct: np.ndarray) -> np.ndarray:
         """The `SIGNS`. Each changes its sign if the variables change places.
 
@@ -93,7 +97,7 @@ class Comparison:
         causes = np.maximum(_evidence(self.causes), uniform)
         evidence = np.array([causes + effects, causes + additive, effects, uniform + effects])
         factors = np.arcsinh((evidence[:, 0] - evidence[:, 1]) / np.sqrt(rows) * 2)
-        fits = special.expit(np.log(self.pvalue + 1e-300) + 4)
+        fits = _passes(self.pvalue)
         independence = np.array([*map(_less_dependent, self.dependence)])
         trust = fits.max(axis=1)
         # Measured causes are often set by design: on a coarse grid, and evenly.
@@ -106,6 +110,11 @@ def additive_noise_sign(pair: np.ndarray) -> float:
     """Positive if the second's residuals are the more independent (Hoyer et al., 2009)."""
     ways = (pair, pair[::-1])
     return _less_dependent(np.array([hsic_test(x, smooth(x, y)).statistic for x, y in ways]))
+
+
+def _passes(pvalue: np.ndarray | float) -> np.ndarray:
+    """A test at about the 2% level, with a soft edge."""
+    return special.expit(np.log(pvalue + 1e-300) + 4)
 
 
 def _less_dependent(dependence: np.ndarray) -> float:

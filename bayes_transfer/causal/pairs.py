@@ -131,10 +131,11 @@ def direction(
     reason = "Both directions describe the data about equally well."
     if method == "bayes":
         comparison = Comparison.of(pair)
-        signs, share = comparison.signs(distinct), comparison.identifiable()
+        signs, related = comparison.signs(distinct), comparison.related()
+        share = related * comparison.identifiable()
         fits = comparison, swapped
         evidence[:] = comparison.log_evidence()[[1, 0, 2, 3] if swapped else slice(None)]
-        reason = reason if share > 0.5 else _symmetric(pair, evidence)
+        reason = reason if share > 0.5 else _symmetric(related, evidence)
     else:
         sign = {"anm": additive_noise_sign, "rcc": weights.rcc_sign, "ncc": weights.ncc_sign}
         signs, share = np.array([sign[method](pair)]), 1.0
@@ -158,8 +159,7 @@ def _hopeless(pair: np.ndarray, names: tuple[str, str]) -> str:
     return ""
 
 
-def _symmetric(pair: np.ndarray, evidence: pd.Series) -> str:
-    uncorrelated = abs(np.mean(pair[0] * pair[1])) < 3 / np.sqrt(pair.shape[1])
-    if uncorrelated or evidence["independent"] > evidence["linear Gaussian"]:
+def _symmetric(related: float, evidence: pd.Series) -> str:
+    if related < 0.9 or evidence["independent"] > evidence["linear Gaussian"]:
         return "They look independent, so neither seems to cause the other."
     return "The relation looks linear and Gaussian, and that is the same in both directions."

@@ -29,6 +29,7 @@ def textbook(kind, rng, rows=1000):
         "linear, uniform": (flat, flat + other),
         "linear, Gaussian": (x, rng.uniform(0.3, 3) * x + noise),
         "independent": (np.exp(x), flat),
+        "independent, wild": np.tan(np.pi / 2 * np.array([flat, other])),
     }[kind]
 
 
@@ -41,7 +42,11 @@ def test_identifiable_models_are_found(kind):
 @pytest.mark.parametrize("rows", [60, 1000])
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("linear, Gaussian", "linear and Gaussian"), ("independent", "independent")],
+    [
+        ("linear, Gaussian", "linear and Gaussian"),
+        ("independent", "independent"),
+        ("independent, wild", "independent"),
+    ],
 )
 def test_what_cannot_be_known_is_undecided(kind, reason, rows):
     rng = np.random.default_rng(0)
