@@ -11,11 +11,10 @@ import pymc as pm
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer import storage
 from bayes_transfer.data import gaps, validation
+from bayes_transfer.data.estimators import TableEstimator, check_nonlinear
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.grouped import GroupedTable
 from bayes_transfer.inference.fit import METHODS
@@ -24,7 +23,7 @@ from bayes_transfer.invariance.analysis import analyse
 from bayes_transfer.invariance.fitted import Fitted
 
 
-class InvariantEstimator(BaseEstimator):
+class InvariantEstimator(TableEstimator[Fitted]):
     """The base of `InvariantRegressor` and `InvariantClassifier`, which document it."""
 
     _kind: ClassVar[str]
@@ -79,16 +78,18 @@ class InvariantEstimator(BaseEstimator):
     @property
     def idata_(self) -> xr.DataTree:
         """The posterior of `model_`, with its likelihood and predictive groups, for ArviZ."""
-        if "idata" not in self._state_cache:
-            self._state_cache["idata"] = pointwise.complete(self._state)
-        return self._state_cache["idata"]
+        fitted = self._state
+        if "idata" not in self._cache:
+            self._cache["idata"] = pointwise.complete(fitted)
+        return self._cache["idata"]
 
     @property
     def model_(self) -> pm.Model:
         """The PyMC model of how coefficients and noise vary between environments."""
-        if "model" not in self._state_cache:
-            self._state_cache["model"] = pointwise.model(self._state)
-        return self._state_cache["model"]
+        fitted = self._state
+        if "model" not in self._cache:
+            self._cache["model"] = pointwise.model(fitted)
+        return self._cache["model"]
 
     def summary(self) -> summary.Summary:
         """The verdict and its reasons in plain words: a string, with its tables as attributes."""
@@ -150,43 +151,17 @@ class InvariantEstimator(BaseEstimator):
     def _restore(cls, saved: storage.Saved) -> Self:
         return cls(**saved.settings["parameters"])._adopt(Fitted.from_saved(saved))
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        return state | {"_cache": {}} if "_cache" in state else state
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
-        return tags
-
     def _adopt(self, fitted: Fitted) -> Self:
-        """Set all fitted state in one step, so that a fit that fails leaves the last one whole."""
-        self._fitted = fitted
-        self._cache: dict[str, Any] = {}
+        self._keep(fitted, fitted.schema)
         self.verdict_ = fitted.verdict
         self.inclusion_ = summary.roles(fitted)["invariant"].rename("inclusion")
         self.sets_ = summary.sets(fitted)
-        self.n_features_in_ = len(fitted.schema.names)
-        self.__dict__.pop("feature_names_in_", None)
-        if fitted.schema.named and all(isinstance(name, str) for name in fitted.schema.names):
-            self.feature_names_in_ = np.array(fitted.schema.names, dtype=object)
         if fitted.classes is not None:
             self.classes_ = np.array(fitted.classes)
         return self
 
-    @property
-    def _state(self) -> Fitted:
-        check_is_fitted(self)
-        return self._fitted
-
-    @property
-    def _state_cache(self) -> dict[str, Any]:
-        check_is_fitted(self)
-        return self._cache
-
     def _check_parameters(self) -> None:
-        if not isinstance(self.nonlinear, bool | np.bool_) and self.nonlinear != "auto":
-            raise ValueError(f"nonlinear must be 'auto', True or False; got {self.nonlinear!r}.")
+        check_nonlinear(self.nonlinear)
         validation.one_of("inference", self.inference, METHODS)
         validation.positive_integer("draws", self.draws, least=10)
 

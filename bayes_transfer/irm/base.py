@@ -7,11 +7,10 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer import storage
 from bayes_transfer.data.columns import Schema
+from bayes_transfer.data.estimators import TableEstimator
 from bayes_transfer.data.files import PathLike
 from bayes_transfer.irm.inputs import Examples, Layout
 
@@ -31,7 +30,7 @@ class Fitted:
         return cls(examples.schema, examples.layout, examples.environments, arrays, facts)
 
 
-class EnvironmentEstimator(BaseEstimator):
+class EnvironmentEstimator(TableEstimator[Fitted]):
     """An estimator that is fitted with ``environment``."""
 
     def save(self, path: PathLike) -> None:
@@ -65,27 +64,10 @@ class EnvironmentEstimator(BaseEstimator):
         )
         return cls(**given)._adopt(fitted)
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
-        return tags
-
     def _adopt(self, fitted: Fitted) -> Self:
-        """Set all fitted state in one step, so that a fit that fails leaves the last one whole."""
-        self._fitted, schema = fitted, fitted.schema
+        self._keep(fitted, fitted.schema)
         self.environments_ = list(fitted.environments)
-        for name in ("n_features_in_", "feature_names_in_"):
-            self.__dict__.pop(name, None)
-        if schema is not None:
-            self.n_features_in_ = len(schema.names)
-            if schema.named and all(isinstance(name, str) for name in schema.names):
-                self.feature_names_in_ = np.array(schema.names, dtype=object)
         return self
-
-    @property
-    def _state(self) -> Fitted:
-        check_is_fitted(self)
-        return self._fitted
 
     def _rows(self, X: Any) -> np.ndarray:
         return self._state.layout.rows(X, self._state.schema, type(self).__name__)

@@ -11,12 +11,12 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 from matplotlib.axes import Axes
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
+from bayes_transfer.data.estimators import TableEstimator, check_nonlinear
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.grouped import GroupedTable
 from bayes_transfer.inference.fit import METHODS
@@ -27,7 +27,7 @@ from bayes_transfer.multitask.models import multitask_model
 from bayes_transfer.multitask.patterns import complete_rows
 
 
-class MultiTaskRegressor(RegressorMixin, BaseEstimator):
+class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
     """Predict in a task with few labelled rows, by borrowing from related tasks.
 
     Each task, such as a site or a period, has its own regression. The tasks share the regression
@@ -103,8 +103,7 @@ class MultiTaskRegressor(RegressorMixin, BaseEstimator):
             The target, NaN in unlabelled rows, and each row's task: one value per row, or the name
             of a column of ``X``, which is then no predictor.
         """
-        if not isinstance(self.nonlinear, bool | np.bool_) and self.nonlinear != "auto":
-            raise ValueError(f"nonlinear must be 'auto', True or False; got {self.nonlinear!r}.")
+        check_nonlinear(self.nonlinear)
         options = {
             "method": validation.one_of("inference", self.inference, METHODS),
             "draws": validation.positive_integer("draws", self.draws, least=10),
@@ -274,28 +273,10 @@ class MultiTaskRegressor(RegressorMixin, BaseEstimator):
     def _restore(cls, saved: storage.Saved) -> Self:
         return cls(**saved.settings["parameters"])._adopt(Fitted.from_saved(saved))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: {} if k == "_cache" else v for k, v in super().__getstate__().items()}
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
-        return tags
-
     def _adopt(self, fitted: Fitted) -> Self:
-        names = fitted.schema.names
-        self._cache: dict[str, Any] = {}
-        self._fitted, self.tasks_, self.sets_ = fitted, list(fitted.tasks), summary.sets(fitted)
-        self.n_features_in_ = len(names)
-        self.__dict__.pop("feature_names_in_", None)
-        if fitted.schema.named and all(isinstance(name, str) for name in names):
-            self.feature_names_in_ = np.array(names, dtype=object)
+        self._keep(fitted, fitted.schema)
+        self.tasks_, self.sets_ = list(fitted.tasks), summary.sets(fitted)
         return self
-
-    @property
-    def _state(self) -> Fitted:
-        check_is_fitted(self)
-        return self._fitted
 
     def _generator(self, random_state: Any) -> np.random.Generator:
         seed = self._state.seed if random_state is None else random_state

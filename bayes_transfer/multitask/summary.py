@@ -50,8 +50,9 @@ class Summary(str):
 
 def summarise(fitted: Fitted) -> Summary:
     """Explain what is shared, what that gained, and what to be wary of."""
-    table = tasks(fitted)
-    paragraphs = [_sharing(fitted), *_gain(table), *_cautions(fitted, table)]
+    checks = check_tasks(fitted, 0.9)
+    table = _tasks(fitted, checks)
+    paragraphs = [_sharing(fitted), *_gain(table), *_cautions(fitted, table, checks)]
     shown = smallest(table).to_string(float_format=figure, na_rep="", index_names=False)
     summary = Summary("\n\n".join([*(textwrap.fill(text, 88) for text in paragraphs), shown]))
     summary.paragraphs, summary.tasks = paragraphs, table
@@ -96,9 +97,9 @@ def check_tasks(fitted: Fitted, prob: float) -> pd.DataFrame:
     return table.set_axis(pd.Index(fitted.tasks, name="task"))
 
 
-def tasks(fitted: Fitted) -> pd.DataFrame:
+def _tasks(fitted: Fitted, checks: pd.DataFrame) -> pd.DataFrame:
     """See `Summary`."""
-    seen, checks = fitted.arrays.seen, check_tasks(fitted, 0.9)
+    seen = fitted.arrays.seen
     medians = (
         fitted.idata["posterior"].dataset[["task_noise", "departure"]].median(["chain", "draw"])
     )
@@ -154,7 +155,7 @@ def _gain(table: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def _cautions(fitted: Fitted, table: pd.DataFrame) -> Iterator[str]:
+def _cautions(fitted: Fitted, table: pd.DataFrame, checks: pd.DataFrame) -> Iterator[str]:
     if len(straying := table.index[table["distance"] > _STRAYING]):
         yield f"Unlike the other tasks, and so borrowing less: {listed(straying)}."
     if len(unlabelled := table.index[table["labelled"] == 0]):
@@ -162,7 +163,7 @@ def _cautions(fitted: Fitted, table: pd.DataFrame) -> Iterator[str]:
             f"No labels in {listed(unlabelled)}: predictions there assume a task like the others, "
             "and nothing in the data can check that."
         )
-    if len(misfit := table.index[check_tasks(fitted, 0.9)["p_value"] < _MISFIT]):
+    if len(misfit := table.index[checks["p_value"] < _MISFIT]):
         yield (
             f"The errors are not normal in {listed(misfit)}. See their coverage in the checks, "
             "and consider transforming the target."
