@@ -11,6 +11,12 @@ from tests.samples import embeddings
 IMAGES = Path(__file__).parents[2] / "shared" / "data" / "images"
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keep bytes out of test names: parallel workers must agree on the names, and the bytes of an
+    archive or a workbook hold the time at which they were made."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def scratch_cache(tmp_path_factory):
     """Keep the tests, and the processes that they start, out of the user's cache."""
