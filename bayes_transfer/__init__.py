@@ -11,7 +11,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bayes_transfer import causal, fewshot, invariance, irm, multitask
+    from bayes_transfer import causal, fewshot, invariance, irm, mechanisms, multitask
     from bayes_transfer.fewshot.classifier import FewShotClassifier
     from bayes_transfer.fewshot.features import extract_features
     from bayes_transfer.inference.convergence import ConvergenceWarning
@@ -31,13 +31,15 @@ __all__ = [
     "invariance",
     "irm",
     "load",
+    "mechanisms",
     "multitask",
 ]
 
-_SUBJECTS = ("causal", "fewshot", "invariance", "irm", "multitask")
+_SUBJECTS = ("causal", "fewshot", "invariance", "irm", "mechanisms", "multitask")
 # The module of each kind of object that a file can hold.
 _SAVED = {
     "BaseNetwork": "fewshot.training.networks",
+    "CompetingExperts": "mechanisms.estimator",
     "CustomPrior": "fewshot.weights.custom",
     "FewShotClassifier": "fewshot.classifier",
     "GaussianPrior": "fewshot.weights.gaussian",

@@ -7,6 +7,7 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
+from numbers import Integral
 from pathlib import Path
 from types import NoneType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -80,6 +81,24 @@ def complete(path: PathLike) -> Iterator[None]:
         yield
     except KeyError as error:
         raise _damaged(path) from error
+
+
+def parameters(estimator: Any) -> dict[str, Any]:
+    """An estimator's own arguments. A ``random_state`` that is no number has been used up."""
+    given = estimator.get_params(deep=False)
+    if not isinstance(given.get("random_state", 0), Integral):
+        given["random_state"] = None
+    return given
+
+
+def check_same_run(path: PathLike, earlier: dict[str, Any] | None, run: dict[str, Any]) -> None:
+    """Refuse a checkpoint whose ``earlier`` run differs from ``run``. None matches anything."""
+    earlier = earlier or {}
+    if changed := [k for k, value in run.items() if value is not None and earlier.get(k) != value]:
+        raise ValueError(
+            f"{path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "
+            "Use the earlier settings to resume it, or another file to start afresh."
+        )
 
 
 def pack(record: Any) -> xr.Dataset:

@@ -9,6 +9,7 @@ from bayes_transfer.cli.direction import direction
 from bayes_transfer.cli.evaluate import evaluate
 from bayes_transfer.cli.invariant import invariant
 from bayes_transfer.cli.multitask import multitask
+from bayes_transfer.cli.restore import restore
 from bayes_transfer.cli.train import train
 
 app = typer.Typer(
@@ -25,4 +26,5 @@ app.command()(train)
 app.command()(invariant)
 app.command()(multitask)
 app.command()(colored_mnist)
+app.command()(restore)
 app.command()(direction)

@@ -5,10 +5,32 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import typer
+
 import bayes_transfer as bt
 from bayes_transfer.data.files import writable_path
 
 BACKBONE_HELP = "resnet18, resnet50, dinov2-small, a timm name, or the .nc file that train wrote."
+
+
+def fitting(text: str, default: str) -> Any:
+    """An option that shapes the fit. Its own default is None, so that a saved fit can refuse it."""
+    return typer.Option(help=text, show_default=default, rich_help_panel="Fitting")
+
+
+def load_fit(path: Path, kinds: list[str], refused: bool) -> Any:
+    """The saved fit at ``path``. ``refused`` says that fitting options were given too."""
+    if refused:
+        raise ValueError(
+            f"{path} is a saved fit, whose settings are fixed. Leave out the fitting options, or "
+            "pass the data to fit again."
+        )
+    if type(fit := bt.load(path)).__name__ not in kinds:
+        raise ValueError(
+            f"{path} holds a {type(fit).__name__}, not a {' or '.join(kinds)}. Pass a fit that "
+            "this command's --save wrote, or the data to fit."
+        )
+    return fit
 
 
 def read_prior(text: str) -> Any:

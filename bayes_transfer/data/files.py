@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +52,30 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def writable_folder(path: PathLike) -> Path:
+    """Check that ``path`` is free to become a folder of ours: it is absent, or an empty one."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{path} already exists. Name a new or empty folder.")
+    writable_path(target.with_name(uuid.uuid4().hex) if target.exists() else path)
+    return target
+
+
+@contextmanager
+def atomic_folder(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch folder that becomes ``path`` only if the block finishes."""
+    target = writable_folder(path)
+    scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
+    scratch.mkdir()
+    try:
+        yield scratch
+        if target.exists():
+            target.rmdir()
+        scratch.replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def printable(name: object) -> str:

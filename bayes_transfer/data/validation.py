@@ -34,6 +34,20 @@ def positive_integer(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def positive_number(name: str, value: Any) -> float:
+    """``value`` as a finite float above 0."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be a positive number; got {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """``value``, which must be True or False."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
 def probability(name: str, value: Any) -> float:
     """``value`` as a float strictly between 0 and 1."""
     if not isinstance(value, Real) or not 0 < float(value) < 1:

@@ -1,0 +1,120 @@
+"""``bayes-transfer restore``."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import bayes_transfer as bt
+from bayes_transfer.cli.messages import plain_messages
+from bayes_transfer.cli.options import check_outputs, fitting, load_fit
+from bayes_transfer.data.files import atomic_folder, printable, writable_folder
+
+if TYPE_CHECKING:
+    from bayes_transfer.data.images import ImageSet
+    from bayes_transfer.mechanisms import CompetingExperts
+
+
+def restore(
+    clean: Annotated[
+        Path, typer.Argument(help="A folder of clean images, or a fit written by --save.")
+    ],
+    distorted: Annotated[Path, typer.Argument(help="A folder of distorted images of that size.")],
+    out: Annotated[
+        Path, typer.Option(help="A new folder for the restored images and experts.csv.")
+    ] = Path("restored"),
+    save: Annotated[
+        Path | None, typer.Option(help="Also save the fit, to use as CLEAN later.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also write a before-and-after PNG.")] = None,
+    steps: Annotated[
+        int, typer.Option(min=1, help="The most experts to apply in turn to one image.")
+    ] = 1,
+    experts: Annotated[int | None, fitting("The number of experts.", "as needed")] = None,
+    iterations: Annotated[int | None, fitting("The length of training.", "800")] = None,
+    checkpoint: Annotated[
+        Path | None, fitting("A file to write during training, and to resume from.", "none")
+    ] = None,
+    seed: Annotated[int | None, fitting("The random seed.", "0")] = None,
+) -> None:
+    """Undo unknown distortions in a folder of images, given unpaired clean ones."""
+    with plain_messages():
+        files = {"--save": save, "--plot": plot, "--checkpoint": checkpoint}
+        check_outputs(files, [clean, distorted, out])
+        _check_folder(out, [clean, distorted], files)
+        chosen = {"n_experts": experts, "n_iterations": iterations, "random_state": seed}
+        settings: dict[str, Any] = {
+            name: value for name, value in chosen.items() if value is not None
+        }
+
+        from bayes_transfer.data.images import find_images
+
+        images = find_images(distorted)
+        if clean.is_file():
+            fit = load_fit(clean, ["CompetingExperts"], refused=bool(settings or checkpoint))
+        else:
+            fit = bt.mechanisms.CompetingExperts(**{"random_state": 0, **settings})
+            fit.fit(clean, images, checkpoint=checkpoint)
+            typer.echo(fit.summary().round(2).to_string())
+        if save:
+            fit.save(save)
+            typer.echo(f"Saved the fit to {printable(save)}")
+        _write(fit, images, distorted, out, steps, plot)
+
+
+def _check_folder(out: Path, inputs: list[Path], files: dict[str, Path | None]) -> None:
+    folder = writable_folder(out)
+    if any(folder.is_relative_to(given.resolve()) for given in inputs):
+        raise ValueError(f"--out {out} lies inside an input folder. Choose one outside it.")
+    for option, file in files.items():
+        if file and file.resolve().is_relative_to(folder):
+            raise ValueError(f"{option} {file} lies inside --out. Choose a place outside it.")
+
+
+def _write(
+    fit: CompetingExperts, images: ImageSet, root: Path, out: Path, steps: int, plot: Path | None
+) -> None:
+    import pandas as pd
+    from PIL import Image
+
+    from bayes_transfer.data.files import atomic_write
+    from bayes_transfer.data.progress import progress
+    from bayes_transfer.data.spreadsheet import write_csv
+
+    pixels = fit._read(images)
+    restored, probabilities = fit.transform(pixels, steps=steps), fit.predict_proba(pixels)
+    names = _png_names(list(images.names) if root.is_dir() else [printable(root.name)])
+    table: dict[str, Any] = {"image": images.names, "restored": names}
+    if steps == 1:
+        table |= {"expert": probabilities.argmax(1), "probability": probabilities.max(1).round(6)}
+    with atomic_folder(out) as folder:
+        pairs = zip(names, restored, strict=True)
+        for name, image in progress(pairs, "Writing", "image", True, total=len(names)):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(folder / name)
+        write_csv(pd.DataFrame(table), folder / "experts.csv")
+    typer.echo(f"Restored {len(names)} image{'s' * (len(names) != 1)}: {printable(out)}")
+    if plot:
+        import matplotlib
+
+        matplotlib.use("agg")
+        with atomic_write(plot) as scratch:
+            fit.plot_examples(pixels).savefig(scratch, format="png", dpi=150)
+        typer.echo(f"Wrote the picture to {printable(plot)}")
+
+
+def _png_names(names: list[str]) -> list[str]:
+    """Each name with the suffix .png, and with a number where two would be the same file."""
+    taken: Counter[str] = Counter()
+    result = []
+    for name in names:
+        stem = chosen = str(PurePosixPath(name).with_suffix(""))
+        while taken[chosen.casefold()]:
+            taken[stem.casefold()] += 1
+            chosen = f"{stem}-{taken[stem.casefold()]}"
+        taken[chosen.casefold()] += 1
+        result.append(f"{chosen}.png")
+    return result
