@@ -18,6 +18,7 @@ from torch import Tensor
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
+from bayes_transfer.data.display import Displayed
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.progress import progress
 from bayes_transfer.data.tensors import choose_device
@@ -40,7 +41,7 @@ class SpecialisationWarning(UserWarning):
     """A fit ended with an expert that holds several mechanisms."""
 
 
-class CompetingExperts(BaseEstimator):
+class CompetingExperts(Displayed, BaseEstimator):
     """Learn to undo unknown distortions from clean images and unpaired distorted ones.
 
     Each expert maps an image to a candidate for its clean form. A discriminator scores the
@@ -234,6 +235,12 @@ class CompetingExperts(BaseEstimator):
         estimator = cls(**saved.settings["parameters"])
         estimator._keep(*saving.unpack(saved))
         return estimator
+
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        if self._record.outcome is None:
+            return f"A checkpoint after {self._record.iterations[-1]} iterations.", None
+        kinds = self._committee.layout.n_kinds
+        return f"{self.n_experts_} expert(s) for {kinds} kind(s) of distortion.", self.summary()
 
     def _train(
         self, clean: Any, distorted: Any, mechanism: Any, checkpoint: PathLike | None
