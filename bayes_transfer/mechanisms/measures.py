@@ -14,7 +14,8 @@ _FLOOR = 0.01
 
 
 def measures(x: Tensor) -> Tensor:
-    """Colour, range, the place and shape of what stands out from the background, and roughness."""
+    """The centre and shape of the ink, which is what stands out from the background; then colour,
+    range and roughness."""
     grey = x.mean(1)
     ordered = grey.flatten(1).sort().values
     levels = ordered[:, [round(share * (ordered.shape[1] - 1)) for share in (0.02, 0.5, 0.98)]]
@@ -25,7 +26,7 @@ def measures(x: Tensor) -> Tensor:
     powers = torch.stack([u, v, u * u, v * v, u * v])
     row, column, uu, vv, uv = torch.einsum("nhw,mhw->mn", ink, powers)
     tall, wide = (uu - row**2 + 1e-3).sqrt(), (vv - column**2 + 1e-3).sqrt()
-    shape = [row, column, tall.log(), wide.log(), (uv - row * column) / (tall * wide)]
+    shape = [tall.log(), wide.log(), (uv - row * column) / (tall * wide)]
     variance = grey.var((1, 2)) + 1e-4
     roughness = [
         (grey.diff(order, axis).square().mean((1, 2)) / variance + 1e-2).log()
@@ -34,7 +35,7 @@ def measures(x: Tensor) -> Tensor:
     ]
     brightest, spread = F.avg_pool2d(x, 2).amax((2, 3)), (x.var((2, 3)) + 1e-4).log()
     colour = [x.mean((2, 3)), brightest.diff(dim=1), spread.diff(dim=1)]
-    return torch.column_stack([*colour, levels, variance.log(), *shape, *roughness])
+    return torch.column_stack([column, row, *shape, *colour, levels, variance.log(), *roughness])
 
 
 class Standardised(nn.Module):
@@ -53,6 +54,10 @@ class Standardised(nn.Module):
         spread += torch.diag(_FLOOR**2 + (0.05 + self.size / len(values) / 2) * spread.diag())
         self.centre.copy_(values.mean(0))
         self.whitening.copy_(torch.linalg.cholesky(spread).inverse().T)
+
+    def ink(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The ink's mean centre (across, down) and log size, in these images and the clean ones."""
+        return measures(images)[:, :4].mean(0), self.centre[:4]
 
     def forward(self, images: Tensor) -> Tensor:
         return (measures(images) - self.centre) @ self.whitening

@@ -27,6 +27,24 @@ def table() -> Tensor:
     return torch.stack([*squares()[1:], *turns, *zooms, *shifts])
 
 
+def candidates(warp: Tensor, ink: Tensor, clean_ink: Tensor) -> tuple[Tensor, Tensor]:
+    """Warps to try in place of ``warp``, and a weight for the gain of each.
+
+    They are ``warp`` with each pose of the `table`, and each of the `squares` with the shift that
+    brings the centre of the ``ink`` to its place in clean images. Symmetric content can make a
+    mirror or a quarter turn look nearly right, so these must gain more than the others.
+    """
+    centred = squares().to(warp.device, copy=True)
+    centred[:, :2, 2] = ink - centred[:, :2, :2] @ clean_ink
+    warps = torch.cat([warp @ table().to(warp.device), centred])
+    upright = (warps[:, 0, 0] > 0.4) & (warps[:, 1, 1] > 0.4)
+    return warps, torch.where(upright, 1.0, 0.7)
+
+
+def shift(across: float, down: float) -> Tensor:
+    return _pose(x=across, y=down)
+
+
 def at_random(experts: LightExperts, images: Tensor) -> Tensor:
     chosen = table()[torch.randint(len(table()), (len(images),))]
     return experts.warp(images, chosen.to(images.device))

@@ -17,6 +17,8 @@ from bayes_transfer.mechanisms.committee import Committee
 
 # What an expert must add to the mean log odds of a kind's outputs, to join others and to stay.
 _TO_JOIN, _TO_STAY = 0.15, 0.08
+# To join it must also close this share of the gap to clean: poor outputs gain something by chance.
+_OF_SHORTFALL = 0.3
 
 
 def shares(committee: Committee, panel: Sequence[Tensor]) -> np.ndarray:
@@ -46,6 +48,18 @@ def share_out(committee: Committee, panel: Sequence[Tensor]) -> list[tuple[int, 
     return findings
 
 
+def shifted(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """Each expert whose only kind looks like clean images out of place, and the warp to undo that.
+
+    Left to itself, the expert's network might mimic the shift, badly, before its warp finds it.
+    """
+    for images, entered in zip(panel, committee.entered, strict=True):
+        expert, (ink, clean_ink) = int(entered.int().argmax()), committee.measures.ink(images)
+        shift, growth = (ink - clean_ink).split(2)
+        if committee.entered[:, expert].sum() == 1 and shift.norm() > 0.1 and growth.norm() < 0.25:
+            yield expert, poses.shift(*shift.tolist())
+
+
 def retire(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int, str]]:
     """Withdraw, from each kind, the rivals that add too little to the others."""
     for kind, images in enumerate(panel):
@@ -66,24 +80,26 @@ def retire(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int,
 
 @torch.no_grad()
 def challenge(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int, str]]:
-    """Enter idle experts where another pose would serve part of a kind much better.
+    """Enter idle experts where the leader, in another pose, would serve a kind much better.
 
-    This finds mechanisms that the measures cannot tell apart, such as a mirror image.
+    This finds mechanisms that gradients never reach or the measures cannot tell apart, such as a
+    mirror image.
     """
-    experts, table = committee.experts, poses.table().to(committee.device)
+    experts = committee.experts
     idle = (~committee.entered.any(0)).nonzero()[:, 0].tolist()
     for kind, images in enumerate(panel):
         scores = committee.scores(images, committee.entered[kind].expand(len(images), -1))
-        best, winners = scores.max(1)
+        best, winners = scores.max(1).values.clamp(max=0), scores.argmax(1)
         leader = int(winners.cpu().mode().values)
         plain = experts.unwarped(images, torch.full_like(winners, leader))
-        warps = torch.cat([experts.warp_of(leader) @ table, poses.squares().to(table)])
-        tried = torch.stack(
-            [committee.judge(experts.warp(plain[None], w[None])[0])[:, 0] for w in warps]
-        )
+        ink, clean_ink = committee.measures.ink(plain)
+        warps, handicaps = poses.candidates(experts.warp_of(leader), ink[:2], clean_ink[:2])
+        posed = (experts.warp(plain[None], warp[None])[0] for warp in warps)
+        tried = torch.stack([committee.judge(outputs)[:, 0] for outputs in posed]).clamp(max=0)
         while idle:
-            gain, pose = (tried.clamp(max=0) - best.clamp(max=0)).relu().mean(1).max(0)
-            if gain < _TO_JOIN:
+            gains = (tried - best).relu().mean(1)
+            pose = (gains * handicaps).argmax()
+            if gains[pose] < max(_TO_JOIN, -_OF_SHORTFALL * best.mean()):
                 break
             expert, best = idle.pop(0), best.maximum(tried[pose])
             experts.copy(leader, expert, warps[pose])

@@ -136,6 +136,12 @@ class Run:
             findings = review.share_out(committee, self.panel_images())
             for expert, _ in findings:
                 self._restart(expert)
+            for expert, warp in (
+                review.shifted(committee, self.panel_images()) if self.light else ()
+            ):
+                self._restart(expert)
+                committee.experts.poses[expert] = warp
+                findings.append((expert, "has images that lie off centre; starts from that shift"))
         elif self.light and self.iteration in map(self._at, _REVIEWS):
             panel = self.panel_images()
             findings = list(review.retire(committee, panel))
