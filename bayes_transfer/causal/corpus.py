@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy import special
-from tqdm import tqdm
 
 from bayes_transfer.causal.proxies import Proxy
 from bayes_transfer.data import validation
 from bayes_transfer.data.files import PathLike
+from bayes_transfer.data.progress import progress
 from bayes_transfer.data.text import Sentences, words_of
 
 # Which of word2vec's vectors the proxy word and the judged word use.
@@ -82,7 +82,8 @@ class Corpus:
             "epochs": validation.positive_integer("epochs", epochs),
             "seed": int(validation.random_generator(random_state).integers(2**31)),
         }
-        self._sentences, self._progressbar = Sentences(source, encoding, lines), progressbar
+        self._sentences = Sentences(source, encoding, validation.flag("lines", lines))
+        self._progressbar = progressbar
         self.n_words_ = self.n_sentences_ = 0
         counts: Counter[str] = Counter()
         for words in self._read("Counting words", None):
@@ -182,8 +183,7 @@ class Corpus:
         return np.array([self._frequency[word] for word in words], "f4") / self.n_sentences_
 
     def _read(self, job: str, total: int | None) -> Iterator[list[str]]:
-        hidden = not self._progressbar
-        yield from tqdm(self._sentences, job, total, unit=" sentences", delay=1, disable=hidden)
+        yield from progress(self._sentences, job, "sentence", self._progressbar, total=total)
 
     def _count(self, words: list[str]) -> None:
         """For each new word, the sentences that hold each vocabulary word, and hold it earlier."""

@@ -5,20 +5,19 @@ from __future__ import annotations
 import textwrap
 
 import pandas as pd
-from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from bayes_transfer.data.files import printable
-from bayes_transfer.diagnostics.environment_plots import literal
+from bayes_transfer.diagnostics.figures import new_axes, short_label
 
 _POINTS = 5000
 
 
 def plot_scatter(data: pd.DataFrame, title: str, ax: Axes | None) -> Axes:
-    ax = ax or pyplot.figure(figsize=(5, 4), layout="constrained").subplots()
+    ax = ax or new_axes(5, 4)
     shown = data.iloc[:: -(-len(data) // _POINTS)]
     ax.scatter(shown.iloc[:, 0], shown.iloc[:, 1], s=8, alpha=0.45, linewidths=0)
-    ax.set(xlabel=literal(data.columns[0]), ylabel=literal(data.columns[1]))
+    ax.set(xlabel=short_label(data.columns[0]), ylabel=short_label(data.columns[1]))
     ax.set_title(textwrap.fill(printable(title), 50), fontsize="medium", parse_math=False)
     ax.spines[["top", "right"]].set_visible(False)
     return ax

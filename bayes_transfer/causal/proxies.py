@@ -72,22 +72,28 @@ class Patches(Proxy):
 
     def draw(self, entities: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         """The patches' top left corners, as (2, patch). No corner is drawn twice."""
-        shapes = list(dict.fromkeys(image.shape for image in entities))
-        sizes = " and ".join(f"{width} x {height}" for height, width in shapes[:5])
-        if len(shapes) > 1:
+        height, width = check_sizes(entities)
+        if min(height, width) < 2 * self.side:
             raise ValueError(
-                f"The images are {sizes} pixels, and patches are compared place by place. Resize "
-                "or crop them so that they show the same scene at the same size."
+                f"The images are {width} x {height} pixels, too small for patches of side "
+                f"{self.side}. Use larger images or a smaller side."
             )
-        room = np.subtract(shapes[0], self.side - 1)
-        if min(shapes[0]) < 2 * self.side:
-            raise ValueError(
-                f"The images are {sizes} pixels, too small for patches of side {self.side}. Use "
-                "larger images or a smaller side."
-            )
+        room = np.subtract((height, width), self.side - 1)
         corners = rng.choice(room.prod(), min(self.count, room.prod()), replace=False)
         return np.array(np.unravel_index(corners, room))
 
     def project(self, draws: np.ndarray, entity: np.ndarray) -> np.ndarray:
         windows = np.lib.stride_tricks.sliding_window_view(entity, (self.side, self.side))
         return windows[tuple(draws)].mean(axis=(1, 2), dtype=float)
+
+
+def check_sizes(images: list[np.ndarray]) -> tuple[int, int]:
+    """The height and width that all of ``images`` must have."""
+    shapes = list(dict.fromkeys(image.shape for image in images))
+    if len(shapes) > 1:
+        sizes = " and ".join(f"{width} x {height}" for height, width in shapes[:5])
+        raise ValueError(
+            f"The images are {sizes} pixels, and patches are compared place by place. Resize or "
+            "crop them so that they show the same scene at the same size."
+        )
+    return shapes[0]

@@ -14,12 +14,15 @@ from bayes_transfer.causal.corpus import PROJECTIONS, Corpus
 from bayes_transfer.causal.learned import draw_frequencies, mean_embedding
 from bayes_transfer.causal.samples import standardised
 from bayes_transfer.data import validation
+from bayes_transfer.data.display import Displayed
+from bayes_transfer.data.progress import progress
+from bayes_transfer.diagnostics.summaries import listed
 
 _VECTORS = ("input", "output")
 _FREQUENCIES = 9
 
 
-class WordPairClassifier(ClassifierMixin, BaseEstimator):
+class WordPairClassifier(ClassifierMixin, Displayed, BaseEstimator):
     """Whether the first word of a pair causes the second, by a random forest for each projection.
 
     Each pair is learnt both ways round, and swapping it gives one minus the probability. That is a
@@ -72,7 +75,7 @@ class WordPairClassifier(ClassifierMixin, BaseEstimator):
             )
         rng, truth = validation.random_generator(self.random_state), forward.astype(bool)
         frequencies, forests = draw_frequencies(_FREQUENCIES, rng), {}
-        for name in names:
+        for name in progress(names, "Training", "forest", self.corpus._progressbar):
             forest = RandomForestClassifier(trees, random_state=int(rng.integers(2**31)))
             rows = self._both_ways(first, second, name, frequencies)
             forests[name] = forest.fit(rows, np.r_[truth, ~truth])
@@ -93,6 +96,10 @@ class WordPairClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """Whether each pair's first word is the more probable cause."""
         return self.predict_proba(X)[:, 1] > 0.5
+
+    def _overview(self) -> tuple[str, None]:
+        text = f"One forest votes for each of {listed(self._forests)}."
+        return f"{text} The probabilities are shares of votes, and are not calibrated.", None
 
     def _projections(self) -> list[str]:
         if not isinstance(self.corpus, Corpus):

@@ -97,12 +97,16 @@ def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
             )
         frame = pd.DataFrame(values, columns=[f"x{j}" for j in range(values.shape[1])])
         return frame, False
-    if X.columns.has_duplicates:
-        repeated = X.columns[X.columns.duplicated()].unique().tolist()
-        raise ValueError(f"The column names {repeated[:10]} occur twice. Rename them.")
+    check_distinct(X.columns)
     if not all(isinstance(name, str | int) for name in X.columns.tolist()):
         X = X.set_axis([str(name) for name in X.columns], axis="columns")
     return X, not X.columns.equals(pd.RangeIndex(X.shape[1]))
+
+
+def check_distinct(names: pd.Index) -> None:
+    """Refuse columns that share a name."""
+    if repeated := names[names.duplicated()].unique().tolist():
+        raise ValueError(f"The column names {repeated[:10]} occur twice. Rename them.")
 
 
 def is_dask(table: Any) -> bool:

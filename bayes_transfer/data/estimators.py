@@ -1,7 +1,8 @@
-"""What the estimators of grouped tables share: their fitted state and their checks."""
+"""What the estimators of grouped tables share: their fitted state."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer.data.columns import Schema
+from bayes_transfer.data.display import Displayed
 
 
-class TableEstimator[Fitted](BaseEstimator):
+class TableEstimator[Fitted](Displayed, BaseEstimator):
     """Holds a whole fit in one record. ``_cache`` is for what is made from it on demand."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -38,8 +40,16 @@ class TableEstimator[Fitted](BaseEstimator):
         check_is_fitted(self)
         return self._fitted
 
+    @property
+    def _kind(self) -> str:
+        """The class that a file names: ours, even if a user has subclassed it."""
+        ours = (
+            kind for kind in type(self).__mro__ if kind.__module__.startswith("bayes_transfer.")
+        )
+        return next(ours).__name__
 
-def check_nonlinear(nonlinear: Any) -> None:
-    """Refuse all but ``"auto"``, True and False."""
-    if not isinstance(nonlinear, bool | np.bool_) and nonlinear != "auto":
-        raise ValueError(f"nonlinear must be 'auto', True or False; got {nonlinear!r}.")
+    def _cached[T](self, name: str, make: Callable[[Fitted], T]) -> T:
+        fitted = self._state
+        if name not in self._cache:
+            self._cache[name] = make(fitted)
+        return self._cache[name]

@@ -8,31 +8,22 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
-from sklearn.utils.validation import column_or_1d
 
 from bayes_transfer.data import columns
-from bayes_transfer.data.columns import MAX_LEVELS, MAX_PREDICTORS, Schema, is_dask
+from bayes_transfer.data.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
+from bayes_transfer.data.partitions import Part, map_parts, split
 
 MAX_GROUPS = 500
 SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 20_000_000
 _CHUNK_ROWS = 100_000
-
-
-class Part(NamedTuple):
-    """One partition, as it was given."""
-
-    X: pd.DataFrame
-    y: pd.Series
-    group: pd.Series
 
 
 @dataclass(frozen=True)
@@ -42,6 +33,11 @@ class Rows:
     values: np.ndarray
     target: np.ndarray
     group: np.ndarray
+
+    @classmethod
+    def join(cls, pieces: Iterable[Rows]) -> Rows:
+        """One below the other."""
+        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in pieces), strict=True)))
 
     def __getitem__(self, rows: Any) -> Rows:
         return Rows(self.values[rows], self.target[rows], self.group[rows])
@@ -96,7 +92,7 @@ class GroupedTable:
                 f"1 is required, and at most {MAX_PREDICTORS:,}. Pass one column per predictor."
             )
         factors = [name for name, column in example.items() if columns.is_factor(column)]
-        surveys = _map(partial(_survey, factors, role, categorical, keep_unlabelled), parts)
+        surveys = map_parts(partial(_survey, factors, role, categorical, keep_unlabelled), parts)
         groups = columns.sort_labels({name for survey in surveys for name in survey.counts})
         if len(groups) > MAX_GROUPS:
             raise ValueError(
@@ -133,13 +129,13 @@ class GroupedTable:
             [r[(r >= s) & (r < s + n)] - s for r, s, n in zip(ranks, start, count, strict=True)]
             for start, count in zip(starts, self.counts, strict=True)
         ]
-        pieces = _map(partial(_take, self._reader()), self.parts, wanted)
-        rows = Rows(*(np.concatenate([vars(p)[name] for p in pieces]) for name in vars(pieces[0])))
+        pieces = map_parts(partial(_take, self._reader()), self.parts, wanted)
+        rows = Rows.join(pieces)
         return rows[np.argsort(rows.group, kind="stable")]
 
     def total(self, statistic: Callable[[Rows], Any]) -> Any:
         """The sum of ``statistic`` over chunks of all the rows, computed where they lie."""
-        sums = _map(partial(_total, self._reader(), statistic), self.parts)
+        sums = map_parts(partial(_total, self._reader(), statistic), self.parts)
         return reduce(add, (value for value in sums if value is not None))
 
     def numbers(self, part: Part) -> tuple[np.ndarray, Rows]:
@@ -163,77 +159,6 @@ def sample_ranks(sizes: np.ndarray, limit: int) -> list[np.ndarray]:
         np.arange(n) if n <= cap else np.sort(rng.choice(n, cap, replace=False, shuffle=False))
         for n in sizes
     ]
-
-
-def split(X: Any, y: Any, group: Any, role: str) -> tuple[list[Any], pd.DataFrame, bool]:
-    """The partitions, a frame with the predictors' dtypes, and whether they have names."""
-    if y is None:
-        raise ValueError("fit requires y to be passed, but the target y is None.")
-    if group is None:
-        raise ValueError(
-            f"`{role}` is needed: it says where each row comes from. Pass one label per row, or "
-            f"the name of a column of X, as in fit(X, y, {role}=table['site'])."
-        )
-    frame, named = columns.as_frame(X._meta if is_dask(X) else X)
-    given = {"y": y, role: group}
-    taken = [value for value in given.values() if isinstance(value, str)]
-    if unknown := [name for name in taken if name not in frame.columns]:
-        raise ValueError(
-            f"X has no column {unknown[0]!r}. Its columns are {frame.columns[:30].tolist()}."
-        )
-    if not is_dask(X):
-        target, labels = (_series(frame, value, name) for name, value in given.items())
-        predictors = frame.drop(columns=taken)
-        return [Part(predictors, target, labels)], predictors, named
-
-    import dask
-
-    for name, value in given.items():
-        if not isinstance(value, str) and getattr(value, "npartitions", 0) != X.npartitions:
-            raise TypeError(
-                f"X is a Dask DataFrame, so {name} must be the name of one of its columns, or a "
-                "Dask Series with the same partitions."
-            )
-    joined = X.assign(**{f"__{k}": X[v] if isinstance(v, str) else v for k, v in given.items()})
-    names = [name for name in frame.columns if name not in taken]
-    parts = [dask.delayed(_unjoin)(piece, taken) for piece in joined.to_delayed()]
-    return parts, frame[names], named
-
-
-def _unjoin(piece: pd.DataFrame, taken: list[str]) -> Part:
-    return Part(piece.iloc[:, :-2].drop(columns=taken), piece.iloc[:, -2], piece.iloc[:, -1])
-
-
-def _series(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
-    if isinstance(value, str):
-        return X[value]
-    if isinstance(value, pd.DataFrame) and value.shape[1] == 1:
-        value = value.iloc[:, 0]
-    if not isinstance(value, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        value = np.asarray(value, dtype=object if isinstance(value, list | tuple) else None)
-        value = column_or_1d(value, warn=True) if value.shape[1:] == (1,) else value
-    if value.shape != (len(X),):
-        raise ValueError(
-            f"{name} must hold one value for each of the {len(X):,} rows of X; got shape "
-            f"{value.shape}."
-        )
-    reordered = isinstance(value, pd.Series) and not value.index.equals(X.index)
-    if reordered and not isinstance(X.index, pd.RangeIndex) and value.index.isin(X.index).all():
-        warnings.warn(
-            f"{name} has the index of X in another order, and rows are paired by position. If "
-            f"they should be paired by index, pass {name}.loc[X.index].",
-            stacklevel=6,
-        )
-    return pd.Series(value).set_axis(X.index)
-
-
-def _map(function: Callable[..., Any], parts: Sequence[Any], *more: Sequence[Any]) -> list[Any]:
-    calls = list(zip(parts, *more, strict=True))
-    if isinstance(parts[0], Part):
-        return [function(*arguments) for arguments in calls]
-    import dask
-
-    return list(dask.compute(*(dask.delayed(function)(*arguments) for arguments in calls)))
 
 
 def _survey(

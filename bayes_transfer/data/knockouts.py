@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.files import PathLike
+from bayes_transfer.data.ranges import within
 from bayes_transfer.data.validation import positive_integer, random_generator
 
 _PARENTS = 2
@@ -56,8 +56,7 @@ def simulate_knockouts(
     n_wild_type = positive_integer("n_wild_type", n_wild_type)
     if positive_integer("n_deletions", n_deletions) > n_genes:
         raise ValueError(f"n_deletions can be at most n_genes, {n_genes}; got {n_deletions}.")
-    if not isinstance(stressed, Real) or not 0 <= stressed <= 1:
-        raise ValueError(f"stressed must lie between 0 and 1; got {stressed!r}.")
+    stressed = within("stressed", stressed, 0, 1)
     rng = random_generator(random_state)
     deleted = np.r_[np.full(n_wild_type, -1), rng.choice(n_genes, n_deletions, replace=False)]
     values = rng.normal(size=(n_genes, len(deleted)))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.ranges import within
 from bayes_transfer.data.validation import positive_integer, random_generator
 
 
@@ -104,11 +105,11 @@ def simulate_environments(
         "irrelevant": positive_integer("n_irrelevant", n_irrelevant, least=0),
     }
     n_shifted = n_effects if n_shifted is None else n_shifted
-    _within("n_shifted", positive_integer("n_shifted", n_shifted, 0), 0, n_effects)
-    _within("n_confounders", positive_integer("n_confounders", n_confounders, 0), 0, n_causes)
-    shift = _within("shift", shift, 0, 1)
-    test_shift = shift if test_shift is None else _within("test_shift", test_shift, 0, 1)
-    noise = _within("noise", noise, 0, np.inf)
+    within("n_shifted", positive_integer("n_shifted", n_shifted, 0), 0, n_effects)
+    within("n_confounders", positive_integer("n_confounders", n_confounders, 0), 0, n_causes)
+    shift = within("shift", shift, 0, 1)
+    test_shift = shift if test_shift is None else within("test_shift", test_shift, 0, 1)
+    noise = within("noise", noise, 0)
     if noise_df is not None and not (isinstance(noise_df, Real) and 2 < float(noise_df) < np.inf):
         raise ValueError(f"noise_df must be None or a number above 2; got {noise_df!r}.")
 
@@ -181,11 +182,3 @@ def _correlation_root(rng: np.random.Generator, size: int) -> np.ndarray:
     """``A`` such that ``A A'`` is a Wishart(V V', size) draw rescaled to a unit diagonal."""
     root = rng.normal(size=(size, size)) @ rng.normal(size=(size, size))
     return root / np.linalg.norm(root, axis=1, keepdims=True)
-
-
-def _within(name: str, value: Any, low: float, high: float) -> float:
-    if not isinstance(value, Real) or not np.isfinite(number := float(value)):
-        raise ValueError(f"{name} must be a finite number; got {value!r}.")
-    if not low <= number <= high:
-        raise ValueError(f"{name} must lie between {low} and {high}; got {value!r}.")
-    return number

@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_transfer.data.cells import interpret
-from bayes_transfer.data.columns import label
+from bayes_transfer.data.columns import check_distinct, label
 from bayes_transfer.data.files import PathLike
 
 # In order of preference: a comma may also be a decimal mark.
@@ -196,7 +196,5 @@ def _choose(
             "Check the spelling and the capitals."
         )
     table = table.loc[:, table.columns.isin(required) if only else ~table.columns.isin(ignored)]
-    if table.columns.has_duplicates:
-        repeated = table.columns[table.columns.duplicated()].unique().tolist()
-        raise ValueError(f"The column names {repeated[:10]} occur twice. Rename them.")
+    check_distinct(table.columns)
     return table

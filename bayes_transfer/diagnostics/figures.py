@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from bayes_transfer.data.files import printable
+
+BLUE, GREY, ORANGE = "#1f5fa8", "#c9ced4", "#d9822b"
 
 
 def new_figure(width: float, height: float, *, shown: bool = True) -> Figure:
@@ -14,6 +19,17 @@ def new_figure(width: float, height: float, *, shown: bool = True) -> Figure:
     return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
+def new_axes(width: float, height: float, *, shown: bool = True) -> Axes:
+    """The only axes of a `new_figure`."""
+    return new_figure(width, height, shown=shown).subplots()
+
+
 def literal(name: object) -> str:
     """Text that Matplotlib will not take for a formula."""
-    return str(name).replace("$", r"\$")
+    return printable(name).replace("$", r"\$")
+
+
+def short_label(name: object) -> str:
+    """A `literal` name, cut to a length that leaves room for the plot."""
+    text = printable(name)
+    return literal(text if len(text) <= 32 else f"{text[:31]}…")

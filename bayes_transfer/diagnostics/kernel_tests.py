@@ -10,13 +10,13 @@ random and costs no shuffles.
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse, stats
 
 from bayes_transfer.data.samples import read_groups, read_numbers, standardise
+from bayes_transfer.data.validation import positive_number
 from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
 
 _LEAST_ROWS = 4
@@ -146,9 +146,7 @@ def _features(values: np.ndarray, bandwidth: float | None) -> np.ndarray:
     if bandwidth is None:
         values = standardise(values)[0]
         return gaussian_features(values, median_distance(values))
-    if not isinstance(bandwidth, Real) or not 0 < bandwidth < np.inf:
-        raise ValueError(f"bandwidth must be None or a positive number; got {bandwidth!r}.")
-    return gaussian_features(values, bandwidth)
+    return gaussian_features(values, positive_number("bandwidth", bandwidth))
 
 
 def _centre(features: np.ndarray) -> np.ndarray:

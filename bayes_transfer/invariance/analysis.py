@@ -24,10 +24,15 @@ ROWS_KEPT = 5000
 
 
 def analyse(
-    table: GroupedTable, nonlinear: bool | str, rng: np.random.Generator, **options: Any
+    table: GroupedTable,
+    *,
+    nonlinear: bool | str,
+    rng: np.random.Generator,
+    progressbar: bool,
+    **options: Any,
 ) -> Fitted:
     """Fit a validated table. ``options`` go to `inference.fit.fit`."""
-    design, kept, varied = prepare(table, nonlinear)
+    design, kept, varied = prepare(table, nonlinear, progressbar)
     everything = np.ones(len(design.owner), bool)
     sampled = design.weigh(everything)
     full = design.extend(sampled, everything)
@@ -37,7 +42,7 @@ def analyse(
     centre, scale = preparation.centre, preparation.scale
     names = np.array(preparation.encoding.names(design.table.schema))
     coords = {"term": names[plan.modelled], "environment": np.array(table.groups)}
-    idata = plan.varying.sample(coords, centre, scale, rng, **options)
+    idata = plan.varying.sample(coords, centre, scale, rng, progressbar=progressbar, **options)
 
     level = np.r_[centre, np.zeros(len(names))]
     fits, (departures, chances) = level + scale * plan.fits, plan.alternatives
@@ -80,7 +85,9 @@ def analyse(
     return Fitted(*described, plan.weights, int(rng.integers(2**62)), arrays, idata)
 
 
-def prepare(table: GroupedTable, nonlinear: bool | str) -> tuple[Design, np.ndarray, np.ndarray]:
+def prepare(
+    table: GroupedTable, nonlinear: bool | str, progressbar: bool = False
+) -> tuple[Design, np.ndarray, np.ndarray]:
     """The design, the positions of the predictors in it, and a mask of those that vary."""
     sample = table.sample()
     if not informative(sample.target[:, None])[0]:
@@ -104,7 +111,7 @@ def prepare(table: GroupedTable, nonlinear: bool | str) -> tuple[Design, np.ndar
         encoding = encoding.with_curves(sample.values)
     _check_size(encoding, table)
     preparation = Preparation(encoding.with_gaps(sample.values), centre, scale)
-    return Design(table, sample, preparation), kept, varied
+    return Design(table, sample, preparation, progressbar), kept, varied
 
 
 def _bent(straight: Design) -> list[int]:

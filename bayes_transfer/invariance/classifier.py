@@ -26,7 +26,6 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
     >>> clf.predict_proba(X_new)  # doctest: +SKIP
     """
 
-    _kind = "InvariantClassifier"
     _binary = True
 
     def predict_proba(self, X: Any) -> np.ndarray:

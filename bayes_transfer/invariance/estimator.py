@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,35 +13,18 @@ from matplotlib.figure import Figure
 
 from bayes_transfer import storage
 from bayes_transfer.data import gaps, validation
-from bayes_transfer.data.estimators import TableEstimator, check_nonlinear
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.grouped import GroupedTable
-from bayes_transfer.inference.fit import METHODS
 from bayes_transfer.invariance import checks, pointwise, reporting, summary
 from bayes_transfer.invariance.analysis import analyse
+from bayes_transfer.invariance.base import BayesianEstimator
 from bayes_transfer.invariance.fitted import Fitted
 
 
-class InvariantEstimator(TableEstimator[Fitted]):
+class InvariantEstimator(BayesianEstimator[Fitted]):
     """The base of `InvariantRegressor` and `InvariantClassifier`, which document it."""
 
-    _kind: ClassVar[str]
     _binary: ClassVar[bool]
-
-    def __init__(
-        self,
-        *,
-        nonlinear: bool | str = "auto",
-        inference: str = "nuts",
-        draws: int = 1000,
-        progressbar: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.nonlinear = nonlinear
-        self.inference = inference
-        self.draws = draws
-        self.progressbar = progressbar
-        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
         """Learn from rows of two or more environments.
@@ -56,8 +38,7 @@ class InvariantEstimator(TableEstimator[Fitted]):
             The target and where each row comes from: one value per row, or the name of a column
             of ``X``, which is then no predictor. Rows without a target are left out.
         """
-        self._check_parameters()
-        rng = validation.random_generator(self.random_state)
+        options = self._options()
         table = GroupedTable.read(X, y, environment, categorical=self._binary)
         if len(table.groups) < 2:
             raise ValueError(
@@ -72,24 +53,17 @@ class InvariantEstimator(TableEstimator[Fitted]):
                 f"{table.classes[:6]}. Make it two, as in y > 0, or use InvariantRegressor for a "
                 "continuous target."
             )
-        options = {"method": self.inference, "draws": self.draws, "progressbar": self.progressbar}
-        return self._adopt(analyse(table, self.nonlinear, rng, **options))
+        return self._adopt(analyse(table, **options))
 
     @property
     def idata_(self) -> xr.DataTree:
         """The posterior of `model_`, with its likelihood and predictive groups, for ArviZ."""
-        fitted = self._state
-        if "idata" not in self._cache:
-            self._cache["idata"] = pointwise.complete(fitted)
-        return self._cache["idata"]
+        return self._cached("idata", pointwise.complete)
 
     @property
     def model_(self) -> pm.Model:
         """The PyMC model of how coefficients and noise vary between environments."""
-        fitted = self._state
-        if "model" not in self._cache:
-            self._cache["model"] = pointwise.model(fitted)
-        return self._cache["model"]
+        return self._cached("model", pointwise.model)
 
     def summary(self) -> summary.Summary:
         """The verdict and its reasons in plain words: a string, with its tables as attributes."""
@@ -142,10 +116,7 @@ class InvariantEstimator(TableEstimator[Fitted]):
 
         The file holds up to 5,000 of the training rows, for the checks.
         """
-        parameters = self.get_params(deep=False)
-        if not isinstance(self.random_state, Integral):
-            parameters["random_state"] = None
-        storage.write(path, self._state.to_saved(self._kind, parameters))
+        storage.write(path, self._state.to_saved(self._kind, storage.parameters(self)))
 
     @classmethod
     def _restore(cls, saved: storage.Saved) -> Self:
@@ -153,17 +124,15 @@ class InvariantEstimator(TableEstimator[Fitted]):
 
     def _adopt(self, fitted: Fitted) -> Self:
         self._keep(fitted, fitted.schema)
-        self.verdict_ = fitted.verdict
+        self.verdict_, self.environments_ = fitted.verdict, list(fitted.environments)
         self.inclusion_ = summary.roles(fitted)["invariant"].rename("inclusion")
         self.sets_ = summary.sets(fitted)
         if fitted.classes is not None:
             self.classes_ = np.array(fitted.classes)
         return self
 
-    def _check_parameters(self) -> None:
-        check_nonlinear(self.nonlinear)
-        validation.one_of("inference", self.inference, METHODS)
-        validation.positive_integer("draws", self.draws, least=10)
+    def _overview(self) -> tuple[str, pd.DataFrame]:
+        return summary.overview(self._state)
 
     def _design(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The design of new rows, the standard deviation that their gaps add, and their labels."""

@@ -13,6 +13,7 @@ from sklearn.metrics import log_loss
 
 from bayes_transfer.data import columns, grouped, validation
 from bayes_transfer.data.encoding import Encoding, informative
+from bayes_transfer.data.progress import progress
 from bayes_transfer.invariance.estimator import InvariantEstimator
 
 
@@ -48,7 +49,8 @@ def leave_one_environment_out(
     (part,) = table.parts
     labelled, rows = table.numbers(part)
     records = []
-    for e in range(len(table.groups)):
+    left_out = range(len(table.groups))
+    for e in progress(left_out, "Refitting", "environment", estimator.progressbar):
         seen, unseen = labelled[rows.group != e], labelled[rows.group == e]
         fitted = clone(estimator).fit(*(values.iloc[seen] for values in part))
         new, train, test = part.X.iloc[unseen], rows[rows.group != e], rows[rows.group == e]

@@ -12,6 +12,7 @@ from bayes_transfer import storage
 from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.encoding import Encoding
 from bayes_transfer.data.grouped import Rows
+from bayes_transfer.invariance.base import from_groups, to_groups
 from bayes_transfer.invariance.gaussian import Check
 from bayes_transfer.invariance.predictive import Predictive
 from bayes_transfer.invariance.sets import SetPosterior
@@ -81,12 +82,9 @@ class Fitted:
         """What prediction uses is stored as computed, so that no later release can alter a fit."""
         plain = {k: v for k, v in vars(self).items() if k not in ("arrays", "idata")}
         settings = {"parameters": parameters, "fit": plain | {"schema": vars(self.schema)}}
-        groups = {f"idata/{name}": node.to_dataset() for name, node in self.idata.children.items()}
-        return storage.Saved(kind, settings, {"arrays": storage.pack(self.arrays), **groups})
+        return storage.Saved(kind, settings, to_groups(self.arrays, self.idata, "idata/"))
 
     @classmethod
     def from_saved(cls, saved: storage.Saved) -> Fitted:
-        groups, plain = dict(saved.groups), dict(saved.settings["fit"])
-        arrays = storage.unpack(Arrays, groups.pop("arrays"))
-        idata = xr.DataTree.from_dict({k.removeprefix("idata/"): v for k, v in groups.items()})
-        return cls(schema=Schema(**plain.pop("schema")), **plain, arrays=arrays, idata=idata)
+        plain = saved.settings["fit"] | from_groups(Arrays, saved.groups, "idata/")
+        return cls(schema=Schema(**plain.pop("schema")), **plain)

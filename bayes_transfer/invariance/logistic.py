@@ -10,6 +10,7 @@ from scipy import stats
 from scipy.special import expit
 
 from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.progress import progress
 from bayes_transfer.invariance.gaussian import Check
 from bayes_transfer.invariance.sets import masks
 
@@ -70,6 +71,7 @@ class LogisticFits:
     owner: np.ndarray
     prior_scale: float = PRIOR_SCALE
     sets_averaged: int = 32
+    progressbar: bool = False
 
     @property
     def predictors(self) -> int:
@@ -92,7 +94,9 @@ class LogisticFits:
 
     def everything(self) -> tuple[np.ndarray, np.ndarray]:
         sets = masks(np.arange(2**self.predictors), self.predictors)
-        return np.array([*map(self.shared, sets)]), np.array([*map(self.separate, sets)])
+        bar = progress(sets, "Weighing sets", "set", self.progressbar)
+        shared, separate = np.array([(self.shared(s), self.separate(s)) for s in bar]).T
+        return shared, separate
 
     def check(self, chosen: np.ndarray) -> Check:
         """The likelihood-ratio test of equal coefficients."""

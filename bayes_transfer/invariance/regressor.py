@@ -9,6 +9,7 @@ import xarray as xr
 from sklearn.base import RegressorMixin
 
 from bayes_transfer.data import validation
+from bayes_transfer.invariance.base import labelled_interval
 from bayes_transfer.invariance.estimator import InvariantEstimator
 
 
@@ -32,7 +33,7 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
     draws
         Draws in each of NUTS's four chains, or in all from the Laplace approximation.
     progressbar
-        Show progress if sampling takes more than a moment.
+        Show progress on steps that take more than a moment.
     random_state
         An int makes the fit repeatable.
 
@@ -44,6 +45,7 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         Each predictor's probability of being in the invariant set.
     sets_ : pandas.DataFrame
         The most probable sets: ``predictors`` and ``probability``.
+    environments_ : list of str
     model_ : pymc.Model
     idata_ : xarray.DataTree
     n_features_in_ : int
@@ -56,7 +58,6 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
     >>> reg.predict_interval(X_new, prob=0.9)  # doctest: +SKIP
     """
 
-    _kind = "InvariantRegressor"
     _binary = False
 
     def predict(self, X: Any) -> np.ndarray:
@@ -73,9 +74,4 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         design, unknown, samples = self._design(X)
         predictive = self._state.arrays.predictive
         mean, half = predictive.expected(design), predictive.half_width(design, unknown, prob)
-        parts = {"mean": mean, "lower": mean - half, "upper": mean + half}
-        return xr.Dataset(
-            {name: ("sample", values) for name, values in parts.items()},
-            {"sample": samples},
-            {"prob": prob},
-        )
+        return labelled_interval((mean, mean - half, mean + half), samples, prob)

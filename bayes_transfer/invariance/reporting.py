@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -11,7 +9,9 @@ from matplotlib.figure import Figure
 
 from bayes_transfer.data.files import PathLike
 from bayes_transfer.diagnostics import environment_plots as plots
+from bayes_transfer.diagnostics.figures import new_axes, new_figure, short_label
 from bayes_transfer.diagnostics.pages import png, write_page
+from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance import checks, summary
 from bayes_transfer.invariance.fitted import Fitted
 
@@ -19,26 +19,16 @@ _TERMS_SHOWN = 12
 _SETS_SHOWN = 5
 
 
-def _pyplot_figure(**options: object) -> Figure:
-    """A figure that a notebook shows. A report's figures stay out of pyplot."""
-    from matplotlib import pyplot
-
-    return pyplot.figure(**options)  # type: ignore[arg-type]
-
-
-def plot_inclusion(
-    fitted: Fitted, ax: Axes | None, figure: Callable[..., Figure] = _pyplot_figure
-) -> Axes:
+def plot_inclusion(fitted: Fitted, ax: Axes | None, shown: bool = True) -> Axes:
     table = summary.leading(summary.roles(fitted))
-    ax = ax or figure(figsize=(6, 1.2 + 0.28 * len(table)), layout="constrained").subplots()
+    ax = ax or new_axes(6, 1.2 + 0.28 * len(table), shown=shown)
     plots.plot_shares(ax, table)
     ax.set_xlabel("Probability" if fitted.exact else "Probability, tolerating small differences")
+    ax.set_ylabel("Predictor")
     return ax
 
 
-def plot_coefficients(
-    fitted: Fitted, terms: list[str] | None, figure: Callable[..., Figure] = _pyplot_figure
-) -> Figure:
+def plot_coefficients(fitted: Fitted, terms: list[str] | None, shown: bool = True) -> Figure:
     arrays, used = fitted.arrays, summary.coefficients(fitted)["mean"]
     straight = slice(1, 1 + len(used))
     if terms is None:
@@ -55,22 +45,22 @@ def plot_coefficients(
         )
     )
     across = min(len(places), 4 if len(places) not in (5, 6, 9) else 3)
-    height = -(-len(places) // across) * (0.9 + 0.19 * min(len(own), plots.MAX_NAMED)) + 0.6
-    canvas = figure(figsize=(max(1.2 + 2.1 * across, 6), height), layout="constrained")
+    height = -(-len(places) // across) * (1.1 + 0.19 * min(len(own), plots.MAX_NAMED)) + 0.6
+    canvas = new_figure(max(1.2 + 2.1 * across, 6), height, shown=shown)
     plots.plot_by_environment(canvas, own, 1.645 * error, used.iloc[places], across)
     return canvas
 
 
-def plot_coverage(
-    fitted: Fitted, ax: Axes | None, figure: Callable[..., Figure] = _pyplot_figure
-) -> Axes:
-    ax = ax or figure(figsize=(6, 4.2), layout="constrained").subplots()
+def plot_coverage(fitted: Fitted, ax: Axes | None, shown: bool = True) -> Axes:
+    ax = ax or new_axes(6, 4.2, shown=shown)
     binary = fitted.classes is not None
-    plots.plot_calibration_curves(ax, checks.calibration_curves(fitted), points=binary)
+    plots.plot_calibration_curves(
+        ax, checks.calibration_curves(fitted), points=binary, legend="Left out"
+    )
     if fitted.classes is None:
         ax.set(xlabel="Probability of the interval", ylabel="Share of rows that it covered")
     else:
-        name = plots.literal(fitted.classes[1])
+        name = short_label(fitted.classes[1])
         ax.set(xlabel=f"Probability given to {name}", ylabel=f"Share of rows that were {name}")
     return ax
 
@@ -86,16 +76,16 @@ def write_report(path: PathLike, fitted: Fitted, prob: float) -> None:
         title=f"Invariant {'regression' if fitted.classes is None else 'classification'}",
         facts={
             "Rows": f"{fitted.arrays.counts.sum():,}",
-            "Environments": summary.listed(fitted.environments),
-            "Predictors": summary.listed(fitted.schema.names),
+            "Environments": listed(fitted.environments),
+            "Predictors": listed(fitted.schema.names),
         },
         verdict=fitted.verdict,
         paragraphs=explained.paragraphs,
-        sets=[(summary.listed(names) or "no predictor", chance) for names, chance in sets],
+        sets=[(listed(names) or "no predictor", chance) for names, chance in sets],
         coefficients=explained.coefficients,
         checks=checks.check_environments(fitted, prob),
         prob=prob,
-        inclusion=png(plot_inclusion(fitted, None, Figure).figure),
-        by_environment=png(plot_coefficients(fitted, None, Figure)),
-        coverage=png(plot_coverage(fitted, None, Figure).figure),
+        inclusion=png(plot_inclusion(fitted, None, shown=False).figure),
+        by_environment=png(plot_coefficients(fitted, None, shown=False)),
+        coverage=png(plot_coverage(fitted, None, shown=False).figure),
     )

@@ -13,6 +13,7 @@ from functools import cache
 
 import numpy as np
 
+from bayes_transfer.data.progress import progress
 from bayes_transfer.invariance.sets import Evidence, SetPosterior
 
 MAX_DISAGREEMENT = 0.1
@@ -25,8 +26,10 @@ _FAR_BELOW = 10.0
 
 
 class _Sampler:
-    def __init__(self, evidence: Evidence, rng: np.random.Generator) -> None:
-        self.size, self.rng = evidence.predictors, rng
+    def __init__(
+        self, evidence: Evidence, rng: np.random.Generator, swept: Callable[[], object]
+    ) -> None:
+        self.size, self.rng, self._swept = evidence.predictors, rng, swept
         self._shared, self._separate = _remember(evidence.shared), _remember(evidence.separate)
 
     def score(self, state: np.ndarray) -> float:
@@ -50,6 +53,7 @@ class _Sampler:
             state[pair] = state[pair[::-1]]
             if power * (self.score(state) - before) < -self.rng.exponential():
                 state[pair] = state[pair[::-1]]
+        self._swept()
         return chances
 
     def start(self) -> np.ndarray:
@@ -95,9 +99,15 @@ class _Chain:
             self.visits[(self.state == _INVARIANT).tobytes()] += 1
 
 
-def search_sets(evidence: Evidence, rng: np.random.Generator) -> SetPosterior:
+def search_sets(
+    evidence: Evidence, rng: np.random.Generator, progressbar: bool = False
+) -> SetPosterior:
     """Sample until the two searches agree well, or the budget is spent."""
-    sampler = _Sampler(evidence, rng)
+    with progress(None, "Searching sets", "sweep", progressbar) as bar:
+        return _search(_Sampler(evidence, rng, bar.update))
+
+
+def _search(sampler: _Sampler) -> SetPosterior:
     chains = [_Chain(sampler.start()), _Chain(sampler.start())]
     for _ in range(_ROUNDS):
         for chain in chains:

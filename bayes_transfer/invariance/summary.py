@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import html
-import textwrap
-from collections.abc import Iterable
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.diagnostics.pages import figure
+from bayes_transfer.diagnostics.summaries import Explanation, listed
 from bayes_transfer.invariance.fitted import Fitted
 from bayes_transfer.invariance.sets import ROLES
 from bayes_transfer.invariance.verdict import TOLERANCE_ROWS
@@ -24,7 +20,7 @@ _CANDIDATES = {
 }
 
 
-class Summary(str):
+class Summary(Explanation):
     """Text that explains a fit.
 
     Attributes
@@ -40,33 +36,24 @@ class Summary(str):
         Each candidate's share in the predictions.
     """
 
-    paragraphs: list[str]
     predictors: pd.DataFrame
     coefficients: pd.DataFrame
     weights: pd.Series
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def _repr_html_(self) -> str:
-        text = "".join(f"<p>{html.escape(paragraph)}</p>" for paragraph in self.paragraphs)
-        return text + leading(self.predictors).to_html(float_format="{:.2f}".format)
 
 
 def summarise(fitted: Fitted) -> Summary:
     """Explain the verdict, the predictions and the intervals."""
     paragraphs = [_verdict(fitted), _predictions(fitted), _intervals(fitted), *_cautions(fitted)]
-    table = leading(roles(fitted)).to_string(float_format="{:.2f}".format, index_names=False)
-    summary = Summary(
-        "\n\n".join(
-            [*(textwrap.fill(text, 88, break_on_hyphens=False) for text in paragraphs), table]
-        )
-    )
-    summary.paragraphs = paragraphs
+    summary = Summary.of(paragraphs, leading(roles(fitted)), "{:.2f}".format)
     summary.predictors = roles(fitted)
     summary.coefficients = coefficients(fitted)
     summary.weights = pd.Series(fitted.weights, name="weight")
     return summary
+
+
+def overview(fitted: Fitted) -> tuple[str, pd.DataFrame]:
+    """The verdict, and the leading predictors' roles."""
+    return _verdict(fitted), leading(roles(fitted)).round(2)
 
 
 def roles(fitted: Fitted) -> pd.DataFrame:
@@ -102,14 +89,6 @@ def per_unit(fitted: Fitted, values: np.ndarray) -> np.ndarray:
     """Coefficients over the design as slopes of the straight terms, in their columns' units."""
     encoding = fitted.arrays.encoding
     return (values[..., 1:] @ encoding.contrasts())[..., : len(encoding.source)] / encoding.scale
-
-
-def listed(names: Iterable[Any]) -> str:
-    """``a, b and c``, cut short if it is long."""
-    words = [str(name) for name in names]
-    if len(words) > 12:
-        words = [*words[:10], f"{len(words) - 10} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def _verdict(fitted: Fitted) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -56,8 +58,9 @@ def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Findi
     if (complete := _complete_rows(design)) is not design:
         design, full = complete, complete.weigh(everything)
     weighted, terms = full, everything
+    infer = partial(_infer, rng=rng, progressbar=design.progressbar)
     fits = fits_of(design, weighted)
-    posterior = _exact_sets(fits, rng)
+    posterior = _exact_sets(fits, infer)
     # An effect of the target explains its outliers away, so the weights must come from the set's
     # own residuals.
     for _ in range(0 if design.binary else _REWEIGHTINGS):
@@ -68,11 +71,11 @@ def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Findi
         if before.pilot.normal and weighted.pilot.normal:
             break
         fits = fits_of(design, weighted)
-        posterior = _exact_sets(fits, rng)
+        posterior = _exact_sets(fits, infer)
     if not design.whole and not design.binary:
         weighted = design.extend(weighted, terms)
         fits = fits_of(design, weighted)
-        posterior = _exact_sets(fits, rng)
+        posterior = _exact_sets(fits, infer)
 
     exact = _holds(fits, posterior)
     conflict = slope_conflict(full.moments) > _CONFLICT
@@ -85,7 +88,7 @@ def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Findi
         return not conflict and sets.rejects_some and (weak or costly)
 
     if not exact or hollow(posterior):
-        tolerant = _infer(fits.evidence(TOLERANCE_ROWS), rng)
+        tolerant = infer(fits.evidence(TOLERANCE_ROWS))
         if not exact or (
             not hollow(tolerant) and fits.check(tolerant.members[0]).drift <= MAX_DRIFT
         ):
@@ -110,7 +113,12 @@ def fits_of(design: Design, weighted: Weighted) -> Fits:
         return LinearFits(moments, weighted.trimmed, design.owner)
     rows = thin(design.rows, LOGISTIC_ROWS)
     return LogisticFits(
-        rows.values, rows.target, rows.group, np.ones(len(rows.group)), design.owner
+        rows.values,
+        rows.target,
+        rows.group,
+        np.ones(len(rows.group)),
+        design.owner,
+        progressbar=design.progressbar,
     )
 
 
@@ -125,14 +133,16 @@ def _holds(fits: Fits, posterior: SetPosterior) -> bool:
     return fits.check(posterior.members[0]).p_value >= LEVEL
 
 
-def _exact_sets(fits: Fits, rng: np.random.Generator) -> SetPosterior:
+def _exact_sets(fits: Fits, infer: Callable[[Evidence], SetPosterior]) -> SetPosterior:
     """If the best set fails its check, the prior overlooked a real difference: try a strict one."""
-    posterior = _infer(fits.evidence(), rng)
-    return posterior if _holds(fits, posterior) else _infer(fits.evidence(strict=True), rng)
+    posterior = infer(fits.evidence())
+    return posterior if _holds(fits, posterior) else infer(fits.evidence(strict=True))
 
 
-def _infer(evidence: Evidence, rng: np.random.Generator) -> SetPosterior:
-    return enumerate_sets(evidence) if evidence.enumerable else search_sets(evidence, rng)
+def _infer(evidence: Evidence, rng: np.random.Generator, progressbar: bool) -> SetPosterior:
+    if evidence.enumerable:
+        return enumerate_sets(evidence)
+    return search_sets(evidence, rng, progressbar)
 
 
 def _complete_rows(design: Design) -> Design:
@@ -142,4 +152,5 @@ def _complete_rows(design: Design) -> Design:
     enough = np.minimum(0.8 * np.bincount(sample.group), max(30, 3 * len(design.owner)))
     if complete.all() or (np.bincount(sample.group, complete) < enough).any():
         return design
-    return Design(design.table, sample, replace(design.preparation, complete_only=True))
+    preparation = replace(design.preparation, complete_only=True)
+    return Design(design.table, sample, preparation, design.progressbar)

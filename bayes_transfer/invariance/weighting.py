@@ -15,6 +15,7 @@ from scipy.special import expit, gammaln
 from bayes_transfer.data.encoding import Encoding
 from bayes_transfer.data.grouped import GroupedTable, Rows
 from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.progress import progress
 
 _DEGREES = np.array([2.1, 2.5, 3, 4, 5, 7, 10, 15, 25, 60])
 # Tails this light are taken to be normal.
@@ -116,8 +117,11 @@ class Weighted:
 class Design:
     """A table under a `Preparation`. ``rows`` is its sample, which for most tables is all of it."""
 
-    def __init__(self, table: GroupedTable, sample: Rows, preparation: Preparation) -> None:
+    def __init__(
+        self, table: GroupedTable, sample: Rows, preparation: Preparation, progressbar: bool = False
+    ) -> None:
         self.table, self.sample, self.preparation = table, sample, preparation
+        self.progressbar = progressbar
         self.rows = preparation(sample)
         self.owner = preparation.encoding.owner
         self.binary = table.classes is not None
@@ -150,7 +154,8 @@ class Design:
         if self.whole:
             return weighted
         pilot = weighted.pilot
-        for _ in range(1 if pilot.normal else _PASSES):
+        passes = range(1 if pilot.normal else _PASSES)
+        for _ in progress(passes, "Weighing rows", "pass", self.progressbar):
             moments = self._total(pilot, trimmed=False)
             pilot = pilot.refitted(moments, terms)
         trimmed = moments if self.binary or pilot.normal else self._total(pilot, trimmed=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -35,11 +34,9 @@ class EnvironmentEstimator(TableEstimator[Fitted]):
 
     def save(self, path: PathLike) -> None:
         """Write the fit to one netCDF file that `bayes_transfer.load` restores."""
-        fitted, parameters = self._state, self.get_params(deep=False)
+        fitted, parameters = self._state, storage.parameters(self)
         for name in {"device", "checkpoint"} & set(parameters):  # These belong to one machine.
             parameters[name] = None
-        if not isinstance(parameters.get("random_state", 0), Integral):
-            parameters["random_state"] = None
         settings = {
             "parameters": parameters,
             "schema": fitted.schema and vars(fitted.schema),
@@ -47,7 +44,7 @@ class EnvironmentEstimator(TableEstimator[Fitted]):
             "facts": fitted.facts,
         }
         groups = {"layout": storage.pack(fitted.layout), "arrays": storage.pack(fitted.arrays)}
-        storage.write(path, storage.Saved(type(self).__name__, settings, groups))
+        storage.write(path, storage.Saved(self._kind, settings, groups))
 
     @classmethod
     def _restore(cls, saved: storage.Saved) -> Self:
@@ -69,5 +66,5 @@ class EnvironmentEstimator(TableEstimator[Fitted]):
         self.environments_ = list(fitted.environments)
         return self
 
-    def _rows(self, X: Any) -> np.ndarray:
-        return self._state.layout.rows(X, self._state.schema, type(self).__name__)
+    def _rows(self, X: Any, progressbar: bool = False) -> np.ndarray:
+        return self._state.layout.rows(X, self._state.schema, type(self).__name__, progressbar)

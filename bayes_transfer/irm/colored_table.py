@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zipfile
+import zlib
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def read_mnist(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
             for images, labels in (("images", "labels"), ("x_train", "y_train")):
                 if images in arrays and labels in arrays:
                     return arrays[images], arrays[labels]
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"Cannot read {path}. {advice}") from error
     raise ValueError(f"{path} holds no digits. {advice}")
 
@@ -40,7 +41,7 @@ def one_seed(images: np.ndarray, digits: np.ndarray, methods: list[str], seed: i
 
     def candidates(method: str, X: np.ndarray, X_test: np.ndarray) -> pd.DataFrame:
         # The test set only adds columns, so one fit serves every rule of selection.
-        model = IRMClassifier(method, image_size=X.shape[1], progressbar=False, random_state=seed)
+        model = IRMClassifier(method, image_size=X.shape[1], random_state=seed)
         model.fit(X, task.y, task.environment, validation=(X_test, task.y_test))
         return model.candidates_
 

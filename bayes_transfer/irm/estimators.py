@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import math
-import warnings
 from dataclasses import replace
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Self
+from numbers import Integral
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from scipy import special
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import accuracy_score
-from tqdm import tqdm
 
 from bayes_transfer.data import validation as checks
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.images import find_images
-from bayes_transfer.irm import inputs, selection
+from bayes_transfer.data.progress import progress
+from bayes_transfer.data.ranges import within
+from bayes_transfer.irm import forward, inputs, selection
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
-
-if TYPE_CHECKING:
-    from bayes_transfer.irm.training import Rows
-
-_CHUNK = 4096
 
 
 class IRMEstimator(EnvironmentEstimator):
@@ -81,7 +75,7 @@ class IRMEstimator(EnvironmentEstimator):
             on that environment is then no longer a test.
         """
         from bayes_transfer.data.tensors import choose_device
-        from bayes_transfer.irm import training
+        from bayes_transfer.irm import candidates, training
 
         strengths, device = self._check_parameters(), choose_device(self.device)
         file = None if self.checkpoint is None else writable_path(self.checkpoint)
@@ -89,7 +83,9 @@ class IRMEstimator(EnvironmentEstimator):
         if not isinstance(self.random_state, Integral):
             seed = training.resumed_seed(file) or seed
         examples = (
-            inputs.read_images(X, y, environment, is_classifier(self), self.image_size)
+            inputs.read_images(
+                X, y, environment, is_classifier(self), self.image_size, self.progressbar
+            )
             if inputs.has_pixels(X)
             else inputs.read_table(X, y, environment, is_classifier(self))
         )
@@ -99,7 +95,7 @@ class IRMEstimator(EnvironmentEstimator):
             examples.X.astype("f4", copy=False),
             (examples.y - units[0]) / units[1],
             examples.environment,
-            _hold_out(examples, self.held_out, seed),
+            candidates.hold_out(examples, self.held_out, seed),
             "squared" if classes is None else "binary" if len(classes) == 2 else "multiclass",
         )
         further = None if validation is None else self._read_validation(validation, examples, units)
@@ -108,14 +104,16 @@ class IRMEstimator(EnvironmentEstimator):
             self.hidden, self.epochs, self.batch_size, self.learning_rate, seed
         )
         layers, history = training.train_hidden_layers(rows, recipe, device, file, self.progressbar)
-        rows = replace(rows, X=_features(layers, rows.X))
-        further = further and (_features(layers, further[0]), further[1])
+        rows = replace(rows, X=forward.features(layers, rows.X))
+        further = further and (forward.features(layers, further[0]), further[1])
         path = training.last_layers(rows, self.method, strengths, self.ridge, device)
-        heads = list(tqdm(path, "Penalties", len(strengths), delay=1, disable=not self.progressbar))
+        heads = list(
+            progress(path, "Penalising", "strength", self.progressbar, total=len(strengths))
+        )
 
-        table = pd.DataFrame([_judge(head, rows, further) for head in heads], strengths)
+        table = pd.DataFrame([candidates.judge(head, rows, further) for head in heads], strengths)
         rule = self.selection if further is None else "validation"
-        best = _choose(table, rule)
+        best = candidates.choose(table, rule)
         if classes is None:
             table.loc[:, table.columns.str.contains("loss|instability")] *= units[1] ** 2
         arrays = {
@@ -138,12 +136,19 @@ class IRMEstimator(EnvironmentEstimator):
             self.classes_ = np.array(facts["classes"])
         return super()._adopt(fitted)
 
+    def _overview(self) -> tuple[str, pd.DataFrame]:
+        text = (
+            f"Fitted to {len(self.environments_)} environments. The strength {self.strength_:g} "
+            f"was selected on {self.selected_on_}."
+        )
+        return text, self.candidates_
+
     def _outputs(self, X: Any) -> np.ndarray:
-        rows, arrays = self._rows(X), self._state.arrays
+        rows, arrays = self._rows(X, self.progressbar), self._state.arrays
         layers = {
             k.removeprefix("hidden."): v.astype(float) for k, v in arrays.items() if k != "head"
         }
-        return _apply(arrays["head"], _features(layers, rows))
+        return forward.apply(arrays["head"], forward.features(layers, rows))
 
     def _read_validation(
         self, validation: Any, examples: inputs.Examples, units: tuple[float, float]
@@ -152,7 +157,8 @@ class IRMEstimator(EnvironmentEstimator):
             raise TypeError("validation must be a pair (X, y) from a further environment.")
         X, y = validation
         X = find_images(X) if inputs.has_pixels(X) else X
-        rows = examples.layout.rows(X, examples.schema, type(self).__name__).astype("f4")
+        rows = examples.layout.rows(X, examples.schema, type(self).__name__, self.progressbar)
+        rows = rows.astype("f4")
         if not len(rows):
             raise ValueError("validation has no samples. Pass some, or leave it out.")
         if examples.classes is None:
@@ -182,20 +188,11 @@ class IRMEstimator(EnvironmentEstimator):
             )
         for width in self.hidden:
             checks.positive_integer("Each width in hidden", width)
-        strengths = np.ravel(np.array(self.strength, dtype=object)).tolist()
-        given = {
-            "strength": strengths,
-            "ridge": [self.ridge],
-            "learning_rate": [self.learning_rate],
-        }
-        for name, values in given.items():
-            if not values or not all(
-                isinstance(v, Real) and 0 <= float(v) < math.inf for v in values
-            ):
-                raise ValueError(
-                    f"{name} must be finite and not negative; got {getattr(self, name)!r}."
-                )
-        return [0.0] if self.method == "erm" else sorted({float(value) for value in strengths})
+        within("ridge", self.ridge, 0)
+        within("learning_rate", self.learning_rate, 0)
+        given = np.ravel(np.array(self.strength, dtype=object)).tolist() or [self.strength]
+        strengths = sorted({within("strength", value, 0) for value in given})
+        return [0.0] if self.method == "erm" else strengths
 
 
 class IRMClassifier(ClassifierMixin, IRMEstimator):
@@ -253,17 +250,17 @@ class IRMClassifier(ClassifierMixin, IRMEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities (sample x class); columns follow ``classes_``."""
-        return special.softmax(_logits(self._outputs(X)), axis=1)
+        return special.softmax(forward.logits(self._outputs(X)), axis=1)
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each sample."""
-        best = _logits(self._outputs(X)).argmax(axis=1)
+        best = forward.logits(self._outputs(X)).argmax(axis=1)
         return self.classes_[best]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Accuracy. Labels are matched by name, and may come from the subfolders of ``X``."""
         X = find_images(X) if inputs.has_pixels(X) else X
-        guesses = _logits(self._outputs(X)).argmax(axis=1)
+        guesses = forward.logits(self._outputs(X)).argmax(axis=1)
         truth = checks.class_positions(
             checks.labels_of(X if y is None else guesses, y), self.classes_
         )
@@ -280,83 +277,3 @@ class IRMRegressor(RegressorMixin, IRMEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The predicted target of each sample."""
         return self._outputs(X)[:, 0]
-
-
-def _hold_out(examples: inputs.Examples, share: float, seed: int) -> np.ndarray:
-    """A random share of each environment's rows, rounded down within each class."""
-    strata = examples.environment
-    if examples.classes is not None:
-        strata = strata * len(examples.classes) + examples.y.astype(int)
-    draws = pd.Series(np.random.default_rng(seed).random(len(strata)))
-    return (draws.groupby(strata).rank() <= share * np.bincount(strata)[strata]).to_numpy(copy=True)
-
-
-def _features(layers: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """The last hidden layer's activations. Torch numbers the linear layers 0, 2, 4, ..."""
-    parts = np.array_split(rows, len(rows) // _CHUNK + 1)
-    for i, part in enumerate(parts):
-        for place in range(0, len(layers), 2):
-            part = np.maximum(part @ layers[f"{place}.weight"].T + layers[f"{place}.bias"], 0)
-        parts[i] = part
-    return np.concatenate(parts)
-
-
-def _apply(head: np.ndarray, features: np.ndarray) -> np.ndarray:
-    return features @ head[:-1] + head[-1]
-
-
-def _logits(outputs: np.ndarray) -> np.ndarray:
-    return np.pad(outputs, ((0, 0), (1, 0))) if outputs.shape[1] == 1 else outputs
-
-
-def _judge(
-    head: np.ndarray, rows: Rows, further: tuple[np.ndarray, np.ndarray] | None
-) -> dict[str, Any]:
-    """One row of ``candidates_``."""
-    from bayes_transfer.irm.training import row_scores
-
-    outputs, weights, y = _apply(head, rows.X), rows.weights(rows.judged), rows.y[rows.judged]
-    losses, slopes = row_scores(outputs, rows.y, rows.loss)
-    loss, spread = weights @ losses[rows.judged], selection.instability(slopes, rows.environment)
-    scores = {"loss": loss}
-    if rows.loss == "squared":
-        constant = weights @ (y - weights @ y) ** 2
-    else:
-        constant = special.entr(np.bincount(y.astype(int), weights)).sum()
-        scores["accuracy"] = weights @ (_logits(outputs[rows.judged]).argmax(axis=1) == y)
-    scores |= {"instability": spread, "extrapolated_loss": loss + selection.REACH * spread}
-    scores["collapsed"] = bool(loss > 0.995 * constant)
-    if further is not None:
-        outputs = _apply(head, further[0])
-        scores["validation_loss"] = row_scores(outputs, further[1], rows.loss)[0].mean()
-        if rows.loss != "squared":
-            scores["validation_accuracy"] = np.mean(_logits(outputs).argmax(axis=1) == further[1])
-    return scores
-
-
-def _choose(table: pd.DataFrame, rule: str) -> int:
-    """The position of the best candidate. Whatever went wrong is reported."""
-    scores = table[selection.RULES[rule][0]].to_numpy()
-    if not (sound := np.isfinite(scores)).all():
-        message = (
-            f"The loss diverged at the strengths {table.index[~sound].tolist()}. Use lower ones, "
-            "or check the data for extreme values."
-        )
-        if not sound.any():
-            raise ValueError(message)
-        warnings.warn(message, selection.TrainingWarning, stacklevel=3)
-    best = int(np.where(sound, scores, np.inf).argmin())
-    if table["collapsed"].iloc[best]:
-        cause = (
-            "The penalty may have collapsed it, which happens if nothing is invariant: compare "
-            "`candidates_`, or try a lower strength."
-            if table.index[best]
-            else "There may be nothing to learn, or too few samples."
-        )
-        warnings.warn(
-            f"At strength {table.index[best]:g}, the predictor does no better than a constant on "
-            f"held-out rows. {cause}",
-            selection.TrainingWarning,
-            stacklevel=3,
-        )
-    return best

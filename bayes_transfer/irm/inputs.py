@@ -13,8 +13,9 @@ from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.decoding import UnreadableImageError, decode
 from bayes_transfer.data.encoding import Encoding, informative
 from bayes_transfer.data.environments import read_environments, require_several
-from bayes_transfer.data.grouped import GroupedTable
+from bayes_transfer.data.grouped import GroupedTable, Rows
 from bayes_transfer.data.images import ImageSet, find_images, is_images
+from bayes_transfer.data.progress import progress
 
 MAX_COLUMNS = 4096
 MAX_CELLS = 2**30
@@ -32,11 +33,11 @@ class Layout:
     side: int | None = None
     mean: np.ndarray | None = None
 
-    def rows(self, X: Any, schema: Schema | None, estimator: str) -> np.ndarray:
+    def rows(self, X: Any, schema: Schema | None, estimator: str, progressbar: bool) -> np.ndarray:
         if self.side is not None:
             if not has_pixels(X):
                 raise ValueError(f"This {estimator} was fitted to images, so X must be images too.")
-            return self.from_pixels(_pixels(find_images(X), self.side))
+            return self.from_pixels(_pixels(find_images(X), self.side, progressbar))
         assert schema is not None
         if has_pixels(X):
             raise ValueError(f"This {estimator} was fitted to a table, so X must be a table too.")
@@ -71,8 +72,10 @@ def read_table(X: Any, y: Any, environment: Any, categorical: bool = False) -> E
     table = GroupedTable.read(X, y, environment, categorical=categorical)
     require_several(table.groups, table.counts.sum())
     _check_size(table.counts.sum(), len(table.schema.names))
-    parts = [table.numbers(p.compute() if columns.is_dask(X) else p)[1] for p in table.parts]
-    values, target, group = (np.concatenate([vars(p)[k] for p in parts]) for k in vars(parts[0]))
+    joined = Rows.join(
+        table.numbers(p.compute() if columns.is_dask(X) else p)[1] for p in table.parts
+    )
+    values, target, group = joined.values, joined.target, joined.group
     classes = None
     if table.classes is not None:
         classes = validation.read_labels(table.classes, len(table.classes))
@@ -89,7 +92,9 @@ def read_table(X: Any, y: Any, environment: Any, categorical: bool = False) -> E
     return _checked(Examples(rows, target, group, table.groups, classes, table.schema, layout))
 
 
-def read_images(X: Any, y: Any, environment: Any, categorical: bool, side: int) -> Examples:
+def read_images(
+    X: Any, y: Any, environment: Any, categorical: bool, side: int, progressbar: bool
+) -> Examples:
     images = find_images(X, labelled=y is None and categorical)
     classes, target = None, None
     if categorical:
@@ -98,7 +103,7 @@ def read_images(X: Any, y: Any, environment: Any, categorical: bool, side: int) 
     require_several(names, len(images))
     target = read_numbers(y, len(images)) if target is None else target
     _check_size(len(images), 3 * side**2, most=3 * 224**2)
-    pixels = _pixels(images, side)
+    pixels = _pixels(images, side, progressbar)
     kept = _varying(np.ptp(pixels, axis=0) > 0)
     layout = Layout(kept, side=side, mean=(pixels.mean(axis=0)[kept] / 255).astype("f4"))
     return _checked(
@@ -140,10 +145,10 @@ def _check_size(rows: int, width: int, most: int = MAX_COLUMNS) -> None:
         )
 
 
-def _pixels(images: ImageSet, side: int) -> np.ndarray:
+def _pixels(images: ImageSet, side: int, progressbar: bool) -> np.ndarray:
     """uint8 (image, pixel): the central square of each, resized."""
     pixels, faults = np.empty((len(images), side, side, 3), np.uint8), {}
-    for index, source in enumerate(images.sources):
+    for index, source in enumerate(progress(images.sources, "Reading", "image", progressbar)):
         if isinstance(source, np.ndarray) and source.shape in ((side, side), (side, side, 3)):
             pixels[index] = np.atleast_3d(source)
             continue

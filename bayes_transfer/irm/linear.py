@@ -79,12 +79,11 @@ class RobustRegressor(LinearEstimator):
 
     def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
         """Learn from a table. ``y`` and ``environment`` hold a value per row, or name columns."""
-        if not isinstance(self.regret, bool | np.bool_):
-            raise ValueError(f"regret must be True or False; got {self.regret!r}.")
+        regret = validation.flag("regret", self.regret)
         examples, target = self._read(X, y, environment, MAX_ROBUST_TERMS)
         design = np.c_[np.ones(len(target)), examples.X]
         risks, basis = Risks.of(design, target, examples.environment).whitened()
-        w, weights = minimax(risks, risks(risks.own) * self.regret)
+        w, weights = minimax(risks, risks(risks.own) * regret)
         raw = basis @ w * examples.y.std()
         arrays = {"w": raw[1:], "offset": raw[0] + examples.y.mean(), "weights": weights}
         return self._adopt(Fitted.of(examples, arrays | {"risks": risks(w) * examples.y.var()}))
@@ -93,6 +92,13 @@ class RobustRegressor(LinearEstimator):
         super()._adopt(fitted)
         self.weights_ = pd.Series(fitted.arrays["weights"], self.risks_.index, name="weight")
         return self
+
+    def _overview(self) -> tuple[str, pd.DataFrame]:
+        text = (
+            f"The mean squared error is at most {self.risks_.max():.3g} in every environment. The "
+            "fit is least squares on this mixture of them."
+        )
+        return text, self.weights_.round(3).to_frame().join(self.risks_)
 
 
 class LinearInvariantRegressor(LinearEstimator):
@@ -172,3 +178,11 @@ class LinearInvariantRegressor(LinearEstimator):
         values = fitted.arrays["solutions"] / np.r_[1, 1, 1, self._scale]
         self.solutions_ = pd.DataFrame(values, columns=names).astype({"rank": int})
         return self
+
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        if self.solutions_.empty:
+            return "No invariant solution was found but zero, so the predictor is a constant.", None
+        rank, _, p_value = self.solutions_.iloc[0, :3]
+        kind = "invariant solution" if p_value > self.alpha else "nearest to an invariant solution"
+        text = f"The {kind} has rank {rank:.0f} of {len(self.coef_)} (p = {p_value:.2g})."
+        return text, self.coef_.to_frame()

@@ -15,6 +15,7 @@ from itertools import combinations
 import numpy as np
 from scipy import linalg, optimize, stats
 
+from bayes_transfer.data.progress import progress
 from bayes_transfer.irm.risks import Risks
 
 MAX_CENSORED = 6
@@ -45,7 +46,8 @@ def enumerate_solutions(risks: Risks, alpha: float) -> list[Solution]:
     """
     environments, width = risks.xy.shape
     guesses, found, tried = _guesses(risks), list[Solution](), list[Solution]()
-    for censored in range(min(environments, width, MAX_CENSORED + 1)):
+    counts = range(min(environments, width, MAX_CENSORED + 1))
+    for censored in progress(counts, "Solving", "rank", True):
         polished = [_polish(risks, start) for start in _starts(risks, guesses, censored)]
         useful = [s for s in polished if not _same(risks, s.w, 0, alpha)]
         tried += useful

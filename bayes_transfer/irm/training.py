@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from bayes_transfer import storage
 from bayes_transfer.data import tensors
+from bayes_transfer.data.progress import progress
 from bayes_transfer.irm import objectives
 
 _KIND = "IRMCheckpoint"
@@ -98,8 +98,7 @@ def train_hidden_layers(
     shares[trained] = rows.weights(trained) * len(places)
     weights = torch.from_numpy(shares).to(device)
     steps = math.ceil(len(places) / min(recipe.batch_size, max(len(places) // 16, 8)))
-    bar = tqdm(range(len(history), recipe.epochs), "Features", delay=1, disable=not progressbar)
-    with bar:
+    with progress(range(len(history), recipe.epochs), "Training", "epoch", progressbar) as bar:
         for epoch in bar:
             if history and len(history) - 1 - np.argmin(history) >= _PATIENCE:
                 break
@@ -222,12 +221,8 @@ def _resume(
         return {}, []
     saved = storage.read(checkpoint, kinds=[_KIND])
     with storage.complete(checkpoint):
-        earlier = saved.settings["run"]
-        if changed := [name for name in run if name != "epochs" and earlier[name] != run[name]]:
-            raise ValueError(
-                f"{checkpoint} is not a checkpoint of this fit: it differs in {', '.join(changed)}."
-                " Use the earlier settings to resume it, or another file to start afresh."
-            )
+        # A run may be resumed for more epochs than it was started for.
+        storage.check_same_run(checkpoint, saved.settings["run"], run | {"epochs": None})
         state, moments, best = (
             storage.unpack(dict[str, np.ndarray], saved.groups[name])
             for name in ("state", "moments", "best")

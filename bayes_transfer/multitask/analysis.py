@@ -12,6 +12,7 @@ from scipy.special import softmax
 
 from bayes_transfer.data.grouped import GroupedTable
 from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.progress import progress
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.multitask import sharing
 from bayes_transfer.multitask.design import Design, reduce_table
@@ -32,18 +33,21 @@ _LEAST_PROBABILITY = 0.05
 def analyse(
     table: GroupedTable,
     given: np.ndarray | None,
-    nonlinear: bool | str,
     task_column: str | None,
+    *,
+    nonlinear: bool | str,
     rng: np.random.Generator,
+    progressbar: bool,
     **options: Any,
 ) -> Fitted:
     """``given`` masks the invariant predictors, and ``options`` are those of `inference.fit`."""
     design, patterns, checked = reduce_table(table, nonlinear)
     joint = Joint.fit(patterns, len(table.groups))
-    problem, near = pose(design, patterns, joint)
-    candidates, chances = weigh_sets(problem, None if given is None else given[design.kept])
+    problem, near = pose(design, patterns, joint, progressbar)
+    members = None if given is None else given[design.kept]
+    candidates, chances = weigh_sets(problem, members, progressbar)
     spectra = [Spectrum.of(problem.seen, candidate.tuned) for candidate in candidates]
-    posterior = Posterior.sample(spectra, chances, rng, **options)
+    posterior = Posterior.sample(spectra, chances, rng, progressbar=progressbar, **options)
 
     drawn, mean = posterior.coefficients(rng)
     for coefficients in (drawn, mean):
@@ -73,11 +77,14 @@ def analyse(
 
 
 def integrate(
-    completion: Completion, joint: Joint, priors: Callable[[Measurements], Shape | Prior]
+    completion: Completion,
+    joint: Joint,
+    priors: Callable[[Measurements], Shape | Prior],
+    progressbar: bool = False,
 ) -> tuple[Measurements, Tuned, Estimate]:
     """The likelihood with the gaps integrated out, the fit to it, and the estimate it is near."""
     estimate = Estimate.implied_by(joint.moments)
-    for round_ in range(_ROUNDS):
+    for round_ in progress(range(_ROUNDS), "Integrating gaps", "round", progressbar):
         near, seen = estimate, measure(completion, estimate)
         tuned = tune(seen, priors(seen))
         estimate = tuned.estimate
@@ -96,12 +103,15 @@ def integrate(
     return seen, tuned, near
 
 
-def pose(design: Design, patterns: Patterns, joint: Joint) -> tuple[sharing.Problem, Estimate]:
+def pose(
+    design: Design, patterns: Patterns, joint: Joint, progressbar: bool = False
+) -> tuple[sharing.Problem, Estimate]:
     """What all sets have in common, and the estimate near which the likelihood was taken."""
     tasks, unlabelled = len(joint.moments), patterns.missing[:, -1]
     labelled = patterns.select(~unlabelled)
     shape = partial(Shape.exchangeable, owner=design.encoding.owner, scale=design.scale)
-    seen, everything, near = integrate(labelled.complete(joint.predictors), joint, shape)
+    completion = labelled.complete(joint.predictors)
+    seen, everything, near = integrate(completion, joint, shape, progressbar)
 
     grams = patterns.complete(joint.moments).gram(2 * patterns.task + unlabelled, 2 * tasks)
     counts = labelled.seen(tasks)
@@ -115,11 +125,14 @@ def pose(design: Design, patterns: Patterns, joint: Joint) -> tuple[sharing.Prob
 
 
 def weigh_sets(
-    problem: sharing.Problem, given: np.ndarray | None
+    problem: sharing.Problem, given: np.ndarray | None, progressbar: bool = False
 ) -> tuple[list[sharing.Candidate], np.ndarray]:
     """The sets that matter, the most probable first, and their probabilities."""
     sets = sharing.propose(problem) if given is None else [given]
-    candidates = [sharing.candidate(problem, members) for members in sets]
+    candidates = [
+        sharing.candidate(problem, members)
+        for members in progress(sets, "Weighing sets", "set", progressbar)
+    ]
     chances = softmax([c.log_prior + c.tuned.evidence for c in candidates])
     kept = [i for i in np.argsort(-chances, kind="stable") if chances[i] >= _LEAST_PROBABILITY]
     return [candidates[i] for i in kept], chances[kept] / chances[kept].sum()

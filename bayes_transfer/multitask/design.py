@@ -71,8 +71,7 @@ class _Survey:
         return cls(limit, rows.values, rows[~np.isnan(rows.target)]).reduced()
 
     def __add__(self, other: _Survey) -> _Survey:
-        pairs = zip(vars(self.rows).values(), vars(other.rows).values(), strict=True)
-        rows = Rows(*map(np.concatenate, pairs))
+        rows = Rows.join([self.rows, other.rows])
         return _Survey(self.limit, np.r_[self.extremes, other.extremes], rows).reduced()
 
     def reduced(self) -> _Survey:

@@ -10,6 +10,7 @@ import xarray as xr
 
 from bayes_transfer import storage
 from bayes_transfer.data.columns import Schema
+from bayes_transfer.invariance.base import from_groups, to_groups
 from bayes_transfer.multitask.design import Design
 from bayes_transfer.multitask.evidence import Priors
 from bayes_transfer.multitask.joint import Joint
@@ -74,21 +75,12 @@ class Fitted:
         )
         return coefficients, noise
 
-    def to_saved(self, parameters: dict[str, Any]) -> storage.Saved:
+    def to_saved(self, kind: str, parameters: dict[str, Any]) -> storage.Saved:
         plain = {name: getattr(self, name) for name in ("tasks", "task_column", "given", "seed")}
-        groups = {name: node.to_dataset() for name, node in self.idata.children.items()}
-        return storage.Saved(
-            "MultiTaskRegressor",
-            {"parameters": parameters, "schema": vars(self.schema), "fit": plain},
-            groups | {"arrays": storage.pack(self.arrays)},
-        )
+        settings = {"parameters": parameters, "schema": vars(self.schema), "fit": plain}
+        return storage.Saved(kind, settings, to_groups(self.arrays, self.idata))
 
     @classmethod
     def from_saved(cls, saved: storage.Saved) -> Fitted:
-        groups = {name: group for name, group in saved.groups.items() if name != "arrays"}
-        return cls(
-            schema=Schema(**saved.settings["schema"]),
-            arrays=storage.unpack(Arrays, saved.groups["arrays"]),
-            idata=xr.DataTree.from_dict(groups),
-            **saved.settings["fit"],
-        )
+        schema = Schema(**saved.settings["schema"])
+        return cls(schema, **saved.settings["fit"], **from_groups(Arrays, saved.groups))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -16,10 +15,9 @@ from sklearn.metrics import r2_score
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
-from bayes_transfer.data.estimators import TableEstimator, check_nonlinear
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.grouped import GroupedTable
-from bayes_transfer.inference.fit import METHODS
+from bayes_transfer.invariance.base import BayesianEstimator, labelled_interval
 from bayes_transfer.multitask import imputation, inputs, predictive, reporting, summary
 from bayes_transfer.multitask.analysis import analyse
 from bayes_transfer.multitask.fitted import Fitted
@@ -27,7 +25,7 @@ from bayes_transfer.multitask.models import multitask_model
 from bayes_transfer.multitask.patterns import complete_rows
 
 
-class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
+class MultiTaskRegressor(RegressorMixin, BayesianEstimator[Fitted]):
     """Predict in a task with few labelled rows, by borrowing from related tasks.
 
     Each task, such as a site or a period, has its own regression. The tasks share the regression
@@ -51,7 +49,7 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
     draws
         Draws in each of NUTS's four chains, or in all from the Laplace approximation.
     progressbar
-        Show progress if sampling takes more than a moment.
+        Show progress on steps that take more than a moment.
     random_state
         An int makes the fit repeatable.
 
@@ -84,12 +82,14 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
         progressbar: bool = True,
         random_state: Any = None,
     ) -> None:
+        super().__init__(
+            nonlinear=nonlinear,
+            inference=inference,
+            draws=draws,
+            progressbar=progressbar,
+            random_state=random_state,
+        )
         self.invariant = invariant
-        self.nonlinear = nonlinear
-        self.inference = inference
-        self.draws = draws
-        self.progressbar = progressbar
-        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, task: Any = None) -> Self:
         """Learn from the rows of two or more tasks, the one of interest among them.
@@ -103,13 +103,7 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
             The target, NaN in unlabelled rows, and each row's task: one value per row, or the name
             of a column of ``X``, which is then no predictor.
         """
-        check_nonlinear(self.nonlinear)
-        options = {
-            "method": validation.one_of("inference", self.inference, METHODS),
-            "draws": validation.positive_integer("draws", self.draws, least=10),
-            "progressbar": self.progressbar,
-        }
-        rng = validation.random_generator(self.random_state)
+        options = self._options()
         table = GroupedTable.read(X, y, task, role="task", keep_unlabelled=True)
         if len(table.groups) < 2:
             raise ValueError(
@@ -119,7 +113,7 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
             )
         given = None if self.invariant is None else inputs.members(self.invariant, table.schema)
         column = task if isinstance(task, str) else None
-        fitted = analyse(table, given, self.nonlinear, column, rng, **options)
+        fitted = analyse(table, given, column, **options)
         if empty := [table.groups[k] for k in np.flatnonzero(fitted.arrays.seen[:, -1] == 0)]:
             warnings.warn(
                 f"The task(s) {empty[:10]} have no labelled row. Predictions there rest on the "
@@ -145,9 +139,7 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
         """
         prob, rows = validation.probability("prob", prob), inputs.read_new(self._state, X, task)
         parts = predictive.interval(self._state, rows.terms, rows.task, prob)
-        named = zip(("mean", "lower", "upper"), parts, strict=True)
-        variables = {name: ("sample", values) for name, values in named}
-        return xr.Dataset(variables, {"sample": rows.samples}, {"prob": prob})
+        return labelled_interval(parts, rows.samples, prob)
 
     def score(self, X: Any, y: Any, task: Any = None, sample_weight: Any = None) -> float:
         """R² of the predictions, over the rows that have a target."""
@@ -207,33 +199,16 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
     @property
     def idata_(self) -> xr.DataTree:
         """The posterior of `model_`, with its likelihood and predictive groups, for ArviZ."""
-        fitted = self._state
-        if "idata" not in self._cache:
-            nodes = {**fitted.idata.children, **self.sample_posterior_predictive().children}
-            groups = {name: node.to_dataset() for name, node in nodes.items()}
-            groups["log_likelihood"] = predictive.log_likelihood(fitted)
-            self._cache["idata"] = xr.DataTree.from_dict(groups)
-        return self._cache["idata"]
+        return self._cached("idata", self._complete)
 
     @property
     def model_(self) -> pm.Model:
         """The PyMC model, on at most 5,000 of the labelled rows. `idata_` has learnt from all."""
-        fitted = self._state
-        if "model" not in self._cache:
-            arrays = fitted.arrays
-            self._cache["model"] = multitask_model(
-                complete_rows(arrays.rows, arrays.task, arrays.joint.predictors)[0],
-                arrays.priors,
-                task_names=fitted.tasks,
-                term_names=arrays.design.names(fitted.schema),
-                centre=arrays.design.centre,
-                unit=arrays.design.unit,
-            )
-        return self._cache["model"]
+        return self._cached("model", _model)
 
     def summary(self) -> summary.Summary:
         """What is shared and what that gained: a string, with its tables as attributes."""
-        return summary.summarise(self._state)
+        return summary.summarise(self._state, self.check_tasks())
 
     def check_tasks(self, prob: float = 0.9) -> pd.DataFrame:
         """Leave-one-out predictive checks of each task.
@@ -247,7 +222,7 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
 
     def plot_gain(self, ax: Axes | None = None) -> Axes:
         """The leave-one-out error of the smallest tasks, with and without borrowing."""
-        return reporting.plot_gain(self._state, ax)
+        return reporting.plot_gain(summary.errors(self._state), ax)
 
     def plot_coverage(self, ax: Axes | None = None) -> Axes:
         """Each task's leave-one-out coverage, against the probability of the interval."""
@@ -263,11 +238,9 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
 
         The file holds up to 5,000 of the training rows, for the checks.
         """
-        parameters = self.get_params(deep=False) | {
-            "invariant": None if self.invariant is None else list(self.invariant),
-            "random_state": self.random_state if isinstance(self.random_state, Integral) else None,
-        }
-        storage.write(path, self._state.to_saved(parameters))
+        fitted, parameters = self._state, storage.parameters(self)
+        parameters["invariant"] = None if self.invariant is None else list(self.invariant)
+        storage.write(path, fitted.to_saved(self._kind, parameters))
 
     @classmethod
     def _restore(cls, saved: storage.Saved) -> Self:
@@ -278,6 +251,26 @@ class MultiTaskRegressor(RegressorMixin, TableEstimator[Fitted]):
         self.tasks_, self.sets_ = list(fitted.tasks), summary.sets(fitted)
         return self
 
+    def _overview(self) -> tuple[str, pd.DataFrame]:
+        return summary.overview(self._state)
+
+    def _complete(self, fitted: Fitted) -> xr.DataTree:
+        nodes = {**fitted.idata.children, **self.sample_posterior_predictive().children}
+        groups = {name: node.to_dataset() for name, node in nodes.items()}
+        return xr.DataTree.from_dict(groups | {"log_likelihood": predictive.log_likelihood(fitted)})
+
     def _generator(self, random_state: Any) -> np.random.Generator:
         seed = self._state.seed if random_state is None else random_state
         return validation.random_generator(seed)
+
+
+def _model(fitted: Fitted) -> pm.Model:
+    arrays = fitted.arrays
+    return multitask_model(
+        complete_rows(arrays.rows, arrays.task, arrays.joint.predictors)[0],
+        arrays.priors,
+        task_names=fitted.tasks,
+        term_names=arrays.design.names(fitted.schema),
+        centre=arrays.design.centre,
+        unit=arrays.design.unit,
+    )

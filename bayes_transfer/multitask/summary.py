@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import html
-import textwrap
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +9,7 @@ import pandas as pd
 from scipy import stats
 
 from bayes_transfer.diagnostics.pages import figure
-from bayes_transfer.invariance.summary import listed
+from bayes_transfer.diagnostics.summaries import Explanation, listed
 from bayes_transfer.multitask.evidence import LEAST_DEPARTURE
 from bayes_transfer.multitask.fitted import Fitted
 
@@ -21,7 +19,7 @@ _STRAYING = 2.0
 _MISFIT = 0.001
 
 
-class Summary(str):
+class Summary(Explanation):
     """Text that explains a fit.
 
     Attributes
@@ -36,28 +34,22 @@ class Summary(str):
         is its difference from the mean of its factor's levels.
     """
 
-    paragraphs: list[str]
     tasks: pd.DataFrame
     coefficients: pd.DataFrame
 
-    def __repr__(self) -> str:
-        return str(self)
 
-    def _repr_html_(self) -> str:
-        shown = smallest(self.tasks).to_html(float_format=figure, na_rep="")
-        return "".join(f"<p>{html.escape(text)}</p>" for text in self.paragraphs) + shown
-
-
-def summarise(fitted: Fitted) -> Summary:
-    """Explain what is shared, what that gained, and what to be wary of."""
-    checks = check_tasks(fitted, 0.9)
+def summarise(fitted: Fitted, checks: pd.DataFrame) -> Summary:
+    """Explain what is shared, what that gained, and what to be wary of, given `check_tasks`."""
     table = _tasks(fitted, checks)
     paragraphs = [_sharing(fitted), *_gain(table), *_cautions(fitted, table, checks)]
-    shown = smallest(table).to_string(float_format=figure, na_rep="", index_names=False)
-    summary = Summary("\n\n".join([*(textwrap.fill(text, 88) for text in paragraphs), shown]))
-    summary.paragraphs, summary.tasks = paragraphs, table
-    summary.coefficients = coefficients(fitted)
+    summary = Summary.of(paragraphs, smallest(table), figure)
+    summary.tasks, summary.coefficients = table, coefficients(fitted)
     return summary
+
+
+def overview(fitted: Fitted) -> tuple[str, pd.DataFrame]:
+    """What is shared, and what that gained in the smallest tasks."""
+    return _sharing(fitted), smallest(errors(fitted))
 
 
 def smallest(table: pd.DataFrame) -> pd.DataFrame:
@@ -75,26 +67,32 @@ def sets(fitted: Fitted) -> pd.DataFrame:
     )
 
 
+def errors(fitted: Fitted) -> pd.DataFrame:
+    """The first four columns of `check_tasks`, which cost no test."""
+    left, unit = fitted.arrays.left_out, fitted.arrays.design.unit
+    residuals = pd.DataFrame({"error": left.residual, "own_error": left.own_residual})
+    squares = ((unit * residuals) ** 2).groupby(fitted.arrays.task).mean()
+    gain = 1 - squares["error"] / squares["own_error"].where(squares["own_error"] > 0)
+    table = _by_task(fitted, (squares**0.5).assign(gain=gain))
+    table.insert(0, "labelled", fitted.arrays.seen[:, -1].astype(int))
+    return table
+
+
 def check_tasks(fitted: Fitted, prob: float) -> pd.DataFrame:
     """See `MultiTaskRegressor.check_tasks`."""
-    left, unit = fitted.arrays.left_out, fitted.arrays.design.unit
-    rows = pd.DataFrame(
-        {
-            "error": (unit * left.residual) ** 2,
-            "own_error": (unit * left.own_residual) ** 2,
-            "log_score": left.log_density - np.log(unit),
-            "coverage": np.abs(left.rank - 0.5) <= prob / 2,
-            "p_value": left.rank,
-        }
-    ).groupby(fitted.arrays.task)
-    table = rows.mean().assign(
-        p_value=rows["p_value"].apply(lambda ranks: stats.kstest(ranks, "uniform").pvalue)
-    )
-    table.insert(2, "gain", 1 - table["error"] / table["own_error"].where(table["own_error"] > 0))
-    table[["error", "own_error"]] **= 0.5
-    table = table.reindex(range(len(fitted.tasks)))
-    table.insert(0, "labelled", fitted.arrays.seen[:, -1].astype(int))
-    return table.set_axis(pd.Index(fitted.tasks, name="task"))
+    left, unit, task = fitted.arrays.left_out, fitted.arrays.design.unit, fitted.arrays.task
+    rows = {
+        "log_score": left.log_density - np.log(unit),
+        "coverage": np.abs(left.rank - 0.5) <= prob / 2,
+    }
+    table = pd.DataFrame(rows).groupby(task).mean()
+    table["p_value"] = [stats.kstest(left.rank[task == k], "uniform").pvalue for k in table.index]
+    return errors(fitted).join(_by_task(fitted, table))
+
+
+def _by_task(fitted: Fitted, table: pd.DataFrame) -> pd.DataFrame:
+    """A table of some tasks' positions, as one of all their names."""
+    return table.reindex(range(len(fitted.tasks))).set_axis(pd.Index(fitted.tasks, name="task"))
 
 
 def _tasks(fitted: Fitted, checks: pd.DataFrame) -> pd.DataFrame:

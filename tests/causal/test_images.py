@@ -10,7 +10,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import bayes_transfer as bt
-from bayes_transfer.causal.frames import best_order
+from bayes_transfer.causal.orders import best_order
 from bayes_transfer.cli import app
 from tests.causal.material import clip
 

@@ -10,6 +10,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from bayes_transfer.data.display import Displayed
 from bayes_transfer.data.samples import read_numbers, standardise
 from bayes_transfer.data.validation import read_features
 
@@ -45,13 +46,23 @@ def fit_line(
     return Line(slopes, float(mean - (centre + offset * scale) @ slopes[used]))
 
 
-class TableRegressor(RegressorMixin, BaseEstimator):
+class TableRegressor(RegressorMixin, Displayed, BaseEstimator):
     """A regressor on numeric tables, whose named columns are matched by name."""
 
     def predict(self, X: Any) -> np.ndarray:
         """The predicted target for each row of ``X``."""
-        check_is_fitted(self, "_fitted")
+        check_is_fitted(self)
         return self._fitted.predict(self._read_new(X))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fitted")
+
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        if not isinstance(self._fitted, Line):
+            return f"A nonlinear fit to {self.n_features_in_:,} predictor(s).", None
+        slopes = self.coef_[self.coef_ != 0].to_frame("coefficient")
+        text = f"A linear fit on {len(slopes):,} of {self.n_features_in_:,} predictor(s)"
+        return f"{text}, with intercept {self.intercept_:.3g}.", slopes if len(slopes) else None
 
     def _read(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """Validate the training table, and forget any earlier fit."""

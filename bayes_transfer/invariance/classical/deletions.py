@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 from sklearn.base import clone
-from tqdm.auto import tqdm
 
+from bayes_transfer.data.progress import progress
 from bayes_transfer.data.validation import positive_integer, random_generator, read_features
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
 from bayes_transfer.invariance.classical.screening import lasso_screen
@@ -95,7 +95,7 @@ def evaluate_deletions(
             facts = {"target": genes[target], "deleted": genes[gene], "causal": causal}
             yield facts | _score(X, y, environment, held, column, causal, search, others)
 
-    positions = tqdm(genes.get_indexer(chosen), "Target genes", disable=not progressbar, delay=2)
+    positions = progress(genes.get_indexer(chosen), "Evaluating", "gene", progressbar)
     records = [record for target in positions for record in problems(target)]
     return pd.DataFrame(records, columns=[*_FACTS, *_METHODS, *others])
 

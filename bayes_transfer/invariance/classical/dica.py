@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import linalg
 from sklearn.kernel_approximation import Nystroem
 from sklearn.utils import gen_batches
 
+from bayes_transfer.data.ranges import within
 from bayes_transfer.data.samples import read_groups, standardise
 from bayes_transfer.data.validation import positive_integer, random_generator
 from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
@@ -56,8 +56,7 @@ class DICARegressor(TableRegressor):
         """``environment`` has one label per row."""
         n_components = positive_integer("n_components", self.n_components)
         n_landmarks = positive_integer("n_landmarks", self.n_landmarks)
-        if not isinstance(self.invariance, Real) or not 0 <= self.invariance < np.inf:
-            raise ValueError(f"invariance must be a number of at least 0; got {self.invariance!r}.")
+        invariance = within("invariance", self.invariance, 0)
         X, y = self._read(X, y)
         codes, _ = read_groups("environment", environment, len(y))
         scaled, centre, scale = standardise(X)
@@ -67,7 +66,7 @@ class DICARegressor(TableRegressor):
             random_state=int(random_generator(self.random_state).integers(2**31)),
         )
         features = kernel.fit_transform(scaled)
-        directions = _directions(features, y, codes, self.invariance)[:, :n_components]
+        directions = _directions(features, y, codes, invariance)[:, :n_components]
         line = fit_line(features @ directions, y)
         line = Line(directions @ line.slopes, line.intercept)
         self._keep(_KernelLine(centre, scale, kernel, line))

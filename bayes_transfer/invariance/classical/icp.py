@@ -8,24 +8,25 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy import stats
-from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer.data.samples import read_groups, standardise
 from bayes_transfer.data.validation import one_of, positive_integer, probability
-from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, TableRegressor, fit_line
+from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
 from bayes_transfer.invariance.classical.least_squares import LeastSquares
 from bayes_transfer.invariance.classical.residual_tests import TESTS
 from bayes_transfer.invariance.classical.residuals import Residuals
 from bayes_transfer.invariance.classical.scoring import (
+    ScoredRegressor,
     Scores,
     check_enumerable,
     check_testable,
     score,
+    with_progress,
 )
 from bayes_transfer.invariance.classical.screening import lasso_screen
 
 
-class InvariantCausalPrediction(TableRegressor):
+class InvariantCausalPrediction(ScoredRegressor):
     """The predictors that are in every invariant set, with intervals for their coefficients.
 
     Each subset is fitted by least squares on all rows, and accepted if its residuals pass a test
@@ -99,11 +100,8 @@ class InvariantCausalPrediction(TableRegressor):
         tags.regressor_tags.poor_score = True
         return tags
 
-    @property
-    def sets_(self) -> pd.DataFrame:
-        """Every set, best first: predictors, pvalue, error and accepted."""
-        check_is_fitted(self, "_fitted")
-        return self._scores.table(pd.Index(self.candidates_), self._level)
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        return super()._overview()[0], self.intervals_ if self.accepted_ else None
 
 
 def _test_subsets(
@@ -113,7 +111,7 @@ def _test_subsets(
     (n, p), (columns, _, scale) = X.shape, standardise(np.c_[X, y])
     residuals, batches = Residuals(columns, codes), []
     lower, upper = np.full(p, np.inf), np.full(p, -np.inf)
-    for fits in LeastSquares(columns, probes=np.eye(p)).all_subsets():
+    for fits in with_progress(LeastSquares(columns, probes=np.eye(p)).all_subsets(), p):
         scores = score(test, residuals, fits.masks, fits.weights, 0, scale[-1])
         batches.append(scores)
         keep = scores.accepted(level)

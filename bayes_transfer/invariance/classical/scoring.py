@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
 
+from bayes_transfer.data.progress import progress
 from bayes_transfer.data.samples import read_numbers, standardise
-from bayes_transfer.invariance.classical.base import COLLINEAR, fit_line
+from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.invariance.classical.base import COLLINEAR, TableRegressor, fit_line
 from bayes_transfer.invariance.classical.least_squares import Fits, LeastSquares
 from bayes_transfer.invariance.classical.residual_tests import TESTS
 from bayes_transfer.invariance.classical.residuals import Residuals
@@ -59,6 +62,38 @@ class Scores:
                 "accepted": self.accepted(level),
             }
         )
+
+
+class ScoredRegressor(TableRegressor):
+    """A regressor that tested sets of its ``candidates_``, and chose ``subset_``."""
+
+    candidates_: list[Any]
+    subset_: list[Any]
+    accepted_: bool
+    _scores: Scores
+    _level: float
+
+    @property
+    def sets_(self) -> pd.DataFrame:
+        """Every set that was tried, best first: predictors, pvalue, error and accepted."""
+        check_is_fitted(self)
+        return self._scores.table(pd.Index(self.candidates_), self._level)
+
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        accepted = self._scores.accepted(self._level)
+        text = (
+            f"The test accepted {accepted.sum():,} of {len(accepted):,} sets. The fit uses "
+            f"{listed(self.subset_) or 'no predictor'}."
+        )
+        return text, self._scores.take(slice(5)).table(pd.Index(self.candidates_), self._level)
+
+
+def with_progress[T: (Fits, Scores)](batches: Iterable[T], n_predictors: int) -> Iterator[T]:
+    """The batches of a search over all subsets, with a bar if they take more than a moment."""
+    with progress(None, "Testing sets", "set", True, total=2**n_predictors) as bar:
+        for batch in batches:
+            bar.update(len(batch.masks))
+            yield batch
 
 
 def check_enumerable(n_predictors: int, slow: bool) -> None:

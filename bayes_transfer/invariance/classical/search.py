@@ -9,19 +9,21 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
-from sklearn.utils.validation import check_is_fitted
 
+from bayes_transfer.data.progress import progress
 from bayes_transfer.data.samples import read_groups
 from bayes_transfer.data.validation import one_of, positive_integer, probability, random_generator
-from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, TableRegressor
+from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
 from bayes_transfer.invariance.classical.residual_tests import TESTS
 from bayes_transfer.invariance.classical.scoring import (
     LinearScorer,
     RegressorScorer,
+    ScoredRegressor,
     Scores,
     check_enumerable,
     check_testable,
     fit_columns,
+    with_progress,
 )
 from bayes_transfer.invariance.classical.screening import lasso_screen
 from bayes_transfer.invariance.classical.target_rule import FOLDS, TargetRule
@@ -33,7 +35,7 @@ _STEPS_PER_PREDICTOR = 3
 _MAX_STEPS = 300
 
 
-class _Search(TableRegressor):
+class _Search(ScoredRegressor):
     """All of both algorithms but the sets that they try."""
 
     def __init__(
@@ -101,12 +103,6 @@ class _Search(TableRegressor):
                 stacklevel=2,
             )
         return self
-
-    @property
-    def sets_(self) -> pd.DataFrame:
-        """Every set that was tried, best first: predictors, pvalue, error and accepted."""
-        check_is_fitted(self, "_fitted")
-        return self._scores.table(pd.Index(self.candidates_), self._level)
 
     def _target_rows(self, codes: np.ndarray, names: list[Any]) -> np.ndarray | None:
         if self.target_environment is None:
@@ -181,7 +177,7 @@ class SubsetSearch(_Search):
         check_enumerable(n_predictors, slow=self.test == "hsic" or self.regressor is not None)
 
     def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
-        return Scores.join(scorer.all_subsets())
+        return Scores.join(with_progress(scorer.all_subsets(), n_predictors))
 
 
 class GreedySearch(_Search):
@@ -229,7 +225,8 @@ class GreedySearch(_Search):
 
     def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
         current, visited, tried = np.zeros(n_predictors, bool), set(), []
-        for _ in range(self.steps or min(_STEPS_PER_PREDICTOR * n_predictors + 1, _MAX_STEPS)):
+        steps = self.steps or min(_STEPS_PER_PREDICTOR * n_predictors + 1, _MAX_STEPS)
+        for _ in progress(range(steps), "Searching sets", "step", True):
             visited.add(current.tobytes())
             tried.append(scorer.around(current).ranked(level))
             fresh = next((mask for mask in tried[-1].masks if mask.tobytes() not in visited), None)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.validation import positive_number
 from bayes_transfer.multitask.classical.base import TaskRegressor, Tasks, regression
 
 _FOLDS = 5
@@ -58,9 +58,7 @@ class FeatureLearningRegressor(TaskRegressor):
         self.penalty = penalty
 
     def _coefficients(self, tasks: Tasks) -> np.ndarray:
-        penalty = self.penalty
-        if penalty is not None and not (isinstance(penalty, Real) and 0 < penalty < np.inf):
-            raise ValueError(f"penalty must be None or a positive number; got {penalty!r}.")
+        penalty = None if self.penalty is None else positive_number("penalty", self.penalty)
         self._require(tasks, _FOLDS if penalty is None else 1)
         rows = tasks.rows[tasks.labelled]
         present, task = np.unique(tasks.task[tasks.labelled], return_inverse=True)

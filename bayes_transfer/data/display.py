@@ -1,0 +1,32 @@
+"""How a fitted estimator shows itself in a notebook cell."""
+
+from __future__ import annotations
+
+from html import escape
+from typing import Any
+
+import pandas as pd
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+
+class Displayed:
+    """Goes before ``BaseEstimator``. Unfitted, the estimator keeps scikit-learn's diagram."""
+
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        """A sentence or two on the fit, and perhaps a table. It must cost next to nothing."""
+        raise NotImplementedError
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        try:
+            check_is_fitted(self)
+        except NotFittedError:
+            return super()._repr_mimebundle_(**options)  # type: ignore[misc]
+        text, table = self._overview()
+        plain, page = [repr(self), text], f"<pre>{escape(repr(self))}</pre><p>{escape(text)}</p>"
+        if table is not None:
+            plain.append(table.to_string(float_format="{:.3g}".format, max_rows=20))
+            page += table.to_html(float_format="{:.3g}".format, max_rows=20, border=0)
+        # Those classes stop Jupyter from reading a name between dollar signs as a formula.
+        page = f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'
+        return {"text/plain": "\n".join(plain), "text/html": page}

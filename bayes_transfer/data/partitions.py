@@ -1,0 +1,96 @@
+"""A pandas or Dask table, its target and its groups, as a list of partitions."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import column_or_1d
+
+from bayes_transfer.data import columns
+from bayes_transfer.data.columns import is_dask
+
+
+class Part(NamedTuple):
+    """One partition, as it was given."""
+
+    X: pd.DataFrame
+    y: pd.Series
+    group: pd.Series
+
+
+def split(X: Any, y: Any, group: Any, role: str) -> tuple[list[Any], pd.DataFrame, bool]:
+    """The partitions, a frame with the predictors' dtypes, and whether they have names."""
+    if y is None:
+        raise ValueError("fit requires y to be passed, but the target y is None.")
+    if group is None:
+        raise ValueError(
+            f"`{role}` is needed: it says where each row comes from. Pass one label per row, or "
+            f"the name of a column of X, as in fit(X, y, {role}=table['site'])."
+        )
+    frame, named = columns.as_frame(X._meta if is_dask(X) else X)
+    given = {"y": y, role: group}
+    taken = [value for value in given.values() if isinstance(value, str)]
+    if unknown := [name for name in taken if name not in frame.columns]:
+        raise ValueError(
+            f"X has no column {unknown[0]!r}. Its columns are {frame.columns[:30].tolist()}."
+        )
+    if not is_dask(X):
+        target, labels = (_series(frame, value, name) for name, value in given.items())
+        predictors = frame.drop(columns=taken)
+        return [Part(predictors, target, labels)], predictors, named
+
+    import dask
+
+    for name, value in given.items():
+        if not isinstance(value, str) and getattr(value, "npartitions", 0) != X.npartitions:
+            raise TypeError(
+                f"X is a Dask DataFrame, so {name} must be the name of one of its columns, or a "
+                "Dask Series with the same partitions."
+            )
+    joined = X.assign(**{f"__{k}": X[v] if isinstance(v, str) else v for k, v in given.items()})
+    names = [name for name in frame.columns if name not in taken]
+    parts = [dask.delayed(_unjoin)(piece, taken) for piece in joined.to_delayed()]
+    return parts, frame[names], named
+
+
+def _unjoin(piece: pd.DataFrame, taken: list[str]) -> Part:
+    return Part(piece.iloc[:, :-2].drop(columns=taken), piece.iloc[:, -2], piece.iloc[:, -1])
+
+
+def _series(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
+    if isinstance(value, str):
+        return X[value]
+    if isinstance(value, pd.DataFrame) and value.shape[1] == 1:
+        value = value.iloc[:, 0]
+    if not isinstance(value, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        value = np.asarray(value, dtype=object if isinstance(value, list | tuple) else None)
+        value = column_or_1d(value, warn=True) if value.shape[1:] == (1,) else value
+    if value.shape != (len(X),):
+        raise ValueError(
+            f"{name} must hold one value for each of the {len(X):,} rows of X; got shape "
+            f"{value.shape}."
+        )
+    reordered = isinstance(value, pd.Series) and not value.index.equals(X.index)
+    if reordered and not isinstance(X.index, pd.RangeIndex) and value.index.isin(X.index).all():
+        warnings.warn(
+            f"{name} has the index of X in another order, and rows are paired by position. If "
+            f"they should be paired by index, pass {name}.loc[X.index].",
+            stacklevel=6,
+        )
+    return pd.Series(value).set_axis(X.index)
+
+
+def map_parts(
+    function: Callable[..., Any], parts: Sequence[Any], *more: Sequence[Any]
+) -> list[Any]:
+    """``function`` of each partition and its items of ``more``, computed where it lies."""
+    calls = list(zip(parts, *more, strict=True))
+    if isinstance(parts[0], Part):
+        return [function(*arguments) for arguments in calls]
+    import dask
+
+    return list(dask.compute(*(dask.delayed(function)(*arguments) for arguments in calls)))

@@ -1,0 +1,43 @@
+"""A fit explained in words, above a table."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import pandas as pd
+
+
+class Explanation(str):
+    """Paragraphs and a table: wrapped text when printed, and HTML in a notebook."""
+
+    paragraphs: list[str]
+    _page: str
+
+    @classmethod
+    def of(cls, paragraphs: list[str], table: pd.DataFrame, number: Callable[[float], str]) -> Self:
+        """``number`` formats the table's floats."""
+        text = [textwrap.fill(paragraph, 88, break_on_hyphens=False) for paragraph in paragraphs]
+        text.append(table.to_string(float_format=number, na_rep="", index_names=False))
+        page = [f"<p>{html.escape(paragraph)}</p>" for paragraph in paragraphs]
+        page.append(table.to_html(float_format=number, na_rep=""))
+        explanation = cls("\n\n".join(text))
+        explanation.paragraphs, explanation._page = paragraphs, "".join(page)
+        return explanation
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        # Those classes stop Jupyter from reading a name between dollar signs as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{self._page}</div>'
+
+
+def listed(names: Iterable[Any]) -> str:
+    """``a, b and c``, cut short if it is long."""
+    words = [str(name) for name in names]
+    if len(words) > 12:
+        words = [*words[:10], f"{len(words) - 10} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -1,0 +1,63 @@
+"""What the Bayesian estimators of environments and of tasks share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bayes_transfer import storage
+from bayes_transfer.data import validation
+from bayes_transfer.data.estimators import TableEstimator
+from bayes_transfer.inference.fit import METHODS
+
+
+class BayesianEstimator[Fitted](TableEstimator[Fitted]):
+    """Its subclasses document the parameters."""
+
+    def __init__(
+        self,
+        *,
+        nonlinear: bool | str = "auto",
+        inference: str = "nuts",
+        draws: int = 1000,
+        progressbar: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        self.nonlinear = nonlinear
+        self.inference = inference
+        self.draws = draws
+        self.progressbar = progressbar
+        self.random_state = random_state
+
+    def _options(self) -> dict[str, Any]:
+        """The parameters, checked, as keywords of a subject's ``analyse``."""
+        if not isinstance(self.nonlinear, bool | np.bool_) and self.nonlinear != "auto":
+            raise ValueError(f"nonlinear must be 'auto', True or False; got {self.nonlinear!r}.")
+        return {
+            "nonlinear": self.nonlinear,
+            "method": validation.one_of("inference", self.inference, METHODS),
+            "draws": validation.positive_integer("draws", self.draws, least=10),
+            "progressbar": self.progressbar,
+            "rng": validation.random_generator(self.random_state),
+        }
+
+
+def labelled_interval(parts: Any, samples: np.ndarray, prob: float) -> xr.Dataset:
+    """The three ``parts`` as ``mean``, ``lower`` and ``upper`` over ``sample``."""
+    named = zip(("mean", "lower", "upper"), parts, strict=True)
+    variables = {name: ("sample", values) for name, values in named}
+    return xr.Dataset(variables, {"sample": samples}, {"prob": prob})
+
+
+def to_groups(arrays: Any, idata: xr.DataTree, folder: str = "") -> dict[str, xr.Dataset]:
+    """The groups of a saved fit. Those of ``idata`` go into ``folder``."""
+    groups = {f"{folder}{name}": node.to_dataset() for name, node in idata.children.items()}
+    return {"arrays": storage.pack(arrays), **groups}
+
+
+def from_groups(kind: type, groups: dict[str, xr.Dataset], folder: str = "") -> dict[str, Any]:
+    """The inverse of `to_groups`: ``arrays``, which is of type ``kind``, and ``idata``."""
+    nodes = {name.removeprefix(folder): group for name, group in groups.items() if name != "arrays"}
+    return {"arrays": storage.unpack(kind, groups["arrays"]), "idata": xr.DataTree.from_dict(nodes)}
