@@ -61,10 +61,11 @@ def interpret(
 
 
 def _bare(column: pd.Series) -> pd.Series:
-    """The cells that are not gaps, without units and with plain minus signs."""
+    """The cells that are not gaps, without units and with plain, leading minus signs."""
     cells = column.dropna().str.normalize("NFKC")
     cells = cells[~cells.str.lower().isin(_GAPS)].str.replace("\u2212", "-")
     cells = cells.str.replace(f"[{_SPACES}]?{_UNITS}[{_SPACES}]?", "", regex=True)
+    cells = cells.str.replace(r"^([\d.,]*[.,]\d+)-$", r"-\1", regex=True)
     return cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 
 

@@ -7,6 +7,7 @@ import csv
 import gzip
 import io
 import re
+import zlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -106,7 +107,7 @@ def _spreadsheet(content: bytes, sheet: str | None) -> _Lines:
 def _decode(content: bytes, encoding: str | None) -> str:
     try:
         content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise ValueError("This gzip file is truncated or damaged. Copy it again.") from error
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     for name in [encoding] if encoding else ["utf-16"] if wide else ["utf-8", "cp1252"]:
@@ -125,7 +126,8 @@ def _delimited(content: str, required: Sequence[str]) -> tuple[_Lines, str]:
     """The cells under the separator that gives most lines one width, and that separator."""
 
     def parse(separator: str, most: int | None = None) -> _Lines:
-        stream = io.StringIO(content, newline=None)
+        # The lines that are added stay empty, unless an open quotation takes them in.
+        stream = io.StringIO(f"{content}\n\n\n", newline=None)
         reader, lines = csv.reader(stream, delimiter=separator, skipinitialspace=True), []
         try:
             for row in reader:
@@ -138,6 +140,11 @@ def _delimited(content: str, required: Sequence[str]) -> tuple[_Lines, str]:
                     f"Cannot read beyond line {lines[-1][0] if lines else 0} ({error}). Look for "
                     "a quotation mark that is not closed."
                 ) from error
+        if most is None and lines[-1][1]:
+            raise ValueError(
+                f"A quotation mark on line {lines[-2][0] + 1 if lines[1:] else 1} is not closed. "
+                "Close it, or remove it."
+            )
         return lines
 
     def regularity(separator: str) -> tuple[bool, int]:
@@ -145,7 +152,7 @@ def _delimited(content: str, required: Sequence[str]) -> tuple[_Lines, str]:
         named = any(set(required) <= {*map(label, row)} for row in rows)
         return named, max(Counter(map(len, rows)).values(), default=0)
 
-    declared = re.match(r"sep=(.)\r?\n", content)
+    declared = re.match(r'sep=([^"\r\n])\r?\n', content)
     separator = declared[1] if declared else max(_SEPARATORS, key=regularity)
     return parse(separator)[bool(declared) :], separator
 

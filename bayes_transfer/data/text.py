@@ -7,7 +7,9 @@ import gzip
 import io
 import re
 import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,22 @@ from bayes_transfer.data.files import PathLike
 MAX_SENTENCE = 100
 _CHUNK = 2**20
 _BOUNDARY = re.compile(r"[.!?][\"'\u201d\u2019)\]]*\s|\n\s*\n")
-_WORD = re.compile(r"[^\W\d_]+")
+_LETTERS = r"[^\W\d_]+"
+_PLAIN_WORD = re.compile(_LETTERS)
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open}
 
 
 def words_of(text: str) -> list[str]:
-    """Runs of letters, in lower case."""
-    return _WORD.findall(unicodedata.normalize("NFC", text).lower())
+    """Runs of letters with their accents and vowel signs, in lower case."""
+    word = _PLAIN_WORD if text.isascii() else _marked_word()
+    return word.findall(unicodedata.normalize("NFC", text.lower()))
+
+
+@cache
+def _marked_word() -> re.Pattern[str]:
+    """``re`` has no class of combining marks, and takes them for the end of a word."""
+    marks = "".join(c for c in map(chr, range(2**16)) if unicodedata.category(c) in ("Mn", "Mc"))
+    return re.compile(f"{_LETTERS}(?:[{marks}]+(?:{_LETTERS})?)*")
 
 
 class Sentences:
@@ -72,7 +83,7 @@ class Sentences:
                 f"{file} is not text in {self.encoding}. Name its encoding, as in "
                 "encoding='cp1252' or 'utf-16', or leave the file out."
             ) from error
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError, zlib.error) as error:
             raise ValueError(
                 f"{file} cannot be read to its end ({error}). Copy it again."
             ) from error

@@ -73,6 +73,11 @@ def test_dates_truths_percentages_and_codes(tmp_path):
     assert table[["c", "d", "e"]].to_numpy().tolist() == [[True, 0.05, "1"], [False, 0.5, "4+"]]
 
 
+def test_a_minus_sign_may_follow_a_decimal_but_not_a_grade(tmp_path):
+    (tmp_path / "t.csv").write_text("x;grade\n1.234,5-;1-\n0,5;2\n")
+    assert read(tmp_path / "t.csv").to_numpy().tolist() == [[-1234.5, "1-"], [0.5, "2"]]
+
+
 def test_worded_dates_and_respelt_names(tmp_path):
     (tmp_path / "t.csv").write_text('site,day\nBasel,2 Jan 2024\nBASEL,"March 13, 2024"\n')
     with pytest.warns(UserWarning, match="'Basel' on line 2 and 'BASEL' on line 3"):
@@ -100,6 +105,7 @@ def test_options_settle_what_is_ambiguous(tmp_path):
         (b"x,y\n" + b"".join(b"%d,1\n" % i for i in range(9)) + b"<5,1\n", "line 11 has '<5'"),
         (b"x,y\na,1\nb,2\nTotal,3\n", "Line 4 is a row of totals"),
         (b"x,y\n01/02/2024,1\n", "'01/02/2024'.* is ambiguous"),
+        (b'y,x\n1,a\n2,"b\n3,c\n', "quotation mark on line 3 is not closed"),
         (b"\x00\x01\x02", "not text"),
         (b"PAR1 cut short", "not a readable Parquet"),
         (b"PK\x03\x04 cut short", "not a readable workbook"),
