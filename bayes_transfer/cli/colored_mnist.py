@@ -25,16 +25,14 @@ def colored_mnist(
 ) -> None:
     """Train with and without invariance on digits whose colour misleads; print the accuracies."""
     with plain_messages():
-        from tqdm import trange
-
         from bayes_transfer.data import validation
+        from bayes_transfer.data.progress import progress
         from bayes_transfer.irm import colored_table
 
         methods = [validation.one_of("--method", m, colored_table.NAMES) for m in method or ["irm"]]
         seeds, data = validation.positive_integer("--seeds", seeds), colored_table.read_mnist(mnist)
-        runs = [
-            colored_table.one_seed(*data, methods, s) for s in trange(seeds, desc="Seeds", delay=1)
-        ]
+        bar = progress(range(seeds), "Running", "seed", True)
+        runs = [colored_table.one_seed(*data, methods, seed) for seed in bar]
         typer.echo(colored_table.summarise(runs).to_string())
         typer.echo(
             f"\nAccuracy in per cent over {seeds} seed(s); training is on held-out rows. A model "

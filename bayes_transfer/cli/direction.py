@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import bayes_transfer as bt
+from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import check_outputs
 from bayes_transfer.data.files import atomic_write, printable
@@ -22,9 +23,9 @@ def direction(
     method: Annotated[str, typer.Option(help="bayes, anm, rcc or ncc.")] = "bayes",
     plot: Annotated[Path | None, typer.Option(help="Also draw the scatter plot, as PNG.")] = None,
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
-    decimal: Annotated[str | None, typer.Option(help="The decimal mark, if ambiguous.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="Such as cp1251, if not Western.")] = None,
-    sheet: Annotated[str | None, typer.Option(help="The sheet, if there are several.")] = None,
+    decimal: tables.DecimalMark = None,
+    encoding: tables.Encoding = None,
+    sheet: tables.Sheet = None,
 ) -> None:
     """Say which of two columns, or of two images, is the cause of the other."""
     with plain_messages():
@@ -53,9 +54,9 @@ def direction(
         )
         typer.echo(printable(result))
         if plot:
-            from matplotlib.figure import Figure
+            from bayes_transfer.diagnostics.figures import new_figure
 
-            figure = Figure(figsize=(5, 4), layout="constrained")
+            figure = new_figure(5, 4, shown=False)
             result.plot(figure.subplots())
             with atomic_write(plot) as scratch:
                 figure.savefig(scratch, format="png", dpi=150)

@@ -8,19 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
+from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import check_outputs
-from bayes_transfer.cli.tables import (
-    factors_of,
-    fitting_option,
-    is_saved_fit,
-    names_option,
-    read_new_table,
-    read_training_table,
-    reading_option,
-    split_names,
-)
-from bayes_transfer.data.files import printable
+from bayes_transfer.cli.options import check_outputs, load_fit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,44 +28,27 @@ def invariant(
     predict: Annotated[
         Path | None, typer.Option(help="A second table, from a new environment, to predict.")
     ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(help="The CSV file of predictions.", show_default="predictions.csv"),
-    ] = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML report.")] = None,
-    save: Annotated[
-        Path | None, typer.Option(help="Also save the fit, to use as TABLE later.")
-    ] = None,
-    prob: Annotated[float, typer.Option(help="The probability of intervals.")] = 0.9,
-    predictors: Annotated[
-        str | None, names_option("The columns to use; by default all others.")
-    ] = None,
-    ignore: Annotated[
-        str | None, names_option("Columns to leave out, such as identifiers.")
-    ] = None,
-    categorical: Annotated[str | None, names_option("Columns whose numbers are codes.")] = None,
+    out: tables.Out = None,
+    report: tables.Report = None,
+    save: tables.Save = None,
+    prob: tables.Prob = 0.9,
+    predictors: tables.Predictors = None,
+    ignore: tables.Ignore = None,
+    categorical: tables.Categorical = None,
     binary: Annotated[
         bool | None,
-        fitting_option("The kind of target.", "binary if it has two values", "--binary/--numeric"),
+        tables.switch("--binary/--numeric", "The kind of target.", "binary if it has two values"),
     ] = None,
-    nonlinear: Annotated[
-        bool | None,
-        fitting_option(
-            "Curves for all numbers, or none.", "those that bend", "--nonlinear/--linear"
-        ),
-    ] = None,
-    inference: Annotated[str | None, fitting_option("nuts, laplace or map.", "nuts")] = None,
-    draws: Annotated[int | None, fitting_option("Draws per chain.", "1000")] = None,
-    seed: Annotated[int | None, fitting_option("The random seed.", "0")] = None,
-    decimal: Annotated[str | None, reading_option("The decimal mark, if it is ambiguous.")] = None,
-    encoding: Annotated[
-        str | None, reading_option("Such as cp1251, if not UTF or Western.")
-    ] = None,
-    sheet: Annotated[str | None, reading_option("The sheet of TABLE, if it has several.")] = None,
+    nonlinear: tables.Nonlinear = None,
+    inference: tables.Inference = None,
+    draws: tables.Draws = None,
+    seed: tables.Seed = None,
+    decimal: tables.DecimalMark = None,
+    encoding: tables.Encoding = None,
+    sheet: tables.Sheet = None,
 ) -> None:
     """Find the predictors that hold in every environment, and predict at a new one."""
     with plain_messages():
-        from bayes_transfer.data.spreadsheet import write_csv
         from bayes_transfer.data.validation import probability
 
         probability("--prob", prob)
@@ -83,62 +56,35 @@ def invariant(
             raise ValueError(
                 "--out has nothing to write. Name the table to predict with --predict."
             )
-        out = predict and (out or Path("predictions.csv"))
-        outputs = {"--out": out, "--report": report, "--save": save}
+        outputs = {"--out": predict and (out or tables.OUT), "--report": report, "--save": save}
         check_outputs(outputs, [table, predict or table])
-        chosen = {
-            "nonlinear": nonlinear,
-            "inference": inference,
-            "draws": draws,
-            "random_state": seed,
-        }
-        settings = {name: value for name, value in chosen.items() if value is not None}
+        settings = tables.given(
+            nonlinear=nonlinear, inference=inference, draws=draws, random_state=seed
+        )
+        choices = (predictors, ignore, categorical)
         reading: dict[str, Any] = {"decimal": decimal, "encoding": encoding}
 
-        if is_saved_fit(table):
-            fitting = (target, environment, predictors, ignore, categorical, binary)
-            if settings or any(value is not None for value in fitting):
-                raise ValueError(
-                    f"{table} is a saved fit, whose settings are fixed. Leave out --target, "
-                    "--environment and the fitting options, or pass the table to fit again."
-                )
-            estimator = _load(table)
-            schema = estimator._state.schema
-            factors = [
-                str(n) for n, levels in zip(schema.names, schema.levels, strict=True) if levels
-            ]
-            new = predict and read_new_table(predict, schema.names, factors, reading)
+        if tables.is_saved_fit(table):
+            refused = bool(settings) or any(
+                v is not None for v in (target, environment, binary, *choices)
+            )
+            estimator = load_fit(table, ["InvariantRegressor", "InvariantClassifier"], refused)
+            new = predict and tables.read_new_table(predict, estimator._state.schema, reading)
         else:
-            used, unused, codes = map(split_names, (predictors, ignore, categorical))
-            X, y, site = read_training_table(
-                table, target, environment, used, unused, codes, reading | {"sheet": sheet}
+            if target is None or environment is None or target == environment:
+                raise ValueError(
+                    "Name two different columns: the one to predict with --target, and the one "
+                    "that says where each row comes from with --environment."
+                )
+            X, y, site = tables.read_training_table(
+                table, target, environment, choices, reading | {"sheet": sheet}
             )
             # A fault in the second table is reported before any time is spent on the fit.
-            new = predict and read_new_table(predict, X.columns.tolist(), factors_of(X), reading)
+            new = predict and tables.read_new_table(predict, tables.schema_of(X), reading)
             two = y.nunique() == 2 if binary is None else binary
             kind: Any = bt.InvariantClassifier if two else bt.InvariantRegressor
             estimator = kind(**{"random_state": 0, **settings}).fit(X, y, environment=site)
-
-        typer.echo(printable(estimator.summary()))
-        if save:
-            estimator.save(save)
-            typer.echo(f"Saved the fit to {printable(save)}")
-        if report:
-            estimator.report(report, prob=prob)
-            typer.echo(f"Wrote the report to {printable(report)}")
-        if out:
-            write_csv(predictions := _predictions(estimator, new, prob), out)
-            typer.echo(f"Wrote {len(predictions):,} prediction(s) to {printable(out)}")
-
-
-def _load(path: Path) -> Any:
-    estimator = bt.load(path)
-    if not isinstance(estimator, bt.InvariantRegressor | bt.InvariantClassifier):
-        raise ValueError(
-            f"{path} holds a {type(estimator).__name__}. Pass a table, or a fit that this "
-            "command saved."
-        )
-    return estimator
+        tables.deliver(estimator, outputs, prob, lambda: _predictions(estimator, new, prob))
 
 
 def _predictions(estimator: Any, new: Any, prob: float) -> pd.DataFrame:

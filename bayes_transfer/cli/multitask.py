@@ -8,24 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
+from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import check_outputs
-from bayes_transfer.cli.tables import (
-    factors_of,
-    fitting_option,
-    is_saved_fit,
-    names_option,
-    read_new_table,
-    read_training_table,
-    reading_option,
-    split_names,
-)
-from bayes_transfer.data.files import printable
+from bayes_transfer.cli.options import check_outputs, load_fit
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_OUT = Path("predictions.csv")
 
 
 def multitask(
@@ -44,123 +32,84 @@ def multitask(
         str | None,
         typer.Option(help="The task of all rows of --predict.", show_default="its task column"),
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The CSV file of predictions.", show_default=str(_OUT))
-    ] = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML report.")] = None,
-    save: Annotated[Path | None, typer.Option(help="Also save the fit, for later use.")] = None,
-    prob: Annotated[float, typer.Option(help="The probability of intervals.")] = 0.9,
+    out: tables.Out = None,
+    report: tables.Report = None,
+    save: tables.Save = None,
+    prob: tables.Prob = 0.9,
     invariant: Annotated[
-        str | None, names_option("The invariant set; by default it is inferred.")
+        str | None, tables.names_option("The invariant set; by default it is inferred.")
     ] = None,
-    predictors: Annotated[
-        str | None, names_option("The columns to use; by default all others.")
-    ] = None,
-    ignore: Annotated[
-        str | None, names_option("Columns to leave out, such as identifiers.")
-    ] = None,
-    categorical: Annotated[str | None, names_option("Columns whose numbers are codes.")] = None,
-    nonlinear: Annotated[
-        bool | None,
-        fitting_option(
-            "Curves for all numbers, or none.", "those that bend", "--nonlinear/--linear"
-        ),
-    ] = None,
-    inference: Annotated[str | None, fitting_option("nuts, laplace or map.", "nuts")] = None,
-    draws: Annotated[int | None, fitting_option("Draws per chain.", "1000")] = None,
-    seed: Annotated[int | None, fitting_option("The random seed.", "0")] = None,
-    decimal: Annotated[str | None, reading_option("The decimal mark, if it is ambiguous.")] = None,
-    encoding: Annotated[
-        str | None, reading_option("Such as cp1251, if not UTF or Western.")
-    ] = None,
-    sheet: Annotated[str | None, reading_option("The sheet of TABLE, if it has several.")] = None,
+    predictors: tables.Predictors = None,
+    ignore: tables.Ignore = None,
+    categorical: tables.Categorical = None,
+    nonlinear: tables.Nonlinear = None,
+    inference: tables.Inference = None,
+    draws: tables.Draws = None,
+    seed: tables.Seed = None,
+    decimal: tables.DecimalMark = None,
+    encoding: tables.Encoding = None,
+    sheet: tables.Sheet = None,
 ) -> None:
     """Predict in a task with few labelled rows, by borrowing from others. Cells may be empty."""
     with plain_messages():
-        from bayes_transfer.data.spreadsheet import write_csv
+        from bayes_transfer.data.columns import factorize
         from bayes_transfer.data.validation import probability
 
         probability("--prob", prob)
         if in_task is not None and not predict:
             raise ValueError("--in-task is for the rows of a second table. Name it with --predict.")
-        options: dict[str, Any] = {
-            "invariant": None if invariant is None else split_names(invariant),
-            "nonlinear": nonlinear,
-            "inference": inference,
-            "draws": draws,
-            "random_state": seed,
-        }
-        settings = {name: value for name, value in options.items() if value is not None}
+        settings = tables.given(
+            invariant=None if invariant is None else tables.split_names(invariant),
+            nonlinear=nonlinear,
+            inference=inference,
+            draws=draws,
+            random_state=seed,
+        )
+        choices = (predictors, ignore, categorical)
         reading: dict[str, Any] = {"decimal": decimal, "encoding": encoding}
 
-        rows: tuple[pd.DataFrame, Any] | None = None
-        if saved := is_saved_fit(table):
-            if settings or any((target, predictors, ignore, categorical)):
-                raise ValueError(
-                    f"{table} is a saved fit, whose settings are fixed. Leave out --target and the "
-                    "fitting options, or pass the table to fit again."
-                )
-            estimator = _load(table)
+        rows: tuple[Any, ...] = ()
+        if saved := tables.is_saved_fit(table):
+            estimator = load_fit(table, ["MultiTaskRegressor"], any((settings, target, *choices)))
             schema, task = estimator._state.schema, task or estimator._state.task_column
-            names, known = schema.names, estimator.tasks_
-            factors = [str(n) for n, levels in zip(names, schema.levels, strict=True) if levels]
+            known = estimator.tasks_
         else:
             if target is None or task is None or target == task:
                 raise ValueError(
                     "Name two different columns: the one to predict with --target, and the one "
                     "that names each row's task with --task."
                 )
-            used, unused, codes = map(split_names, (predictors, ignore, categorical))
-            X, y, sites = read_training_table(
-                table, target, task, used, unused, codes, reading | {"sheet": sheet}
+            X, y, sites = tables.read_training_table(
+                table, target, task, choices, reading | {"sheet": sheet}
             )
-            names, factors, known = X.columns.tolist(), factors_of(X), _labels(sites)
+            schema, known = tables.schema_of(X), factorize(sites)[1]
             if y.isna().any():
                 rows = _numbered(X)[y.isna().to_numpy()], sites[y.isna()]
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
-            new = _numbered(read_new_table(predict, names, factors, reading))
+            new = _numbered(tables.read_new_table(predict, schema, reading))
             rows = new, _tasks(predict, new, task, in_task, known, reading)
         if out and not rows:
             raise ValueError(
                 f"--out has nothing to write: {table} has no rows without a target. Name a table "
                 "to predict with --predict."
             )
-        out = (out or _OUT) if rows else None
-        check_outputs({"--out": out, "--report": report, "--save": save}, [table, predict or table])
+        outputs = {
+            "--out": (out or tables.OUT) if rows else None,
+            "--report": report,
+            "--save": save,
+        }
+        check_outputs(outputs, [table, predict or table])
 
         if not saved:
             estimator = bt.MultiTaskRegressor(**{"random_state": 0, **settings})
             estimator.fit(X.join(sites), y, task=task)
-        typer.echo(printable(estimator.summary()))
-        if out and rows:
-            write_csv(_predictions(estimator, *rows, prob), out)
-            typer.echo(f"Wrote {len(rows[0]):,} prediction(s) to {printable(out)}")
-        if report:
-            estimator.report(report, prob=prob)
-            typer.echo(f"Wrote the report to {printable(report)}")
-        if save:
-            estimator.save(save)
-            typer.echo(f"Saved the fit to {printable(save)}")
-
-
-def _load(path: Path) -> Any:
-    if not isinstance(estimator := bt.load(path), bt.MultiTaskRegressor):
-        raise ValueError(
-            f"{path} holds a {type(estimator).__name__}. Pass a table, or a saved multi-task fit."
-        )
-    return estimator
+        tables.deliver(estimator, outputs, prob, lambda: _predictions(estimator, *rows, prob=prob))
 
 
 def _numbered(X: pd.DataFrame) -> pd.DataFrame:
     return X.set_axis(range(1, len(X) + 1))
-
-
-def _labels(sites: pd.Series) -> list[str]:
-    from bayes_transfer.data.columns import factorize
-
-    return factorize(sites)[1]
 
 
 def _tasks(
@@ -189,7 +138,7 @@ def _tasks(
     return [known[position] for position in task_positions(new, labels, known)]
 
 
-def _predictions(estimator: Any, new: pd.DataFrame, tasks: Any, prob: float) -> pd.DataFrame:
+def _predictions(estimator: Any, new: pd.DataFrame, tasks: Any, *, prob: float) -> pd.DataFrame:
     table = estimator.predict_interval(new, list(tasks), prob).to_dataframe()
     table.insert(0, "task", list(tasks))
     return table.rename(columns={"mean": "prediction"}).reset_index(names="row")

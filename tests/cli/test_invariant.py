@@ -40,6 +40,19 @@ def test_fit_predict_report_and_reuse(tables, tmp_path):
     assert "settings are fixed" in run("fit.nc --target y").output
 
 
+def test_levels_that_look_like_numbers_or_gaps_are_matched_in_the_second_table(tables):
+    X, y, site, new = tables
+    X = X.assign(ward=X["ward"].map({"a": "high", "b": "none", "c": "01"}))
+    X = X.assign(lucky=pd.Categorical(np.arange(len(X)) % 2))
+    X.assign(y=y, site=site).to_csv("old.csv", index=False)
+    new = new[:2].assign(ward=["none", "01"], lucky=[0.0, 1.0])
+    new.to_csv("new.csv", index=False)
+    result = run(f"{FIT} --categorical lucky --inference map --predict new.csv")
+    assert "Warning" not in result.output
+    written = pd.read_csv("predictions.csv")["prediction"]
+    np.testing.assert_allclose(written, quick(X, y, site).predict(new), atol=1e-6)
+
+
 def test_a_target_with_two_values_is_classified(tables):
     line = "old.csv --target ill --environment site --predictors dose,ward --inference map"
     assert run(f"{line} --predict new.xlsx").exit_code == 0
