@@ -86,6 +86,12 @@ def test_time_runs_the_way_that_noise_is_added(continuity):
     assert (time[found.order].tolist(), found.cyclic, found.agreement) == ([0, 1, 2, 3], False, 1)
 
 
+def test_frames_must_have_one_size():
+    photo = solarised()[0]
+    with pytest.raises(ValueError, match="256 x 256 and 256 x 200"):
+        bt.causal.order_frames([photo, photo[::-1], photo[:200]])
+
+
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, image in zip(("a.png", "b.png"), solarised(), strict=True):

@@ -73,6 +73,7 @@ def test_classifiers_learn_the_planted_direction(corpus, method, projections):
     )
     assert cross_val_score(clf, X, forward, cv=KFold(3, shuffle=True, random_state=0)).mean() > 0.75
     clf.fit(PAIRS[:20])
+    assert f"{np.ravel(projections)[-1]}. The probabilities" in clf._repr_mimebundle_()["text/html"]
     np.testing.assert_array_equal(clf.predict_proba(X), clf.predict_proba(X[:, ::-1])[:, ::-1])
 
 

@@ -56,7 +56,7 @@ def test_names_stay_text_in_the_report(tmp_path):
     fitted = quick(X, y, site.replace("site 0", "<b>NA</b>"), inference="nuts")
     fitted.report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
-    for text in (page, fitted.summary()._repr_html_()):
+    for text in (page, fitted.summary()._repr_html_(), fitted._repr_mimebundle_()["text/html"]):
         assert "&lt;script&gt;" in text and not re.search("<script|<b>|https?:", text)
     assert page.count("data:image/png") == 3 and "NUTS passed" in page
 
@@ -78,4 +78,13 @@ def test_the_plots_show_the_fit(regressor):
     np.testing.assert_allclose(at_90, regressor.check_environments()["coverage"], atol=0.01)
     with pytest.raises(ValueError, match="terms must be"):
         regressor.plot_coefficients(["height"])
+    drawn = [ax for number in pyplot.get_fignums()[-3:] for ax in pyplot.figure(number).axes]
+    assert [bool(ax.get_xlabel() and ax.get_ylabel()) for ax in drawn] == [True] * 3
     pyplot.close("all")
+
+
+def test_a_notebook_cell_shows_the_verdict(regressor):
+    shown = regressor._repr_mimebundle_()["text/plain"]
+    assert "Verdict: invariant. Given dose, age and ward" in shown
+    assert re.search(r"marker +0 +0 +1$", shown, re.M)
+    assert regressor.environments_ == ["site 0", "site 1", "site 2"]

@@ -223,6 +223,25 @@ class Regressor(AlternateRows, irm.IRMRegressor): ...
 class Robust(AlternateRows, irm.RobustRegressor): ...
 
 
+def test_a_subclass_is_saved_as_the_class_that_it_extends(tmp_path):
+    X, y, _ = table()
+    (fitted := Robust().fit(X, y)).save(tmp_path / "fit.nc")
+    loaded = bt.load(tmp_path / "fit.nc")
+    assert type(loaded) is irm.RobustRegressor and loaded.coef_.equals(fitted.coef_)
+
+
+@every_estimator
+def test_a_notebook_cell_shows_the_fit(estimator):
+    fitted = bt.load(FIXTURES / f"{type(estimator).__name__}.nc")
+    if hasattr(fitted, "strength_"):
+        expected = f"strength {fitted.strength_:g} was selected on training environments"
+    elif hasattr(fitted, "weights_"):
+        expected = f"at most {fitted.risks_.max():.3g}"
+    else:
+        expected = f"has rank {fitted.solutions_['rank'][0]} of 4"
+    assert expected in fitted._repr_mimebundle_()["text/html"]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", [Classifier, Regressor, Robust])
 def test_scikit_learns_own_checks(kind):

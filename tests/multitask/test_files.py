@@ -33,6 +33,13 @@ def test_a_file_of_format_2_still_opens():
     assert loaded.summary().tasks["labelled"]["Basel"] == 10
 
 
+def test_a_notebook_cell_shows_what_borrowing_gained(regressor):
+    text, _, _, smallest, *_ = regressor._repr_mimebundle_()["text/plain"].splitlines()[1:]
+    assert text == regressor.summary().paragraphs[0]
+    expected = regressor.check_tasks().loc["Basel"][:4]
+    assert smallest.split() == ["Basel", *map("{:.3g}".format, expected)]
+
+
 def run(line):
     return CliRunner().invoke(app, ["multitask", *line.split()], catch_exceptions=False)
 
