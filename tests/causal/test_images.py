@@ -10,7 +10,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import bayes_transfer as bt
-from bayes_transfer.causal.frames import best_order
+from bayes_transfer.causal.orders import best_order
 from bayes_transfer.cli import app
 from tests.causal.material import clip
 
@@ -84,6 +84,12 @@ def test_time_runs_the_way_that_noise_is_added(continuity):
         frames[time].astype(np.uint8), continuity=continuity, proxy=proxy
     )
     assert (time[found.order].tolist(), found.cyclic, found.agreement) == ([0, 1, 2, 3], False, 1)
+
+
+def test_frames_must_have_one_size():
+    photo = solarised()[0]
+    with pytest.raises(ValueError, match="256 x 256 and 256 x 200"):
+        bt.causal.order_frames([photo, photo[::-1], photo[:200]])
 
 
 def test_the_command(tmp_path, monkeypatch):
