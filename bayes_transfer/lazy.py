@@ -1,10 +1,22 @@
-"""Public names that are imported on first use, so that importing a package costs nothing."""
+"""Names and modules that are imported on first use, so that what is not used costs nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
+
+
+class Module:
+    """Stands for a module, and imports it when one of its attributes is first used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):  # Tools that probe objects must not set off the import.
+            raise AttributeError(attribute)
+        return getattr(import_module(self._name), attribute)
 
 
 def exports(

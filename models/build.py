@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 import bayes_transfer as bt
+from bayes_transfer.data.files import MODELS
 from bayes_transfer.data.validation import one_of
 from bayes_transfer.fewshot import zoo
 from bayes_transfer.fewshot.backbones import load_backbone
@@ -29,7 +30,7 @@ def build(name: str, images: Path, stamps: Path = STAMPS) -> None:
     }
     with threadpool_limits(1):
         priors = _card(recipe, sets[name], rng) if name in sets else _generic(recipe, sets, rng)
-    priors.save(zoo.FOLDER / name / "prior.nc")
+    priors.save(MODELS / name / "prior.nc")
     print(
         priors.embeddings,
         priors.tables or f"isotropic sd {priors.isotropic and priors.isotropic.sd}",

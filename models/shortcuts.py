@@ -13,7 +13,7 @@ from scipy import linalg
 from sklearn.linear_model import LogisticRegression
 
 import bayes_transfer as bt
-from bayes_transfer.fewshot import zoo
+from bayes_transfer.data.files import MODELS
 from bayes_transfer.fewshot.backbones import load_backbone
 from bayes_transfer.fewshot.embedding import Embedding, unit_rows
 from bayes_transfer.fewshot.priors import shipped_priors
@@ -34,7 +34,7 @@ type Embed = Callable[[list[np.ndarray]], np.ndarray]
 def build_cues(images: Path, backbone: str = "resnet18", stamps: Path = STAMPS) -> None:
     """Write models/BACKBONE/cues.nc."""
     filters = fit_filters(embedder(backbone, backbone), images, stamps, 400)
-    cues.save(zoo.FOLDER / backbone / cues.FILE, filters)
+    cues.save(MODELS / backbone / cues.FILE, filters)
 
 
 @app.command("odds")

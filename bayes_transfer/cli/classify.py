@@ -9,15 +9,11 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import BACKBONE_HELP, check_outputs, read_prior
+from bayes_transfer.cli.options import BACKBONE_HELP, check_outputs, fitting, load_fit, read_prior
 from bayes_transfer.data.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-def _fitting(text: str, default: str) -> Any:
-    return typer.Option(help=text, show_default=default, rich_help_panel="Fitting")
 
 
 def classify(
@@ -34,19 +30,19 @@ def classify(
         Path | None, typer.Option(help="Also save the fit, to use as LABELLED later.")
     ] = None,
     prob: Annotated[float, typer.Option(help="The probability of intervals and sets.")] = 0.9,
-    backbone: Annotated[str | None, _fitting(BACKBONE_HELP, "resnet18")] = None,
+    backbone: Annotated[str | None, fitting(BACKBONE_HELP, "resnet18")] = None,
     prior: Annotated[
         str | None,
-        _fitting("hierarchical, isotropic, or a saved prior's .nc file.", "hierarchical"),
+        fitting("hierarchical, isotropic, or a saved prior's .nc file.", "hierarchical"),
     ] = None,
-    inference: Annotated[str | None, _fitting("nuts, laplace or map.", "nuts")] = None,
+    inference: Annotated[str | None, fitting("nuts, laplace or map.", "nuts")] = None,
     class_frequencies: Annotated[
-        str | None, _fitting("uniform, observed, or a list such as cat=0.9,dog=0.1.", "uniform")
+        str | None, fitting("uniform, observed, or a list such as cat=0.9,dog=0.1.", "uniform")
     ] = None,
-    draws: Annotated[int | None, _fitting("Draws per chain.", "1000")] = None,
-    seed: Annotated[int | None, _fitting("The random seed.", "0")] = None,
+    draws: Annotated[int | None, fitting("Draws per chain.", "1000")] = None,
+    seed: Annotated[int | None, fitting("The random seed.", "0")] = None,
     unlabelled: Annotated[
-        Path | None, _fitting("A folder of unlabelled images to learn from, such as NEW.", "none")
+        Path | None, fitting("A folder of unlabelled images to learn from, such as NEW.", "none")
     ] = None,
     environments: Annotated[
         bool,
@@ -92,17 +88,7 @@ def _run(
     probability("--prob", prob)
     images = find_images(new)
     if labelled.is_file():
-        if settings:
-            raise ValueError(
-                f"{labelled} is a saved fit, whose settings are fixed. Leave out the fitting "
-                "options, or pass the folder of labelled images to fit again."
-            )
-        classifier = bt.load(labelled)
-        if not isinstance(classifier, bt.FewShotClassifier):
-            raise ValueError(
-                f"{labelled} holds a {type(classifier).__name__}. Pass a fit that --save wrote, or "
-                "a folder of labelled images."
-            )
+        classifier = load_fit(labelled, ["FewShotClassifier"], refused=bool(settings))
     else:
         examples = find_images(labelled, labelled=True)
         pool = find_images(settings.pop("unlabelled")) if "unlabelled" in settings else None

@@ -32,11 +32,16 @@ def looks_like_image(path: Path) -> bool:
         return True
 
 
-def decode(source: ImageSource) -> Image.Image:
-    """Read one image as a viewer would show it. Of several frames, the first is used."""
+def decode(source: ImageSource, enough: int | None = None) -> Image.Image:
+    """Read one image as a viewer would show it. Of several frames, the first is used.
+
+    A JPEG may come smaller, and much sooner, with sides of at least ``enough`` pixels.
+    """
     try:
         if isinstance(source, Path):
             with Image.open(source, formats=_FORMATS) as opened:
+                if enough:
+                    opened.draft(None, (enough, enough))
                 return _to_rgb(opened)
         return _to_rgb(Image.fromarray(source) if isinstance(source, np.ndarray) else source)
     except UnidentifiedImageError as error:
@@ -52,7 +57,7 @@ def decode(source: ImageSource) -> Image.Image:
 
 def thumbnail(source: ImageSource, side: int = 160) -> bytes:
     """A JPEG that fits a square of ``side`` pixels and carries none of the original's metadata."""
-    small = decode(source).copy()
+    small = decode(source, enough=2 * side).copy()
     small.thumbnail((side, side))
     small.info = {}
     small.save(buffer := io.BytesIO(), "JPEG", quality=85, subsampling=0)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -22,6 +23,23 @@ def cache_directory() -> Path:
     """The folder of cached features and compiled samplers; safe to delete at any time."""
     chosen = os.environ.get("BAYES_TRANSFER_CACHE")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("bayes-transfer")
+
+
+def write_cached(path: Path, content: bytes) -> None:
+    """Keep ``content`` for later processes, if the folder allows: a cache only saves time."""
+    with suppress(OSError, ValueError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as scratch:
+            scratch.write_bytes(hashlib.sha256(content).digest() + content)
+
+
+def read_cached(path: Path) -> bytes | None:
+    """What `write_cached` kept, or None if that is missing or damaged."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
 
 
 def writable_path(path: PathLike) -> Path:

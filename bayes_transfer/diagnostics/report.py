@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
 from bayes_transfer.data.files import PathLike
 from bayes_transfer.diagnostics.calibration import describe
 from bayes_transfer.diagnostics.pages import png, write_page
-from bayes_transfer.diagnostics.plots import plot_reliability
 
 
 @dataclass(frozen=True)
@@ -79,6 +77,10 @@ def write_classification_report(
 
 
 def _reliability_png(calibration: Calibration) -> bytes:
-    figure = Figure(figsize=(4.2, 4.2), layout="constrained")
+    # Every fit imports this module, and most draw nothing.
+    from bayes_transfer.diagnostics.figures import new_figure
+    from bayes_transfer.diagnostics.plots import plot_reliability
+
+    figure = new_figure(4.2, 4.2, shown=False)
     plot_reliability(figure.subplots(), calibration.probabilities, calibration.truth)
     return png(figure)

@@ -97,12 +97,6 @@ class Backbone:
         prepared = self.prepare(Image.fromarray(picture.astype(np.uint8)))
         return self.embed([prepared], torch.device("cpu"))[0]
 
-    def has_signature(self, signature: np.ndarray) -> bool:
-        """Whether this is the backbone that gave ``signature``, perhaps on another machine."""
-        return self.signature.shape == signature.shape and bool(
-            np.linalg.norm(self.signature - signature) <= 0.02 * np.linalg.norm(signature)
-        )
-
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the weights and the preprocessing, which keys the feature cache."""

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import pymc as pm
 import xarray as xr
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
@@ -17,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
+from bayes_transfer.data.display import Displayed
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.images import ImageSet, find_images, is_images
 from bayes_transfer.diagnostics.calibration import credible_sets
@@ -25,6 +25,8 @@ from bayes_transfer.fewshot.features import embed_images
 from bayes_transfer.fewshot.posterior import Posterior
 from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.fewshot.weights.posterior import WeightPosterior
+from bayes_transfer.inference.convergence import Convergence
+from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.fit import METHODS
 
 MAX_CLASSES = 1000
@@ -52,7 +54,7 @@ class Labelled:
         return names if len(np.unique(names)) == len(names) else np.arange(len(names))
 
 
-class SoftmaxEstimator(ClassifierMixin, BaseEstimator):
+class SoftmaxEstimator(Displayed, ClassifierMixin, BaseEstimator):
     """A Bayesian softmax layer on frozen features. Subclasses say how it is fitted."""
 
     backbone: Any
@@ -194,6 +196,14 @@ class SoftmaxEstimator(ClassifierMixin, BaseEstimator):
         parameters, fitted = saving.from_saved(saved)
         return cls(**parameters)._adopt(fitted)
 
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        attrs, fitted = self.idata_["posterior"].attrs, self._fitted
+        text = f"{len(fitted.labels)} labelled examples; {len(self.classes_)} classes."
+        if attrs["inference"] == "nuts":
+            check = Convergence.from_attrs(attrs)
+            text += " NUTS passed its convergence check." if check.passed else f" {check.advice()}"
+        return text, self.summary().dropna(axis="columns", how="all")
+
     def _adopt(self, fitted: saving.Fitted) -> Self:
         """Set all fitted state in one step, so that a fit that fails leaves the last one whole."""
         self._fitted = fitted
@@ -221,7 +231,7 @@ class SoftmaxEstimator(ClassifierMixin, BaseEstimator):
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments, for a saved file."""
-        return self.get_params(deep=False)
+        return storage.parameters(self)
 
     def _check_parameters(self) -> None:
         validation.one_of("inference", self.inference, METHODS)
@@ -297,16 +307,14 @@ class SoftmaxEstimator(ClassifierMixin, BaseEstimator):
                 "Name a backbone, such as 'resnet18'. A fit saved with your own module needs it "
                 "back: set_params(backbone=module)."
             )
-        from bayes_transfer.fewshot.backbones import load_backbone
-
-        backbone = load_backbone(self.backbone)
-        if expected is not None and expected.size and not backbone.has_signature(expected):
-            raise ValueError(
-                f"The backbone {self._backbone_name()} gives other features than the one that this "
-                "classifier was fitted with. Restore that one, or fit again."
-            )
-        features = embed_images(images, backbone, device=self.device, progressbar=self.progressbar)
-        return validation.read_features(features), backbone.signature
+        features, signature = embed_images(
+            images,
+            self.backbone,
+            expected=expected,
+            device=self.device,
+            progressbar=self.progressbar,
+        )
+        return validation.read_features(features), signature
 
     def _read(self, X: Any) -> validation.FeatureTable:
         check_is_fitted(self)

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
-from tqdm import tqdm
 
 from bayes_transfer.data.decoding import ImageSource, UnreadableImageError, decode
 from bayes_transfer.data.images import ImageSet, content_key, find_images
+from bayes_transfer.data.progress import progress
 from bayes_transfer.data.validation import positive_integer
 from bayes_transfer.data.workers import spread
+from bayes_transfer.fewshot import identity
 from bayes_transfer.fewshot.feature_cache import FeatureCache
+from bayes_transfer.fewshot.identity import Identity
 
 if TYPE_CHECKING:
     import torch
@@ -68,18 +70,10 @@ def extract_features(
     ValueError
         If images cannot be read. All of them are named at once.
     """
-    found = find_images(images)
-    from bayes_transfer.fewshot.backbones import load_backbone
-
+    options: dict[str, Any] = {"batch_size": batch_size, "device": device, "client": client}
     return embed_images(
-        found,
-        load_backbone(backbone),
-        batch_size=batch_size,
-        device=device,
-        cache=cache,
-        progressbar=progressbar,
-        client=client,
-    )
+        find_images(images), backbone, cache=cache, progressbar=progressbar, **options
+    )[0]
 
 
 def softmax_weights(backbone: Any = "resnet18") -> np.ndarray:
@@ -102,22 +96,19 @@ def softmax_layer(backbone: Any) -> SoftmaxLayer:
 
 def embed_images(
     images: ImageSet,
-    backbone: Backbone,
+    backbone: Any,
     *,
+    expected: np.ndarray | None = None,
     batch_size: int | None = None,
     device: str | None = None,
     cache: bool = True,
     progressbar: bool = True,
     client: Any = None,
-) -> xr.DataArray:
-    """`extract_features` for images that are already listed and a backbone that is loaded."""
-    from bayes_transfer.data.tensors import choose_device
-
-    on_cpu = client is not None or choose_device(device).type == "cpu"
-    if batch_size is None:
-        batch_size = 8 if on_cpu else 64
-    batch_size = positive_integer("batch_size", batch_size)
-    store = FeatureCache(backbone.fingerprint if cache else None)
+) -> tuple[xr.DataArray, np.ndarray]:
+    """`extract_features` for listed images, with the backbone's signature, which must be as
+    ``expected``. If the cache has all the features, the network is not loaded."""
+    if batch_size is not None:
+        batch_size = positive_integer("batch_size", batch_size)
     faults: dict[int, str] = {}
 
     def attempt[T](step: Callable[[ImageSource], T], index: int) -> T | None:
@@ -127,38 +118,62 @@ def embed_images(
             faults[index] = str(error)
             return None
 
-    def prepare(index: int) -> np.ndarray | None:
-        return attempt(lambda source: backbone.prepare(decode(source)), index)
-
-    keys = [attempt(content_key, index) for index in range(len(images))]
+    rows = progress(range(len(images)), "Reading", "image", progressbar)
+    keys = [attempt(content_key, index) for index in rows]
     index_of = {key: index for index, key in enumerate(keys) if key is not None}
+    known = identity.recall(backbone) if cache and device is None else None
+    store = FeatureCache(None if known is None else known.fingerprint)
     vectors = store.get(list(index_of))
-    missing = [key for key in index_of if key not in vectors]
+    if known is not None and len(vectors) == len(index_of):
+        _check_signature(known, expected)
+    else:
+        from bayes_transfer.data.tensors import choose_device
+        from bayes_transfer.fewshot.backbones import load_backbone
 
-    batches = list(batched(missing, batch_size))
-    prepared = _read_ahead(prepare, [[index_of[key] for key in batch] for batch in batches])
-    # After a fault, the rest are only read, to name every other one.
-    sound = (pixels for pixels in prepared if not faults)
-    results = spread(_embed, (backbone, device), sound, client)
-    with tqdm(
-        total=len(missing), desc="Features", unit="image", delay=1, disable=not progressbar
-    ) as bar:
-        for features, batch in zip(results, batches, strict=False):
-            computed = dict(zip(batch, features, strict=True))
-            store.put(computed)
-            vectors |= computed
-            bar.update(len(batch))
+        network = load_backbone(backbone)
+        recalled, known = known, Identity(network.name, network.fingerprint, network.signature)
+        _check_signature(known, expected)
+        if cache:
+            identity.remember(backbone, known)
+            if recalled is None or recalled.fingerprint != known.fingerprint:
+                store = FeatureCache(known.fingerprint)
+                vectors = store.get(list(index_of))
+
+        def prepare(index: int) -> np.ndarray | None:
+            return attempt(lambda source: network.prepare(decode(source)), index)
+
+        on_cpu = client is not None or choose_device(device).type == "cpu"
+        missing = [key for key in index_of if key not in vectors]
+        batches = list(batched(missing, batch_size or (8 if on_cpu else 64)))
+        prepared = _read_ahead(prepare, [[index_of[key] for key in batch] for batch in batches])
+        # After a fault, the rest are only read, to name every other one.
+        results = spread(_embed, (network, device), (p for p in prepared if not faults), client)
+        with progress(None, "Features", "image", progressbar, total=len(missing)) as bar:
+            for features, batch in zip(results, batches, strict=False):
+                computed = dict(zip(batch, features, strict=True))
+                store.put(computed)
+                vectors |= computed
+                bar.update(len(batch))
     if faults:
         copies = {i: index_of[key] for i, key in enumerate(keys) if key is not None}
         raise images.unreadable(faults | {i: faults[j] for i, j in copies.items() if j in faults})
 
-    return xr.DataArray(
+    table = xr.DataArray(
         np.stack([vectors[key] for key in keys if key is not None]),
         dims=("sample", "feature"),
         coords={"sample": images.names},
         name="features",
-        attrs={"backbone": backbone.name},
+        attrs={"backbone": known.name},
     )
+    return table, known.signature
+
+
+def _check_signature(known: Identity, expected: np.ndarray | None) -> None:
+    if expected is not None and expected.size and not known.has_signature(expected):
+        raise ValueError(
+            f"The backbone {known.name} gives other features than the one that this classifier "
+            "was fitted with. Restore that one, or fit again."
+        )
 
 
 def _embed(network: tuple[Backbone, str | None], pixels: list[Any]) -> np.ndarray:

@@ -23,7 +23,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import pymc as pm
+
+from bayes_transfer.inference.deferred import pm
 
 
 def isotropic_model(

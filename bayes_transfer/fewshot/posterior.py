@@ -8,10 +8,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 
 from bayes_transfer.data.validation import FeatureTable
+from bayes_transfer.inference.deferred import pm
 
 PREDICTIVE_DRAWS = 1000
 _CHUNK_ELEMENTS = 2**20

@@ -9,8 +9,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer import storage
-from bayes_transfer.data.files import PathLike
-from bayes_transfer.fewshot import zoo
+from bayes_transfer.data.files import MODELS, PathLike
 
 _KIND = "FewShotPriors"
 
@@ -94,4 +93,4 @@ class Priors:
 @cache
 def shipped_priors(card: str | None) -> Priors:
     """The priors of a backbone in the zoo, or with ``None`` those for any other features."""
-    return Priors.read(zoo.FOLDER / (card or "generic") / "prior.nc")
+    return Priors.read(MODELS / (card or "generic") / "prior.nc")

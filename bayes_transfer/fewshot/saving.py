@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -165,8 +164,6 @@ def _plain_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
     plain = dict(parameters, device=None)  # The machine that loads the file may have others.
     backbone = plain["backbone"]
     plain["backbone"] = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else None
-    if not isinstance(plain["random_state"], Integral):
-        plain["random_state"] = None
     if isinstance(frequencies := plain.get("class_frequencies"), Mapping | pd.Series):
         plain["class_frequencies"] = list(frequencies.items())  # JSON keys are only text.
     if isinstance(plain["prior"], WeightPrior):

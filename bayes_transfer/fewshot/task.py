@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pymc as pm
 
 from bayes_transfer.fewshot.discriminant import Discriminant, folds
 from bayes_transfer.fewshot.head import Head
@@ -17,6 +16,7 @@ from bayes_transfer.fewshot.priors import Hyperprior, IsotropicPrior
 from bayes_transfer.fewshot.shortcuts.model import invariant_model
 from bayes_transfer.fewshot.support import Support
 from bayes_transfer.fewshot.temperature import marginal_mode, softening
+from bayes_transfer.inference.deferred import pm
 
 # The hierarchical model samples at most this many coordinates, along the leading principal
 # directions. The weights' centre still uses every direction.

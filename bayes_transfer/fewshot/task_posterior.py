@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 from scipy import special
 
@@ -16,6 +15,7 @@ from bayes_transfer.fewshot.head import LogitSampler
 from bayes_transfer.fewshot.shortcuts.model import offset_draws
 from bayes_transfer.fewshot.task import Task
 from bayes_transfer.inference.compiled import compile_once
+from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.fit import fit
 
 

@@ -8,13 +8,11 @@ from typing import Any
 
 from bayes_transfer.data.files import MODELS
 
-FOLDER = MODELS
-
 
 @cache
 def recipes() -> dict[str, dict[str, Any]]:
     """Each card's recipe, by the card's name."""
-    paths = sorted(FOLDER.glob("*/recipe.toml"))
+    paths = sorted(MODELS.glob("*/recipe.toml"))
     return {path.parent.name: tomllib.loads(path.read_text("utf-8")) for path in paths}
 
 

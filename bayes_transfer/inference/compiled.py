@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import math
+import inspect
+import json
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
-from pytensor.compile.mode import JAX
-from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import graph_inputs
-from pytensor.link.jax.dispatch import jax_funcify
 
-from bayes_transfer.data.files import cache_directory
 from bayes_transfer.inference import small_models
+from bayes_transfer.inference.programs import Program, Shelf
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+    from bayes_transfer.inference.translation import Translation
 
 type Data = Mapping[str, Any]
 type Groups = dict[str, dict[str, Any]]
 type Leap = Callable[[jax.Array, jax.Array, Data], jax.Array]
-
-# Draws of a variable with more elements than this are kept in float32, to halve their memory.
-_LARGE = 256
 
 
 class CompiledModel:
@@ -36,120 +31,76 @@ class CompiledModel:
 
     Attributes
     ----------
-    model : the model that was compiled
     data : the values of its `pm.Data`, by name
+    dims, coords : its variables' dimensions, and their labels
     small : whether it is compiled as `small_models` describes
     start : the position of its initial point
     leap : for a posterior with separate modes, a random move ``(key, position, data) -> position``
         between them that leaves it unchanged; NUTS makes one before every draw
     """
 
-    def __init__(self, model: pm.Model, leap: Leap | None = None) -> None:
-        if discrete := [variable.name for variable in model.discrete_value_vars]:
-            raise ValueError(
-                f"The free variables {discrete} are discrete, so they have no gradient. "
-                "Marginalise them, or use pm.sample."
-            )
-        _use_persistent_cache()
-        self.model, self.leap = model, leap
-        self.data = {variable.name: variable.get_value() for variable in model.data_vars}
-        point = model.initial_point(random_seed=0)
-        self._shapes = [point[variable.name].shape for variable in model.value_vars]
-        self.start = np.concatenate([point[v.name].ravel() for v in model.value_vars]).astype(float)
+    def __init__(self, model: pm.Model | _Task, leap: Leap | None = None) -> None:
+        self._source, self.leap = model, leap
+        self._shelf = model.shelf(leap) if isinstance(model, _Task) else None
+        self._programs: dict[Any, Program] = {}
+        if self._shelf and (content := self._shelf.get("outline")):
+            outline = json.loads(content)
+            self.data = {k: np.asarray(model.data[k], kind) for k, kind in outline["data"].items()}
+        else:
+            outline, self.data = self._outline(), self._translation.data
+            if self._shelf:
+                self._shelf.put("outline", json.dumps(outline).encode())
+        self.start, self.dims = np.array(outline["start"]), outline["dims"]
+        self.coords = {dim: np.array(labels) for dim, labels in outline["coords"].items()}
         self.small = small_models.is_small(len(self.start), self.data)
-        self._log_density = self._convert([model.logp()])
-        self._named = [*model.free_RVs, *model.deterministics]
-        self._outputs = self._convert(
-            model.replace_rvs_by_values(self._named)
-            + (model.logp(model.observed_RVs, sum=False) if model.observed_RVs else [])
-        )
-        observations = [model.rvs_to_values[variable] for variable in model.observed_RVs]
-        self._observed: Callable[..., Any] = (
-            jax.jit(self._convert(observations)) if observations else lambda *_: []
-        )
-        self._executables: dict[Any, Any] = {}
-        self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def log_density(self, position: jax.Array, data: Data) -> jax.Array:
         """The unnormalised log posterior, Jacobians included."""
-        return self._log_density(position, data)[0]
+        return self._translation.log_density(position, data)
 
     def outputs(self, positions: jax.Array, data: Data) -> Groups:
         """The ``posterior`` variables and the pointwise ``log_likelihood`` at each position."""
-        return self.map(lambda position: self._outputs_at(position, data), positions)
+        return self.map(lambda position: self._translation.outputs(position, data), positions)
+
+    def observed(self, data: Data) -> dict[str, jax.Array]:
+        """The values of the observed variables."""
+        return self._translation.observed(data)
 
     def map(self, function: Callable[[jax.Array], Any], rows: jax.Array) -> Any:
         """Apply ``function`` to each row, to as many at once as the data's size leaves room for."""
         largest = max([len(self.start), *(value.size for value in self.data.values())])
         return jax.lax.map(function, rows, batch_size=max(1, min(len(rows), 2**21 // largest)))
 
-    def _outputs_at(self, position: jax.Array, data: Data) -> Groups:
-        values = [
-            value.astype("float32") if value.size > _LARGE and value.dtype == "float64" else value
-            for value in self._outputs(position, data)
-        ]
-        n = len(self._named)
-        groups = {
-            "posterior": zip(self._named, values[:n], strict=True),
-            "log_likelihood": zip(self.model.observed_RVs, values[n:], strict=True),
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """``function(self, *arguments)``, through its `program`."""
+        return self.program(function, *arguments)(*arguments)
+
+    def program(self, function: Callable[..., Any], *arguments: Any) -> Program:
+        """``function(self, ...)``, compiled for such arguments once in this object's life."""
+        key = (function, *map(np.shape, jax.tree.leaves(arguments)))
+        if key not in self._programs:
+            name = f"{function.__module__}.{function.__qualname__}"
+            self._programs[key] = Program(partial(function, self), name, arguments, self._shelf)
+        return self._programs[key]
+
+    @cached_property
+    def _translation(self) -> Translation:
+        """Made only if something is missing from the shelf."""
+        from bayes_transfer.inference.translation import Translation
+
+        source = self._source
+        return Translation(source.build(**source.data) if isinstance(source, _Task) else source)
+
+    def _outline(self) -> dict[str, Any]:
+        """All that is needed of the model besides its functions."""
+        translation = self._translation
+        coords = translation.model.coords.items()
+        return {
+            "start": translation.start.tolist(),
+            "data": {name: values.dtype.str for name, values in translation.data.items()},
+            "dims": dict(translation.model.named_vars_to_dims),
+            "coords": {d: _plain(labels) for d, labels in coords if labels is not None},
         }
-        return {group: {v.name: value for v, value in pairs} for group, pairs in groups.items()}
-
-    def observed(self, data: Data) -> dict[str, np.ndarray]:
-        """The values of the observed variables."""
-        values = self._observed(self.start, data)
-        return {v.name: np.array(x) for v, x in zip(self.model.observed_RVs, values, strict=True)}
-
-    def jit(self, function: Callable[..., Any]) -> Any:
-        """``function(self, ...)`` compiled by JAX; it lives as long as this object does."""
-        if function not in self._jitted:
-            options = small_models.compiler_options()
-            self._jitted[function] = jax.jit(partial(function, self), compiler_options=options)
-        return self._jitted[function]
-
-    def ahead_of_time(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`jit`, compiled now for such arguments, rather than by each thread that calls it."""
-        key = (function, jax.tree.structure(arguments))
-        if key not in self._executables:
-            self._executables[key] = self.jit(function).lower(*arguments).compile()
-        return self._executables[key]
-
-    def _convert(self, outputs: list[pt.TensorVariable]) -> Callable[[jax.Array, Data], Any]:
-        model = self.model
-        free = [
-            pt.tensor(v.name, dtype=v.dtype, shape=shape)
-            for v, shape in zip(model.value_vars, self._shapes, strict=True)
-        ]
-        given = [
-            pt.tensor(v.name, dtype=v.dtype, shape=self.data[v.name].shape) for v in model.data_vars
-        ]
-        # Any other shared variable, such as the length of a dimension, is fixed at its value.
-        replacements = {
-            v: pt.constant(v.get_value())
-            for v in graph_inputs(outputs)
-            if isinstance(v, SharedVariable)
-        }
-        replacements |= dict(zip([*model.value_vars, *model.data_vars], free + given, strict=True))
-        graph = FunctionGraph(free + given, graph_replace(outputs, replacements, strict=False))
-        # JAX cannot raise inside a trace, so an invalid parameter must become a density of zero.
-        checks = (
-            "local_check_parameter_to_ninf_switch"
-            if model.check_bounds
-            else "local_remove_check_parameter"
-        )
-        JAX.including(checks).optimizer.rewrite(graph)
-        if self.small:
-            small_models.expand_products(graph)
-        function = jax_funcify(graph)
-        ends = np.cumsum([math.prod(shape) for shape in self._shapes])
-
-        def evaluate(position: jax.Array, data: Data) -> Any:
-            parts = zip(jax.numpy.split(position, ends[:-1]), self._shapes, strict=True)
-            return function(
-                *(part.reshape(shape) for part, shape in parts), *(data[v.name] for v in given)
-            )
-
-        return evaluate
 
 
 def compile_once(
@@ -176,20 +127,22 @@ class _Task:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Task) and self.key == other.key
 
+    def shelf(self, leap: Leap | None) -> Shelf | None:
+        """Only this package's own functions are known to be the same in the next process."""
+        functions = [self.build] if leap is None else [self.build, leap]
+        if not all(inspect.isfunction(f) and f.__closure__ is None for f in functions):
+            return None
+        names = [f"{f.__module__}.{f.__qualname__}" for f in functions]
+        ours = all(name.startswith("bayes_transfer.") for name in names)
+        return Shelf(f"{names} {self.key[1]}") if ours else None
+
+
+def _plain(labels: Any) -> Any:
+    """Labels as JSON holds them, unless they are of a richer kind."""
+    values = np.array(labels)
+    return values.tolist() if values.dtype.kind in "biufU" else values
+
 
 @lru_cache(maxsize=16)
 def _compile_once(task: _Task, leap: Leap | None) -> CompiledModel:
-    return CompiledModel(task.build(**task.data), leap)
-
-
-@cache
-def _use_persistent_cache() -> None:
-    """Keep XLA's output between processes, unless the user has chosen a place for it."""
-    if jax.config.jax_compilation_cache_dir is None:
-        folder = cache_directory() / "compiled"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError:  # Compiling again is slower, but no less correct.
-            return
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    return CompiledModel(task, leap)

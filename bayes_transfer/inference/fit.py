@@ -5,11 +5,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-import pymc as pm
 import xarray as xr
 
 from bayes_transfer.data.validation import one_of, positive_integer
@@ -17,6 +16,9 @@ from bayes_transfer.inference import convergence, nuts
 from bayes_transfer.inference.compiled import CompiledModel, Data, Groups
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.mode import Mode, covariance_factor, find_mode, marginal_scales
+
+if TYPE_CHECKING:
+    import pymc as pm
 
 MAX_LAPLACE_SIZE = 8192
 # Above this many parameters a dense whitening costs more per step than it saves in steps.
@@ -171,7 +173,7 @@ def _checked_mode(
 
 
 def _record(compiled: CompiledModel, data: Data, positions: np.ndarray) -> Groups:
-    recorded = compiled.jit(CompiledModel.outputs)(positions, data)
+    recorded = compiled.run(CompiledModel.outputs, positions, data)
     return jax.tree.map(lambda values: np.array(values)[None], recorded)
 
 
@@ -182,15 +184,15 @@ def _label(
     coords: Mapping[str, Any],
     attrs: dict[str, Any],
 ) -> xr.DataTree:
-    model = compiled.model
-    fixed = {"observed_data": compiled.observed(data), "constant_data": data}
-    labels = {**{k: np.array(v) for k, v in model.coords.items() if v is not None}, **coords}
+    observed = jax.tree.map(np.array, compiled.run(CompiledModel.observed, data))
+    fixed = {"observed_data": observed, "constant_data": data}
+    labels = {**compiled.coords, **coords}
 
     def dataset(variables: Mapping[str, np.ndarray], leading: tuple[str, ...]) -> xr.Dataset:
         named = {}
         for name, values in variables.items():
             rank = values.ndim - len(leading)
-            own = model.named_vars_to_dims.get(name, (None,) * rank)[:rank]
+            own = compiled.dims.get(name, (None,) * rank)[:rank]
             dims = (*leading, *(dim or f"{name}_dim_{i}" for i, dim in enumerate(own)))
             named[name] = xr.Variable(dims, values)
         sizes = {dim: size for variable in named.values() for dim, size in variable.sizes.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import numpy as np
@@ -25,7 +26,7 @@ class Mode:
 def find_mode(compiled: CompiledModel, data: Data, start: np.ndarray | None = None) -> Mode:
     """Maximise the log density with L-BFGS, by default from the model's initial point."""
     start = compiled.start if start is None else start
-    evaluate = compiled.jit(_energy_and_gradient)
+    evaluate = compiled.program(_energy_and_gradient, start, data)
 
     def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
         energy, gradient = evaluate(position, data)
@@ -49,8 +50,8 @@ def covariance_factor(
     """``F`` with ``F @ F.T`` the inverse curvature, or None if ``position`` is no maximum."""
     size = len(position)
     step = min(size, _DIRECTIONS_PER_CALL)
-    multiply = compiled.jit(_curvature_times)
-    blocks = [multiply(position, data, np.eye(step, size, start)) for start in range(0, size, step)]
+    multiply = partial(compiled.run, _curvature_times, position, data)
+    blocks = [multiply(np.eye(step, size, start)) for start in range(0, size, step)]
     try:
         upper = linalg.cholesky(np.concatenate(blocks)[:size], overwrite_a=True)
     except (linalg.LinAlgError, ValueError):
@@ -69,9 +70,9 @@ def marginal_scales(compiled: CompiledModel, data: Data, position: np.ndarray) -
     probes[np.arange(size) % groups, np.arange(size)] = np.random.default_rng(0).choice(
         [-1, 1], size
     )
-    multiply = compiled.jit(_curvature_times)
+    multiply = partial(compiled.run, _curvature_times, position, data)
     diagonal = sum(
-        (block * multiply(position, data, block)).sum(axis=0) for block in np.split(probes, 2)
+        (block * np.asarray(multiply(block))).sum(axis=0) for block in np.split(probes, 2)
     )
     diagonal = np.abs(np.asarray(diagonal))
     usable = np.isfinite(diagonal) & (diagonal > 0)

@@ -11,13 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
-import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from blackjax.adaptation.step_size import DualAveragingAdaptationState, dual_averaging_adaptation
-from tqdm import tqdm
 
+from bayes_transfer.data.progress import progress
 from bayes_transfer.inference.compiled import CompiledModel, Data, Groups
 
 CHAINS = 4
@@ -32,10 +30,8 @@ class Whitening(NamedTuple):
     scale: np.ndarray
 
 
-class _Chain(NamedTuple):
-    key: Any
-    white: Any
-    adaptation: Any
+# A chain's random key, its whitened position, and the five numbers of its dual averaging.
+type _Chain = tuple[Any, Any, Any]
 
 
 def sample(
@@ -56,20 +52,18 @@ def sample(
     on_device = jax.device_put(whitening)
 
     first = np.log(size**-0.25)  # The step that suits a standard normal of this size.
-    adaptation = DualAveragingAdaptationState(
-        *map(np.float64, (first, first, 1, 0, first + np.log(2)))
-    )
+    adaptation = np.array([first, first, 1, 0, first + np.log(2)])
     chains = [
-        _Chain(rng.integers(2**32, size=4, dtype=np.uint32), rng.normal(size=size), adaptation)
+        (rng.integers(2**32, size=4, dtype=np.uint32), rng.normal(size=size), adaptation)
         for _ in range(CHAINS)
     ]
-    advance = compiled.ahead_of_time(_advance, chains[0], data, on_device, 0, target_accept)
+    advance = compiled.program(_advance, chains[0], data, on_device, 0, target_accept)
     groups = jax.tree.map(
         lambda block: np.empty((CHAINS, draws, *block.shape[1:]), block.dtype), advance.out_info[1]
     )
     moments = np.zeros((CHAINS, 2, size))
     total = CHAINS * len(schedule) * block
-    bar = tqdm(total=total, desc="Sampling", unit="draw", delay=2, disable=not progressbar)
+    bar = progress(None, "Sampling", "draw", progressbar, total=total)
     stopped = threading.Event()
 
     def run(chain: int) -> None:
@@ -131,6 +125,13 @@ def _advance(
     target_accept: jax.Array,
 ) -> tuple[_Chain, Groups, jax.Array]:
     """One block of one chain: its new state, its draws, and their first two moments' sums."""
+    import blackjax  # Only tracing needs it, and it is slow to import.
+    from blackjax.adaptation.step_size import (
+        DualAveragingAdaptationState,
+        dual_averaging_adaptation,
+    )
+
+    chain_key, position, averaging = chain
     kernel = blackjax.nuts.build_kernel()
     _, adapt, _ = dual_averaging_adaptation(target_accept)
 
@@ -145,9 +146,7 @@ def _advance(
             state = blackjax.nuts.init((landed - whitening.centre) / whitening.scale, log_density)
         tuned = jnp.where(adapting, adaptation.log_step_size, adaptation.log_step_size_avg)
         size = jitter * _off_resonance(jnp.exp(tuned))
-        state, info = kernel(
-            key, state, log_density, size, jnp.ones_like(chain.white), _MAX_DOUBLINGS
-        )
+        state, info = kernel(key, state, log_density, size, jnp.ones_like(position), _MAX_DOUBLINGS)
         adaptation = jax.tree.map(
             lambda new, old: jnp.where(adapting, new, old),
             adapt(adaptation, info.acceptance_rate),
@@ -166,15 +165,15 @@ def _advance(
 
     block = _block_length(compiled)
     warming_up = first + jnp.arange(block) < 0
-    keys = jax.random.split(jax.random.wrap_key_data(chain.key, impl="rbg"), block + 2)
+    keys = jax.random.split(jax.random.wrap_key_data(chain_key, impl="rbg"), block + 2)
     jitter = jax.random.uniform(keys[1], (block,), minval=0.95, maxval=1.05)
-    start = (blackjax.nuts.init(chain.white, log_density), chain.adaptation)
+    start = (blackjax.nuts.init(position, log_density), DualAveragingAdaptationState(*averaging))
     (state, adaptation), (white, statistics) = jax.lax.scan(
         step, start, (keys[2:], jitter, warming_up)
     )
     recorded = compiled.outputs(jax.vmap(partial(_position, whitening))(white), data)
     return (
-        _Chain(jax.random.key_data(keys[0]), state.position, adaptation),
+        (jax.random.key_data(keys[0]), state.position, jnp.stack(adaptation)),
         {**recorded, "sample_stats": statistics},
         jnp.stack([white, white**2]).sum(axis=1, where=~warming_up[:, None]),
     )

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from tqdm import tqdm
 
 from bayes_transfer.data import validation
 from bayes_transfer.data.images import find_images, is_images
+from bayes_transfer.data.progress import progress
 from bayes_transfer.data.workers import spread
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes import scoring
@@ -110,7 +110,7 @@ def evaluate(
     jobs = ((m, drawn.part(batch, k)) for m, k, batch in product(range(len(named)), sizes, batches))
     tallies, missed = [], 0
     total = len(named) * len(sizes) * episodes
-    with tqdm(total=total, desc="Episodes", unit="fit", delay=1, disable=not progressbar) as bar:
+    with progress(None, "Episodes", "fit", progressbar, total=total) as bar:
         for tally, warned in spread(_score, (prepared, prob), jobs, client):
             tallies.append(tally)
             missed += warned

@@ -8,8 +8,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer import storage
-from bayes_transfer.data.files import PathLike
-from bayes_transfer.fewshot import zoo
+from bayes_transfer.data.files import MODELS, PathLike
 
 _KIND = "ShortcutCues"
 FILE = "cues.nc"
@@ -24,6 +23,6 @@ def save(path: PathLike, filters: np.ndarray) -> None:
 @cache
 def shipped_filters(card: str | None) -> np.ndarray | None:
     """Those of a backbone in the zoo, if it has any."""
-    if card is None or not (path := zoo.FOLDER / card / FILE).exists():
+    if card is None or not (path := MODELS / card / FILE).exists():
         return None
     return storage.read(path, kinds=[_KIND]).groups["cues"]["filters"].to_numpy().astype(float)

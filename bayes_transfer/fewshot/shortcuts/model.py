@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
 from scipy import special
 
 from bayes_transfer.fewshot.models import hierarchical_model
 from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
 from bayes_transfer.fewshot.shortcuts.scatter import group_means
+from bayes_transfer.inference.deferred import pm, pt
 
 
 def invariant_model(

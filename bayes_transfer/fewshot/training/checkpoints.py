@@ -28,11 +28,7 @@ def resume(
     """Load the checkpoint of this ``run``, and return its seed. A seed of None matches any."""
     saved = storage.read(path, kinds=["BaseNetwork"])
     earlier = saved.settings.get("run", {})
-    if changed := [k for k, value in run.items() if value is not None and earlier.get(k) != value]:
-        raise ValueError(
-            f"{path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "
-            "Use the earlier settings to resume it, or another file to start afresh."
-        )
+    storage.check_same_run(path, earlier, run)
     with storage.complete(path):
         network.load_state_dict(unpack_tensors(saved.groups["state"]))
         network.history_ = saved.settings["history"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from concurrent.futures import ThreadPoolExecutor
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.decoding import UnreadableImageError, decode
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.images import ImageSet, find_images
+from bayes_transfer.data.progress import progress
 from bayes_transfer.data.tensors import choose_device
 from bayes_transfer.fewshot.backbones import load_backbone
 from bayes_transfer.fewshot.training import checkpoints
@@ -66,8 +67,7 @@ def train_backbone(
     epochs = validation.positive_integer("epochs", epochs)
     batch_size = validation.positive_integer("batch_size", batch_size, least=2)
     rate = _LEARNING_RATES[architecture] if learning_rate is None else learning_rate
-    if not isinstance(rate, Real) or not 0 < float(rate) < math.inf:
-        raise ValueError(f"learning_rate must be a positive number; got {rate!r}.")
+    rate = validation.positive_number("learning_rate", rate)
     file = None if checkpoint is None else writable_path(checkpoint)
     target, rng = choose_device(device), validation.random_generator(random_state)
     seed = int(random_state if isinstance(random_state, Integral) else rng.integers(2**31))
@@ -95,11 +95,11 @@ def train_backbone(
 
         steps, done = max(len(labels) // batch_size, 1), len(network.history_)
         counts = {"total": epochs * steps, "initial": done * steps}
-        with tqdm(desc="Training", unit="batch", delay=1, disable=not progressbar, **counts) as bar:
+        with progress(None, "Training", "batch", progressbar, **counts) as bar:
             for epoch in range(done, epochs):
                 _seed(seed, epoch + 1)
-                progress = (epoch + (np.arange(steps) + 0.5) / steps) / epochs
-                rates = rate * np.minimum(progress / _WARM_UP, np.cos(np.pi / 2 * progress) ** 2)
+                share = (epoch + (np.arange(steps) + 0.5) / steps) / epochs
+                rates = rate * np.minimum(share / _WARM_UP, np.cos(np.pi / 2 * share) ** 2)
                 network.history_.append(_epoch(network, optimiser, pixels, labels, rates, bar))
                 bar.set_postfix(network.history_[-1], refresh=False)
                 if file is not None:
@@ -125,7 +125,7 @@ def _read(images: ImageSet, network: BaseNetwork, progressbar: bool) -> np.ndarr
 
     with ThreadPoolExecutor(max_workers=4) as pool:
         jobs = pool.map(read, range(len(images)))
-        list(tqdm(jobs, "Reading", len(images), unit="image", delay=1, disable=not progressbar))
+        list(progress(jobs, "Reading", "image", progressbar, total=len(images)))
     if faults:
         raise images.unreadable(faults)
     return pixels

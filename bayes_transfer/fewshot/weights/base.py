@@ -9,17 +9,18 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-import pymc as pm
 import xarray as xr
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
+from bayes_transfer.data.display import Displayed
 from bayes_transfer.data.files import PathLike
 from bayes_transfer.fewshot.weights.conjugate import Conjugate
 from bayes_transfer.fewshot.weights.densities import Density, DiagonalStudent, Laplace
 from bayes_transfer.fewshot.weights.elliptical import Elliptical
+from bayes_transfer.inference.deferred import pm
 
 MAX_FACTOR_ELEMENTS = 2**27
 _DENSITIES = {kind.__name__: kind for kind in (Elliptical, Laplace, DiagonalStudent)}
@@ -36,7 +37,7 @@ class Learnt:
     superclasses: np.ndarray | None = None
 
 
-class WeightPrior(BaseEstimator):
+class WeightPrior(Displayed, BaseEstimator):
     """A distribution over a class's softmax weights, learnt from those of the base classes.
 
     Attributes
@@ -120,6 +121,10 @@ class WeightPrior(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_learnt")
 
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        classes, width = self.weights_.shape
+        return f"Fitted to {classes} base classes of {width} features.", self.summary()
+
     def _learn(self, weights: np.ndarray, superclasses: np.ndarray | None) -> Learnt:
         raise NotImplementedError
 
@@ -153,9 +158,7 @@ class WeightPrior(BaseEstimator):
 
     def _to_saved(self) -> storage.Saved:
         learnt, kind = self._fitted, type(self._fitted.density).__name__
-        parameters = self.get_params() | dict.fromkeys(self._unsaved)
-        if not isinstance(parameters.get("random_state"), int | np.integer | None):
-            parameters["random_state"] = None
+        parameters = storage.parameters(self) | dict.fromkeys(self._unsaved)
         settings = {"parameters": parameters, "density": kind, "superclasses": learnt.superclasses}
         groups = {"base": storage.pack({"weights": learnt.weights})}
         if learnt.parameters:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from tqdm import tqdm
 
 from bayes_transfer.data import validation
+from bayes_transfer.data.progress import progress
 from bayes_transfer.fewshot.weights.base import WeightPrior, read_weights
 from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
 from bayes_transfer.fewshot.weights.laplace import LaplacePrior
@@ -134,7 +134,7 @@ def _held_out(
     named = _by_name(thesis_priors(superclasses is not None) if priors is None else priors)
     groups = None if superclasses is None else validation.read_labels(superclasses, len(rows))
     scores: dict[str, list[np.ndarray]] = {name: [] for name in named}
-    for part in tqdm(parts, "Refitting", unit="split", delay=1, disable=not progressbar):
+    for part in progress(parts, "Refitting", "split", progressbar):
         rest = np.setdiff1d(np.arange(len(rows)), part) if len(part) < len(rows) else part
         for name, prior in named.items():
             try:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
+
+from bayes_transfer.inference.deferred import pm, pt
 
 COVARIANCES = ("isotropic", "diagonal", "full")
 # A feature that is constant among the base weights keeps this share of the mean variance.

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import pymc as pm
 from scipy import special, stats
 
 from bayes_transfer.fewshot.point_estimates import lasso_weights
 from bayes_transfer.fewshot.weights import models
 from bayes_transfer.inference.compiled import Leap
+from bayes_transfer.inference.deferred import pm
 
 
 @dataclass(frozen=True)

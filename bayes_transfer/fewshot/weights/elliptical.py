@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import pymc as pm
 from scipy import linalg, special
 
 from bayes_transfer.fewshot.weights import models
 from bayes_transfer.fewshot.weights.densities import Examples, Problem
+from bayes_transfer.inference.deferred import pm
 
 _PEAKS_CLIMBED = 3
 

@@ -21,8 +21,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
+
+from bayes_transfer.inference.deferred import pm, pt
 
 DIMS = ("class", "component")
 type Coords = Mapping[str, Any] | None

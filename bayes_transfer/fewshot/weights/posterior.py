@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 from scipy import special
 
@@ -16,6 +15,7 @@ from bayes_transfer.fewshot.posterior import PREDICTIVE_DRAWS, Posterior, choose
 from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.fewshot.weights.densities import Examples, Laplace, laplace_quantile
 from bayes_transfer.inference.compiled import compile_once
+from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.fit import at_mode, fit, highest_mode
 
 # Fewer draws of the weights are kept, down to 100, where they would exceed this many numbers.
