@@ -1,0 +1,81 @@
+"""The caches on disk: shared by processes, whole after a kill, and harmless when damaged."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import bayes_transfer as bt
+from bayes_transfer.fewshot import identity
+from bayes_transfer.fewshot.backbones import Backbone
+from tests.samples import image_folder, picture, tiny_network
+
+PROGRAM = """
+import json, sys, warnings
+warnings.simplefilter("error", UserWarning)
+import bayes_transfer as bt
+clf = bt.FewShotClassifier(inference="laplace", random_state=0).fit(sys.argv[1])
+heavy = sorted({"torch", "pymc", "pytensor", "matplotlib"} & set(sys.modules))
+print(json.dumps([heavy, clf.predict_proba(sys.argv[1]).tolist()]))
+"""
+
+
+def test_processes_share_a_cache_and_outlive_damage_to_it(tmp_path, resnet18):
+    photos, cache = image_folder(tmp_path / "photos"), tmp_path / "cache"
+
+    def run(processes):
+        options = {"env": {**os.environ, "BAYES_TRANSFER_CACHE": str(cache)}, "text": True}
+        command = [sys.executable, "-c", PROGRAM, photos]
+        started = [subprocess.Popen(command, stdout=subprocess.PIPE, **options) for _ in processes]
+        outputs = [process.communicate()[0] for process in started]
+        assert not any(process.returncode for process in started)
+        return [json.loads(output) for output in outputs]
+
+    (_, expected), (_, other) = run("ab")
+    np.testing.assert_allclose(other, expected, atol=1e-5)
+    [(heavy, warm)] = run("a")
+    assert heavy == []
+    np.testing.assert_allclose(warm, expected, atol=1e-5)
+
+    damaged = [*(cache / "compiled").iterdir(), *(cache / "traced").iterdir()]
+    assert len(damaged) > 4
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:40])
+    [(heavy, healed)] = run("a")
+    assert "pymc" in heavy and healed == warm
+    assert all(path.stat().st_size > 40 for path in damaged if path.exists())
+
+
+def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch):
+    images, network, embed = [picture(i) for i in range(6)], tiny_network(), Backbone.embed
+    expected, seen = bt.extract_features(images, network, cache=False), []
+
+    def counting(self, batch, device):
+        seen.append(len(batch))
+        if seen.count(2) == 2 and interrupt:
+            raise KeyboardInterrupt
+        return embed(self, batch, device)
+
+    monkeypatch.setattr(Backbone, "embed", counting)
+    interrupt = True
+    with pytest.raises(KeyboardInterrupt):
+        bt.extract_features(images, network, batch_size=2)
+    interrupt, seen = False, []
+    np.testing.assert_allclose(bt.extract_features(images, network, batch_size=2), expected, 1e-4)
+    assert seen.count(2) == 2
+
+
+def test_features_of_weights_that_have_changed_are_not_mixed_in(empty_cache, resnet18):
+    from bayes_transfer.data.images import content_key
+    from bayes_transfer.fewshot.feature_cache import FeatureCache
+
+    images = [picture(0), picture(1)]
+    identity.remember("resnet18", identity.Identity("resnet18", "0" * 64, np.zeros(512)))
+    FeatureCache("0" * 64).put({content_key(images[0]): np.zeros(512)})
+    np.testing.assert_allclose(
+        bt.extract_features(images), bt.extract_features(images, cache=False), atol=1e-5
+    )
+    assert identity.recall("resnet18").fingerprint == resnet18.fingerprint
