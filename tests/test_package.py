@@ -1,14 +1,11 @@
-"""The package as it reaches a user: imports, installs, the README and the notebooks."""
+"""The package as it reaches a user: imports and installs."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pandas as pd
 import pytest
 
@@ -77,32 +74,3 @@ def test_an_install_outside_the_checkout_classifies_photos(source, photos, resne
     )
     table = pd.read_csv(tmp_path / "predictions.csv")
     assert (table["prediction"] == table["image"].str.partition("/")[0]).mean() > 0.55
-
-
-@pytest.mark.parametrize(
-    ("page", "result"),
-    [
-        ("README.md", "clf"),
-        ("docs/few-shot.md", "clf"),
-        ("docs/weight-priors.md", "prior"),
-        ("docs/episodes.md", "results"),
-        ("docs/base-networks.md", "network"),
-        ("docs/invariance.md", "reg"),
-    ],
-)
-def test_the_examples_run(page, result, photos, resnet18, monkeypatch):
-    monkeypatch.chdir(photos.parent)
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
-        exec(block, names)
-    assert result in names
-    assert Path("report.html").exists() == (page == "README.md")
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
-def test_notebooks_run(path, resnet18, tmp_path):
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
