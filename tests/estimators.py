@@ -27,7 +27,9 @@ def table(group, binary=False, unlabelled=False):
         site = np.repeat(["a", "b", "c"], 40)
         cause = rng.normal(size=120) * np.repeat([1, 2, 3], 40)
         y = cause + rng.normal(size=120)
-        X = pd.DataFrame({"cause": cause, "effect": y * np.repeat([1, -1, 2], 40) + rng.random(120)})
+        X = pd.DataFrame(
+            {"cause": cause, "effect": y * np.repeat([1, -1, 2], 40) + rng.random(120)}
+        )
         extra = {"unlabelled": X[::3] + 1} if unlabelled else {}
         return {"X": X, "y": y > 0 if binary else y, group: site, **extra}
 
@@ -65,7 +67,9 @@ def cases():
     old = {"base_weights": np.random.default_rng(1).normal(size=(6, 64)), **point, **seed}
     listed = [
         Case(bt.FewShotClassifier(None, **seed), rows, probabilities),
-        Case(bt.fewshot.OnlineClassifier(None, base_classes=range(5, 11), **old), rows, probabilities),
+        Case(
+            bt.fewshot.OnlineClassifier(None, base_classes=range(5, 11), **old), rows, probabilities
+        ),
         Case(bt.fewshot.GaussianPrior("full", "map"), weights, densities),
         Case(bt.fewshot.LaplacePrior(), weights, densities),
         Case(bt.fewshot.MixturePrior(), weights, densities),

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
@@ -78,6 +79,17 @@ def test_a_notebook_cell_shows_more_than_the_arguments(name):
     shown = fitted(name)[0]._repr_mimebundle_()
     assert len(shown["text/plain"]) > len(repr(fitted(name)[0])) + 20
     assert "<p>" in shown["text/html"]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in SAVED if "inference" in cases()[name].estimator.get_params()]
+)
+def test_bayesian_fits_have_a_model_that_pymc_can_transform(name):
+    model = fitted(name)[0].model_
+    variable = model.free_RVs[0]
+    fixed = pm.do(model, {variable.name: np.ones(variable.shape.eval(mode="FAST_COMPILE"))})
+    assert len(fixed.free_RVs) == len(model.free_RVs) - 1
+    assert {"posterior", "log_likelihood", "observed_data"} <= set(fitted(name)[0].idata_.children)
 
 
 def test_saved_fits_give_the_same_answers_in_a_new_process(tmp_path):

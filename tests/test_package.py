@@ -60,7 +60,10 @@ def test_an_install_outside_the_checkout_classifies_photos(source, photos, resne
 
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(target)}}
     zoo = call(
-        sys.executable, "-c", "from bayes_transfer.fewshot import zoo; print(zoo.FOLDER)", **options
+        sys.executable,
+        "-c",
+        "from bayes_transfer.data.files import MODELS; print(MODELS)",
+        **options,
     )
     assert Path(zoo.strip()).is_relative_to(target)
     call(

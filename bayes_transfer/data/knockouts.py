@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.files import PathLike
-from bayes_transfer.data.ranges import within
-from bayes_transfer.data.validation import positive_integer, random_generator
+from bayes_transfer.data.validation import positive_integer, random_generator, within
 
 _PARENTS = 2
 _DEPTH = 5.0

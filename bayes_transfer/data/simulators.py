@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.ranges import within
-from bayes_transfer.data.validation import positive_integer, random_generator
+from bayes_transfer.data.validation import positive_integer, random_generator, within
 
 
 @dataclass(frozen=True, repr=False)

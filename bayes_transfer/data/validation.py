@@ -41,6 +41,15 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def within(name: str, value: Any, low: float, high: float = np.inf) -> float:
+    """``value`` as a finite float from ``low`` to ``high``."""
+    if not (isinstance(value, Real) and np.isfinite(float(value)) and low <= float(value) <= high):
+        rule = f"lie between {low} and {high}"
+        rule = rule if high < np.inf else f"be a finite number of at least {low}"
+        raise ValueError(f"{name} must {rule}; got {value!r}.")
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     """``value``, which must be True or False."""
     if not isinstance(value, bool | np.bool_):

@@ -6,22 +6,22 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from bayes_transfer.diagnostics.calibration import bins_for, reliability
+from bayes_transfer.diagnostics.figures import BLUE
 
 
 def plot_reliability(ax: Axes, probabilities: np.ndarray, truth: np.ndarray) -> None:
     """Accuracy against confidence; a calibrated classifier follows the diagonal."""
     table = reliability(probabilities, truth, bins_for(len(truth)))
-    colour = "#1f5fa8"
     ax.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="perfect calibration")
     ax.vlines(
         table["confidence"],
         table["lower"],
         table["upper"],
-        color=colour,
+        color=BLUE,
         alpha=0.45,
         label="90% interval",
     )
-    ax.plot(table["confidence"], table["accuracy"], "o", color=colour, label="observed (count)")
+    ax.plot(table["confidence"], table["accuracy"], "o", color=BLUE, label="observed (count)")
     for row in table.to_dict("records"):
         place = (row["confidence"], row["accuracy"])
         ax.annotate(

@@ -69,7 +69,9 @@ def hierarchical_model(
     """
     with _empty_model(design, loadings, coords) as model:
         prior = pm.Data("temperature_prior", temperature_prior)
-        temperature = pm.LogNormal("temperature", prior[0], prior[1], initval=10.0)
+        # The compiled model must start alike for all data; `pm.do` refuses a model with a start.
+        start = None if coords else 10.0
+        temperature = pm.LogNormal("temperature", prior[0], prior[1], initval=start)
         centre = temperature * pm.Data("scores", scores, dims=("example", "class"))
         if offsets is not None:
             centre += offsets(model)

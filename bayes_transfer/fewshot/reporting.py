@@ -226,7 +226,7 @@ def _cards(
     for i, row in enumerate(rows):
         top = np.argsort(-intervals[0, i], kind="stable")[:_CLASSES_SHOWN]
         name, truth = samples.table.samples[row], samples.truth[row]
-        note = f"{sizes[i]} in the {100 * prob:g}% set" + (
+        note = f"{sizes[i]} class{'es' * int(sizes[i] > 1)} in the {100 * prob:g}% set" + (
             f"; labelled {names[truth]}" if truth >= 0 else ""
         )
         estimates = [report.Estimate(names[c], *intervals[:, i, c]) for c in top]

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from bayes_transfer.data.files import cache_directory, read_cached, write_cached
 
@@ -51,7 +50,7 @@ class Program:
         self, function: Callable[..., Any], name: str, arguments: Any, shelf: Shelf | None
     ) -> None:
         leaves, tree = jax.tree.flatten(arguments)
-        shapes = [jax.ShapeDtypeStruct(np.shape(x), np.result_type(x)) for x in leaves]
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
         traced = jax.jit(lambda *flat: function(*jax.tree.unflatten(tree, flat)))
         if shelf is not None:
             key = f"{name} {tree} {[(x.shape, x.dtype.str) for x in shapes]}"

@@ -16,7 +16,7 @@ from bayes_transfer.data import validation as checks
 from bayes_transfer.data.files import PathLike, writable_path
 from bayes_transfer.data.images import find_images
 from bayes_transfer.data.progress import progress
-from bayes_transfer.data.ranges import within
+from bayes_transfer.data.validation import within
 from bayes_transfer.irm import forward, inputs, selection
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
 

@@ -111,7 +111,7 @@ class LinearInvariantRegressor(LinearEstimator):
 
     Parameters
     ----------
-    alpha
+    level
         Samples meet the conditions only up to noise. A solution is accepted unless a
         likelihood-ratio test rejects it at this level. If all are rejected, the fit warns.
 
@@ -119,7 +119,7 @@ class LinearInvariantRegressor(LinearEstimator):
     ----------
     solutions_ : pandas.DataFrame
         A row for each, the chosen one first. The columns ``rank``, ``risk`` (the environments' mean
-        squared error) and ``p_value`` are followed by ``coef[term]``. Zero is not listed.
+        squared error) and ``pvalue`` are followed by ``coef[term]``. Zero is not listed.
     risks_ : pandas.Series
         Each environment's mean squared error.
     coef_ : pandas.Series
@@ -127,12 +127,12 @@ class LinearInvariantRegressor(LinearEstimator):
     environments_ : list of str
     """
 
-    def __init__(self, *, alpha: float = 0.001) -> None:
-        self.alpha = alpha
+    def __init__(self, *, level: float = 0.001) -> None:
+        self.level = level
 
     def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
         """Learn from a table. ``y`` and ``environment`` hold a value per row, or name columns."""
-        alpha = validation.probability("alpha", self.alpha)
+        level = validation.probability("level", self.level)
         examples, target = self._read(X, y, environment, MAX_INVARIANT_TERMS)
         plain = Risks.of(examples.X, target, examples.environment)
         risks, basis = plain.whitened()
@@ -142,8 +142,8 @@ class LinearInvariantRegressor(LinearEstimator):
                 f"but {[examples.environments[e] for e in few[:10]]} have fewer. Merge or drop "
                 "them, or pass fewer predictors."
             )
-        solutions, sd = enumerate_solutions(risks, alpha), examples.y.std()
-        if not solutions or solutions[0].p_value <= alpha:
+        solutions, sd = enumerate_solutions(risks, level), examples.y.std()
+        if not solutions or solutions[0].pvalue <= level:
             instead = "the nearest to one" if solutions else "a constant"
             warnings.warn(
                 f"No invariant solution was found but zero, so the predictor is {instead}. "
@@ -152,7 +152,7 @@ class LinearInvariantRegressor(LinearEstimator):
             )
         ws = np.reshape([s.w for s in solutions], (-1, basis.shape[1]))
         w = ws[:1].sum(axis=0)
-        scores = [(s.rank, risks(s.w).mean() * sd**2, s.p_value) for s in solutions]
+        scores = [(s.rank, risks(s.w).mean() * sd**2, s.pvalue) for s in solutions]
         arrays = {
             "w": basis @ w * sd,
             "offset": np.array(examples.y.mean()),
@@ -174,7 +174,7 @@ class LinearInvariantRegressor(LinearEstimator):
 
     def _adopt(self, fitted: Fitted) -> Self:
         super()._adopt(fitted)
-        names = ["rank", "risk", "p_value", *(f"coef[{term}]" for term in self.coef_.index)]
+        names = ["rank", "risk", "pvalue", *(f"coef[{term}]" for term in self.coef_.index)]
         values = fitted.arrays["solutions"] / np.r_[1, 1, 1, self._scale]
         self.solutions_ = pd.DataFrame(values, columns=names).astype({"rank": int})
         return self
@@ -182,7 +182,7 @@ class LinearInvariantRegressor(LinearEstimator):
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
         if self.solutions_.empty:
             return "No invariant solution was found but zero, so the predictor is a constant.", None
-        rank, _, p_value = self.solutions_.iloc[0, :3]
-        kind = "invariant solution" if p_value > self.alpha else "nearest to an invariant solution"
-        text = f"The {kind} has rank {rank:.0f} of {len(self.coef_)} (p = {p_value:.2g})."
+        rank, _, pvalue = self.solutions_.iloc[0, :3]
+        kind = "invariant solution" if pvalue > self.level else "nearest to an invariant solution"
+        text = f"The {kind} has rank {rank:.0f} of {len(self.coef_)} (p = {pvalue:.2g})."
         return text, self.coef_.to_frame()

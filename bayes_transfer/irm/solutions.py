@@ -31,15 +31,15 @@ class Solution:
     w: np.ndarray
     censored: np.ndarray
     statistic: float
-    p_value: float
+    pvalue: float
 
     @property
     def rank(self) -> int:
         return len(self.w) - self.censored.shape[1]
 
 
-def enumerate_solutions(risks: Risks, alpha: float) -> list[Solution]:
-    """Those that a test at level ``alpha`` accepts, by falling rank and then by rising risk.
+def enumerate_solutions(risks: Risks, level: float) -> list[Solution]:
+    """Those that a test at this ``level`` accepts, by falling rank and then by rising risk.
 
     ``risks`` are whitened. Zero is always a solution, and is left out. If the test rejects all
     others, the one that it rejects least is returned.
@@ -49,12 +49,12 @@ def enumerate_solutions(risks: Risks, alpha: float) -> list[Solution]:
     counts = range(min(environments, width, MAX_CENSORED + 1))
     for censored in progress(counts, "Solving", "rank", True):
         polished = [_polish(risks, start) for start in _starts(risks, guesses, censored)]
-        useful = [s for s in polished if not _same(risks, s.w, 0, alpha)]
+        useful = [s for s in polished if not _same(risks, s.w, 0, level)]
         tried += useful
-        merged = _merge(risks, [s for s in useful if s.p_value > alpha], alpha)
-        new = [s for s in merged if not any(_same(risks, s.w, old.w, alpha) for old in found)]
+        merged = _merge(risks, [s for s in useful if s.pvalue > level], level)
+        new = [s for s in merged if not any(_same(risks, s.w, old.w, level) for old in found)]
         found += sorted(new, key=lambda solution: risks(solution.w).mean())
-    return found or sorted(tried, key=lambda s: (-s.p_value, s.statistic))[:1]
+    return found or sorted(tried, key=lambda s: (-s.pvalue, s.statistic))[:1]
 
 
 def pair_roots(xx: np.ndarray, xy: np.ndarray) -> np.ndarray:
@@ -138,7 +138,7 @@ def _judge(risks: Risks, censored: np.ndarray) -> Solution:
     return Solution(w, censored, statistic, stats.chi2.sf(shrunk, freedom))
 
 
-def _merge(risks: Risks, solutions: list[Solution], alpha: float) -> list[Solution]:
+def _merge(risks: Risks, solutions: list[Solution], level: float) -> list[Solution]:
     """Keep one of any two that are joined by acceptable points.
 
     Where ellipsoids touch, as in the slides' example, noise splits the point in two, each off by
@@ -153,13 +153,13 @@ def _merge(risks: Risks, solutions: list[Solution], alpha: float) -> list[Soluti
         if i in alive and j in alive:
             both = np.c_[alive[i].censored, alive[j].censored]
             middle = _judge(risks, linalg.svd(both)[0][:, : both.shape[1] // 2])
-            if middle.p_value > alpha:
+            if middle.pvalue > level:
                 exact = max(alive[i].statistic, alive.pop(j).statistic) < _EXACT
                 alive[i] = middle if exact else alive[i]
     return list(alive.values())
 
 
-def _same(risks: Risks, w: np.ndarray, other: np.ndarray | float, alpha: float) -> bool:
+def _same(risks: Risks, w: np.ndarray, other: np.ndarray | float, level: float) -> bool:
     """Whether two sets of coefficients are within sampling error of each other."""
     distance = risks.count / np.maximum(risks(w), 1e-12) @ (risks.xx @ (w - other) @ (w - other))
-    return bool(stats.chi2.sf(distance, len(w)) > alpha)
+    return bool(stats.chi2.sf(distance, len(w)) > level)

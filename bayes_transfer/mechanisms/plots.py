@@ -10,7 +10,7 @@ import xarray as xr
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from bayes_transfer.diagnostics.figures import literal, new_figure
+from bayes_transfer.diagnostics.figures import new_figure, short_label
 
 
 def plot_scores(history: xr.DataArray) -> Figure:
@@ -27,7 +27,7 @@ def plot_scores(history: xr.DataArray) -> Figure:
                 "ls": ["-", "--", ":"][expert // 10 % 3],
             }
             ax.plot(history["iteration"], line, label=str(expert), linewidth=1.2, **style)
-        ax.set_title(literal(scores["mechanism"].item()), fontsize=10)
+        ax.set_title(short_label(scores["mechanism"].item()), fontsize=10)
         ax.spines[["top", "right"]].set_visible(False)
     for ax in axes[count:]:
         ax.set_visible(False)
@@ -56,7 +56,7 @@ def plot_assignments(shares: pd.DataFrame) -> Figure:
             colour = "white" if share > 0.6 else "black"
             ax.text(column, row, f"{share:.2f}", ha="center", va="center", color=colour, size=8)
     ax.set_xticks(range(shares.shape[1]))
-    ax.set_yticks(range(len(shares)), map(literal, shares.index))
+    ax.set_yticks(range(len(shares)), map(short_label, shares.index))
     ax.set(xlabel="Expert", ylabel=str(shares.index.name).capitalize())
     figure.colorbar(picture, label="Share of images won")
     return figure

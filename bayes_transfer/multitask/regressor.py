@@ -215,7 +215,7 @@ class MultiTaskRegressor(RegressorMixin, BayesianEstimator[Fitted]):
 
         ``error`` is the root mean square error, ``own_error`` that of a ridge regression on the
         task's own rows, and ``gain`` the share of squared error that borrowing removed. Then come
-        the ``log_score`` per row, the ``coverage`` of intervals, and the ``p_value`` of a test that
+        the ``log_score`` per row, the ``coverage`` of intervals, and the ``pvalue`` of a test that
         the rows follow their predictive distributions. A task without labels has NaN.
         """
         return summary.check_tasks(self._state, validation.probability("prob", prob))

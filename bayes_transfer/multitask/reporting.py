@@ -64,7 +64,7 @@ def write_report(path: PathLike, fitted: Fitted, prob: float) -> None:
         },
         paragraphs=explained.paragraphs,
         sets=table.assign(predictors=[listed(names) or "none" for names in table["predictors"]]),
-        tasks=explained.tasks.join(checks[["coverage", "log_score", "p_value"]]),
+        tasks=explained.tasks.join(checks[["coverage", "log_score", "pvalue"]]),
         coefficients=explained.coefficients.groupby("task", sort=False),
         prob=prob,
         gain=png(plot_gain(checks, None, shown=False).figure),

@@ -86,7 +86,7 @@ def check_tasks(fitted: Fitted, prob: float) -> pd.DataFrame:
         "coverage": np.abs(left.rank - 0.5) <= prob / 2,
     }
     table = pd.DataFrame(rows).groupby(task).mean()
-    table["p_value"] = [stats.kstest(left.rank[task == k], "uniform").pvalue for k in table.index]
+    table["pvalue"] = [stats.kstest(left.rank[task == k], "uniform").pvalue for k in table.index]
     return errors(fitted).join(_by_task(fitted, table))
 
 
@@ -161,7 +161,7 @@ def _cautions(fitted: Fitted, table: pd.DataFrame, checks: pd.DataFrame) -> Iter
             f"No labels in {listed(unlabelled)}: predictions there assume a task like the others, "
             "and nothing in the data can check that."
         )
-    if len(misfit := table.index[checks["p_value"] < _MISFIT]):
+    if len(misfit := table.index[checks["pvalue"] < _MISFIT]):
         yield (
             f"The errors are not normal in {listed(misfit)}. See their coverage in the checks, "
             "and consider transforming the target."

@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import xarray as xr
 
 import bayes_transfer as bt
@@ -113,3 +114,13 @@ def test_classifiers_of_format_2_still_open(kind, tmp_path):
 def test_priors_of_format_2_still_open(kind):
     prior, expected = bt.load(FIXTURES / f"format-2-{kind}.nc"), np.load(FIXTURES / "format-2.npz")
     np.testing.assert_allclose(prior.score_samples(expected["X"]), expected[kind])
+
+
+def test_the_other_kinds_of_format_2_still_open():
+    mixture, custom, network = (
+        bt.load(FIXTURES / f"format-2-{kind}.nc") for kind in ("mixture-prior", "custom", "network")
+    )
+    assert mixture.score(np.zeros((1, 9))) == pytest.approx(-11.2137543)
+    assert float(custom.parameters_["scale"]) == pytest.approx(0.9727, abs=1e-4)
+    logits = network(torch.linspace(-1, 1, 3 * 32 * 32).view(1, 3, 32, 32))
+    assert logits[0].tolist() == pytest.approx([193.031, -104.412, 185.692], rel=1e-4)

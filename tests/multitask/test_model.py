@@ -128,6 +128,6 @@ def test_leaving_one_out_agrees_with_psis(regressor):
 @pytest.mark.filterwarnings("ignore:NUTS did not pass")  # These runs are short.
 def test_simulation_based_calibration():
     ranks = calibration.ranks(50, missing=0.2, draws=400)
-    p_values = ranks.apply(lambda column: stats.kstest(column, "uniform").pvalue)
-    assert p_values.min() > 0.002
+    pvalues = ranks.apply(lambda column: stats.kstest(column, "uniform").pvalue)
+    assert pvalues.min() > 0.002
     assert 0.85 < ((ranks - 0.5).abs() <= 0.45).mean(axis=None) < 0.95

@@ -116,7 +116,7 @@ def test_checks_flag_a_task_whose_errors_are_skewed():
     y[task == "Bern"] += np.random.default_rng(0).lognormal(0, 1.5, 300)
     model = quick(X, y, task)
     checks = model.check_tasks()
-    assert checks["p_value"]["Bern"] < 1e-4 < 0.01 < checks["p_value"].drop("Bern").min()
+    assert checks["pvalue"]["Bern"] < 1e-4 < 0.01 < checks["pvalue"].drop("Bern").min()
     assert "not normal in Bern" in " ".join(model.summary().paragraphs)
 
 

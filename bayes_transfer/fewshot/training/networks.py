@@ -13,6 +13,7 @@ from torch import nn
 
 from bayes_transfer import storage
 from bayes_transfer.data.files import PathLike
+from bayes_transfer.data.tensors import to_arrays, to_tensors
 
 if TYPE_CHECKING:
     from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
@@ -127,8 +128,8 @@ class BaseNetwork(nn.Module):
 
 
 def pack_tensors(tensors: Mapping[str, torch.Tensor]) -> Any:
-    return storage.pack({name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()})
+    return storage.pack(to_arrays(tensors))
 
 
 def unpack_tensors(group: Any) -> dict[str, torch.Tensor]:
-    return {str(name): torch.tensor(values.to_numpy()) for name, values in group.items()}
+    return to_tensors(storage.unpack(dict[str, np.ndarray], group))

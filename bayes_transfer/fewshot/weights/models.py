@@ -164,7 +164,7 @@ def observe(weights: Any, task: Mapping[str, np.ndarray]) -> None:
     """Add the softmax likelihood to the current model."""
     design = pm.Data("design", task["design"], dims=("example", "component"))
     logits = design @ weights.T + pm.Data("offsets", task["offsets"], dims=("example", "class"))
-    rivals = pm.Data("rivals", task["rivals"], dims=("example", None))
+    rivals = pm.Data("rivals", task["rivals"], dims=("example", "rival"))
     if task["rivals"].size:
         logits = pt.concatenate([logits, rivals], axis=1)
     observed = pm.Data("labels", task["labels"], dims="example")

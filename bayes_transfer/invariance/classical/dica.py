@@ -10,9 +10,8 @@ from scipy import linalg
 from sklearn.kernel_approximation import Nystroem
 from sklearn.utils import gen_batches
 
-from bayes_transfer.data.ranges import within
 from bayes_transfer.data.samples import read_groups, standardise
-from bayes_transfer.data.validation import positive_integer, random_generator
+from bayes_transfer.data.validation import positive_integer, random_generator, within
 from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
 from bayes_transfer.invariance.classical.base import Line, TableRegressor, fit_line
 
