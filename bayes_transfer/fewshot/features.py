@@ -148,9 +148,13 @@ def embed_images(
         prepared = _read_ahead(prepare, [[index_of[key] for key in batch] for batch in batches])
         # After a fault, the rest are only read, to name every other one.
         results = spread(_embed, (network, device), (p for p in prepared if not faults), client)
+        # Small arrays that outlive their batches would fragment the heap, by 0.5 MB an image.
+        places = iter(np.empty((len(missing), len(known.signature)), np.float32))
         with progress(None, "Features", "image", progressbar, total=len(missing)) as bar:
             for features, batch in zip(results, batches, strict=False):
-                computed = dict(zip(batch, features, strict=True))
+                computed = {key: next(places) for key in batch}
+                for place, row in zip(computed.values(), features, strict=True):
+                    place[:] = row
                 store.put(computed)
                 vectors |= computed
                 bar.update(len(batch))
