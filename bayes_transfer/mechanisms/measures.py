@@ -61,3 +61,24 @@ class Standardised(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return (measures(images) - self.centre) @ self.whitening
+
+
+class Appearance:
+    """A Gaussian of coarse copies of uint8 ``clean`` images: too simple to learn them by heart."""
+
+    def __init__(self, clean: Tensor) -> None:
+        rows = torch.cat([self._coarse(batch / 255) for batch in clean.split(256)])
+        spread = rows.T.cov(correction=0)
+        ridge = (0.1 + len(spread) / len(rows) / 2) * spread.diag().mean() + _FLOOR**2
+        self.centre = rows.mean(0)
+        self.whitening = torch.linalg.cholesky(spread + ridge * torch.eye(len(spread))).inverse().T
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Higher for images that look more like the clean ones."""
+        white = (self._coarse(images.cpu()) - self.centre) @ self.whitening
+        return -white.square().mean(1).add(_FLOOR).log().to(images)
+
+    @staticmethod
+    def _coarse(images: Tensor) -> Tensor:
+        sides = [min(side, 16) for side in images.shape[2:]]
+        return F.adaptive_avg_pool2d(images.mean(1), sides).flatten(1).double()

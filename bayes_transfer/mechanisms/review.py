@@ -14,11 +14,16 @@ from torch import Tensor
 
 from bayes_transfer.mechanisms import poses
 from bayes_transfer.mechanisms.committee import Committee
+from bayes_transfer.mechanisms.measures import Appearance
 
 # What an expert must add to the mean log odds of a kind's outputs, to join others and to stay.
 _TO_JOIN, _TO_STAY = 0.15, 0.08
 # To join it must also close this share of the gap to clean: poor outputs gain something by chance.
 _OF_SHORTFALL = 0.3
+_SURE = 2.5  # Standard errors.
+# Fewer clean images are learnt by heart, and every pose then wins some images by chance. So a rival
+# must be better on its whole kind, and not only on a part.
+_TO_SPLIT = 2000
 
 
 def shares(committee: Committee, panel: Sequence[Tensor]) -> np.ndarray:
@@ -79,13 +84,21 @@ def retire(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int,
 
 
 @torch.no_grad()
-def challenge(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int, str]]:
+def challenge(
+    committee: Committee, panel: Sequence[Tensor], clean: Tensor
+) -> Iterator[tuple[int, str]]:
     """Enter idle experts where the leader, in another pose, would serve a kind much better.
 
     This finds mechanisms that gradients never reach or the measures cannot tell apart, such as a
-    mirror image.
+    mirror image. But any pose suits some content, as a turn suits slanted digits. So it must also
+    improve the outputs' `Appearance` clearly more than that of held-out uint8 ``clean`` images.
     """
-    experts = committee.experts
+    experts, appearance = committee.experts, Appearance(clean[::2])
+    sample = clean[1::2][:256].to(committee.device) / 255
+    controls, _ = poses.candidates(torch.eye(3).to(sample), *torch.zeros(2, 2).to(sample))
+    by_chance = torch.stack([appearance(experts.warp(sample[None], w[None])[0]) for w in controls])
+    by_chance = (by_chance - appearance(sample)).relu().mean(1)
+    floor = 0 if len(clean) >= _TO_SPLIT else -torch.inf
     idle = (~committee.entered.any(0)).nonzero()[:, 0].tolist()
     for kind, images in enumerate(panel):
         scores = committee.scores(images, committee.entered[kind].expand(len(images), -1))
@@ -95,13 +108,18 @@ def challenge(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[i
         ink, clean_ink = committee.measures.ink(plain)
         warps, handicaps = poses.candidates(experts.warp_of(leader), ink[:2], clean_ink[:2])
         posed = (experts.warp(plain[None], warp[None])[0] for warp in warps)
-        tried = torch.stack([committee.judge(outputs)[:, 0] for outputs in posed]).clamp(max=0)
+        judged = [(committee.judge(x)[:, 0].clamp(max=0), appearance(x)) for x in posed]
+        tried, looks = map(torch.stack, zip(*judged, strict=True))
+        present = appearance(committee.outputs(images, winners))
         while idle:
-            gains = (tried - best).relu().mean(1)
-            pose = (gains * handicaps).argmax()
-            if gains[pose] < max(_TO_JOIN, -_OF_SHORTFALL * best.mean()):
+            better = (looks - present).relu()
+            agreed = better.mean(1) > by_chance + _SURE * better.std(1) / len(images) ** 0.5
+            gain = (tried - best).clamp(min=floor).mean(1) * agreed
+            pose = (gain * handicaps).argmax()
+            if gain[pose] < max(_TO_JOIN, -_OF_SHORTFALL * best.mean()):
                 break
-            expert, best = idle.pop(0), best.maximum(tried[pose])
+            expert, present = idle.pop(0), looks[pose].where(tried[pose] > best, present)
+            best = best.maximum(tried[pose])
             experts.copy(leader, expert, warps[pose])
             committee.entered[kind, expert] = True
             yield expert, f"was idle; now competes with expert {leader} for kind {kind}"
