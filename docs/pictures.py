@@ -17,6 +17,7 @@ PICTURES = {
     "inclusion": ("invariance", "plot_inclusion("),
     "coverage": ("invariance", "plot_coverage("),
     "gain": ("multitask", "plot_gain("),
+    "restored": ("distortions", "plot_examples("),
     "direction": ("cause_or_effect", "engel"),
 }
 

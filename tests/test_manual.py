@@ -8,6 +8,7 @@ import nbclient
 import nbformat
 import pytest
 
+from tests.mechanisms.material import error
 from tests.samples import image_folder
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +26,7 @@ RUN_ELSEWHERE = {
 CLAIMS = {
     "README.md": lambda names: Path("report.html").exists(),
     "checks.md": lambda names: 0.85 < names["coverage"] < 0.95 and 0.01 < names["p_value"] < 0.99,
+    "distortions.md": lambda names: error(names["restored"], names["truth"]) < 0.1,
     "gpu-and-dask.md": lambda names: names["reg"].verdict_ == "invariant",
     "invariance.md": lambda names: names["reg"].verdict_ == "invariant",
     # The new photos have the same labels as the labelled ones, and chance gives a third.
