@@ -1,11 +1,13 @@
 """Effective samples per second beside ``pm.sample`` on the same model written plainly.
 
 Our time is the whole of ``fit``. A peer's is its warm-up and sampling only: nutpie's model is
-compiled beforehand, and JAX's own account of its compile time is taken off NumPyro's.
+compiled beforehand, JAX's own account of its compile time is taken off NumPyro's, and PyMC's own
+sampler reports its time.
 """
 
 import logging
 import time
+from functools import partial
 from pathlib import Path
 
 import arviz as az
@@ -53,16 +55,14 @@ def compare(X, labels, shots, prior, seed):
     idata, seconds = timed(nutpie.sample, compiled, chains=4, seed=seed, progress_bar=False)
     results["nutpie"] = (least_ess(plain_logits(clf, idata, new)), seconds, seconds + compiling)
 
+    options = {"chains": 4, "random_seed": seed, "progressbar": False}
+    sample = partial(pm.sample, model=model, compute_convergence_checks=False, **options)
+    idata, seconds = timed(sample, nuts_sampler="pymc", cores=1)
+    sampling = idata.posterior.attrs["sampling_time"]
+    results["pymc"] = (least_ess(plain_logits(clf, idata, new)), sampling, seconds)
+
     COMPILE_SECONDS.clear()
-    idata, seconds = timed(
-        pm.sample,
-        model=model,
-        nuts_sampler="numpyro",
-        chains=4,
-        random_seed=seed,
-        progressbar=False,
-        compute_convergence_checks=False,
-    )
+    idata, seconds = timed(sample, nuts_sampler="numpyro")
     sampling = min(seconds - sum(COMPILE_SECONDS), seconds)
     results["numpyro"] = (least_ess(plain_logits(clf, idata, new)), sampling, seconds)
     return results

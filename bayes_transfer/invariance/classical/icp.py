@@ -54,11 +54,17 @@ class InvariantCausalPrediction(ScoredRegressor):
     """
 
     def __init__(
-        self, *, level: float = 0.05, test: str = "robust", screen: int | None = None
+        self,
+        *,
+        level: float = 0.05,
+        test: str = "robust",
+        screen: int | None = None,
+        progressbar: bool = True,
     ) -> None:
         self.level = level
         self.test = test
         self.screen = screen
+        self.progressbar = progressbar
 
     def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
         """Test every subset. ``environment`` has one label per row."""
@@ -70,7 +76,7 @@ class InvariantCausalPrediction(ScoredRegressor):
         check_testable(test, np.bincount(codes), names)
 
         candidates = lasso_screen(X, y, screen)
-        scores, bounds = _test_subsets(X[:, candidates], y, codes, test, level)
+        scores, bounds = _test_subsets(X[:, candidates], y, codes, test, level, self.progressbar)
         self._scores, self._level = scores.ranked(level), level
         accepted = scores.accepted(level)
         self.accepted_ = bool(accepted.any())
@@ -105,13 +111,15 @@ class InvariantCausalPrediction(ScoredRegressor):
 
 
 def _test_subsets(
-    X: np.ndarray, y: np.ndarray, codes: np.ndarray, test: str, level: float
+    X: np.ndarray, y: np.ndarray, codes: np.ndarray, test: str, level: float, progressbar: bool
 ) -> tuple[Scores, np.ndarray]:
     """All sets' scores, and the lower and upper ends (2, predictor) of the accepted intervals."""
     (n, p), (columns, _, scale) = X.shape, standardise(np.c_[X, y])
     residuals, batches = Residuals(columns, codes), []
     lower, upper = np.full(p, np.inf), np.full(p, -np.inf)
-    for fits in with_progress(LeastSquares(columns, probes=np.eye(p)).all_subsets(), p):
+    for fits in with_progress(
+        LeastSquares(columns, probes=np.eye(p)).all_subsets(), p, progressbar
+    ):
         scores = score(test, residuals, fits.masks, fits.weights, 0, scale[-1])
         batches.append(scores)
         keep = scores.accepted(level)

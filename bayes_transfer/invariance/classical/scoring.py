@@ -88,9 +88,11 @@ class ScoredRegressor(TableRegressor):
         return text, self._scores.take(slice(5)).table(pd.Index(self.candidates_), self._level)
 
 
-def with_progress[T: (Fits, Scores)](batches: Iterable[T], n_predictors: int) -> Iterator[T]:
+def with_progress[T: (Fits, Scores)](
+    batches: Iterable[T], n_predictors: int, shown: bool
+) -> Iterator[T]:
     """The batches of a search over all subsets, with a bar if they take more than a moment."""
-    with progress(None, "Testing sets", "set", True, total=2**n_predictors) as bar:
+    with progress(None, "Testing sets", "set", shown, total=2**n_predictors) as bar:
         for batch in batches:
             bar.update(len(batch.masks))
             yield batch

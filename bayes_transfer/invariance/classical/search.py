@@ -47,6 +47,7 @@ class _Search(ScoredRegressor):
         regressor: Any = None,
         target_environment: Any = None,
         validation_size: float = 0.6,
+        progressbar: bool = True,
         random_state: Any = None,
     ) -> None:
         self.level = level
@@ -55,6 +56,7 @@ class _Search(ScoredRegressor):
         self.regressor = regressor
         self.target_environment = target_environment
         self.validation_size = validation_size
+        self.progressbar = progressbar
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
@@ -177,7 +179,7 @@ class SubsetSearch(_Search):
         check_enumerable(n_predictors, slow=self.test == "hsic" or self.regressor is not None)
 
     def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
-        return Scores.join(with_progress(scorer.all_subsets(), n_predictors))
+        return Scores.join(with_progress(scorer.all_subsets(), n_predictors, self.progressbar))
 
 
 class GreedySearch(_Search):
@@ -201,6 +203,7 @@ class GreedySearch(_Search):
         regressor: Any = None,
         target_environment: Any = None,
         validation_size: float = 0.6,
+        progressbar: bool = True,
         random_state: Any = None,
     ) -> None:
         super().__init__(
@@ -210,6 +213,7 @@ class GreedySearch(_Search):
             regressor=regressor,
             target_environment=target_environment,
             validation_size=validation_size,
+            progressbar=progressbar,
             random_state=random_state,
         )
         self.steps = steps
@@ -226,7 +230,7 @@ class GreedySearch(_Search):
     def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
         current, visited, tried = np.zeros(n_predictors, bool), set(), []
         steps = self.steps or min(_STEPS_PER_PREDICTOR * n_predictors + 1, _MAX_STEPS)
-        for _ in progress(range(steps), "Searching sets", "step", True):
+        for _ in progress(range(steps), "Searching sets", "step", self.progressbar):
             visited.add(current.tobytes())
             tried.append(scorer.around(current).ranked(level))
             fresh = next((mask for mask in tried[-1].masks if mask.tobytes() not in visited), None)
