@@ -7,10 +7,13 @@ import sys
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 import bayes_transfer as bt
 from bayes_transfer.fewshot import identity
 from bayes_transfer.fewshot.backbones import Backbone
+from bayes_transfer.inference import compiled
+from tests.estimators import cases
 from tests.samples import image_folder, picture, tiny_network
 
 PROGRAM = """
@@ -47,6 +50,23 @@ def test_processes_share_a_cache_and_outlive_damage_to_it(tmp_path, resnet18):
     [(heavy, healed)] = run("a")
     assert "pymc" in heavy and healed == warm
     assert all(path.stat().st_size > 40 for path in damaged if path.exists())
+
+
+def test_a_model_whose_programs_are_partly_on_disk(empty_cache):
+    """As after a kill, or a fit by another method. The model is then translated within a trace."""
+    case = cases()["multitask.MultiTaskRegressor"]
+
+    def answer():
+        compiled._compile_once.cache_clear()
+        fit = clone(case.estimator).set_params(inference="map").fit(**case.data())
+        return case.answer(fit, case.data())
+
+    expected = answer()
+    programs = [p for p in (empty_cache / "traced").iterdir() if b'"start"' not in p.read_bytes()]
+    assert 1 < len(programs) < len([*(empty_cache / "traced").iterdir()])
+    for path in programs:
+        path.unlink()
+    np.testing.assert_allclose(answer(), expected)
 
 
 def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch):

@@ -85,11 +85,13 @@ class CompiledModel:
 
     @cached_property
     def _translation(self) -> Translation:
-        """Made only if something is missing from the shelf."""
+        """Made only if something is missing from the shelf, and so perhaps within a trace, which
+        its constants must outlive."""
         from bayes_transfer.inference.translation import Translation
 
         source = self._source
-        return Translation(source.build(**source.data) if isinstance(source, _Task) else source)
+        with jax.ensure_compile_time_eval():
+            return Translation(source.build(**source.data) if isinstance(source, _Task) else source)
 
     def _outline(self) -> dict[str, Any]:
         """All that is needed of the model besides its functions."""
