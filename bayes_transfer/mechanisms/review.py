@@ -21,9 +21,9 @@ _TO_JOIN, _TO_STAY = 0.15, 0.08
 # To join it must also close this share of the gap to clean: poor outputs gain something by chance.
 _OF_SHORTFALL = 0.3
 _SURE = 2.5  # Standard errors.
-# Fewer clean images are learnt by heart, and every pose then wins some images by chance. So a rival
-# must be better on its whole kind, and not only on a part.
-_TO_SPLIT = 2000
+# After this many passes the clean images are learnt by heart, and every pose wins some images by
+# chance. A rival must then be better on its whole kind, and not only on a part.
+_FRESH = 3
 
 
 def shares(committee: Committee, panel: Sequence[Tensor]) -> np.ndarray:
@@ -85,20 +85,21 @@ def retire(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int,
 
 @torch.no_grad()
 def challenge(
-    committee: Committee, panel: Sequence[Tensor], clean: Tensor
+    committee: Committee, panel: Sequence[Tensor], clean: Tensor, passes: float
 ) -> Iterator[tuple[int, str]]:
     """Enter idle experts where the leader, in another pose, would serve a kind much better.
 
     This finds mechanisms that gradients never reach or the measures cannot tell apart, such as a
     mirror image. But any pose suits some content, as a turn suits slanted digits. So it must also
     improve the outputs' `Appearance` clearly more than that of held-out uint8 ``clean`` images.
+    ``passes`` is how often the discriminator has seen each of those.
     """
     experts, appearance = committee.experts, Appearance(clean[::2])
     sample = clean[1::2][:256].to(committee.device) / 255
     controls, _ = poses.candidates(torch.eye(3).to(sample), *torch.zeros(2, 2).to(sample))
     by_chance = torch.stack([appearance(experts.warp(sample[None], w[None])[0]) for w in controls])
     by_chance = (by_chance - appearance(sample)).relu().mean(1)
-    floor = 0 if len(clean) >= _TO_SPLIT else -torch.inf
+    floor = 0 if passes <= _FRESH else -torch.inf
     idle = (~committee.entered.any(0)).nonzero()[:, 0].tolist()
     for kind, images in enumerate(panel):
         scores = committee.scores(images, committee.entered[kind].expand(len(images), -1))

@@ -146,7 +146,8 @@ class Run:
             panel = self.panel_images()
             findings = list(review.retire(committee, panel))
             if self.iteration < self._at(_REVIEWS[-1]):
-                findings += review.challenge(committee, panel, self.clean[:_MEASURED])
+                passes = self.iteration * self.settings.batch_size / len(self.clean)
+                findings += review.challenge(committee, panel, self.clean[:_MEASURED], passes)
         for expert, finding in findings:
             self.competition.forget(expert)
             self.findings.append((self.iteration, expert, finding))

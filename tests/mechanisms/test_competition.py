@@ -160,18 +160,17 @@ def test_a_review_retires_a_twin_and_replaces_a_wrong_pose(experts, heap):
     committee.experts.poses[left] = warp @ poses.squares()[2]
     # Were the clean images on their side too, the discriminator's word would not be enough.
     turned = tensor(heap[0]).rot90(1, (2, 3))
-    assert not list(review.challenge(committee, [images], turned))
-    (challenger, _), *_ = review.challenge(committee, [images], tensor(heap[0]))
+    assert not list(review.challenge(committee, [images], turned, 10))
+    (challenger, _), *_ = review.challenge(committee, [images], tensor(heap[0]), 10)
     outputs = committee.outputs(images, torch.full((60,), challenger))
     assert (outputs - right).square().mean() < 0.005
 
 
-def test_a_rival_shares_a_kind_only_with_many_clean_images(experts, heap):
+def test_a_rival_shares_a_kind_only_while_the_clean_images_are_fresh(experts, heap):
     committee = copy.deepcopy(experts._committee)
     images = tensor(heap[2].images[heap[2].mechanism == "inversion"][:200]) / 255
     kind = int(committee.kinds(committee.measures(images))[0].argmax())
     committee.entered = committee.entered[[kind]]
     images[::3] = images[::3].rot90(1, (2, 3))
-    few = tensor(heap[0])
-    assert not list(review.challenge(committee, [images], few))
-    assert list(review.challenge(committee, [images], few.repeat(4, 1, 1, 1)))
+    assert not list(review.challenge(committee, [images], tensor(heap[0]), passes=10))
+    assert list(review.challenge(committee, [images], tensor(heap[0]), passes=1))
