@@ -218,7 +218,8 @@ class CompetingExperts(Displayed, BaseEstimator):
         check_is_fitted(self)
         count = validation.positive_integer("n_examples", n_examples)
         pixels = self._read(images)
-        pixels = pixels[:: 1 + len(pixels) // max(2000, 2 * count)]
+        # Folders are often in order of class.
+        pixels = pixels[np.random.default_rng(0).permutation(len(pixels))[: max(2000, count)]]
         winners = pd.Series(self.predict(pixels))
         turns = winners.groupby(winners).cumcount().sort_values(kind="stable")
         shown = winners[turns.index[:count]].sort_values(kind="stable")

@@ -65,8 +65,13 @@ def shifted(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int
             yield expert, poses.shift(*shift.tolist())
 
 
-def retire(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int, str]]:
-    """Withdraw, from each kind, the rivals that add too little to the others."""
+def retire(
+    committee: Committee, panel: Sequence[Tensor], passes: float
+) -> Iterator[tuple[int, str]]:
+    """Withdraw, from each kind, the rivals that add too little to the others.
+
+    ``passes`` is as in the first `challenge`. If that could not share a kind, only the best stays.
+    """
     for kind, images in enumerate(panel):
         entered = committee.entered[kind]
         if entered.sum() < 2:
@@ -77,7 +82,7 @@ def retire(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int,
             best, second = scores.topk(2).values.clamp(max=0).T
             worth = scores.new_zeros(len(entered)).index_add(0, scores.argmax(1), best - second)
             least, expert = worth.masked_fill(~entered, torch.inf).min(0)
-            if least / len(images) >= _TO_STAY:
+            if passes <= _FRESH and least / len(images) >= _TO_STAY:
                 break
             entered[expert], scores[:, expert] = False, -torch.inf
             yield int(expert), f"added little to its rivals for kind {kind}; is now idle"

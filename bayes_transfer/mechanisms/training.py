@@ -144,9 +144,10 @@ class Run:
                 findings.append((expert, "has images that lie off centre; starts from that shift"))
         elif self.light and self.iteration in map(self._at, _REVIEWS):
             panel = self.panel_images()
-            findings = list(review.retire(committee, panel))
+            pace = self.settings.batch_size / len(self.clean)
+            findings = list(review.retire(committee, panel, pace * self._at(_REVIEWS[0])))
             if self.iteration < self._at(_REVIEWS[-1]):
-                passes = self.iteration * self.settings.batch_size / len(self.clean)
+                passes = pace * self.iteration
                 findings += review.challenge(committee, panel, self.clean[:_MEASURED], passes)
         for expert, finding in findings:
             self.competition.forget(expert)

@@ -154,7 +154,7 @@ def test_a_review_retires_a_twin_and_replaces_a_wrong_pose(experts, heap):
 
     committee.experts.copy(owner, twin, warp)
     committee.entered[0, twin] = True
-    assert len(list(review.retire(committee, [images]))) == 1
+    assert len(list(review.retire(committee, [images], 1))) == 1
 
     (left,) = committee.entered[0].nonzero()[:, 0].tolist()
     committee.experts.poses[left] = warp @ poses.squares()[2]
@@ -174,3 +174,6 @@ def test_a_rival_shares_a_kind_only_while_the_clean_images_are_fresh(experts, he
     images[::3] = images[::3].rot90(1, (2, 3))
     assert not list(review.challenge(committee, [images], tensor(heap[0]), passes=10))
     assert list(review.challenge(committee, [images], tensor(heap[0]), passes=1))
+    for passes, staying in [(1, 2), (10, 1)]:
+        list(review.retire(committee, [images], passes))
+        assert committee.entered.sum() == staying
