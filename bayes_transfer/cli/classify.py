@@ -9,7 +9,14 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import BACKBONE_HELP, check_outputs, fitting, load_fit, read_prior
+from bayes_transfer.cli.options import (
+    BACKBONE_HELP,
+    check_outputs,
+    fitting,
+    given,
+    load_fit,
+    read_prior,
+)
 from bayes_transfer.data.files import printable
 
 if TYPE_CHECKING:
@@ -58,17 +65,16 @@ def classify(
     with plain_messages():
         inputs = [labelled, new, *(Path(name) for name in (backbone, prior) if name)]
         check_outputs({"--out": out, "--report": report, "--save": save}, inputs)
-        chosen = {
-            "backbone": backbone,
-            "prior": prior and read_prior(prior),
-            "inference": inference,
-            "class_frequencies": class_frequencies and _parse_frequencies(class_frequencies),
-            "draws": draws,
-            "random_state": seed,
-            "unlabelled": unlabelled,
-            "environment": "subfolders" if environments else None,
-        }
-        settings = {name: value for name, value in chosen.items() if value is not None}
+        settings = given(
+            backbone=backbone,
+            prior=prior and read_prior(prior),
+            inference=inference,
+            class_frequencies=class_frequencies and _parse_frequencies(class_frequencies),
+            draws=draws,
+            random_state=seed,
+            unlabelled=unlabelled,
+            environment="subfolders" if environments else None,
+        )
         _run(labelled, new, out, report, save, prob, settings)
 
 

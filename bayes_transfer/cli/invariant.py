@@ -10,7 +10,7 @@ import typer
 import bayes_transfer as bt
 from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import check_outputs, load_fit
+from bayes_transfer.cli.options import check_outputs, given, load_fit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,9 +58,7 @@ def invariant(
             )
         outputs = {"--out": predict and (out or tables.OUT), "--report": report, "--save": save}
         check_outputs(outputs, [table, predict or table])
-        settings = tables.given(
-            nonlinear=nonlinear, inference=inference, draws=draws, random_state=seed
-        )
+        settings = given(nonlinear=nonlinear, inference=inference, draws=draws, random_state=seed)
         choices = (predictors, ignore, categorical)
         reading: dict[str, Any] = {"decimal": decimal, "encoding": encoding}
 

@@ -10,7 +10,7 @@ import typer
 import bayes_transfer as bt
 from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import check_outputs, load_fit
+from bayes_transfer.cli.options import check_outputs, given, load_fit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +58,7 @@ def multitask(
         probability("--prob", prob)
         if in_task is not None and not predict:
             raise ValueError("--in-task is for the rows of a second table. Name it with --predict.")
-        settings = tables.given(
+        settings = given(
             invariant=None if invariant is None else tables.split_names(invariant),
             nonlinear=nonlinear,
             inference=inference,

@@ -18,6 +18,11 @@ def fitting(text: str, default: str) -> Any:
     return typer.Option(help=text, show_default=default, rich_help_panel="Fitting")
 
 
+def given(**options: Any) -> dict[str, Any]:
+    """The options that were not left out."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def load_fit(path: Path, kinds: list[str], refused: bool) -> Any:
     """The saved fit at ``path``. ``refused`` says that fitting options were given too."""
     if refused:

@@ -10,7 +10,7 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import check_outputs, fitting, load_fit
+from bayes_transfer.cli.options import check_outputs, fitting, given, load_fit
 from bayes_transfer.data.files import atomic_folder, printable, writable_folder
 
 if TYPE_CHECKING:
@@ -45,10 +45,7 @@ def restore(
         files = {"--save": save, "--plot": plot, "--checkpoint": checkpoint}
         check_outputs(files, [clean, distorted, out])
         _check_folder(out, [clean, distorted], files)
-        chosen = {"n_experts": experts, "n_iterations": iterations, "random_state": seed}
-        settings: dict[str, Any] = {
-            name: value for name, value in chosen.items() if value is not None
-        }
+        settings = given(n_experts=experts, n_iterations=iterations, random_state=seed)
 
         from bayes_transfer.data.images import find_images
 
@@ -67,7 +64,7 @@ def restore(
 
 def _check_folder(out: Path, inputs: list[Path], files: dict[str, Path | None]) -> None:
     folder = writable_folder(out)
-    if any(folder.is_relative_to(given.resolve()) for given in inputs):
+    if any(folder.is_relative_to(path.resolve()) for path in inputs):
         raise ValueError(f"--out {out} lies inside an input folder. Choose one outside it.")
     for option, file in files.items():
         if file and file.resolve().is_relative_to(folder):
@@ -85,10 +82,11 @@ def _write(
     from bayes_transfer.data.spreadsheet import write_csv
 
     pixels = fit._read(images)
-    restored, probabilities = fit.transform(pixels, steps=steps), fit.predict_proba(pixels)
+    restored = fit.transform(pixels, steps=steps)
     names = _png_names(list(images.names) if root.is_dir() else [printable(root.name)])
     table: dict[str, Any] = {"image": images.names, "restored": names}
     if steps == 1:
+        probabilities = fit.predict_proba(pixels)
         table |= {"expert": probabilities.argmax(1), "probability": probabilities.max(1).round(6)}
     with atomic_folder(out) as folder:
         pairs = zip(names, restored, strict=True)

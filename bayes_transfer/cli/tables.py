@@ -54,11 +54,6 @@ Encoding = Annotated[str | None, _reading("Such as cp1251, if not UTF or Western
 Sheet = Annotated[str | None, _reading("The sheet, if the first file has several.")]
 
 
-def given(**options: Any) -> dict[str, Any]:
-    """The options that were not left out."""
-    return {name: value for name, value in options.items() if value is not None}
-
-
 def is_saved_fit(path: Path) -> bool:
     if not path.is_file():
         return False

@@ -27,6 +27,9 @@ class Displayed:
         if table is not None:
             plain.append(table.to_string(float_format="{:.3g}".format, max_rows=20))
             page += table.to_html(float_format="{:.3g}".format, max_rows=20, border=0)
-        # Those classes stop Jupyter from reading a name between dollar signs as a formula.
-        page = f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'
-        return {"text/plain": "\n".join(plain), "text/html": page}
+        return {"text/plain": "\n".join(plain), "text/html": without_formulas(page)}
+
+
+def without_formulas(page: str) -> str:
+    """HTML in which Jupyter will not read a name between dollar signs as a formula."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'

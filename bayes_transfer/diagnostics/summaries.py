@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import pandas as pd
 
+from bayes_transfer.data.display import without_formulas
+
 
 class Explanation(str):
     """Paragraphs and a table: wrapped text when printed, and HTML in a notebook."""
@@ -31,8 +33,7 @@ class Explanation(str):
         return str(self)
 
     def _repr_html_(self) -> str:
-        # Those classes stop Jupyter from reading a name between dollar signs as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{self._page}</div>'
+        return without_formulas(self._page)
 
 
 def listed(names: Iterable[Any]) -> str:

@@ -149,14 +149,13 @@ def embed_images(
         # After a fault, the rest are only read, to name every other one.
         results = spread(_embed, (network, device), (p for p in prepared if not faults), client)
         # Small arrays that outlive their batches would fragment the heap, by 0.5 MB an image.
-        places = iter(np.empty((len(missing), len(known.signature)), np.float32))
+        block = np.empty((len(missing), len(known.signature)), np.float32)
+        vectors.update(zip(missing, block, strict=True))
         with progress(None, "Features", "image", progressbar, total=len(missing)) as bar:
             for features, batch in zip(results, batches, strict=False):
-                computed = {key: next(places) for key in batch}
-                for place, row in zip(computed.values(), features, strict=True):
-                    place[:] = row
-                store.put(computed)
-                vectors |= computed
+                for key, row in zip(batch, features, strict=True):
+                    vectors[key][:] = row
+                store.put({key: vectors[key] for key in batch})
                 bar.update(len(batch))
     if faults:
         copies = {i: index_of[key] for i, key in enumerate(keys) if key is not None}

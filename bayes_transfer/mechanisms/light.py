@@ -41,9 +41,6 @@ class LightExperts(nn.Module):
         # The colour that a warp brings in at the edge.
         self.register_buffer("background", torch.zeros(channels, 1, 1))
 
-    def __len__(self) -> int:
-        return len(self.members)
-
     def parameters_of(self, expert: int) -> list[Tensor]:
         return [self.members[expert]]
 

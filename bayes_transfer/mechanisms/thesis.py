@@ -19,9 +19,6 @@ class ThesisExperts(nn.Module):
         super().__init__()
         self.members = nn.ModuleList(_expert(channels, width) for _ in range(n_experts))
 
-    def __len__(self) -> int:
-        return len(self.members)
-
     def parameters_of(self, expert: int) -> list[Tensor]:
         return list(self.members[expert].parameters())
 
