@@ -15,7 +15,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.data.files import PathLike, atomic_write
+from bayes_transfer.runtime.files import PathLike, atomic_write
 
 FORMAT = "bayes-transfer"
 FORMAT_VERSION = 2

@@ -11,11 +11,11 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 import bayes_transfer as bt
-from bayes_transfer.data.files import MODELS
 from bayes_transfer.data.validation import one_of
 from bayes_transfer.fewshot import zoo
 from bayes_transfer.fewshot.backbones import load_backbone
 from bayes_transfer.fewshot.priors import IsotropicPrior, Priors
+from bayes_transfer.runtime.files import MODELS
 from models.fitting import Episode, FeatureSet, episodes, fit_hyperprior, fit_nuisance, simulate
 from models.image_sets import STAMPS, fitting_sets
 

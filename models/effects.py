@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from scipy import ndimage
 
-from bayes_transfer.data.decoding import ImageSource, decode
+from bayes_transfer.data.images.decoding import ImageSource, decode
 
 type Effect = Callable[[np.ndarray], np.ndarray]
 

@@ -17,7 +17,7 @@ import skimage.data
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from bayes_transfer.data.digits import digit_images
+from bayes_transfer.data.images.digits import digit_images
 
 STAMPS = Path("/usr/share/tuxpaint/stamps")
 _STAMP_CLASSES = (

@@ -13,12 +13,12 @@ from scipy import linalg
 from sklearn.linear_model import LogisticRegression
 
 import bayes_transfer as bt
-from bayes_transfer.data.files import MODELS
 from bayes_transfer.fewshot.backbones import load_backbone
 from bayes_transfer.fewshot.embedding import Embedding, unit_rows
 from bayes_transfer.fewshot.priors import shipped_priors
 from bayes_transfer.fewshot.shortcuts import cues, evidence, search
 from bayes_transfer.fewshot.shortcuts.scatter import within
+from bayes_transfer.runtime.files import MODELS
 from models import effects
 from models.image_sets import STAMPS, fitting_sets
 

@@ -89,7 +89,7 @@ def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch)
 
 
 def test_features_of_weights_that_have_changed_are_not_mixed_in(empty_cache, resnet18):
-    from bayes_transfer.data.images import content_key
+    from bayes_transfer.data.images.finding import content_key
     from bayes_transfer.fewshot.feature_cache import FeatureCache
 
     images = [picture(0), picture(1)]

@@ -62,7 +62,7 @@ def test_an_install_outside_the_checkout_classifies_photos(source, photos, resne
     zoo = call(
         sys.executable,
         "-c",
-        "from bayes_transfer.data.files import MODELS; print(MODELS)",
+        "from bayes_transfer.runtime.files import MODELS; print(MODELS)",
         **options,
     )
     assert Path(zoo.strip()).is_relative_to(target)

@@ -14,9 +14,9 @@ from scipy import special
 
 from bayes_transfer.causal.proxies import Proxy
 from bayes_transfer.data import validation
-from bayes_transfer.data.files import PathLike
-from bayes_transfer.data.progress import progress
 from bayes_transfer.data.text import Sentences, words_of
+from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.runtime.progress import progress
 
 # Which of word2vec's vectors the proxy word and the judged word use.
 _EMBEDDED = {

@@ -16,9 +16,9 @@ from bayes_transfer.causal.orders import best_order, shortest_path
 from bayes_transfer.causal.pairs import METHODS, direction
 from bayes_transfer.causal.proxies import Patches, check_sizes
 from bayes_transfer.data import validation
-from bayes_transfer.data.encoding import informative
-from bayes_transfer.data.images import find_images
-from bayes_transfer.data.progress import progress
+from bayes_transfer.data.images.finding import find_images
+from bayes_transfer.data.tables.encoding import informative
+from bayes_transfer.runtime.progress import progress
 
 MAX_FRAMES = 100
 

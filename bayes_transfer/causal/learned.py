@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from bayes_transfer import storage
-from bayes_transfer.data.files import MODELS
+from bayes_transfer.runtime.files import MODELS
 
 FILE = MODELS / "cause-effect" / "weights.nc"
 _KIND = "CauseEffectWeights"

@@ -7,8 +7,8 @@ import textwrap
 import pandas as pd
 from matplotlib.axes import Axes
 
-from bayes_transfer.data.files import printable
 from bayes_transfer.diagnostics.figures import new_axes, short_label
+from bayes_transfer.runtime.files import printable
 
 _POINTS = 5000
 

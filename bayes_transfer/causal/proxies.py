@@ -55,8 +55,8 @@ class Patches(Proxy):
         return f"Patches(count={self.count}, side={self.side})"
 
     def read(self, entity: Any) -> np.ndarray:
-        from bayes_transfer.data.decoding import UnreadableImageError, decode
-        from bayes_transfer.data.images import find_images
+        from bayes_transfer.data.images.decoding import UnreadableImageError, decode
+        from bayes_transfer.data.images.finding import find_images
 
         if isinstance(entity, np.ndarray) and entity.dtype.kind in "fi":
             if entity.ndim < 2 or entity.shape[2:] not in ((), (1,), (3,)):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.columns import numbers
-from bayes_transfer.data.encoding import informative
+from bayes_transfer.data.tables.columns import numbers
+from bayes_transfer.data.tables.encoding import informative
 
 LEAST_ROWS = 20
 # The calibration knows nothing of larger samples, in which any slight misfit looks decisive.

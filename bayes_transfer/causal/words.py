@@ -14,9 +14,9 @@ from bayes_transfer.causal.corpus import PROJECTIONS, Corpus
 from bayes_transfer.causal.learned import draw_frequencies, mean_embedding
 from bayes_transfer.causal.samples import standardised
 from bayes_transfer.data import validation
-from bayes_transfer.data.display import Displayed
-from bayes_transfer.data.progress import progress
 from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.runtime.display import Displayed
+from bayes_transfer.runtime.progress import progress
 
 _VECTORS = ("input", "output")
 _FREQUENCIES = 9

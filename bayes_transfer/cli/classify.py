@@ -17,7 +17,7 @@ from bayes_transfer.cli.options import (
     load_fit,
     read_prior,
 )
-from bayes_transfer.data.files import printable
+from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -87,8 +87,8 @@ def _run(
     prob: float,
     settings: dict[str, Any],
 ) -> None:
-    from bayes_transfer.data.images import find_images
-    from bayes_transfer.data.spreadsheet import write_csv
+    from bayes_transfer.data.images.finding import find_images
+    from bayes_transfer.data.tables.writing import write_csv
     from bayes_transfer.data.validation import probability
 
     probability("--prob", prob)

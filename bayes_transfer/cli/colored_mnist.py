@@ -26,8 +26,8 @@ def colored_mnist(
     """Train with and without invariance on digits whose colour misleads; print the accuracies."""
     with plain_messages():
         from bayes_transfer.data import validation
-        from bayes_transfer.data.progress import progress
         from bayes_transfer.irm import colored_table
+        from bayes_transfer.runtime.progress import progress
 
         methods = [validation.one_of("--method", m, colored_table.NAMES) for m in method or ["irm"]]
         seeds, data = validation.positive_integer("--seeds", seeds), colored_table.read_mnist(mnist)

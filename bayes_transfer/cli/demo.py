@@ -9,7 +9,7 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.data.files import printable, writable_path
+from bayes_transfer.runtime.files import printable, writable_path
 
 _SHOTS = 5
 _QUERIES = 200
@@ -28,7 +28,7 @@ def demo(
         from rich.console import Console
         from rich.table import Table
 
-        from bayes_transfer.data.digits import digit_images
+        from bayes_transfer.data.images.digits import digit_images
         from bayes_transfer.diagnostics.calibration import describe
 
         images, digits = digit_images(for_priors=False)

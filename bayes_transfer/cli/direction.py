@@ -11,7 +11,7 @@ import bayes_transfer as bt
 from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import check_outputs
-from bayes_transfer.data.files import atomic_write, printable
+from bayes_transfer.runtime.files import atomic_write, printable
 
 
 def direction(
@@ -29,8 +29,8 @@ def direction(
 ) -> None:
     """Say which of two columns, or of two images, is the cause of the other."""
     with plain_messages():
-        from bayes_transfer.data.decoding import looks_like_image
-        from bayes_transfer.data.tables import read_table
+        from bayes_transfer.data.images.decoding import looks_like_image
+        from bayes_transfer.data.tables.reading import read_table
 
         images = len(others) == 1 and (not file.is_file() or looks_like_image(file))
         if not images and len(set(others)) != 2:

@@ -10,7 +10,7 @@ import typer
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import BACKBONE_HELP, check_outputs, read_prior
-from bayes_transfer.data.files import atomic_write, printable
+from bayes_transfer.runtime.files import atomic_write, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,7 +67,7 @@ def evaluate(
         )
         _print(results)
         if out:
-            from bayes_transfer.data.spreadsheet import write_csv
+            from bayes_transfer.data.tables.writing import write_csv
 
             write_csv(_table(results), out)
             typer.echo(f"Wrote the figures to {printable(out)}")

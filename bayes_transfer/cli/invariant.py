@@ -93,7 +93,7 @@ def _predictions(estimator: Any, new: Any, prob: float) -> pd.DataFrame:
         parts = {"prediction": "mean", "lower": "lower", "upper": "upper"}
         columns = {name: interval[part].to_numpy() for name, part in parts.items()}
     else:
-        from bayes_transfer.data.columns import label
+        from bayes_transfer.data.tables.columns import label
 
         second, name = interval.isel({"class": 1}), label(estimator.classes_.tolist()[1])
         parts = {"probability": "mean", "lower": "lower", "upper": "upper"}

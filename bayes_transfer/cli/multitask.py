@@ -52,7 +52,7 @@ def multitask(
 ) -> None:
     """Predict in a task with few labelled rows, by borrowing from others. Cells may be empty."""
     with plain_messages():
-        from bayes_transfer.data.columns import factorize
+        from bayes_transfer.data.tables.columns import factorize
         from bayes_transfer.data.validation import probability
 
         probability("--prob", prob)
@@ -121,7 +121,7 @@ def _tasks(
     reading: dict[str, Any],
 ) -> list[str]:
     """The task of each row of the second table."""
-    from bayes_transfer.data.tables import read_table
+    from bayes_transfer.data.tables.reading import read_table
     from bayes_transfer.multitask.inputs import task_positions
 
     if name is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.data.files import writable_path
+from bayes_transfer.runtime.files import writable_path
 
 BACKBONE_HELP = "resnet18, resnet50, dinov2-small, a timm name, or the .nc file that train wrote."
 

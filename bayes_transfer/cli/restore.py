@@ -11,10 +11,10 @@ import typer
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import check_outputs, fitting, given, load_fit
-from bayes_transfer.data.files import atomic_folder, printable, writable_folder
+from bayes_transfer.runtime.files import atomic_folder, printable, writable_folder
 
 if TYPE_CHECKING:
-    from bayes_transfer.data.images import ImageSet
+    from bayes_transfer.data.images.finding import ImageSet
     from bayes_transfer.mechanisms import CompetingExperts
 
 
@@ -47,7 +47,7 @@ def restore(
         _check_folder(out, [clean, distorted], files)
         settings = given(n_experts=experts, n_iterations=iterations, random_state=seed)
 
-        from bayes_transfer.data.images import find_images
+        from bayes_transfer.data.images.finding import find_images
 
         images = find_images(distorted)
         if clean.is_file():
@@ -77,9 +77,9 @@ def _write(
     import pandas as pd
     from PIL import Image
 
-    from bayes_transfer.data.files import atomic_write
-    from bayes_transfer.data.progress import progress
-    from bayes_transfer.data.spreadsheet import write_csv
+    from bayes_transfer.data.tables.writing import write_csv
+    from bayes_transfer.runtime.files import atomic_write
+    from bayes_transfer.runtime.progress import progress
 
     pixels = fit._read(images)
     restored = fit.transform(pixels, steps=steps)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bayes_transfer.cli.options import fitting
-from bayes_transfer.data.files import printable
+from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from bayes_transfer.data.columns import Schema
+    from bayes_transfer.data.tables.columns import Schema
 
 _SAVED_FIT = b"\x89HDF"
 OUT = Path("predictions.csv")
@@ -67,7 +67,7 @@ def split_names(names: str | None) -> list[str]:
 
 def schema_of(X: pd.DataFrame) -> Schema:
     """The names and levels of predictors that are yet to be fitted."""
-    from bayes_transfer.data.columns import Schema, factorize, is_factor
+    from bayes_transfer.data.tables.columns import Schema, factorize, is_factor
 
     levels = [factorize(column)[1] if is_factor(column) else None for _, column in X.items()]
     return Schema(X.columns.tolist(), levels, named=True)
@@ -81,8 +81,8 @@ def read_training_table(
     reading: dict[str, Any],
 ) -> tuple[pd.DataFrame, pd.Series, pd.Series]:
     """Predictors, target and groups. ``choices`` are --predictors, --ignore and --categorical."""
-    from bayes_transfer.data.columns import is_factor
-    from bayes_transfer.data.tables import read_table
+    from bayes_transfer.data.tables.columns import is_factor
+    from bayes_transfer.data.tables.reading import read_table
 
     predictors, ignored, categorical = map(split_names, choices)
     required = [target, group, *predictors, *categorical]
@@ -107,8 +107,8 @@ def read_new_table(path: Path, schema: Schema, reading: dict[str, Any]) -> pd.Da
     A cell that is written as a known level is that level, though by itself "01" would be a number
     and "none" a gap.
     """
-    from bayes_transfer.data.columns import label, numbers
-    from bayes_transfer.data.tables import read_table
+    from bayes_transfer.data.tables.columns import label, numbers
+    from bayes_transfer.data.tables.reading import read_table
 
     names = [str(name) for name in schema.names]
     factors = {name: levels for name, levels in zip(names, schema.levels, strict=True) if levels}
@@ -136,7 +136,7 @@ def deliver(
     predictions: Callable[[], pd.DataFrame],
 ) -> None:
     """Print the summary and write the files. The fit comes first, since it took longest."""
-    from bayes_transfer.data.spreadsheet import write_csv
+    from bayes_transfer.data.tables.writing import write_csv
 
     typer.echo(printable(estimator.summary()))
     if path := outputs["--save"]:

@@ -9,7 +9,7 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.data.files import printable
+from bayes_transfer.runtime.files import printable
 
 
 def train(

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from bayes_transfer.data.files import PathLike
+from bayes_transfer.runtime.files import PathLike
 
 # Text without sentence marks is cut into pieces of this many words.
 MAX_SENTENCE = 100

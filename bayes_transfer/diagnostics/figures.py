@@ -5,7 +5,7 @@ from __future__ import annotations
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bayes_transfer.data.files import printable
+from bayes_transfer.runtime.files import printable
 
 BLUE, GREY, ORANGE = "#1f5fa8", "#c9ced4", "#d9822b"
 

@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 import xarray as xr
 
-from bayes_transfer.data.files import PathLike, atomic_write, printable
 from bayes_transfer.inference.convergence import Convergence
+from bayes_transfer.runtime.files import PathLike, atomic_write, printable
 
 
 def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: Any) -> None:

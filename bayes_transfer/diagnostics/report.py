@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_transfer.data.files import PathLike
 from bayes_transfer.diagnostics.calibration import describe
 from bayes_transfer.diagnostics.pages import png, write_page
+from bayes_transfer.runtime.files import PathLike
 
 
 @dataclass(frozen=True)

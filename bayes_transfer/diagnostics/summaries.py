@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from bayes_transfer.data.display import without_formulas
+from bayes_transfer.runtime.display import without_formulas
 
 
 class Explanation(str):

@@ -11,7 +11,7 @@ import xarray as xr
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer.data import validation
-from bayes_transfer.data.images import find_images, is_images
+from bayes_transfer.data.images.finding import find_images, is_images
 from bayes_transfer.fewshot import pool, reporting, selection, zoo
 from bayes_transfer.fewshot.embedding import Embedding
 from bayes_transfer.fewshot.estimator import Labelled, SoftmaxEstimator

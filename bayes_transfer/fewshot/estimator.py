@@ -16,9 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
-from bayes_transfer.data.display import Displayed
-from bayes_transfer.data.files import PathLike, writable_path
-from bayes_transfer.data.images import ImageSet, find_images, is_images
+from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
 from bayes_transfer.diagnostics.calibration import credible_sets
 from bayes_transfer.fewshot import reporting, saving
 from bayes_transfer.fewshot.features import embed_images
@@ -28,6 +26,8 @@ from bayes_transfer.fewshot.weights.posterior import WeightPosterior
 from bayes_transfer.inference.convergence import Convergence
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.fit import METHODS
+from bayes_transfer.runtime.display import Displayed
+from bayes_transfer.runtime.files import PathLike, writable_path
 
 MAX_CLASSES = 1000
 MAX_EXAMPLES = 10_000

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bayes_transfer.data.files import cache_directory
+from bayes_transfer.runtime.files import cache_directory
 
 # Raise this whenever a change to decoding would give the same file other features.
 _VERSION = 1

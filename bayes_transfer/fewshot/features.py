@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.data.decoding import ImageSource, UnreadableImageError, decode
-from bayes_transfer.data.images import ImageSet, content_key, find_images
-from bayes_transfer.data.progress import progress
+from bayes_transfer.data.images.decoding import ImageSource, UnreadableImageError, decode
+from bayes_transfer.data.images.finding import ImageSet, content_key, find_images
 from bayes_transfer.data.validation import positive_integer
-from bayes_transfer.data.workers import spread
 from bayes_transfer.fewshot import identity
 from bayes_transfer.fewshot.feature_cache import FeatureCache
 from bayes_transfer.fewshot.identity import Identity
+from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.workers import spread
 
 if TYPE_CHECKING:
     import torch
@@ -127,8 +127,8 @@ def embed_images(
     if known is not None and len(vectors) == len(index_of):
         _check_signature(known, expected)
     else:
-        from bayes_transfer.data.tensors import choose_device
         from bayes_transfer.fewshot.backbones import load_backbone
+        from bayes_transfer.runtime.tensors import choose_device
 
         network = load_backbone(backbone)
         recalled, known = known, Identity(network.name, network.fingerprint, network.signature)
@@ -180,7 +180,7 @@ def _check_signature(known: Identity, expected: np.ndarray | None) -> None:
 
 
 def _embed(network: tuple[Backbone, str | None], pixels: list[Any]) -> np.ndarray:
-    from bayes_transfer.data.tensors import choose_device
+    from bayes_transfer.runtime.tensors import choose_device
 
     backbone, device = network
     return backbone.embed(pixels, choose_device(device))

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bayes_transfer.data.files import cache_directory, read_cached, write_cached
 from bayes_transfer.fewshot import zoo
+from bayes_transfer.runtime.files import cache_directory, read_cached, write_cached
 
 
 @dataclass(frozen=True)

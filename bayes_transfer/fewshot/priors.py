@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer import storage
-from bayes_transfer.data.files import MODELS, PathLike
+from bayes_transfer.runtime.files import MODELS, PathLike
 
 _KIND = "FewShotPriors"
 

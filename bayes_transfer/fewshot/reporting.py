@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.decoding import thumbnail
-from bayes_transfer.data.files import PathLike
-from bayes_transfer.data.images import ImageSet
+from bayes_transfer.data.images.decoding import thumbnail
+from bayes_transfer.data.images.finding import ImageSet
 from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.diagnostics import report
 from bayes_transfer.diagnostics.calibration import credible_sets
@@ -20,6 +19,7 @@ from bayes_transfer.fewshot.posterior import Posterior
 from bayes_transfer.fewshot.saving import Fitted
 from bayes_transfer.fewshot.task_posterior import TaskPosterior
 from bayes_transfer.fewshot.weights.posterior import WeightPosterior
+from bayes_transfer.runtime.files import PathLike
 
 NOVELTY_THRESHOLD = 0.95
 _SHOWN = 12

@@ -6,7 +6,7 @@ import tomllib
 from functools import cache
 from typing import Any
 
-from bayes_transfer.data.files import MODELS
+from bayes_transfer.runtime.files import MODELS
 
 
 @cache

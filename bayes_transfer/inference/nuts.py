@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayes_transfer.data.progress import progress
 from bayes_transfer.inference.compiled import CompiledModel, Data, Groups
+from bayes_transfer.runtime.progress import progress
 
 CHAINS = 4
 _MAX_DOUBLINGS = 10

@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from bayes_transfer.data.files import cache_directory, read_cached, write_cached
+from bayes_transfer.runtime.files import cache_directory, read_cached, write_cached
 
 _OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "",

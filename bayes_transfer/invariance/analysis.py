@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from bayes_transfer.data.encoding import Encoding, informative
-from bayes_transfer.data.grouped import GroupedTable, Rows
+from bayes_transfer.data.tables.encoding import Encoding, informative
+from bayes_transfer.data.tables.grouped import GroupedTable, Rows
 from bayes_transfer.invariance import screening
 from bayes_transfer.invariance.fitted import Arrays, Fitted
 from bayes_transfer.invariance.hierarchy import COEFFICIENT_SCALE

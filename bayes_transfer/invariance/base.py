@@ -9,7 +9,7 @@ import xarray as xr
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
-from bayes_transfer.data.estimators import TableEstimator
+from bayes_transfer.estimator import TableEstimator
 from bayes_transfer.inference.fit import METHODS
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.grouped import Rows
+from bayes_transfer.data.tables.grouped import Rows
 from bayes_transfer.invariance.fitted import Fitted
 from bayes_transfer.invariance.pointwise import new_targets
 

@@ -12,13 +12,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bayes_transfer import storage
-from bayes_transfer.data import gaps, validation
-from bayes_transfer.data.files import PathLike, writable_path
-from bayes_transfer.data.grouped import GroupedTable
+from bayes_transfer.data import validation
+from bayes_transfer.data.tables import gaps
+from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.invariance import checks, pointwise, reporting, summary
 from bayes_transfer.invariance.analysis import analyse
 from bayes_transfer.invariance.base import BayesianEstimator
 from bayes_transfer.invariance.fitted import Fitted
+from bayes_transfer.runtime.files import PathLike, writable_path
 
 
 class InvariantEstimator(BayesianEstimator[Fitted]):

@@ -11,10 +11,11 @@ from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from bayes_transfer.data import columns, grouped, validation
-from bayes_transfer.data.encoding import Encoding, informative
-from bayes_transfer.data.progress import progress
+from bayes_transfer.data import validation
+from bayes_transfer.data.tables import columns, grouped
+from bayes_transfer.data.tables.encoding import Encoding, informative
 from bayes_transfer.invariance.estimator import InvariantEstimator
+from bayes_transfer.runtime.progress import progress
 
 
 def leave_one_environment_out(

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer import storage
-from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.encoding import Encoding
-from bayes_transfer.data.grouped import Rows
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.tables.encoding import Encoding
+from bayes_transfer.data.tables.grouped import Rows
 from bayes_transfer.invariance.base import from_groups, to_groups
 from bayes_transfer.invariance.gaussian import Check
 from bayes_transfer.invariance.predictive import Predictive

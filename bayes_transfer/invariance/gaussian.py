@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import gammaln
 
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.sweep import Score, score_all_subsets, score_subset
 
 MAX_ENUMERATED = 20

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from bayes_transfer.data.moments import RANK_TOLERANCE, Moments
+from bayes_transfer.data.tables.moments import RANK_TOLERANCE, Moments
 
 # The median and the log's standard deviation of each log-normal prior. The first three are in units
 # of the noise within environments, or in logits.

@@ -9,10 +9,10 @@ import numpy as np
 from scipy import stats
 from scipy.special import expit
 
-from bayes_transfer.data.moments import Moments
-from bayes_transfer.data.progress import progress
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.gaussian import Check
 from bayes_transfer.invariance.sets import masks
+from bayes_transfer.runtime.progress import progress
 
 MAX_ENUMERATED = 10
 # Of each coefficient, on standardised terms.

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import stats
 from scipy.special import expit
 
-from bayes_transfer.data.grouped import Rows
+from bayes_transfer.data.tables.grouped import Rows
 
 _DRAWS = 4000
 _ROWS_AT_ONCE = 256

@@ -7,13 +7,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bayes_transfer.data.files import PathLike
 from bayes_transfer.diagnostics import environment_plots as plots
 from bayes_transfer.diagnostics.figures import new_axes, new_figure, short_label
 from bayes_transfer.diagnostics.pages import png, write_page
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance import checks, summary
 from bayes_transfer.invariance.fitted import Fitted
+from bayes_transfer.runtime.files import PathLike
 
 _TERMS_SHOWN = 12
 _SETS_SHOWN = 5

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from scipy import stats
 
-from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.encoding import Encoding
-from bayes_transfer.data.grouped import Rows
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.tables.encoding import Encoding
+from bayes_transfer.data.tables.grouped import Rows
+from bayes_transfer.data.tables.moments import Moments
 
 MAX_KEPT = 40
 _FEW = 10

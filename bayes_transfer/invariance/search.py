@@ -13,8 +13,8 @@ from functools import cache
 
 import numpy as np
 
-from bayes_transfer.data.progress import progress
 from bayes_transfer.invariance.sets import Evidence, SetPosterior
+from bayes_transfer.runtime.progress import progress
 
 MAX_DISAGREEMENT = 0.1
 _INVARIANT, _IRRELEVANT, _UNSTABLE = range(3)

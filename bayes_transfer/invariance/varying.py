@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.inference.compiled import compile_once
 from bayes_transfer.inference.fit import fit
 from bayes_transfer.invariance import hierarchy

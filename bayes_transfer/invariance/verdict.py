@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from bayes_transfer.data.grouped import Rows, sample_ranks
+from bayes_transfer.data.tables.grouped import Rows, sample_ranks
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.invariance.gaussian import Check, LinearFits, pooled_error, slope_conflict
 from bayes_transfer.invariance.logistic import LogisticFits

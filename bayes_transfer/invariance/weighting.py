@@ -12,10 +12,10 @@ from functools import partial
 import numpy as np
 from scipy.special import expit, gammaln
 
-from bayes_transfer.data.encoding import Encoding
-from bayes_transfer.data.grouped import GroupedTable, Rows
-from bayes_transfer.data.moments import Moments
-from bayes_transfer.data.progress import progress
+from bayes_transfer.data.tables.encoding import Encoding
+from bayes_transfer.data.tables.grouped import GroupedTable, Rows
+from bayes_transfer.data.tables.moments import Moments
+from bayes_transfer.runtime.progress import progress
 
 _DEGREES = np.array([2.1, 2.5, 3, 4, 5, 7, 10, 15, 25, 60])
 # Tails this light are taken to be normal.

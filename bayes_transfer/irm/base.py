@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from bayes_transfer import storage
-from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.estimators import TableEstimator
-from bayes_transfer.data.files import PathLike
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.estimator import TableEstimator
 from bayes_transfer.irm.inputs import Examples, Layout
+from bayes_transfer.runtime.files import PathLike
 
 
 @dataclass(frozen=True)

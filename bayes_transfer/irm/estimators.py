@@ -13,12 +13,12 @@ from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import accuracy_score
 
 from bayes_transfer.data import validation as checks
-from bayes_transfer.data.files import PathLike, writable_path
-from bayes_transfer.data.images import find_images
-from bayes_transfer.data.progress import progress
+from bayes_transfer.data.images.finding import find_images
 from bayes_transfer.data.validation import within
 from bayes_transfer.irm import forward, inputs, selection
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
+from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.progress import progress
 
 
 class IRMEstimator(EnvironmentEstimator):
@@ -74,8 +74,8 @@ class IRMEstimator(EnvironmentEstimator):
             ``(X, y)`` from a further environment, on which to choose the strength instead. A score
             on that environment is then no longer a test.
         """
-        from bayes_transfer.data.tensors import choose_device
         from bayes_transfer.irm import candidates, training
+        from bayes_transfer.runtime.tensors import choose_device
 
         strengths, device = self._check_parameters(), choose_device(self.device)
         file = None if self.checkpoint is None else writable_path(self.checkpoint)

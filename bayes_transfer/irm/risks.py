@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bayes_transfer.data.moments import RANK_TOLERANCE, Moments
+from bayes_transfer.data.tables.moments import RANK_TOLERANCE, Moments
 
 _RIDGE = 1e-9
 

@@ -15,8 +15,8 @@ from itertools import combinations
 import numpy as np
 from scipy import linalg, optimize, stats
 
-from bayes_transfer.data.progress import progress
 from bayes_transfer.irm.risks import Risks
+from bayes_transfer.runtime.progress import progress
 
 MAX_CENSORED = 6
 _STARTS = 24

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from bayes_transfer import storage
-from bayes_transfer.data import tensors
-from bayes_transfer.data.progress import progress
 from bayes_transfer.irm import objectives
+from bayes_transfer.runtime import tensors
+from bayes_transfer.runtime.progress import progress
 
 _KIND = "IRMCheckpoint"
 _PATIENCE = 4

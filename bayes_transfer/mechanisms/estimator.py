@@ -18,15 +18,15 @@ from torch import Tensor
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
-from bayes_transfer.data.display import Displayed
-from bayes_transfer.data.files import PathLike, writable_path
-from bayes_transfer.data.progress import progress
-from bayes_transfer.data.tensors import choose_device
 from bayes_transfer.mechanisms import chains, plots, saving
 from bayes_transfer.mechanisms.committee import ARCHITECTURES, Committee
 from bayes_transfer.mechanisms.pixels import check_alike, read_pixels
 from bayes_transfer.mechanisms.record import Record
 from bayes_transfer.mechanisms.training import Run, Settings
+from bayes_transfer.runtime.display import Displayed
+from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.tensors import choose_device
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bayes_transfer.data.decoding import UnreadableImageError, decode
-from bayes_transfer.data.images import find_images
-from bayes_transfer.data.progress import progress
+from bayes_transfer.data.images.decoding import UnreadableImageError, decode
+from bayes_transfer.data.images.finding import find_images
+from bayes_transfer.runtime.progress import progress
 
 SMALLEST_SIDE, MOST_PIXELS = 8, 256 * 256
 

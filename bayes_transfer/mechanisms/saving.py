@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from bayes_transfer import storage
-from bayes_transfer.data.tensors import to_arrays, to_tensors
 from bayes_transfer.mechanisms.committee import Committee, Layout
 from bayes_transfer.mechanisms.record import Record
 from bayes_transfer.mechanisms.training import Run
+from bayes_transfer.runtime.tensors import to_arrays, to_tensors
 
 KIND = "CompetingExperts"
 

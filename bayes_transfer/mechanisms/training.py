@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayes_transfer.data.tensors import optimiser_moments, restore_moments, to_arrays, to_tensors
 from bayes_transfer.mechanisms import review
 from bayes_transfer.mechanisms.committee import Committee, Layout
 from bayes_transfer.mechanisms.competition import Competition
 from bayes_transfer.mechanisms.kinds import find_kinds
 from bayes_transfer.mechanisms.measures import Standardised
+from bayes_transfer.runtime.tensors import optimiser_moments, restore_moments, to_arrays, to_tensors
 
 # The images that are measured, of each set; and of each kind, those that a review looks at.
 _MEASURED, _PANEL = 4000, 64

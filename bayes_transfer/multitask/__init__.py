@@ -1,12 +1,5 @@
 """A small task beside larger ones, with missing data. The names are imported on first use."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from bayes_transfer.lazy import exports
-
-if TYPE_CHECKING:
-    from bayes_transfer.multitask import classical
-
-__all__ = ["classical"]
-
-__getattr__, __dir__ = exports(__name__, {"classical": ".classical"})
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from bayes_transfer.data.grouped import GroupedTable
-from bayes_transfer.data.moments import Moments
-from bayes_transfer.data.progress import progress
+from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.multitask import sharing
 from bayes_transfer.multitask.design import Design, reduce_table
@@ -23,6 +22,7 @@ from bayes_transfer.multitask.left_out import LeftOut
 from bayes_transfer.multitask.likelihood import Estimate, Measurements, measure
 from bayes_transfer.multitask.patterns import Completion, Patterns, complete_rows
 from bayes_transfer.multitask.posterior import Posterior, Spectrum
+from bayes_transfer.runtime.progress import progress
 
 _ROUNDS = 25
 # How far a round moves the coefficients at the most, in posterior standard deviations.

@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.encoding import Encoding, informative
-from bayes_transfer.data.grouped import GroupedTable, Rows
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.tables.encoding import Encoding, informative
+from bayes_transfer.data.tables.grouped import GroupedTable, Rows
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.screening import bent
 from bayes_transfer.multitask.patterns import Patterns
 

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer import storage
-from bayes_transfer.data.columns import Schema
+from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.invariance.base import from_groups, to_groups
 from bayes_transfer.multitask.design import Design
 from bayes_transfer.multitask.evidence import Priors

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data import columns
-from bayes_transfer.data.columns import Schema
+from bayes_transfer.data.tables import columns
+from bayes_transfer.data.tables.columns import Schema
 
 if TYPE_CHECKING:
     from bayes_transfer.multitask.fitted import Fitted

@@ -15,14 +15,14 @@ from sklearn.metrics import r2_score
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
-from bayes_transfer.data.files import PathLike, writable_path
-from bayes_transfer.data.grouped import GroupedTable
+from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.invariance.base import BayesianEstimator, labelled_interval
 from bayes_transfer.multitask import imputation, inputs, predictive, reporting, summary
 from bayes_transfer.multitask.analysis import analyse
 from bayes_transfer.multitask.fitted import Fitted
 from bayes_transfer.multitask.models import multitask_model
 from bayes_transfer.multitask.patterns import complete_rows
+from bayes_transfer.runtime.files import PathLike, writable_path
 
 
 class MultiTaskRegressor(RegressorMixin, BayesianEstimator[Fitted]):

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from bayes_transfer.data.files import PathLike
 from bayes_transfer.diagnostics.environment_plots import plot_calibration_curves
 from bayes_transfer.diagnostics.figures import BLUE, ORANGE, new_axes, short_label
 from bayes_transfer.diagnostics.pages import png, write_page
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.multitask import summary
 from bayes_transfer.multitask.fitted import Fitted
+from bayes_transfer.runtime.files import PathLike
 
 
 def plot_gain(errors: pd.DataFrame, ax: Axes | None, shown: bool = True) -> Axes:

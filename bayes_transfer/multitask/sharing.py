@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.gaussian import GaussianEvidence
 from bayes_transfer.invariance.sets import masks
 from bayes_transfer.multitask.evidence import Prior, Shape, Tuned, tune

@@ -9,7 +9,7 @@ import typer
 from matplotlib.figure import Figure
 
 import bayes_transfer as bt
-from bayes_transfer.data.images import find_images
+from bayes_transfer.data.images.finding import find_images
 from bayes_transfer.fewshot import GaussianPrior, LaplacePrior, MixturePrior, OnlineClassifier
 
 app = typer.Typer()

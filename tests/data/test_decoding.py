@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from bayes_transfer.data.decoding import UnreadableImageError, decode, thumbnail
+from bayes_transfer.data.images.decoding import UnreadableImageError, decode, thumbnail
 from tests.samples import picture
 
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayes_transfer.data import gaps
-from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.encoding import Encoding
-from bayes_transfer.data.grouped import GroupedTable, sample_ranks
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables import gaps
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.tables.encoding import Encoding
+from bayes_transfer.data.tables.grouped import GroupedTable, sample_ranks
+from bayes_transfer.data.tables.moments import Moments
 
 COVARIANCE = np.array([[1, 0.8, 0.3], [0.8, 1, 0.1], [0.3, 0.1, 1]])
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bayes_transfer.data.images import find_images, is_images
+from bayes_transfer.data.images.finding import find_images, is_images
 from tests.samples import image_folder, picture
 
 

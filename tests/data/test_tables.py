@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bayes_transfer.data.tables import read_table
+from bayes_transfer.data.tables.reading import read_table
 
 PLAIN = "site,größe,kind,y\nNA,1234.5,a b,1\nZürich,,c,-2\nNA,0.25,,3\n"
 GERMAN = "site;größe;kind;y\nNA;1.234,5;a b;1\nZürich;;c;-2\nNA;0,25;;3\n"

@@ -3,8 +3,8 @@ import csv
 import pandas as pd
 import pytest
 
-from bayes_transfer.data.files import atomic_write
-from bayes_transfer.data.spreadsheet import write_csv
+from bayes_transfer.data.tables.writing import write_csv
+from bayes_transfer.runtime.files import atomic_write
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):

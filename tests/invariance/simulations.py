@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import bayes_transfer as bt
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.gaussian import PRIOR_DEGREES, GaussianEvidence
 from bayes_transfer.invariance.hierarchy import COEFFICIENT_SCALE, PRIORS
 from bayes_transfer.invariance.sets import enumerate_sets

@@ -6,7 +6,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import bayes_transfer as bt
-from bayes_transfer.data import grouped
+from bayes_transfer.data.tables import grouped
 from tests.invariance.simulations import clinic, quick
 
 

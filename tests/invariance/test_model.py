@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import expit
 
 import bayes_transfer as bt
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.inference.compiled import CompiledModel
 from bayes_transfer.invariance.hierarchy import Conditional, Spectrum
 from tests.invariance.simulations import ranks_from_the_prior

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import log_expit, logsumexp
 
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance import sweep
 from bayes_transfer.invariance.gaussian import PRIOR_DEGREES, GaussianEvidence, LinearFits
 from bayes_transfer.invariance.logistic import PRIOR_SCALE, LogisticFits

@@ -11,9 +11,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.data import validation
-from bayes_transfer.data.images import find_images, is_images
-from bayes_transfer.data.progress import progress
-from bayes_transfer.data.workers import spread
+from bayes_transfer.data.images.finding import find_images, is_images
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes import scoring
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
@@ -21,6 +19,8 @@ from bayes_transfer.fewshot.features import extract_features
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.fit import METHODS
 from bayes_transfer.inference.small_models import blas_threads_for
+from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.workers import spread
 
 MAX_EPISODES = 100_000
 _BATCH = 50

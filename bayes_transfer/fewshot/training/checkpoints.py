@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from bayes_transfer import storage
-from bayes_transfer.data.files import PathLike
-from bayes_transfer.data.tensors import optimiser_moments, restore_moments
 from bayes_transfer.fewshot.training.networks import BaseNetwork, pack_tensors, unpack_tensors
+from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.runtime.tensors import optimiser_moments, restore_moments
 
 
 def write(

@@ -12,8 +12,8 @@ from timm.models.resnet import BasicBlock
 from torch import nn
 
 from bayes_transfer import storage
-from bayes_transfer.data.files import PathLike
-from bayes_transfer.data.tensors import to_arrays, to_tensors
+from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.runtime.tensors import to_arrays, to_tensors
 
 if TYPE_CHECKING:
     from bayes_transfer.fewshot.weights.gaussian import GaussianPrior

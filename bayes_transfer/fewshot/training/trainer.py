@@ -13,15 +13,15 @@ import torch
 from tqdm import tqdm
 
 from bayes_transfer.data import validation
-from bayes_transfer.data.decoding import UnreadableImageError, decode
-from bayes_transfer.data.files import PathLike, writable_path
-from bayes_transfer.data.images import ImageSet, find_images
-from bayes_transfer.data.progress import progress
-from bayes_transfer.data.tensors import choose_device
+from bayes_transfer.data.images.decoding import UnreadableImageError, decode
+from bayes_transfer.data.images.finding import ImageSet, find_images
 from bayes_transfer.fewshot.backbones import load_backbone
 from bayes_transfer.fewshot.training import checkpoints
 from bayes_transfer.fewshot.training.augmentation import augment
 from bayes_transfer.fewshot.training.networks import ARCHITECTURES, SIZES, BaseNetwork
+from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.tensors import choose_device
 
 _LEARNING_RATES = {"vgg": 1e-3, "resnet34": 0.1}
 _WEIGHT_DECAY = 5e-4

@@ -15,12 +15,12 @@ from sklearn.exceptions import NotFittedError
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
-from bayes_transfer.data.display import Displayed
-from bayes_transfer.data.files import PathLike
 from bayes_transfer.fewshot.weights.conjugate import Conjugate
 from bayes_transfer.fewshot.weights.densities import Density, DiagonalStudent, Laplace
 from bayes_transfer.fewshot.weights.elliptical import Elliptical
 from bayes_transfer.inference.deferred import pm
+from bayes_transfer.runtime.display import Displayed
+from bayes_transfer.runtime.files import PathLike
 
 MAX_FACTOR_ELEMENTS = 2**27
 _DENSITIES = {kind.__name__: kind for kind in (Elliptical, Laplace, DiagonalStudent)}

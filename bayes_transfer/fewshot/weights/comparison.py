@@ -11,11 +11,11 @@ import pandas as pd
 import xarray as xr
 
 from bayes_transfer.data import validation
-from bayes_transfer.data.progress import progress
 from bayes_transfer.fewshot.weights.base import WeightPrior, read_weights
 from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
 from bayes_transfer.fewshot.weights.laplace import LaplacePrior
 from bayes_transfer.fewshot.weights.mixture import MixturePrior
+from bayes_transfer.runtime.progress import progress
 
 type Priors = Mapping[str, WeightPrior] | Sequence[WeightPrior] | None
 

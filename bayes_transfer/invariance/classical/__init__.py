@@ -1,6 +1,5 @@
 """Invariant prediction as the thesis has it: hypothesis tests over subsets, and its baselines."""
 
-from bayes_transfer.data.knockouts import read_kemmeren, simulate_knockouts
 from bayes_transfer.diagnostics.kernel_tests import hsic_d_sample_test, hsic_test, mmd_test
 from bayes_transfer.diagnostics.variance_tests import levene_test
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
@@ -12,6 +11,7 @@ from bayes_transfer.invariance.classical.baselines import (
 from bayes_transfer.invariance.classical.deletions import evaluate_deletions
 from bayes_transfer.invariance.classical.dica import DICARegressor
 from bayes_transfer.invariance.classical.icp import InvariantCausalPrediction
+from bayes_transfer.invariance.classical.knockouts import read_kemmeren, simulate_knockouts
 from bayes_transfer.invariance.classical.msda import MSDARegressor
 from bayes_transfer.invariance.classical.search import GreedySearch, SubsetSearch
 

@@ -10,9 +10,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from bayes_transfer.data.display import Displayed
 from bayes_transfer.data.samples import read_numbers, standardise
 from bayes_transfer.data.validation import read_features
+from bayes_transfer.runtime.display import Displayed
 
 # A standardised column with less than this variance left is a combination of the others.
 COLLINEAR = 1e-12

@@ -11,11 +11,11 @@ import pandas as pd
 from scipy import stats
 from sklearn.base import clone
 
-from bayes_transfer.data.progress import progress
 from bayes_transfer.data.validation import positive_integer, random_generator, read_features
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
 from bayes_transfer.invariance.classical.screening import lasso_screen
 from bayes_transfer.invariance.classical.search import SubsetSearch
+from bayes_transfer.runtime.progress import progress
 
 _TAIL = 0.01
 _FACTS = ["target", "deleted", "causal", "correlation", "correlation_pvalue", "kept", "accepted"]

@@ -12,13 +12,13 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
-from bayes_transfer.data.progress import progress
 from bayes_transfer.data.samples import read_numbers, standardise
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.classical.base import COLLINEAR, TableRegressor, fit_line
 from bayes_transfer.invariance.classical.least_squares import Fits, LeastSquares
 from bayes_transfer.invariance.classical.residual_tests import TESTS
 from bayes_transfer.invariance.classical.residuals import Residuals
+from bayes_transfer.runtime.progress import progress
 
 # The most predictors whose subsets are all tried: 4 million sets from shared sums, or 65,536 where
 # each set needs a kernel or a fit of its own.

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from bayes_transfer.data.progress import progress
 from bayes_transfer.data.samples import read_groups
 from bayes_transfer.data.validation import one_of, positive_integer, probability, random_generator
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
@@ -27,6 +26,7 @@ from bayes_transfer.invariance.classical.scoring import (
 )
 from bayes_transfer.invariance.classical.screening import lasso_screen
 from bayes_transfer.invariance.classical.target_rule import FOLDS, TargetRule
+from bayes_transfer.runtime.progress import progress
 
 type Scorer = LinearScorer | RegressorScorer
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.columns import Schema, label
 from bayes_transfer.data.samples import read_groups, standardise
+from bayes_transfer.data.tables.columns import Schema, label
 from bayes_transfer.invariance.classical.base import COLLINEAR, Line, TableRegressor
 from bayes_transfer.invariance.classical.search import SubsetSearch
 from bayes_transfer.multitask.inputs import members

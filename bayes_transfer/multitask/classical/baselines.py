@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.data.validation import positive_number
 from bayes_transfer.multitask.classical.base import TaskRegressor, Tasks, regression
 

@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 import bayes_transfer as bt
-from bayes_transfer.data.moments import Moments
+from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.gaussian import GaussianEvidence
 from bayes_transfer.invariance.search import search_sets
 from bayes_transfer.invariance.sets import enumerate_sets

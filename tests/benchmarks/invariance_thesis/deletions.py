@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.knockouts import KnockoutPanel
 from bayes_transfer.invariance import classical
+from bayes_transfer.invariance.classical.knockouts import KnockoutPanel
 from tests.benchmarks.invariance_thesis.figures import canvas
 
 METHODS = ["invariant", "pooled", "mean", "DICA", "oracle"]

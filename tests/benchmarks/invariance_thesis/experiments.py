@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.invariance import classical
+from bayes_transfer.invariance.simulators import simulate_environments
 
 # The text gives no shift. These, and the noise's deviation, are those of the author's script.
 THESIS = {"n_rows": 4000, "noise": 2.0, "shift": 0.5, "test_shift": 0.99, "n_test_rows": 500}

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.invariance import classical
 from bayes_transfer.invariance.classical.target_rule import TargetRule
+from bayes_transfer.invariance.simulators import simulate_environments
 
 
 def known_environment(repeats: int = 200, rows: int = 50):

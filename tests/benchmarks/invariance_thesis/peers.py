@@ -7,9 +7,9 @@ import causalicp
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.invariance import classical
 from bayes_transfer.invariance.classical.residual_tests import TESTS
+from bayes_transfer.invariance.simulators import simulate_environments
 from tests.invariance.classical.references import peer_icp
 
 NOISES = {

@@ -8,8 +8,8 @@ from multiprocessing import get_context
 
 import numpy as np
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.invariance import classical
+from bayes_transfer.invariance.simulators import simulate_environments
 
 
 def twenty_predictors(estimator):

@@ -8,7 +8,7 @@ import torch
 from scipy import ndimage
 from torch import nn
 
-from bayes_transfer.data.files import cache_directory
+from bayes_transfer.runtime.files import cache_directory
 
 IMAGES = Path(__file__).parents[4] / "shared" / "data" / "images"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from bayes_transfer.data.grouped import GroupedTable
+from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.multitask import analysis, evidence, models
 from bayes_transfer.multitask.design import reduce_table
 from bayes_transfer.multitask.joint import Joint

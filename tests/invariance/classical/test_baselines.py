@@ -8,9 +8,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import scale
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.invariance import classical
 from bayes_transfer.invariance.classical.msda import denoising_map
+from bayes_transfer.invariance.simulators import simulate_environments
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from sklearn.linear_model import LinearRegression
 
 from bayes_transfer.invariance import classical
 from tests.benchmarks.invariance_thesis import deletions
-from tests.data.test_knockouts import write
+from tests.invariance.classical.test_knockouts import write
 
 SACHS = Path(__file__).parents[4] / "shared" / "data" / "tables" / "sachs.csv"
 

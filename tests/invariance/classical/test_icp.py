@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.invariance.classical import (
     InvariantCausalPrediction,
     NoInvariantSetWarning,
     SubsetSearch,
 )
+from bayes_transfer.invariance.simulators import simulate_environments
 from tests.invariance.classical import references
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every set of predictors")

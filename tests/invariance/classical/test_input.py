@@ -8,8 +8,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.invariance import classical
+from bayes_transfer.invariance.simulators import simulate_environments
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every set of predictors")
 

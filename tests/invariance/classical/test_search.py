@@ -6,7 +6,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, scale
 from sklearn.tree import ExtraTreeRegressor
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.invariance.classical import (
     GreedySearch,
     NoInvariantSetWarning,
@@ -15,6 +14,7 @@ from bayes_transfer.invariance.classical import (
 )
 from bayes_transfer.invariance.classical.screening import lasso_screen
 from bayes_transfer.invariance.classical.target_rule import TargetRule
+from bayes_transfer.invariance.simulators import simulate_environments
 from tests.invariance.classical import references
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every set of predictors")

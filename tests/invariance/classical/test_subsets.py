@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bayes_transfer.data.simulators import simulate_environments
 from bayes_transfer.diagnostics.kernel_tests import hsic_d_sample_test
 from bayes_transfer.invariance.classical import least_squares
 from bayes_transfer.invariance.classical.scoring import LinearScorer, Scores
+from bayes_transfer.invariance.simulators import simulate_environments
 from tests.invariance.classical import references
 
 

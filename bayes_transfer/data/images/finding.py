@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from bayes_transfer.data.decoding import (
+from bayes_transfer.data.images.decoding import (
     ImageSource,
     UnreadableImageError,
     decode,
     looks_like_image,
 )
-from bayes_transfer.data.files import printable
+from bayes_transfer.runtime.files import printable
 
 _CLUTTER = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", ".gitkeep"}
 # A file with one of these suffixes is meant as a picture, so failing to read it is an error.

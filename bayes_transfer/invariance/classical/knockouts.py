@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.files import PathLike
 from bayes_transfer.data.validation import positive_integer, random_generator, within
+from bayes_transfer.runtime.files import PathLike
 
 _PARENTS = 2
 _DEPTH = 5.0

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from bayes_transfer.data import columns
-from bayes_transfer.data.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
-from bayes_transfer.data.partitions import Part, map_parts, split
+from bayes_transfer.data.tables import columns
+from bayes_transfer.data.tables.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
+from bayes_transfer.data.tables.partitions import Part, map_parts, split
 
 MAX_GROUPS = 500
 SAMPLE_ROWS = 100_000

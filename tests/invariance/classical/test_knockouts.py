@@ -3,7 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bayes_transfer.data.knockouts import read_kemmeren, simulate_knockouts
+from bayes_transfer.invariance.classical.knockouts import read_kemmeren, simulate_knockouts
 
 
 def write(path, panel, transposed=False, **changes):

@@ -9,8 +9,8 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.display import Displayed
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.runtime.display import Displayed
 
 
 class TableEstimator[Fitted](Displayed, BaseEstimator):

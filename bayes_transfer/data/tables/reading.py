@@ -15,9 +15,9 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_transfer.data.cells import interpret
-from bayes_transfer.data.columns import check_distinct, label
-from bayes_transfer.data.files import PathLike
+from bayes_transfer.data.tables.cells import interpret
+from bayes_transfer.data.tables.columns import check_distinct, label
+from bayes_transfer.runtime.files import PathLike
 
 # In order of preference: a comma may also be a decimal mark.
 _SEPARATORS = "\t;|,"

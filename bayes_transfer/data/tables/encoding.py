@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-from bayes_transfer.data import gaps
-from bayes_transfer.data.columns import Schema
+from bayes_transfer.data.tables import gaps
+from bayes_transfer.data.tables.columns import Schema
 
 _MIN_DISTINCT = 6
 

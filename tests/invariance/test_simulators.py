@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from bayes_transfer.data.simulators import simulate_environments
+from bayes_transfer.invariance.simulators import simulate_environments
 
 
 def slopes(data, column, parents):

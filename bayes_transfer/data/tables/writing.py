@@ -6,7 +6,7 @@ import csv
 
 import pandas as pd
 
-from bayes_transfer.data.files import PathLike, atomic_write, printable
+from bayes_transfer.runtime.files import PathLike, atomic_write, printable
 
 # With their full-width forms, which Excel also takes in East Asian locales.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")

@@ -1,0 +1,1 @@
+"""Folders, files and arrays in; named, upright RGB pictures out."""

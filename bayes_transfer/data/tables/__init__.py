@@ -1,0 +1,1 @@
+"""Table files and frames in; validated, labelled columns out."""

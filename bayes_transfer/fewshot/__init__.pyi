@@ -1,0 +1,13 @@
+from .episodes.evaluation import evaluate as evaluate
+from .episodes.plots import plot_evaluation as plot_evaluation
+from .features import softmax_weights as softmax_weights
+from .online import OnlineClassifier as OnlineClassifier
+from .training.trainer import train_backbone as train_backbone
+from .weights.comparison import compare_priors as compare_priors
+from .weights.comparison import loo_priors as loo_priors
+from .weights.custom import CustomPrior as CustomPrior
+from .weights.gaussian import GaussianPrior as GaussianPrior
+from .weights.laplace import LaplacePrior as LaplacePrior
+from .weights.mixture import MixturePrior as MixturePrior
+from .weights.plots import plot_prior_check as plot_prior_check
+from .weights.plots import plot_weights as plot_weights

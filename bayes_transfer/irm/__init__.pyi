@@ -1,0 +1,10 @@
+from .datasets import colored_mnist as colored_mnist
+from .datasets import linear_unit_test as linear_unit_test
+from .datasets import minimal_example as minimal_example
+from .estimators import IRMClassifier as IRMClassifier
+from .estimators import IRMRegressor as IRMRegressor
+from .linear import LinearInvariantRegressor as LinearInvariantRegressor
+from .linear import RobustRegressor as RobustRegressor
+from .objectives import objective as objective
+from .objectives import penalty as penalty
+from .selection import TrainingWarning as TrainingWarning

@@ -1,0 +1,1 @@
+from . import classical as classical
