@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables.columns import numbers
 from bayes_transfer.data.tables.encoding import informative
 
@@ -29,6 +30,7 @@ class Sample(NamedTuple):
 
 def read_pair(x: Any, y: Any, names: tuple[str, str]) -> np.ndarray:
     """The complete rows, as (2, row)."""
+    y = paired(y, x, "y")
     columns = [_column(values, name) for values, name in zip((x, y), names, strict=True)]
     if len(columns[0]) != len(columns[1]):
         raise ValueError(

@@ -9,20 +9,23 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.images.finding import ImageSet
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables import columns
 from bayes_transfer.data.tables.grouped import MAX_GROUPS
 
 
 def read_environments(
-    environment: Any, rows: int, images: ImageSet | None = None, earlier: Any = ()
+    environment: Any, rows: int, images: Any = None, earlier: Any = ()
 ) -> tuple[list[str], np.ndarray]:
     """The sorted names, and the position among them of each of ``earlier``, then of each row.
 
     ``environment`` has a label per row, or is ``"subfolders"``, for ``images`` that were found
-    as ``class/environment/file``.
+    as ``class/environment/file``. It is `paired` with ``images``, which may be features too.
     """
     if isinstance(environment, str):
         environment = _subfolders(environment, images)
+    elif images is not None:
+        environment = paired(environment, images, "environment")
     values = np.asarray(environment, dtype=object)
     if values.shape not in ((rows,), (rows, 1)):
         raise ValueError(
@@ -30,7 +33,7 @@ def read_environments(
             f"got {f'shape {values.shape}' if values.ndim else type(environment).__name__}."
         )
     column = pd.Series([*earlier, *values.ravel()], dtype=object)
-    codes, names = columns.factorize(column)
+    codes, names = columns.encode(column, "The environment")
     if (codes < 0).any():
         raise ValueError(
             f"The environment is missing for {(codes < 0).sum():,} sample(s), the first being "
@@ -42,8 +45,7 @@ def read_environments(
             f"There are {len(names):,} environments; the limit is {MAX_GROUPS}. Check that "
             "`environment` names a camera or site rather than a measurement, or merge some."
         )
-    names = columns.sort_labels(names)
-    return names, columns.positions(column, names)[0].astype(int)
+    return names, codes
 
 
 def require_several(names: Sequence[str], rows: int) -> None:
@@ -56,8 +58,8 @@ def require_several(names: Sequence[str], rows: int) -> None:
         )
 
 
-def _subfolders(text: str, images: ImageSet | None) -> list[str]:
-    if text != "subfolders" or images is None or images.labels is None:
+def _subfolders(text: str, images: Any) -> list[str]:
+    if text != "subfolders" or not isinstance(images, ImageSet) or images.labels is None:
         raise ValueError(
             "environment must hold one label per sample or, for a folder laid out as "
             f"class/environment/image, be 'subfolders'; got {text!r}."

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.tables.columns import encode
+
 
 def read_numbers(name: str, values: Any) -> np.ndarray:
     """Finite float64 numbers as (row, column); a vector becomes one column."""
@@ -46,12 +48,17 @@ def read_groups(name: str, labels: Any, n_rows: int) -> tuple[np.ndarray, list[A
         raise ValueError(
             f"{name} must hold one label for each of the {n_rows} rows; got shape {given.shape}."
         )
-    codes, names = pd.factorize(given.reshape(-1))
+    declared = isinstance(getattr(labels, "dtype", None), pd.CategoricalDtype)
+    column = pd.Series(given.reshape(-1), dtype="category" if declared else object)
+    codes = encode(column, name)[0]
     if (absent := np.flatnonzero(codes < 0)).size:
         raise ValueError(
             f"{name} has no label in rows {absent[:10].tolist()}. Label or remove those rows. "
             "If one is called 'NA', read the file with keep_default_na=False."
         )
+    codes = pd.factorize(codes)[0]
+    first = given.reshape(-1)[np.unique(codes, return_index=True)[1]]
+    names = [value.strip() if isinstance(value, str) else value for value in first]
     if len(names) < 2:
         raise ValueError(
             f"{name} has the single value {names[0]!r} in all {n_rows} sample(s), so there is "
@@ -61,7 +68,7 @@ def read_groups(name: str, labels: Any, n_rows: int) -> tuple[np.ndarray, list[A
         raise ValueError(
             f"{name} differs in every row. Give labels that rows share, such as a site or a year."
         )
-    return codes, list(names)
+    return codes, names
 
 
 def standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

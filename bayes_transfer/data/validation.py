@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Collection, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -14,14 +13,22 @@ import xarray as xr
 from scipy import sparse
 from sklearn.utils.validation import column_or_1d
 
+from bayes_transfer.data.pairing import paired
+from bayes_transfer.data.tables.columns import encode, label
+from bayes_transfer.data.tables.columns import positions as level_positions
+
 
 @dataclass(frozen=True)
 class FeatureTable:
-    """Finite numbers (sample x feature), with the names that came with them."""
+    """Finite numbers (sample x feature), with the names that came with them.
+
+    ``index`` is None unless the rows had names, by which labels are then paired with them.
+    """
 
     values: np.ndarray
     samples: np.ndarray
     columns: np.ndarray | None
+    index: pd.Index | None = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -87,12 +94,12 @@ def read_features(X: Any, columns: np.ndarray | None = None) -> FeatureTable:
     """Validate a 2-D table. If it has named columns, they are put in the order of ``columns``."""
     if sparse.issparse(X):
         raise TypeError("Sparse features are not supported. Convert them with X.toarray().")
-    samples = names = None
+    samples = names = index = None
     if isinstance(X, xr.DataArray) and X.ndim == 2:
         X = X.transpose("sample", ...) if "sample" in X.dims else X
-        samples = X[X.dims[0]].to_numpy()
+        samples, index = X[X.dims[0]].to_numpy(), X.indexes.get(X.dims[0])
     elif isinstance(X, pd.DataFrame):
-        samples = X.index.to_flat_index().to_numpy()
+        samples, index = X.index.to_flat_index().to_numpy(), X.index
         if X.shape[1] and all(isinstance(name, str) for name in X.columns):
             X = _match_columns(X, columns)
             names = X.columns.to_numpy(dtype=object)
@@ -129,7 +136,8 @@ def read_features(X: Any, columns: np.ndarray | None = None) -> FeatureTable:
             f"The features hold {len(rows)} NaN or infinite values, the first at row {rows[0]}, "
             f"column {column}. Remove or fill those rows."
         )
-    return FeatureTable(values, np.arange(len(values)) if samples is None else samples, names)
+    samples = np.arange(len(values)) if samples is None else samples
+    return FeatureTable(values, samples, names, index)
 
 
 def read_labels(y: Any, n_samples: int) -> np.ndarray:
@@ -148,7 +156,7 @@ def read_labels(y: Any, n_samples: int) -> np.ndarray:
             f"y has no label (NaN or None) in rows {absent[:10].tolist()}. "
             "Label or remove those rows."
         )
-    if len({isinstance(label, str) for label in as_given}) > 1:
+    if len({isinstance(value, str) for value in as_given}) > 1:
         raise TypeError("y mixes text and numbers. Convert all labels to one of them.")
     if labels.dtype == object:
         labels = np.array(labels.tolist())
@@ -168,13 +176,22 @@ def read_labels(y: Any, n_samples: int) -> np.ndarray:
 
 
 def labels_of(given: Sized, y: Any) -> np.ndarray:
-    """The labels ``y`` of images or rows, or else those that their folders gave."""
-    if y is None and (y := getattr(given, "labels", None)) is None:
+    """The labels ``y``, `paired` with images or rows, or else those that their folders gave."""
+    if y is not None:
+        y = paired(y, given, "y")
+    elif (y := getattr(given, "labels", None)) is None:
         raise ValueError(
             "This requires y to be passed, but the target y is None. "
             "Pass one label per sample, or a folder with one subfolder per class."
         )
-    return read_labels(y, len(given))
+    labels = read_labels(y, len(given))
+    if labels.dtype.kind != "U":
+        return labels
+    declared = isinstance(getattr(y, "dtype", None), pd.CategoricalDtype)
+    codes, names = encode(pd.Series(labels, dtype="category" if declared else object), "y")
+    if (blank := np.flatnonzero(codes < 0)).size:
+        raise ValueError(f"y is blank in rows {blank[:10].tolist()}. Label or remove those rows.")
+    return np.array(names, str)[codes]
 
 
 def join_labels(known: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -201,13 +218,10 @@ def read_classes(labels: np.ndarray, least: int = 2) -> tuple[np.ndarray, np.nda
 
 def class_positions(labels: Any, classes: np.ndarray) -> np.ndarray:
     """The position in ``classes`` of each label, or -1. The folder "7" is the class 7."""
-
-    def text(label: Any) -> str:
-        return unicodedata.normalize("NFC", str(label))
-
+    given = pd.Series(list(labels), dtype=object)
     by_value = {name: i for i, name in enumerate(classes.tolist())}
-    by_text = {text(name): i for name, i in by_value.items()}
-    return np.array([by_value.get(x, by_text.get(text(x), -1)) for x in labels], dtype=int)
+    by_text = np.nan_to_num(level_positions(given, [*map(label, by_value)])[0], nan=-1)
+    return np.array([by_value.get(x, i) for x, i in zip(given, by_text, strict=True)], dtype=int)
 
 
 def read_frequencies(frequencies: Any, classes: np.ndarray, counts: np.ndarray) -> np.ndarray:

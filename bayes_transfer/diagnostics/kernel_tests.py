@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, stats
 
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups, read_numbers, standardise
 from bayes_transfer.data.validation import positive_number
 from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
@@ -35,7 +36,7 @@ def hsic_test(x: Any, y: Any, *, bandwidth: float | None = None) -> Outcome:
     The statistic is the biased estimate ``trace(K H L H) / n²`` of the Hilbert-Schmidt independence
     criterion, for kernel matrices ``K`` and ``L`` and the centring matrix ``H``.
     """
-    x, y = read_numbers("x", x), read_numbers("y", y)
+    x, y = read_numbers("x", x), read_numbers("y", paired(y, x, "y"))
     if len(x) != len(y):
         raise ValueError(f"x has {len(x)} rows and y has {len(y)}. Give one pair per row.")
     left, right = _centre(_features(x, bandwidth)), _centre(_features(y, bandwidth))
@@ -49,7 +50,7 @@ def hsic_d_sample_test(values: Any, groups: Any, *, bandwidth: float | None = No
     This is `hsic_test` between the values and the labels, whose kernel is 1 within a group and 0
     between groups.
     """
-    values = read_numbers("values", values)
+    groups, values = paired(groups, values, "groups"), read_numbers("values", values)
     codes, _ = read_groups("groups", groups, len(values))
     return compare_groups(values, codes, bandwidth)
 

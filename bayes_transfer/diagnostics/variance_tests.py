@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups, read_numbers, standardise
 from bayes_transfer.diagnostics.kernel_tests import Outcome
 
@@ -17,7 +18,7 @@ def levene_test(values: Any, groups: Any) -> Outcome:
     The statistic is the F ratio of an analysis of variance of the distances to each group's mean.
     It does not see a difference in means, and rejects too often if the values are skewed.
     """
-    values = read_numbers("values", values)
+    groups, values = paired(groups, values, "groups"), read_numbers("values", values)
     if values.shape[1] != 1:
         raise ValueError(f"values must be one column; got shape {values.shape}.")
     codes, _ = read_groups("groups", groups, len(values))

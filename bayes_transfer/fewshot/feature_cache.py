@@ -13,7 +13,7 @@ import numpy as np
 from bayes_transfer.runtime.files import cache_directory
 
 # Raise this whenever a change to decoding would give the same file other features.
-_VERSION = 1
+_VERSION = 2
 
 
 class FeatureCache:

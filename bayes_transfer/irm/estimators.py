@@ -14,6 +14,7 @@ from sklearn.metrics import accuracy_score
 
 from bayes_transfer.data import validation as checks
 from bayes_transfer.data.images.finding import find_images
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.validation import within
 from bayes_transfer.irm import forward, inputs, selection
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
@@ -157,6 +158,7 @@ class IRMEstimator(EnvironmentEstimator):
             raise TypeError("validation must be a pair (X, y) from a further environment.")
         X, y = validation
         X = find_images(X) if inputs.has_pixels(X) else X
+        y = paired(y, X, "y")
         rows = examples.layout.rows(X, examples.schema, type(self).__name__, self.progressbar)
         rows = rows.astype("f4")
         if not len(rows):
@@ -262,7 +264,7 @@ class IRMClassifier(ClassifierMixin, IRMEstimator):
         X = find_images(X) if inputs.has_pixels(X) else X
         guesses = forward.logits(self._outputs(X)).argmax(axis=1)
         truth = checks.class_positions(
-            checks.labels_of(X if y is None else guesses, y), self.classes_
+            checks.labels_of(X if y is None else guesses, paired(y, X, "y")), self.classes_
         )
         return float(accuracy_score(truth, guesses, sample_weight=sample_weight))
 
@@ -277,3 +279,8 @@ class IRMRegressor(RegressorMixin, IRMEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The predicted target of each sample."""
         return self._outputs(X)[:, 0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination. ``y`` is paired with ``X`` by name where it can be."""
+        X = find_images(X) if inputs.has_pixels(X) else X
+        return super().score(X, paired(y, X, "y"), sample_weight)

@@ -12,6 +12,7 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.environments import read_environments, require_several
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables import columns
 from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.data.tables.encoding import Encoding, informative
@@ -102,7 +103,7 @@ def read_images(
         classes, target = np.unique(validation.labels_of(images, y), return_inverse=True)
     names, group = read_environments(environment, len(images), images)
     require_several(names, len(images))
-    target = read_numbers(y, len(images)) if target is None else target
+    target = read_numbers(paired(y, images, "y"), len(images)) if target is None else target
     _check_size(len(images), 3 * side**2, most=3 * 224**2)
     pixels = _pixels(images, side, progressbar)
     kept = _varying(np.ptp(pixels, axis=0) > 0)
@@ -154,7 +155,7 @@ def _pixels(images: ImageSet, side: int, progressbar: bool) -> np.ndarray:
             pixels[index] = np.atleast_3d(source)
             continue
         try:
-            square = ImageOps.fit(decode(source), (side, side), Image.Resampling.BICUBIC)
+            square = ImageOps.fit(decode(source, side), (side, side), Image.Resampling.BICUBIC)
             pixels[index] = np.asarray(square)
         except UnreadableImageError as error:
             faults[index] = str(error)

@@ -1,5 +1,7 @@
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageCms
 
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode, thumbnail
@@ -103,3 +105,52 @@ def test_thumbnails_carry_no_metadata(tmp_path):
     exif[0x010E] = "private place"
     picture().save(tmp_path / "a.jpg", exif=exif, comment="private place")
     assert b"private" not in thumbnail(tmp_path / "a.jpg")
+
+
+RGB = np.asarray(picture(tint=(100, 100, 100)))
+GREY = RGB[..., 0]
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "expected"),
+    [
+        (np.rot90(GREY), {"extratags": [(274, "H", 1, 6)]}, GREY),
+        (np.rot90(GREY) * np.uint16(257), {"extratags": [(274, "H", 1, 6)]}, GREY),
+        (~GREY * np.uint16(257), {"photometric": "miniswhite"}, GREY),
+        (GREY / 255, {}, GREY),
+        ((RGB / 255).astype("f4"), {"photometric": "rgb"}, RGB),
+        (RGB * np.uint16(16), {"compression": "lzw"}, RGB),
+        (np.moveaxis(RGB, 2, 0) * np.uint16(257), {"photometric": "rgb", "planarconfig": 2}, RGB),
+    ],
+)
+def test_scientific_tiffs(tmp_path, stored, options, expected):
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    assert difference(tmp_path / "a.tif", Image.fromarray(expected)) < 1
+
+
+@pytest.mark.parametrize("pixels", [GREY, RGB])
+@pytest.mark.parametrize("scale", [4, 16, 64, 257])
+def test_a_sensor_of_fewer_bits_than_its_file(tmp_path, pixels, scale):
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(pixels * np.uint16(scale)))
+    assert difference(tmp_path / "a.png", Image.fromarray(pixels)) < 1
+
+
+def test_a_dark_picture_stays_dark(tmp_path):
+    Image.fromarray(GREY // 20 * np.uint16(257)).save(tmp_path / "a.png")
+    assert difference(tmp_path / "a.png", Image.fromarray(GREY // 20)) == 0
+
+
+def test_an_rgb_profile_is_applied(tmp_path):
+    """The profile is sRGB's, with the red and the blue primary exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"tXYZ").replace(b"bXYZ", b"rXYZ").replace(b"tXYZ", b"bXYZ")
+    Image.fromarray(RGB[..., ::-1]).save(tmp_path / "a.png", icc_profile=profile)
+    assert difference(tmp_path / "a.png", Image.fromarray(RGB)) < 1
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_a_large_image_is_decoded_at_the_size_that_is_needed(tmp_path, suffix):
+    picture(size=(1500, 1000)).save(path := tmp_path / f"a.{suffix}")
+    small = decode(path, least_side=50)
+    assert 100 <= small.height < 200 and small.width / small.height == pytest.approx(1.5, 0.01)
+    assert np.abs(np.asarray(small, float) - picture(size=small.size)).mean() < 2

@@ -98,3 +98,47 @@ def test_images_are_told_from_features():
     features = [np.zeros((2, 8), np.uint8), [[1.0, 2.0]], pd.DataFrame({"a": [1.0]})]
     assert all(map(is_images, images))
     assert not any(map(is_images, features))
+
+
+def test_parts_of_a_data_set_are_not_classes(tmp_path):
+    for part in ("train", "Val", "test"):
+        image_folder(tmp_path / "set" / part, shots=1)
+    with pytest.raises(ValueError, match=r"parts of a data set.*set.train"):
+        find_images(tmp_path / "set", labelled=True)
+    assert find_images(tmp_path / "set").labels is None
+    image_folder(tmp_path / "vehicles", ("train", "bus"), shots=1)
+    assert find_images(tmp_path / "vehicles", labelled=True).labels.tolist() == ["bus", "train"]
+
+
+def test_raw_twins_and_links_into_the_tree_add_no_photos(tmp_path):
+    clean = find_images(image_folder(tmp_path / "photos"), labelled=True).names.tolist()
+    red = tmp_path / "photos" / "red"
+    picture().save(red / "0.NEF", format="TIFF")
+    for name, target in {"up": "..", "further": "../..", "other": "../green"}.items():
+        (red / name).symlink_to(target)
+    for images in (tmp_path / "photos", tmp_path / "photos" / "*" / "*"):
+        assert find_images(images, labelled=True).names.tolist() == clean
+
+
+def test_a_class_may_be_a_link_to_elsewhere(tmp_path):
+    image_folder(tmp_path / "store", shots=1)
+    image_folder(tmp_path / "photos", ["own"], shots=1)
+    (tmp_path / "photos" / "linked").symlink_to(tmp_path / "store" / "red")
+    assert find_images(tmp_path / "photos", labelled=True).labels.tolist() == ["linked", "own"]
+
+
+def test_patterns_and_paths_give_relative_names(tmp_path):
+    root = image_folder(tmp_path / "photos [1]")
+    found = find_images(f"{root}/**/1.png", labelled=True)
+    assert found.names.tolist() == ["blue/1.png", "green/1.png", "red/1.png"]
+    assert find_images(found.sources).names.tolist() == found.names.tolist()
+    assert find_images(found.sources[0]).names.tolist() == ["1.png"]
+    with pytest.raises(ValueError, match="No image matches"):
+        find_images(f"{root}/*.gif")
+
+
+def test_going_on_past_unreadable_files(tmp_path):
+    (image_folder(tmp_path, shots=1) / "green" / "cut.jpg").write_bytes(b"\xff\xd8")
+    found = find_images(tmp_path)
+    with pytest.warns(UserWarning, match="green/cut.jpg"):
+        assert found.without(found.faults()).labels.tolist() == ["blue", "green", "red"]

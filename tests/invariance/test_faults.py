@@ -119,8 +119,8 @@ def test_new_tables_are_matched_by_name(regressor):
         regressor.predict(NEW.assign(age="old"))
 
 
-def test_rows_in_another_order_are_pointed_out():
-    with pytest.warns(UserWarning, match="paired by position"):
+def test_rows_in_another_order_are_refused():
+    with pytest.raises(ValueError, match="index of y differs"):
         quick(X.iloc[ORDER], Y, SITE.to_numpy())
 
 

@@ -55,7 +55,8 @@ def test_a_singular_covariance(jitter):
 def test_a_target_without_noise():
     X, _, task = clinics(missing=0.1)
     new = basel()[0]
-    assert error(quick(X, 3 * X["dose"], task), new, 3 * new["dose"]) < 1e-3
+    fitted = quick(X, 3 * X["dose"] - X["age"], task)
+    assert error(fitted, new, 3 * new["dose"] - new["age"]) < 1e-3
 
 
 def test_units_do_not_matter():

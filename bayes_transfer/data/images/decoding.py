@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import io
+import re
+import threading
+import warnings
+from contextlib import nullcontext
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, BinaryIO
 
+import imagecodecs
 import numpy as np
 import pillow_heif
+import tifffile
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 pillow_heif.register_heif_opener()
@@ -15,6 +23,11 @@ type ImageSource = Path | np.ndarray | Image.Image
 
 # Raster formats only: Pillow would hand PostScript to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF", "BMP", "GIF", "PPM", "JPEG2000")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+RAW_SUFFIX = re.compile(r"\.(dng|cr[23w]|nef|nrw|arw|sr[2w]|orf|raf|rw[2l]|pef|3fr|iiq)$", re.I)
+# Images of more pixels than this are decoded one at a time, however many threads read.
+_LARGE = 25_000_000
+_ONE_LARGE, _OPENING = threading.Lock(), threading.Lock()
 
 
 class UnreadableImageError(ValueError):
@@ -24,26 +37,37 @@ class UnreadableImageError(ValueError):
 def looks_like_image(path: Path) -> bool:
     """Whether the file's content, whatever its suffix, starts like an image."""
     try:
-        with Image.open(path, formats=_FORMATS):
-            return True
+        with path.open("rb") as file:
+            return file.read(4) in _TIFF_STARTS or bool(_open(file))
     except UnidentifiedImageError:
         return False
     except Exception:  # Damaged, too large or locked: decoding it will name the cause.
         return True
 
 
-def decode(source: ImageSource, enough: int | None = None) -> Image.Image:
-    """Read one image as a viewer would show it. Of several frames, the first is used.
+def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
+    """Read one image as a viewer would show it, in sRGB. Of several frames, the first is used.
 
-    A JPEG may come smaller, and much sooner, with sides of at least ``enough`` pixels.
+    With ``least_side``, a large image comes smaller, sooner and in less memory. Its shorter side
+    stays at least twice that, so that resizing it to ``least_side`` loses no detail.
     """
+    side = least_side and 2 * least_side
     try:
-        if isinstance(source, Path):
-            with Image.open(source, formats=_FORMATS) as opened:
-                if enough:
-                    opened.draft(None, (enough, enough))
-                return _to_rgb(opened)
-        return _to_rgb(Image.fromarray(source) if isinstance(source, np.ndarray) else source)
+        if not isinstance(source, Path):
+            given = Image.fromarray(source) if isinstance(source, np.ndarray) else source
+            return _to_rgb(ImageOps.exif_transpose(given), side)
+        if RAW_SUFFIX.search(source.name):
+            raise ValueError("a camera's RAW file; export it as JPEG or TIFF")
+        # Given a name, Pillow maps an uncompressed TIFF into memory and ignores its rotation.
+        with source.open("rb") as file:
+            image: Any = _deep_tiff(file) or _open(file)
+            with _ONE_LARGE if image.width * image.height > _LARGE else nullcontext():
+                if side:
+                    image.draft(None, (side, side))
+                if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B"):
+                    image = _deep_png(source, image)
+                ImageOps.exif_transpose(image, in_place=True)
+                return _to_rgb(image, side)
     except UnidentifiedImageError as error:
         raise UnreadableImageError(
             "not a JPEG, PNG, WebP, TIFF, HEIC, AVIF, BMP, GIF, PNM or JPEG 2000 image"
@@ -57,50 +81,122 @@ def decode(source: ImageSource, enough: int | None = None) -> Image.Image:
 
 def thumbnail(source: ImageSource, side: int = 160) -> bytes:
     """A JPEG that fits a square of ``side`` pixels and carries none of the original's metadata."""
-    small = decode(source, enough=2 * side).copy()
+    small = decode(source, least_side=side).copy()
     small.thumbnail((side, side))
     small.info = {}
     small.save(buffer := io.BytesIO(), "JPEG", quality=85, subsampling=0)
     return buffer.getvalue()
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+def eight_bits(values: np.ndarray, white: float | None = None) -> np.ndarray:
+    """Scale by the range of the sensor, not of the picture, so that brightness is kept.
+
+    Floats run from 0 to 1. Unless ``white`` is given, whole numbers have 12 bits if they fit them,
+    8, 10 or 14 bits if they reach the top quarter of that range, and otherwise 16.
+    """
+    low, high = values.min(), values.max()
+    if white is None and values.dtype.kind == "f":
+        white = 1
+    elif white is None:
+        reached = (top for top in (255, 1023, 16383) if 0.75 * top < high <= top)
+        white = next(reached, 4095 if high <= 4095 else 65535)
+        if white < 65535 and not (values % 257).any():  # Eight bits, widened to sixteen.
+            white = 65535
+    if not (low >= 0 and high <= white):
+        raise ValueError(
+            f"its pixels run from {low:g} to {high:g}, outside 0 to {white}; "
+            "export it with 8 or 16 bits per channel"
+        )
+    scaled = np.multiply(values, 255 / white, dtype=np.float32)
+    return np.rint(scaled, out=scaled).astype(np.uint8)
+
+
+def _open(file: BinaryIO) -> Any:
+    """Pillow warns of sizes that phones reach, at half of the limit that it enforces."""
+    file.seek(0)
+    with _OPENING, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        return Image.open(file, formats=_FORMATS)
+
+
+def _deep_tiff(file: BinaryIO) -> Image.Image | None:
+    """A TIFF of over eight bits per channel, which Pillow truncates or does not read."""
+    if file.read(4) not in _TIFF_STARTS:
+        return None
+    file.seek(0)
+    with tifffile.TiffFile(file) as tiff:
+        page = tiff.pages.first
+        kinds = tifffile.PHOTOMETRIC
+        plain = page.photometric in (kinds.MINISWHITE, kinds.MINISBLACK, kinds.RGB)
+        if not plain or np.max(page.bitspersample) <= 8:
+            return None
+        if page.imagewidth * page.imagelength > 2 * (Image.MAX_IMAGE_PIXELS or np.inf):
+            raise Image.DecompressionBombError
+        with _ONE_LARGE:
+            values = page.asarray()
+            values = np.moveaxis(values, page.axes.index("S"), -1) if "S" in page.axes else values
+            image = _from_deep(
+                values,
+                colours=3 if page.photometric == kinds.RGB else 1,
+                alpha=any(page.extrasamples),
+                white=2**page.bitspersample - 1 if page.bitspersample < 16 else None,
+            )
+        if page.photometric == kinds.MINISWHITE:
+            image = ImageOps.invert(image.convert("L"))
+        image.info["icc_profile"] = page.iccprofile
+        image.getexif()[0x0112] = int(page.tags.valueof("Orientation", 1))
+        return image
+
+
+def _deep_png(path: Path, opened: Image.Image) -> Image.Image:
+    """Pillow keeps only the upper eight bits of colour, of which 12-bit data fills four."""
+    values = imagecodecs.png_decode(path.read_bytes())
+    image = _from_deep(values, colours=3, alpha=values.shape[2] == 4)
+    image.info = {key: value for key, value in opened.info.items() if key != "transparency"}
+    return image
+
+
+def _from_deep(
+    values: np.ndarray, colours: int, alpha: bool, white: float | None = None
+) -> Image.Image:
+    values = np.atleast_3d(values)
+    if values.shape[2] > colours + 1 or (colours == 1 and values.shape[2] > 1 and not alpha):
+        raise ValueError(f"it has {values.shape[2]} channels; export it as greyscale or RGB")
+    pixels = eight_bits(values[..., :colours], white)
+    image = Image.fromarray(pixels if colours == 3 else pixels[..., 0])
+    if alpha:
+        image.putalpha(Image.fromarray(eight_bits(values[..., colours])))
+    return image
+
+
+def _to_rgb(image: Image.Image, side: int | None) -> Image.Image:
+    profile = image.info.get("icc_profile")
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_eight_bits(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = _apply_profile(image, profile)
-    if image.has_transparency_data:
-        return _composite(image.convert("RGBA"))
+        values, clear = np.asarray(image), image.info.get("transparency")
+        image = Image.fromarray(eight_bits(values))
+        if clear is not None:
+            image.putalpha(Image.fromarray(values != clear).convert("L"))
+    if image.has_transparency_data and image.mode != "RGBA":
+        image = image.convert("RGBA")
+    elif image.mode not in ("RGB", "RGBA", "L", "CMYK"):
+        image = image.convert("RGB")
+    if side and (factor := min(image.size) // side) > 1:
+        image = image.reduce(factor)
+    if image.mode == "RGBA":
+        image = _composite(image)
+    if profile and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    image.load()
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale by the range of the format, not of the picture, so that brightness is kept."""
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(
-            f"its pixels run from {values.min():g} to {values.max():g}, outside 0 to {white}; "
-            "export it with 8 or 16 bits per channel"
-        )
-    grey = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
-    return grey
-
-
-def _apply_profile(image: Image.Image, profile: bytes) -> Image.Image:
+@lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
-        converted = ImageCms.profileToProfile(
-            image,
-            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
-            ImageCms.createProfile("sRGB"),
-            outputMode="RGB",
-        )
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        return ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, ImageCms.PyCMSError):  # Viewers ignore a broken profile too.
-        return image
-    return converted or image
+        return None
 
 
 def _composite(image: Image.Image) -> Image.Image:

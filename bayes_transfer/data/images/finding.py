@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 from bayes_transfer.data.images.decoding import (
+    RAW_SUFFIX,
     ImageSource,
     UnreadableImageError,
     decode,
+    eight_bits,
     looks_like_image,
 )
 from bayes_transfer.runtime.files import printable
@@ -27,22 +32,67 @@ _CLUTTER = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", ".git
 # A file with one of these suffixes is meant as a picture, so failing to read it is an error.
 _IMAGE_SUFFIX = re.compile(
     r"\.(jpe?g|jpe|jfif|a?png|webp|tiff?|hei[cf]|hif|avif|bmp|gif|p[bgnp]m|jp2|j2k|jxl|svg|psd"
-    r"|dcm|dng|cr[23]|nef|arw|orf|raf|rw2)$",
+    r"|dcm)$",
     re.IGNORECASE,
 )
-_ACCEPTED = "a folder, a list of paths, or a uint8 array of shape N x H x W or N x H x W x 3"
+_SPLIT = re.compile(
+    r"(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?|holdout)([-_ ]?(set|data|images))?"
+)
+_ACCEPTED = (
+    "a folder, a pattern such as 'photos/*.jpg', a list of paths, or a uint8 array of shape "
+    "N x H x W or N x H x W x 3"
+)
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Images in a fixed order, with a name for each and, if folders gave them, labels."""
+    """Images in a fixed order, with a name for each and, if folders gave them, labels.
+
+    Attributes
+    ----------
+    names : never with a part above the folder that was given
+    listed : whether the order is that of a folder's listing, and so not the user's
+    index : that of a Series of images
+    """
 
     sources: Sequence[ImageSource]
     names: np.ndarray
     labels: np.ndarray | None = None
+    listed: bool = False
+    index: pd.Index | None = None
 
     def __len__(self) -> int:
         return len(self.sources)
+
+    def take(self, rows: Sequence[int]) -> ImageSet:
+        """The images at these positions."""
+        rows = list(rows)
+        labels, index = (None if x is None else x[rows] for x in (self.labels, self.index))
+        sources = [self.sources[row] for row in rows]
+        return ImageSet(sources, self.names[rows], labels, self.listed, index)
+
+    def faults(self) -> dict[int, str]:
+        """Why each unreadable image cannot be read, by its position."""
+
+        def cause(source: ImageSource) -> str | None:
+            try:
+                decode(source, least_side=1)
+            except UnreadableImageError as error:
+                return str(error)
+            return None
+
+        with ThreadPoolExecutor(max_workers=4) as pool:
+            causes = enumerate(pool.map(cause, self.sources))
+            return {row: text for row, text in causes if text is not None}
+
+    def without(self, faults: Mapping[int, str]) -> ImageSet:
+        """The images apart from those with ``faults``, which one warning names."""
+        if len(faults) == len(self):
+            raise self.unreadable(faults)
+        if faults:
+            names = [f"{self.names[row]} ({cause})" for row, cause in sorted(faults.items())]
+            warnings.warn(f"Skipped unreadable images: {_listed(names)}.", stacklevel=2)
+        return self.take([row for row in range(len(self)) if row not in faults])
 
     def unreadable(self, causes: Mapping[int, str]) -> ValueError:
         """The one error that names every image that could not be read."""
@@ -72,17 +122,20 @@ def is_images(X: Any) -> bool:
 
 
 def find_images(images: Any, *, labelled: bool = False, least_classes: int = 2) -> ImageSet:
-    """List the images in a folder, a list or an array.
+    """List the images in a folder, a glob pattern, a list or an array.
 
     A folder is searched to any depth and its files are sorted by name. With ``labelled``,
     it must hold one subfolder per class and no other image.
     """
     if isinstance(images, ImageSet):
         return images
+    index = images.index if isinstance(images, pd.Series) else None
     if isinstance(images, str | os.PathLike):
         path = Path(images).expanduser()
         if path.is_dir():
             return _class_folders(path, least_classes) if labelled else _folder(path)
+        if not path.exists() and glob.has_magic(str(path)):
+            return _pattern(path, labelled)
         if not path.exists():
             raise ValueError(f"{printable(path)} does not exist. Check the path.")
         images = [path]
@@ -93,12 +146,23 @@ def find_images(images: Any, *, labelled: bool = False, least_classes: int = 2) 
     elif isinstance(images, Mapping | set) or not np.iterable(images):
         raise TypeError(f"Images must be {_ACCEPTED}; got {type(images).__name__}.")
 
-    sources = [_source(item, index) for index, item in enumerate(images)]
+    sources = [_source(item, row) for row, item in enumerate(images)]
     if not sources:
         raise ValueError(f"No images were given. Pass {_ACCEPTED}.")
-    if all(isinstance(source, Path) for source in sources):
-        return ImageSet(sources, np.array([printable(source) for source in sources]))
-    return ImageSet(sources, np.arange(len(sources)))
+    paths = [source for source in sources if isinstance(source, Path)]
+    names = _short_names(paths) if len(paths) == len(sources) else np.arange(len(sources))
+    return ImageSet(sources, names, index=index)
+
+
+def _short_names(paths: list[Path]) -> np.ndarray:
+    """Paths within the working folder as they are; of others, just enough to tell them apart."""
+    if not any(path.is_absolute() or ".." in path.parts for path in paths):
+        return np.array([printable(path.as_posix()) for path in paths])
+    parts = [Path(os.path.abspath(path)).parts[1:] for path in paths]  # noqa: PTH100
+    depth, files = 1, len(set(parts))
+    while depth < max(map(len, parts)) and len({own[-depth:] for own in parts}) < files:
+        depth += 1
+    return np.array([printable("/".join(own[-depth:])) for own in parts])
 
 
 def content_key(source: ImageSource) -> bytes:
@@ -138,7 +202,7 @@ def _source(item: Any, index: int) -> ImageSource:
             "If the channels come first, move them last with np.moveaxis(images, 1, -1)."
         )
     if pixels.dtype == np.uint16:
-        return np.rint(pixels / 257).astype(np.uint8)
+        return eight_bits(pixels)
     if pixels.dtype != np.uint8:
         raise TypeError(
             f"Image {index} has dtype {pixels.dtype}, whose range is ambiguous. Scale the pixels "
@@ -147,8 +211,46 @@ def _source(item: Any, index: int) -> ImageSource:
     return pixels
 
 
+def _pattern(pattern: Path, labelled: bool) -> ImageSet:
+    """The images that match, named from the folder above the first wildcard."""
+    root = next(p for p in pattern.parents if p.is_dir() or not glob.has_magic(str(p)))
+    found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    matches = {root / name for name in found}
+    # The listing leaves out clutter and links back into the tree, as it does for a folder.
+    tops = {Path(name).parts[0] for name in found}
+    entries = [entry for entry in _entries(root, (root,)) if entry.name in tops] if found else []
+    files = [
+        file
+        for entry in entries
+        for file in (_walk(entry, (root,)) if entry.is_dir() else [entry])
+        if not matches.isdisjoint((file, *file.parents))
+    ]
+    if not (paths := _images_among([files])[0]):
+        raise ValueError(f"No image matches {printable(pattern)}. Check the pattern.")
+    sorted_into_folders = all(path.parent != root for path in paths)
+    if labelled:
+        _refuse_splits(root, [entry for entry in entries if entry.is_dir()])
+    return _in_folder(root, paths, labelled=sorted_into_folders)
+
+
+def _splits(folders: Iterable[str]) -> list[str]:
+    """Those that are named like parts of a data set, if several are: one may be a class."""
+    names = sorted({name for name in folders if _SPLIT.fullmatch(name.lower())})
+    return names if len(names) > 1 else []
+
+
+def _refuse_splits(root: Path, folders: list[Path]) -> None:
+    if names := _splits(folder.name for folder in folders):
+        training = next((name for name in names if name.lower().startswith("train")), names[0])
+        raise ValueError(
+            f"{printable(root)} holds the folders {names}, which are parts of a data set and not "
+            f"classes. Pass one of them, such as {printable(root / training)}. If they are "
+            "classes, rename them or pass labels."
+        )
+
+
 def _folder(root: Path) -> ImageSet:
-    paths = _images_below([root])[0]
+    paths = _images_among([_walk(root, ())])[0]
     if not paths:
         raise ValueError(f"{printable(root)} holds no images. Check the path.")
     sorted_into_folders = all(path.parent != root for path in paths)
@@ -156,11 +258,12 @@ def _folder(root: Path) -> ImageSet:
 
 
 def _class_folders(root: Path, least_classes: int) -> ImageSet:
-    entries = _entries(root)
+    entries = _entries(root, (root,))
     folders = [entry for entry in entries if entry.is_dir()]
     layout = f"Use one subfolder per class, such as {printable(root / 'cat' / '1.jpg')}"
     if not folders:
         raise ValueError(f"{printable(root)} has no class subfolders. {layout}, or pass labels.")
+    _refuse_splits(root, folders)
     if loose := [entry for entry in entries if not entry.is_dir() and _is_image(entry)]:
         raise ValueError(
             f"These images are in no class folder: {_listed(loose)}. {layout}, and move them there."
@@ -170,7 +273,8 @@ def _class_folders(root: Path, least_classes: int) -> ImageSet:
             f"{printable(root)} has a single subfolder, {printable(folders[0].name)!r}, but at "
             f"least 2 classes are needed. {layout}; if the classes lie inside it, pass that folder."
         )
-    groups = dict(zip(folders, _images_below(folders), strict=True))
+    found = _images_among([_walk(folder, (root,)) for folder in folders])
+    groups = dict(zip(folders, found, strict=True))
     if empty := [folder for folder, paths in groups.items() if not paths]:
         raise ValueError(
             f"These class folders hold no images: {_listed(empty)}. Add images or remove them."
@@ -182,45 +286,60 @@ def _in_folder(root: Path, paths: list[Path], labelled: bool) -> ImageSet:
     names = [printable(path.relative_to(root).as_posix()) for path in paths]
     # macOS stores accents apart from their letters; the class is the same on every system.
     labels = [unicodedata.normalize("NFC", name.partition("/")[0]) for name in names]
-    return ImageSet(paths, np.array(names), np.array(labels) if labelled else None)
+    labelled = labelled and not _splits(labels)
+    return ImageSet(paths, np.array(names), np.array(labels) if labelled else None, listed=True)
 
 
-def _images_below(folders: Sequence[Path]) -> list[list[Path]]:
+def _images_among(listings: Iterable[Iterable[Path]]) -> list[list[Path]]:
+    """The images of each listing. A camera's RAW file or preview is the photo of its name."""
     groups, skipped = [], []
-    for folder in folders:
-        verdicts = {path: _is_image(path) for path in _walk(folder, frozenset())}
-        groups.append([path for path, is_image in verdicts.items() if is_image])
+    for listing in listings:
+        verdicts = {path: _is_image(path) for path in listing}
+        images = [path for path, is_image in verdicts.items() if is_image]
+        twins = {p for p in images if RAW_SUFFIX.search(p.name) or p.suffix.lower() == ".thm"}
+        photos = {path.stem.lower() for path in images if path not in twins}
+        groups.append([p for p in images if p not in twins or p.stem.lower() not in photos])
         skipped += [path for path, is_image in verdicts.items() if not is_image]
     if skipped:
         warnings.warn(f"Skipped files that are not images: {_listed(skipped)}.", stacklevel=2)
     return groups
 
 
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) in ancestors:  # A link back up the tree.
-        return
-    for entry in _entries(folder):
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    for entry in _entries(folder, (*above, folder)):
         if entry.is_dir():
-            yield from _walk(entry, ancestors | {real})
+            yield from _walk(entry, (*above, folder))
         else:
             yield entry
 
 
-def _entries(folder: Path) -> list[Path]:
+def _entries(folder: Path, walked: tuple[Path, ...]) -> list[Path]:
+    """A folder's entries, apart from clutter and from links into or above the ``walked`` ones."""
+
     def is_clutter(entry: Path) -> bool:
         hidden = entry.name.startswith("._") or (entry.name.startswith(".") and entry.is_dir())
         return hidden or entry.name.lower() in _CLUTTER
 
-    entries = (entry for entry in folder.iterdir() if not is_clutter(entry))
+    def leads_back(entry: Path) -> bool:
+        if not (entry.is_symlink() and entry.is_dir()):
+            return False
+        target = entry.resolve()
+        return any(
+            target.is_relative_to(real) or real.is_relative_to(target)
+            for real in map(Path.resolve, walked)
+        )
+
+    entries = (entry for entry in folder.iterdir() if not (is_clutter(entry) or leads_back(entry)))
     return sorted(entries, key=lambda entry: entry.name)
 
 
 def _is_image(path: Path) -> bool:
     if path.exists() and not path.is_file():  # Reading a pipe would block.
         return False
-    return bool(_IMAGE_SUFFIX.search(path.name)) or looks_like_image(path)
+    named = _IMAGE_SUFFIX.search(path.name) or RAW_SUFFIX.search(path.name)
+    return bool(named) or looks_like_image(path)
 
 
-def _listed(paths: Sequence[Path], most: int = 20) -> str:
+def _listed(paths: Sequence[Path | str], most: int = 20) -> str:
     rest = f" and {len(paths) - most} more" if len(paths) > most else ""
     return ", ".join(printable(path) for path in paths[:most]) + rest

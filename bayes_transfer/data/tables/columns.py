@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -20,34 +21,117 @@ _MAX_CODES = 31
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
+class ExtrapolationWarning(UserWarning):
+    """Rows to predict hold values far outside the range of the training rows."""
+
+
+class SuspectDataWarning(UserWarning):
+    """Rows, values or columns that cannot be data were left out of a fit."""
+
+
 @dataclass(frozen=True)
 class Schema:
     """The predictors' names and each factor's levels (None for numbers).
 
-    ``named`` says if the names came with the table, so that later ones are matched by them.
+    Attributes
+    ----------
+    named : whether the names came with the table, so that later ones are matched by them
+    details : for each predictor, those of the following that apply, as plain JSON. ``range`` is
+        its least and greatest value in training; ``codes`` are numbers that mean "missing";
+        ``dates`` says whether it held dates; ``left_out`` says why it is no predictor; and
+        ``written`` says how its cells were written in a file.
     """
 
     names: list[Any]
     levels: list[list[str] | None]
     named: bool
+    details: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not self.details:
+            object.__setattr__(self, "details", [{} for _ in self.names])
 
     @classmethod
     def of(cls, X: pd.DataFrame, levels: Mapping[Any, Collection[str]], named: bool) -> Schema:
         """The schema of ``X``, whose factors have the given ``levels``."""
-        for name, found in levels.items():
-            _check_levels(name, found, isinstance(X[name].dtype, pd.CategoricalDtype))
-        ordered = [sort_labels(levels[name]) if name in levels else None for name in X.columns]
-        return cls(X.columns.tolist(), ordered, named)
+        ordered: list[list[str] | None] = []
+        details, written = [], X.attrs.get("written", {})
+        for name, column in X.items():
+            if name in levels:
+                _check_levels(name, levels[name], isinstance(column.dtype, pd.CategoricalDtype))
+                ordered.append(distinct(levels[name], f"The column {name!r}", column.dtype))
+            else:
+                ordered.append(None)
+            facts = {"dates": is_dates(column)} if name not in levels else {}
+            details.append(facts | ({"written": written[name]} if name in written else {}))
+        return cls(X.columns.tolist(), ordered, named, details)
+
+    def with_details(self, details: Mapping[Any, dict[str, Any]]) -> Schema:
+        """This schema with more ``details``, which are given by the predictor's name."""
+        pairs = zip(self.names, self.details, strict=True)
+        return replace(self, details=[own | details.get(name, {}) for name, own in pairs])
+
+    @property
+    def left_out(self) -> dict[Any, str]:
+        """The columns that are no predictors, each with what it looks like."""
+        pairs = zip(self.names, self.details, strict=True)
+        return {name: facts["left_out"] for name, facts in pairs if "left_out" in facts}
 
     def select(self, positions: Iterable[int]) -> Schema:
         """The schema of some of the predictors."""
         chosen = list(positions)
-        return Schema([self.names[j] for j in chosen], [self.levels[j] for j in chosen], self.named)
+        names, levels = [self.names[j] for j in chosen], [self.levels[j] for j in chosen]
+        return Schema(names, levels, self.named, [self.details[j] for j in chosen])
 
     def match(self, X: Any, estimator: str) -> pd.DataFrame:
-        """A new table under this schema's names: by name if both have names, else by position."""
+        """A new table under this schema's names: by name if both have names, else by position.
+
+        One warning names the values that lie far outside the training range.
+        """
+        frame = self._renamed(X, estimator)
+        if far := self._far(frame):
+            named = [
+                f"{name!r} is {_shown(frame[name].iloc[rows.argmax()])} in row "
+                f"{frame.index[rows.argmax()]} ({self._seen(name)})"
+                for name, rows in list(far.items())[:5]
+            ]
+            warnings.warn(
+                f"{np.any([*far.values()], axis=0).sum():,} row(s) lie far outside the range of "
+                f"the training rows: {'; '.join(named)}. Their predictions are extrapolations, and "
+                "their intervals may not hold. Check the units and look for typing errors.",
+                ExtrapolationWarning,
+                stacklevel=4,
+            )
+        return frame
+
+    def out_of_range(self, X: Any) -> np.ndarray:
+        """Whether each row has a number outside its training range by over half that range."""
+        frame = self._renamed(X, "the fit")
+        return np.any([np.zeros(len(frame), bool), *self._far(frame).values()], axis=0)
+
+    def _far(self, frame: pd.DataFrame) -> dict[Any, np.ndarray]:
+        far = {}
+        for name, facts in zip(self.names, self.details, strict=True):
+            low, high = facts.get("range") or (0, 0)
+            if low < high and "left_out" not in facts:
+                values = _measured(frame[name], facts)
+                if (rows := np.maximum(low - values, values - high) > (high - low) / 2).any():
+                    far[name] = rows
+        return far
+
+    def _seen(self, name: Any) -> str:
+        facts = self.details[self.names.index(name)]
+        low, high = (
+            np.datetime64(int(end), "D") if facts.get("dates") else f"{end:g}"
+            for end in facts["range"]
+        )
+        return f"seen: {low} to {high}"
+
+    def _renamed(self, X: Any, estimator: str) -> pd.DataFrame:
         frame, named = as_frame(X)
         if named and self.named:
+            if unneeded := [name for name in self.left_out if name not in frame.columns]:
+                frame = frame.reindex(columns=[*frame.columns, *unneeded])
             if missing := [name for name in self.names if name not in frame.columns]:
                 raise ValueError(
                     f"X lacks the columns {missing[:10]}, which were there in fit; it has "
@@ -63,12 +147,17 @@ class Schema:
         return frame.set_axis(self.names, axis="columns")
 
     def values(self, X: pd.DataFrame) -> np.ndarray:
-        """Numbers (row x predictor): a factor's are positions among its levels; gaps are NaN."""
-        values = np.empty((len(X), len(self.names)), order="F")
+        """Numbers (row x predictor): a factor's are positions among its levels; gaps are NaN.
+
+        A column that is `left_out` is all zeros, so that no model can use it.
+        """
+        values = np.zeros((len(X), len(self.names)), order="F")
         for j, (name, levels) in enumerate(zip(self.names, self.levels, strict=True)):
-            column = X[name]
+            column, facts = X[name], self.details[j]
+            if "left_out" in facts:
+                continue
             if levels is None:
-                values[:, j] = numbers(column, f"The column {name!r}")
+                values[:, j] = _measured(column, facts)
                 continue
             values[:, j], unseen = positions(column, levels)
             if unseen:
@@ -78,6 +167,23 @@ class Schema:
                     stacklevel=2,
                 )
         return values
+
+
+def _shown(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _measured(column: pd.Series, facts: dict[str, Any]) -> np.ndarray:
+    """A numeric predictor's values, which must be dates if and only if they were so in fit."""
+    subject = f"The column {column.name!r}"
+    if "dates" in facts and facts["dates"] != is_dates(column) and column.notna().any():
+        raise ValueError(
+            f"{subject} held {'dates' if facts['dates'] else 'numbers'} in fit, but now holds "
+            f"values such as {column.dropna().tolist()[0]!r}. Convert it with "
+            f"{'pd.to_datetime' if facts['dates'] else 'pd.to_numeric'}."
+        )
+    values = numbers(column, subject)
+    return np.where(np.isin(values, facts["codes"]), np.nan, values) if "codes" in facts else values
 
 
 def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
@@ -122,9 +228,16 @@ def is_factor(column: pd.Series) -> bool:
     return column.dtype.kind not in "biufcmM"
 
 
+def is_dates(column: pd.Series) -> bool:
+    """Whether a column holds dates or moments."""
+    if column.dtype == object:
+        return pd.api.types.infer_dtype(column) in ("date", "datetime")
+    return column.dtype.kind == "M"
+
+
 def numbers(column: pd.Series, subject: str) -> np.ndarray:
     """A column as floats, with NaN for gaps. Dates and durations are counted in days."""
-    if column.dtype == object and pd.api.types.infer_dtype(column) in ("date", "datetime"):
+    if column.dtype == object and is_dates(column):
         column = pd.to_datetime(column, utc=True)
     if column.dtype.kind == "c":
         raise ValueError(f"Complex data not supported. {subject} must hold real numbers.")
@@ -165,11 +278,58 @@ def factorize(column: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 def positions(column: pd.Series, levels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """Each row's position among ``levels``, NaN if it has none, and the labels not among them."""
+    """Each row's position among ``levels``, NaN if it has none, and the labels not among them.
+
+    A label that is no level itself is the one level that it is another spelling of.
+    """
     codes, labels = factorize(column)
     known = {level: float(i) for i, level in enumerate(levels)}
-    places = np.array([*(known.get(name, np.nan) for name in labels), np.nan])
-    return places[codes], [name for name in labels if name not in known]
+    if any(name not in known for name in labels):
+        spelt = {key: known[same[0]] for key, same in _spellings(levels).items() if len(same) == 1}
+        known = {name: known.get(name, spelt.get(_spelling(name), np.nan)) for name in labels}
+    places = np.array([*(known[name] for name in labels), np.nan])
+    return places[codes], [name for name in labels if np.isnan(known[name])]
+
+
+def distinct(labels: Iterable[str], subject: str, dtype: Any = None) -> list[str]:
+    """The sites, classes or levels that ``labels`` name, in order.
+
+    Spellings that differ only in capitals or spaces are one, unless ``dtype`` declares them as
+    categories or they are codes of one or two letters, such as the genotypes AA and Aa. The order
+    is that of an ordered ``dtype``, and otherwise that of `sort_labels`.
+    """
+    names = sort_labels(set(labels))
+    if isinstance(dtype, pd.CategoricalDtype):
+        declared = dict.fromkeys(map(label, dtype.categories)) if dtype.ordered else {}
+        return [name for name in declared if name in names] + [
+            name for name in names if name not in declared
+        ]
+    spellings = _spellings(names).values()
+    if merged := [same for same in spellings if len(same) > 1]:
+        warnings.warn(
+            f"{subject} has the spellings {', '.join(map(str, merged[:5]))}, which are read as "
+            "one. If they differ in meaning, rename them or make the column a pandas Categorical.",
+            stacklevel=4,
+        )
+    return sort_labels(min(same, key=lambda x: (x.isupper(), len(x), x)) for same in spellings)
+
+
+def _spelling(name: str) -> str:
+    name = re.sub(r"^(-?\d+)\.0$", r"\1", " ".join(name.split()))
+    return name.casefold() if len(name) > 2 or name.casefold() == "no" else name
+
+
+def _spellings(names: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in names:
+        found.setdefault(_spelling(name), []).append(name)
+    return found
+
+
+def encode(column: pd.Series, subject: str) -> tuple[np.ndarray, list[str]]:
+    """Each row's position among the column's `distinct` labels, or -1 for a gap, and those."""
+    names = distinct(factorize(column)[1], subject, column.dtype)
+    return np.nan_to_num(positions(column, names)[0], nan=-1).astype(int), names
 
 
 def sort_labels(labels: Iterable[str]) -> list[str]:

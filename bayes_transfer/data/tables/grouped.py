@@ -15,10 +15,12 @@ from operator import add
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bayes_transfer.data.tables import columns
 from bayes_transfer.data.tables.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
 from bayes_transfer.data.tables.partitions import Part, map_parts, split
+from bayes_transfer.data.tables.suspects import SUMMARY, leave_out_columns, leave_out_rows
 
 MAX_GROUPS = 500
 SAMPLE_ROWS = 100_000
@@ -49,6 +51,7 @@ class _Survey:
     unlabelled: int
     levels: dict[Any, list[str]]
     classes: dict[str, Any]
+    dtypes: tuple[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class GroupedTable:
     groups : their labels, sorted
     counts : rows by partition and group
     classes : the values of a categorical target, sorted; None for a numeric one
+    ordered : whether the target is an ordered Categorical, whose order ``classes`` then has
     """
 
     parts: Sequence[Any]
@@ -69,6 +73,7 @@ class GroupedTable:
     counts: np.ndarray
     classes: list[Any] | None
     keep_unlabelled: bool = False
+    ordered: bool = False
 
     @classmethod
     def read(
@@ -83,7 +88,8 @@ class GroupedTable:
     ) -> GroupedTable:
         """Validate a table. ``y`` and ``group`` hold a value per row, or name columns of ``X``.
 
-        ``role`` is the word for a group in messages.
+        ``role`` is the word for a group in messages. Rows of sums, codes for missing values,
+        identifiers and copies of the target or the group are named in warnings and left out.
         """
         parts, example, named = split(X, y, group, role)
         if not 1 <= example.shape[1] <= MAX_PREDICTORS:
@@ -92,8 +98,11 @@ class GroupedTable:
                 f"1 is required, and at most {MAX_PREDICTORS:,}. Pass one column per predictor."
             )
         factors = [name for name, column in example.items() if columns.is_factor(column)]
+        parts, details = leave_out_rows(parts, factors, categorical, keep_unlabelled)
         surveys = map_parts(partial(_survey, factors, role, categorical, keep_unlabelled), parts)
-        groups = columns.sort_labels({name for survey in surveys for name in survey.counts})
+        y_dtype, group_dtype = surveys[0].dtypes
+        spellings = [name for survey in surveys for name in survey.counts]
+        groups = columns.distinct(spellings, f"The {role}", group_dtype)
         if len(groups) > MAX_GROUPS:
             raise ValueError(
                 f"There are {len(groups):,} {role}s; the limit is {MAX_GROUPS}. Check that "
@@ -104,14 +113,24 @@ class GroupedTable:
                 f"The target is missing in {unlabelled:,} row(s), which are left out.", stacklevel=4
             )
         levels = {name: {x for s in surveys for x in s.levels[name]} for name in factors}
-        counts = np.array([[survey.counts[name] for name in groups] for survey in surveys], int)
+        counts = np.zeros((len(surveys), len(groups)), int)
+        for row, survey in zip(counts, surveys, strict=True):
+            places = columns.positions(pd.Series([*survey.counts], dtype=object), groups)[0]
+            np.add.at(row, places.astype(int), [*survey.counts.values()] or 0)
         found = {name: value for survey in surveys for name, value in survey.classes.items()}
         if len({isinstance(value, str) for value in found.values()}) > 1:
             raise TypeError("y mixes text and numbers. Convert all labels to one of them.")
-        classes = sorted(found.values()) if categorical else None
-        return cls(
-            parts, Schema.of(example, levels, named), groups, counts, classes, keep_unlabelled
-        )
+        classes, ordered = None, categorical and bool(getattr(y_dtype, "ordered", False))
+        if categorical:
+            classes = [found[name] for name in columns.distinct(found, "y", y_dtype)]
+            classes = classes if ordered else sorted(classes)
+        schema = Schema.of(example, levels, named).with_details(details)
+        table = cls(parts, schema, groups, counts, classes, keep_unlabelled, ordered)
+        if not counts.sum():
+            return table
+        rows = table.sample()
+        schema = leave_out_columns(schema, rows.values, rows.target, rows.group, role)
+        return replace(table, schema=schema)
 
     def select(self, predictors: Sequence[int]) -> GroupedTable:
         """The same rows with fewer predictors."""
@@ -168,11 +187,13 @@ def _survey(
     if categorical and part.y.dtype.kind != "c":
         labelled = columns.factorize(part.y)[0] >= 0
         found = part.y[labelled].drop_duplicates().head(MAX_LEVELS).tolist()
-        classes = {columns.label(value): value for value in found}
+        classes = {columns.label(x): columns.label(x) if isinstance(x, str) else x for x in found}
     elif part.y.dtype.kind == "M":
         raise ValueError("The target must be numeric, but holds dates. Subtract a starting date.")
     else:
         labelled = ~np.isnan(columns.numbers(part.y, "The target")) | keep_unlabelled
+    summaries = (part.group == SUMMARY).fillna(False).to_numpy(bool)
+    unlabelled, labelled = int((~labelled & ~summaries).sum()), labelled & ~summaries
     codes, names = columns.factorize(part.group[labelled])
     if (codes < 0).any():
         raise ValueError(
@@ -182,7 +203,7 @@ def _survey(
         )
     counts = Counter(dict(zip(names, np.bincount(codes).tolist(), strict=True)))
     levels = {n: columns.factorize(part.X[n][labelled])[1][: 5 * MAX_LEVELS] for n in factors}
-    return _Survey(counts, int((~labelled).sum()), levels, classes)
+    return _Survey(counts, unlabelled, levels, classes, (part.y.dtype, part.group.dtype))
 
 
 @dataclass(frozen=True)
@@ -198,8 +219,9 @@ class _Reader:
             target = columns.numbers(part.y, "The target")
         else:
             target = columns.positions(part.y, self.classes)[0]
-        rows = np.flatnonzero(~np.isnan(target) | self.keep_unlabelled)
-        return rows, target[rows], columns.positions(part.group, self.groups)[0][rows].astype(int)
+        group = columns.positions(part.group, self.groups)[0]
+        rows = np.flatnonzero((~np.isnan(target) | self.keep_unlabelled) & ~np.isnan(group))
+        return rows, target[rows], group[rows].astype(int)
 
     def rows(self, part: Part, rows: np.ndarray, target: np.ndarray, group: np.ndarray) -> Rows:
         return Rows(self.schema.values(part.X[self.schema.names].iloc[rows]), target, group)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
+from bayes_transfer.data.pairing import by_index, paired
 from bayes_transfer.data.tables import columns
 from bayes_transfer.data.tables.columns import is_dask
 
@@ -39,7 +39,9 @@ def split(X: Any, y: Any, group: Any, role: str) -> tuple[list[Any], pd.DataFram
             f"X has no column {unknown[0]!r}. Its columns are {frame.columns[:30].tolist()}."
         )
     if not is_dask(X):
-        target, labels = (_series(frame, value, name) for name, value in given.items())
+        target, labels = (
+            per_row(frame, paired(value, X, name), name) for name, value in given.items()
+        )
         predictors = frame.drop(columns=taken)
         return [Part(predictors, target, labels)], predictors, named
 
@@ -51,18 +53,33 @@ def split(X: Any, y: Any, group: Any, role: str) -> tuple[list[Any], pd.DataFram
                 f"X is a Dask DataFrame, so {name} must be the name of one of its columns, or a "
                 "Dask Series with the same partitions."
             )
-    joined = X.assign(**{f"__{k}": X[v] if isinstance(v, str) else v for k, v in given.items()})
-    names = [name for name in frame.columns if name not in taken]
-    parts = [dask.delayed(_unjoin)(piece, taken) for piece in joined.to_delayed()]
-    return parts, frame[names], named
+    # Optimising collections one by one can give them different partitions.
+    alone = len(taken) == len(given)
+    pieces = [
+        [value] * X.npartitions if isinstance(value, str) else value.to_delayed(False)
+        for value in given.values()
+    ]
+    parts = [
+        dask.delayed(_part)(piece, dict(zip(given, values, strict=True)))
+        for piece, *values in zip(X.to_delayed(alone), *pieces, strict=False)
+    ]
+    return parts, frame.drop(columns=taken), named
 
 
-def _unjoin(piece: pd.DataFrame, taken: list[str]) -> Part:
-    return Part(piece.iloc[:, :-2].drop(columns=taken), piece.iloc[:, -2], piece.iloc[:, -1])
+def _part(piece: pd.DataFrame, given: dict[str, Any]) -> Part:
+    taken = [value for value in given.values() if isinstance(value, str)]
+    y, group = (
+        piece[value] if isinstance(value, str) else by_index(value, piece.index, name, strict=True)
+        for name, value in given.items()
+    )
+    return Part(piece.drop(columns=taken), per_row(piece, y, "y"), group)
 
 
-def _series(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
+def per_row(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
+    """A column of ``X``, or values that are `paired` with its rows already, under its index."""
     if isinstance(value, str):
+        if value not in X.columns:
+            raise ValueError(f"X has no column {value!r}. It has {X.columns[:30].tolist()}.")
         return X[value]
     if isinstance(value, pd.DataFrame) and value.shape[1] == 1:
         value = value.iloc[:, 0]
@@ -73,13 +90,6 @@ def _series(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
         raise ValueError(
             f"{name} must hold one value for each of the {len(X):,} rows of X; got shape "
             f"{value.shape}."
-        )
-    reordered = isinstance(value, pd.Series) and not value.index.equals(X.index)
-    if reordered and not isinstance(X.index, pd.RangeIndex) and value.index.isin(X.index).all():
-        warnings.warn(
-            f"{name} has the index of X in another order, and rows are paired by position. If "
-            f"they should be paired by index, pass {name}.loc[X.index].",
-            stacklevel=6,
         )
     return pd.Series(value).set_axis(X.index)
 

@@ -10,6 +10,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_numbers, standardise
 from bayes_transfer.data.validation import read_features
 from bayes_transfer.runtime.display import Displayed
@@ -54,6 +55,10 @@ class TableRegressor(RegressorMixin, Displayed, BaseEstimator):
         check_is_fitted(self)
         return self._fitted.predict(self._read_new(X))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination. A pandas ``y`` is paired with ``X`` by its index."""
+        return super().score(X, paired(y, X, "y"), paired(sample_weight, X, "sample_weight"))
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")
 
@@ -68,7 +73,7 @@ class TableRegressor(RegressorMixin, Displayed, BaseEstimator):
         """Validate the training table, and forget any earlier fit."""
         for name in [name for name in vars(self) if name.endswith("_") or name == "_fitted"]:
             delattr(self, name)
-        table, target = read_features(X), read_numbers("y", y)
+        table, target = read_features(X), read_numbers("y", paired(y, X, "y"))
         if len(target) != len(table) or target.shape[1] != 1:
             raise ValueError(
                 f"y must hold one number for each of the {len(table)} rows of X; "

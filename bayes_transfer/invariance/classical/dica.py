@@ -10,6 +10,7 @@ from scipy import linalg
 from sklearn.kernel_approximation import Nystroem
 from sklearn.utils import gen_batches
 
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups, standardise
 from bayes_transfer.data.validation import positive_integer, random_generator, within
 from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
@@ -56,6 +57,7 @@ class DICARegressor(TableRegressor):
         n_components = positive_integer("n_components", self.n_components)
         n_landmarks = positive_integer("n_landmarks", self.n_landmarks)
         invariance = within("invariance", self.invariance, 0)
+        environment = paired(environment, X, "environment")
         X, y = self._read(X, y)
         codes, _ = read_groups("environment", environment, len(y))
         scaled, centre, scale = standardise(X)

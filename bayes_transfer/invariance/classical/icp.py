@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups, standardise
 from bayes_transfer.data.validation import one_of, positive_integer, probability
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
@@ -70,6 +71,7 @@ class InvariantCausalPrediction(ScoredRegressor):
         """Test every subset. ``environment`` has one label per row."""
         level, test = probability("level", self.level), one_of("test", self.test, TESTS)
         screen = None if self.screen is None else positive_integer("screen", self.screen)
+        environment = paired(environment, X, "environment")
         X, y = self._read(X, y)
         codes, names = read_groups("environment", environment, len(y))
         check_enumerable(min(X.shape[1], screen or X.shape[1]), slow=test == "hsic")

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups
 from bayes_transfer.data.validation import one_of, positive_integer, probability, random_generator
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
@@ -64,6 +65,7 @@ class _Search(ScoredRegressor):
         level = 0.0 if self.level == 0 else probability("level", self.level)
         test, rng = one_of("test", self.test, TESTS), random_generator(self.random_state)
         screen = None if self.screen is None else positive_integer("screen", self.screen)
+        environment = paired(environment, X, "environment")
         X, y = self._read(X, y)
         codes, names = read_groups("environment", environment, len(y))
         self._check_size(min(X.shape[1], screen or X.shape[1]))

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups, standardise
 from bayes_transfer.data.tables.columns import Schema, label
 from bayes_transfer.invariance.classical.base import COLLINEAR, Line, TableRegressor
@@ -41,6 +42,7 @@ class TaskRegressor(TableRegressor):
 
     def fit(self, X: Any, y: Any, task: Any = None) -> Self:
         """``X`` is numeric and complete, and ``y`` is NaN in unlabelled rows."""
+        y, task = paired(y, X, "y"), paired(task, X, "task")
         given = np.asarray(y)
         unknown = pd.isna(given)
         X, y = self._read(X, y if y is None or not unknown.any() else np.where(unknown, 0, given))

@@ -1,0 +1,218 @@
+"""Pair targets, labels and sites with their rows or files: by name wherever both have names."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+import warnings
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_transfer.data.images.finding import ImageSet
+from bayes_transfer.data.tables.columns import is_dask, label
+from bayes_transfer.runtime.files import printable
+
+_HEADINGS = {"y": ("label", "class", "y"), "audit": ("audit", "label", "class")}
+
+
+def paired(values: Any, rows: Any, what: str, *, optional: bool = False) -> Any:
+    """``values`` in the order of ``rows``. Plain arrays and lists come back as they are.
+
+    Parameters
+    ----------
+    values
+        A Series, a mapping or a table of file and label, or anything that is paired by position.
+    rows
+        An `ImageSet`, a `FeatureTable`, or a table as the user gave it.
+    what
+        The argument's name, for messages.
+    optional
+        Whether a file that ``values`` does not name gets None, rather than being refused.
+    """
+    if values is None or isinstance(values, str):
+        return values
+    if is_dask(values):
+        values = values.compute()
+    elif isinstance(values, xr.DataArray) and values.ndim == 1 and values.indexes:
+        values = values.to_series()
+    elif isinstance(values, Mapping):
+        values = pd.Series(list(values.values()), list(values), dtype=object)
+        if (files := _files(rows)) is not None:
+            return _by_file(values, files, what, optional)
+        index = _index(rows)
+        return _look_up(
+            values, pd.RangeIndex(len(rows)) if index is None else index, what, optional
+        )
+
+    files, index = _files(rows), _index(rows)
+    listed = isinstance(rows, ImageSet) and rows.listed
+    if isinstance(values, pd.DataFrame) and values.shape[1] > 1 and files is not None:
+        return _by_file(_file_column(values, files, what), files, what, optional)
+    if isinstance(values, pd.Series | pd.DataFrame) and values.shape[1:] in ((), (1,)):
+        same = index is not None and values.index.equals(index)
+        if files is not None and not same and not _is_default(values.index):
+            column = values if values.ndim == 1 else values.iloc[:, 0]
+            numbered = values.index.dtype.kind in "iu"
+            if listed or (not numbered and (_match(values.index, files) >= 0).any()):
+                return _by_file(column, files, what, optional)
+        if index is not None:
+            return by_index(values, index, what)
+    if listed:
+        raise ValueError(
+            f"{what} does not say which file each of its entries belongs to, and a folder has no "
+            f"order of its own. Pass a dict such as {{{str(rows.names[0])!r}: ...}}, a Series "
+            "indexed by file name or a table of file and label; or pass the images as a list of "
+            f"paths in the order of {what}."
+        )
+    return values
+
+
+def by_index(values: Any, index: pd.Index, what: str, *, strict: bool = False) -> Any:
+    """A Series or frame in the order of ``index``.
+
+    An index of 0, 1, 2, ... may be names or may have been reset. Beside the same numbers in another
+    order it is therefore refused, and beside other names it is paired by position. With ``strict``,
+    nothing is paired by position.
+    """
+    own = values.index
+    if own.equals(index):
+        return values
+    shared = np.zeros(len(index), bool) if own.nlevels != index.nlevels else index.isin(own)
+    if len(own) != len(index):
+        if own.is_unique and shared.all() and len(index) and not _is_default(index):
+            return values.loc[index]
+        if not strict:
+            return values  # The caller names the two lengths.
+    elif _is_default(own) or _is_default(index):
+        if not (strict or (shared.all() and index.is_unique)):
+            return values
+    elif own.is_unique and shared.all():
+        return values.loc[index]
+    elif not (strict or shared.any()):
+        return values
+    if strict:
+        raise ValueError(
+            f"The partitions of {what} do not hold the same rows as those of X. Make {what} a "
+            "column of X, and pass that column's name."
+        )
+    row = int(np.argmax(own.to_flat_index().to_numpy() != index.to_flat_index().to_numpy()))
+    raise ValueError(
+        f"The index of {what} differs from that of X: at position {row} it has {own[row]}, and X "
+        f"has {index[row]}. Pass {what}.loc[X.index] to pair the rows by index, or "
+        f"{what}.to_numpy() to pair them by position."
+    )
+
+
+def _is_default(index: pd.Index) -> bool:
+    return index.dtype.kind in "iu" and not index.name and index.equals(pd.RangeIndex(len(index)))
+
+
+def _index(rows: Any) -> pd.Index | None:
+    if isinstance(rows, xr.DataArray):
+        return rows.indexes.get("sample" if "sample" in rows.dims else rows.dims[0])
+    index = getattr(rows, "index", None)
+    return index if isinstance(index, pd.Index) else None
+
+
+def _files(rows: Any) -> list[str] | None:
+    """The path of each row, if the rows are files or are named by text, as their features are."""
+    if isinstance(rows, ImageSet):
+        paths = [source for source in rows.sources if isinstance(source, Path)]
+        return [_path(path.absolute()) for path in paths] if len(paths) == len(rows) else None
+    index = None if isinstance(rows, pd.DataFrame | pd.Series) else _index(rows)
+    return None if index is None or index.inferred_type != "string" else [*map(_path, index)]
+
+
+def _path(name: Any) -> str:
+    text = printable(name if isinstance(name, str | os.PathLike) else label(name))
+    text = unicodedata.normalize("NFC", text.strip()).replace("\\", "/")
+    return PurePosixPath(text).as_posix().lstrip("/")
+
+
+def _tails(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _match(names: Any, files: list[str]) -> np.ndarray:
+    """For each file, the position of the name that shares the longest ending with it, or -1.
+
+    One of the two paths must end with the other. A name may lack the suffix.
+    """
+    whole: dict[str, int] = {}
+    endings: dict[str, set[str]] = {}
+    for position, name in enumerate(map(_path, names)):
+        whole[name] = position
+        for tail in _tails(name):
+            endings.setdefault(tail, set()).add(name)
+
+    def find(file: str) -> int:
+        if file not in whole and len(longer := endings.get(file, ())) == 1:
+            return whole[next(iter(longer))]
+        tails = (*_tails(file), *_tails(os.path.splitext(file)[0]))  # noqa: PTH122
+        return next((whole[tail] for tail in tails if tail in whole), -1)
+
+    return np.array([find(file) for file in files], int)
+
+
+def _by_file(values: pd.Series, files: list[str], what: str, optional: bool) -> pd.Series:
+    entries = pd.DataFrame({"file": [*map(_path, values.index)], "value": values.to_numpy()})
+    if (twice := entries.drop_duplicates()["file"].loc[lambda file: file.duplicated()]).size:
+        raise ValueError(f"{what} gives {twice.iloc[0]!r} two different values. Keep one of them.")
+    places = _match(values.index, files)
+    claimed = pd.Series(places, files)[lambda place: (place >= 0) & ~place.index.duplicated()]
+    if (repeated := claimed[claimed.duplicated()]).size:
+        raise ValueError(
+            f"{entries['file'][repeated.iloc[0]]!r} in {what} fits several files, such as "
+            f"{_tails(repeated.index[0])[-2:][0]!r}. Name each with its subfolder and suffix."
+        )
+    absent = [_tails(file)[-1] for file, place in zip(files, places, strict=True) if place < 0]
+    if absent and (not optional or (len(absent) == len(files) and len(values))):
+        raise ValueError(
+            f"{what} has no entry for {len(absent):,} of the {len(files):,} files, such as "
+            f"{absent[:5]}; its own names are such as {entries['file'][:3].tolist()}. Add the "
+            "entries, or pass only the files that have one."
+        )
+    if unused := sorted(set(entries["file"]) - set(entries["file"].to_numpy()[claimed])):
+        warnings.warn(
+            f"{what} names {len(unused):,} file(s) that are not among the images, such as "
+            f"{unused[:5]}. Those entries are not used.",
+            stacklevel=4,
+        )
+    return _taken(values, places)
+
+
+def _look_up(values: pd.Series, index: pd.Index, what: str, optional: bool) -> pd.Series:
+    places = values.index.get_indexer(index)
+    if (places < 0).any() and not (optional and values.index.isin(index).all()):
+        raise ValueError(
+            f"{what} has no entry for the rows {index[places < 0][:5].tolist()}; its keys are such "
+            f"as {values.index[:5].tolist()}. Use the rows' names, or pass one value per row."
+        )
+    return _taken(values, places)
+
+
+def _taken(values: pd.Series, places: np.ndarray) -> pd.Series:
+    if (places < 0).any():
+        return pd.Series(np.array([*values, None], object)[places], dtype=object)
+    return values.iloc[places].reset_index(drop=True)
+
+
+def _file_column(table: pd.DataFrame, files: list[str], what: str) -> pd.Series:
+    """The values of a table by file. Its column of files is the one that names most of them."""
+    found = [len(set(_match(column, files)) - {-1}) for _, column in table.items()]
+    names = table.columns[int(np.argmax(found))]
+    others = [name for name in table.columns if name != names]
+    headings = _HEADINGS.get(what, (what,))
+    chosen = others if len(others) == 1 else [n for n in others if label(n).lower() in headings]
+    if not max(found) or len(chosen) != 1:
+        raise ValueError(
+            f"{what} has the columns {table.columns[:20].tolist()}. Give it one of file names, "
+            f"such as {_tails(files[0])[-1]!r}, and one called {headings[0]!r}."
+        )
+    return table.set_index(names)[chosen[0]]

@@ -1,0 +1,123 @@
+"""Screen a table before a fit: name what cannot be data, and leave it out."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_transfer.data.tables import columns, screening
+from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
+from bayes_transfer.data.tables.partitions import Part, map_parts
+
+# The group of a row of sums. It keeps its place in the partition, but belongs to no real group.
+SUMMARY = "\0summary"
+_TOTAL = re.compile(r"((grand|sub)[ -]?)?totals?\b.*|(sum|summe|gesamt|average|mean)\W*", re.I)
+
+
+@dataclass(frozen=True)
+class _Findings:
+    summaries: np.ndarray
+    described: list[str]
+    extents: dict[Any, screening.Extent]
+    target: screening.Extent
+
+
+def leave_out_rows(
+    parts: Sequence[Any], factors: list[Any], categorical: bool, keep_unlabelled: bool
+) -> tuple[list[Any], dict[Any, dict[str, Any]]]:
+    """The partitions without their rows of sums and coded targets, and the `Schema.details`."""
+    findings = map_parts(partial(_inspect, factors, categorical, keep_unlabelled), parts)
+    if described := [text for found in findings for text in found.described]:
+        _warn(
+            f"{len(described):,} row(s) hold the sums or means of other rows, and are left out: "
+            f"{', '.join(described[:10])}."
+        )
+    details: dict[Any, dict[str, Any]] = {}
+    for name in findings[0].extents:
+        extent = reduce(add, (found.extents[name] for found in findings))
+        details[name] = {"range": extent.range()}
+        if codes := extent.codes():
+            details[name]["codes"] = codes
+            _warn_of_codes(f"The column {name!r}", codes)
+    if codes := reduce(add, (found.target for found in findings)).codes():
+        _warn_of_codes("The target", codes)
+    if not (described or codes):
+        return list(parts), details
+    clean: Any = _clean
+    if not isinstance(parts[0], Part):
+        import dask
+
+        clean = dask.delayed(_clean)
+    pairs = zip(parts, findings, strict=True)
+    return [clean(part, found.summaries, codes) for part, found in pairs], details
+
+
+def leave_out_columns(
+    schema: Schema, values: np.ndarray, target: np.ndarray, group: np.ndarray, role: str
+) -> Schema:
+    """``schema``, with the columns marked that a sample of the rows shows to be no predictors."""
+    faults = {}
+    for name, levels, facts, column in zip(
+        schema.names, schema.levels, schema.details, values.T, strict=True
+    ):
+        called = name if schema.named and not facts.get("dates") else None
+        if fault := screening.fault(called, column, levels is not None, target, group, role):
+            faults[name] = fault
+    if not faults:
+        return schema
+    found = "; ".join(f"{name!r} looks like {fault}" for name, fault in faults.items())
+    if len(faults) == len(schema.names):
+        raise ValueError(f"No column can serve as a predictor: {found}. Add measurements.")
+    _warn(f"{len(faults)} column(s) are left out of the fit: {found}.")
+    return schema.with_details({name: {"left_out": fault} for name, fault in faults.items()})
+
+
+def _inspect(factors: list[Any], categorical: bool, keep_unlabelled: bool, part: Part) -> _Findings:
+    names = [name for name in part.X.columns if name not in factors]
+    values = np.full((len(part.X), len(names) + 1), np.nan, order="F")
+    for j, name in enumerate(names):
+        values[:, j] = columns.numbers(part.X[name], f"The column {name!r}")
+    if not categorical or part.y.dtype.kind in "biuf":
+        values[:, -1] = columns.numbers(part.y, "The target")
+    group, labels = columns.factorize(part.group)
+    summaries = screening.summary_rows(values, group)
+    alone = np.flatnonzero(np.bincount(group + 1)[1:] == 1)
+    called_so = np.isin(group, [code for code in alone if _TOTAL.fullmatch(labels[code])])
+    summaries = np.union1d(summaries, np.flatnonzero(called_so))
+    described = [
+        f"row {part.X.index[row]}" + (f" ({labels[group[row]]!r})" if group[row] >= 0 else "")
+        for row in summaries
+    ]
+    used = part.y.notna().to_numpy() | keep_unlabelled
+    used[summaries] = False
+    *extents, target = (screening.Extent.of(column[used]) for column in values.T)
+    if categorical:
+        target = screening.Extent.of(np.zeros(0))
+    return _Findings(summaries, described, dict(zip(names, extents, strict=True)), target)
+
+
+def _clean(part: Part, summaries: np.ndarray, codes: list[float]) -> Part:
+    summary = np.isin(np.arange(len(part.y)), summaries)
+    coded = np.isin(columns.numbers(part.y, "The target"), codes) if codes else False
+    y = part.y.astype(object) if part.y.dtype.kind in "biu" else part.y
+    group = pd.Series(np.where(summary, SUMMARY, part.group.to_numpy(object)), y.index, object)
+    return Part(part.X, y.mask(summary | coded), group)
+
+
+def _warn_of_codes(subject: str, codes: list[float]) -> None:
+    _warn(
+        f"{subject} holds {', '.join(f'{code:.10g}' for code in codes)}, far from its other "
+        "values. That looks like a code for a missing value, and is treated as one."
+    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SuspectDataWarning, stacklevel=5)
