@@ -121,8 +121,10 @@ def _tasks(
     reading: dict[str, Any],
 ) -> list[str]:
     """The task of each row of the second table."""
+    import numpy as np
+
+    from bayes_transfer.data.tables.new_rows import NewRows
     from bayes_transfer.data.tables.reading import read_table
-    from bayes_transfer.multitask.inputs import task_positions
 
     if name is not None:
         labels = [name] * len(new)
@@ -135,7 +137,7 @@ def _tasks(
         except ValueError as error:
             raise ValueError(f"{error} {remedy}") from error
         labels = table[column].tolist()
-    return [known[position] for position in task_positions(new, labels, known)]
+    return [known[position] for position in NewRows(new, new, np.zeros(0)).tasks(labels, known)]
 
 
 def _predictions(estimator: Any, new: pd.DataFrame, tasks: Any, *, prob: float) -> pd.DataFrame:

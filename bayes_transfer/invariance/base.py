@@ -11,9 +11,10 @@ from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.estimator import TableEstimator
 from bayes_transfer.inference.fit import METHODS
+from bayes_transfer.runtime.routing import Routed
 
 
-class BayesianEstimator[Fitted](TableEstimator[Fitted]):
+class BayesianEstimator[Fitted](Routed, TableEstimator[Fitted]):
     """Its subclasses document the parameters."""
 
     def __init__(
@@ -44,11 +45,11 @@ class BayesianEstimator[Fitted](TableEstimator[Fitted]):
         }
 
 
-def labelled_interval(parts: Any, samples: np.ndarray, prob: float) -> xr.Dataset:
+def labelled_interval(parts: Any, coords: dict[str, Any], prob: float) -> xr.Dataset:
     """The three ``parts`` as ``mean``, ``lower`` and ``upper`` over ``sample``."""
     named = zip(("mean", "lower", "upper"), parts, strict=True)
     variables = {name: ("sample", values) for name, values in named}
-    return xr.Dataset(variables, {"sample": samples}, {"prob": prob})
+    return xr.Dataset(variables, coords, {"prob": prob})
 
 
 def to_groups(arrays: Any, idata: xr.DataTree, folder: str = "") -> dict[str, xr.Dataset]:

@@ -10,6 +10,7 @@ from scipy.special import expit
 from sklearn.base import ClassifierMixin
 
 from bayes_transfer.data import validation
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.invariance.estimator import InvariantEstimator
 
 
@@ -40,6 +41,10 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         second = self._state.arrays.predictive.expected(self._design(X)[0]) > 0
         return self.classes_[second.astype(int)]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows predicted rightly. A pandas ``y`` is paired with ``X`` by its index."""
+        return super().score(X, paired(y, X, "y"), paired(sample_weight, X, "sample_weight"))
+
     def predict_interval(self, X: Any, prob: float = 0.9) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` of each probability, over ``(sample, class)``.
 
@@ -47,7 +52,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         mean where that lies outside it.
         """
         prob = validation.probability("prob", prob)
-        design, unknown, samples = self._design(X)
+        design, unknown, coords = self._design(X)
         predictive = self._state.arrays.predictive
         logits, half = predictive.expected(design), predictive.half_width(design, unknown, prob)
         mean = predictive.chances(logits, design, unknown)
@@ -58,7 +63,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         parts = {"mean": (1 - mean, mean), "lower": (1 - upper, lower), "upper": (1 - lower, upper)}
         return xr.Dataset(
             {name: (("sample", "class"), np.column_stack(pair)) for name, pair in parts.items()},
-            {"sample": samples, "class": self.classes_},
+            {**coords, "class": self.classes_},
             {"prob": prob},
         )
 

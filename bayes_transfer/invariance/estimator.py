@@ -15,6 +15,7 @@ from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.data.tables import gaps
 from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.new_rows import NewRows
 from bayes_transfer.invariance import checks, pointwise, reporting, summary
 from bayes_transfer.invariance.analysis import analyse
 from bayes_transfer.invariance.base import BayesianEstimator
@@ -135,12 +136,12 @@ class InvariantEstimator(BayesianEstimator[Fitted]):
     def _overview(self) -> tuple[str, pd.DataFrame]:
         return summary.overview(self._state)
 
-    def _design(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _design(self, X: Any) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
         """The design of new rows, the standard deviation that their gaps add, and their labels."""
         fitted = self._state
-        frame, encoding = fitted.schema.match(X, type(self).__name__), fitted.arrays.encoding
-        terms = encoding.terms(fitted.used.values(frame))
+        new, encoding = NewRows.read(fitted.schema, X, type(self).__name__), fitted.arrays.encoding
+        terms = encoding.terms(fitted.used.values(new.frame))
         unknown = gaps.variance(
             np.isnan(terms), encoding.precision, fitted.arrays.predictive.mean[1:]
         )
-        return encoding.design(terms), np.sqrt(unknown), frame.index.to_flat_index().to_numpy()
+        return encoding.design(terms), np.sqrt(unknown), new.coords

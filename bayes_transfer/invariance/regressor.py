@@ -9,6 +9,7 @@ import xarray as xr
 from sklearn.base import RegressorMixin
 
 from bayes_transfer.data import validation
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.invariance.base import labelled_interval
 from bayes_transfer.invariance.estimator import InvariantEstimator
 
@@ -64,6 +65,10 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         """The expected target at a new environment."""
         return self._state.arrays.predictive.expected(self._design(X)[0])
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination. A pandas ``y`` is paired with ``X`` by its index."""
+        return super().score(X, paired(y, X, "y"), paired(sample_weight, X, "sample_weight"))
+
     def predict_interval(self, X: Any, prob: float = 0.9) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` over ``sample``, for the target at a new environment.
 
@@ -71,7 +76,7 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         about coefficients, sets and the row's missing values.
         """
         prob = validation.probability("prob", prob)
-        design, unknown, samples = self._design(X)
+        design, unknown, coords = self._design(X)
         predictive = self._state.arrays.predictive
         mean, half = predictive.expected(design), predictive.half_width(design, unknown, prob)
-        return labelled_interval((mean, mean - half, mean + half), samples, prob)
+        return labelled_interval((mean, mean - half, mean + half), coords, prob)

@@ -12,6 +12,7 @@ from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.estimator import TableEstimator
 from bayes_transfer.irm.inputs import Examples, Layout
 from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.runtime.routing import Routed
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Fitted:
         return cls(examples.schema, examples.layout, examples.environments, arrays, facts)
 
 
-class EnvironmentEstimator(TableEstimator[Fitted]):
+class EnvironmentEstimator(Routed, TableEstimator[Fitted]):
     """An estimator that is fitted with ``environment``."""
 
     def save(self, path: PathLike) -> None:

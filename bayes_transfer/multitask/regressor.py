@@ -15,6 +15,7 @@ from sklearn.metrics import r2_score
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.invariance.base import BayesianEstimator, labelled_interval
 from bayes_transfer.multitask import imputation, inputs, predictive, reporting, summary
@@ -139,13 +140,14 @@ class MultiTaskRegressor(RegressorMixin, BayesianEstimator[Fitted]):
         """
         prob, rows = validation.probability("prob", prob), inputs.read_new(self._state, X, task)
         parts = predictive.interval(self._state, rows.terms, rows.task, prob)
-        return labelled_interval(parts, rows.samples, prob)
+        return labelled_interval(parts, rows.coords, prob)
 
     def score(self, X: Any, y: Any, task: Any = None, sample_weight: Any = None) -> float:
         """R² of the predictions, over the rows that have a target."""
         rows = inputs.read_new(self._state, X, task, y)
         known = ~np.isnan(rows.target)
-        weights = None if sample_weight is None else np.asarray(sample_weight)[known]
+        weights = paired(sample_weight, X, "sample_weight")
+        weights = None if weights is None else np.asarray(weights)[known]
         predicted = predictive.expected(self._state, rows.terms[known], rows.task[known])
         return float(r2_score(rows.target[known], predicted, sample_weight=weights))
 

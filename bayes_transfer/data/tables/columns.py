@@ -311,11 +311,19 @@ def distinct(labels: Iterable[str], subject: str, dtype: Any = None) -> list[str
             "one. If they differ in meaning, rename them or make the column a pandas Categorical.",
             stacklevel=4,
         )
-    return sort_labels(min(same, key=lambda x: (x.isupper(), len(x), x)) for same in spellings)
+    short = pd.Series([same[0] for same in spellings], dtype=object)
+    if len(alike := short[short.str.casefold().duplicated(keep=False)]):
+        warnings.warn(
+            f"{subject} has the labels {alike[:10].tolist()}, which count as different. Spell them "
+            "alike if they are the same, or make the column a pandas Categorical if they are not.",
+            stacklevel=4,
+        )
+    return sort_labels(min(same, key=lambda x: (len(x), x.isupper(), x)) for same in spellings)
 
 
 def _spelling(name: str) -> str:
-    name = re.sub(r"^(-?\d+)\.0$", r"\1", " ".join(name.split()))
+    name = " ".join(unicodedata.normalize("NFKC", name).split())
+    name = re.sub(r"^(-?\d+)\.0$|^(\D{3,})\.$", r"\1\2", name)
     return name.casefold() if len(name) > 2 or name.casefold() == "no" else name
 
 

@@ -14,6 +14,7 @@ from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_numbers, standardise
 from bayes_transfer.data.validation import read_features
 from bayes_transfer.runtime.display import Displayed
+from bayes_transfer.runtime.routing import Routed
 
 # A standardised column with less than this variance left is a combination of the others.
 COLLINEAR = 1e-12
@@ -47,7 +48,7 @@ def fit_line(
     return Line(slopes, float(mean - (centre + offset * scale) @ slopes[used]))
 
 
-class TableRegressor(RegressorMixin, Displayed, BaseEstimator):
+class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
     """A regressor on numeric tables, whose named columns are matched by name."""
 
     def predict(self, X: Any) -> np.ndarray:
