@@ -221,7 +221,14 @@ class Corpus:
     @cached_property
     def _word2vec(self) -> Any:
         """One worker, since with more a seed does not fix the result."""
-        from gensim.models import Word2Vec
+        try:
+            from gensim.models import Word2Vec
+        except ImportError as error:
+            raise ImportError(
+                "The word2vec projections need gensim. Install it with `pip install gensim`, or "
+                "the extra `words` of this package, on Python 3.12 or 3.13; or choose among the "
+                "projections that count words."
+            ) from error
 
         model = Word2Vec(sg=1, min_count=1, sample=1e-4, workers=1, **self._training)
         model.build_vocab_from_freq(self._frequency)

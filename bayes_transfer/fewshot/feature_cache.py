@@ -1,11 +1,13 @@
-"""A disk cache of feature vectors, keyed by image content and backbone."""
+"""A disk cache of feature vectors, keyed by image content, backbone, device and precision."""
 
 from __future__ import annotations
 
+import hashlib
+import os
 import sqlite3
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,56 +15,103 @@ import numpy as np
 from bayes_transfer.runtime.files import cache_directory
 
 # Raise this whenever a change to decoding would give the same file other features.
-_VERSION = 2
+_VERSION = 3
+_DEFAULT_MEGABYTES = "2000"
 
 
 class FeatureCache:
-    """One SQLite file per backbone, which several processes can share.
+    """One SQLite file, which several processes can share.
 
-    A cache that cannot be used warns once and then acts as an empty one.
+    An entry that fails its checksum counts as absent, and a damaged file is started afresh. Beyond
+    ``BAYES_TRANSFER_CACHE_MB`` megabytes, the oldest entries make way. A cache that cannot be used
+    warns once and then acts as an empty one.
     """
 
-    def __init__(self, fingerprint: str | None) -> None:
-        """Open the cache of one backbone; ``None`` stores nothing."""
-        self._path: Path | None = None
-        if fingerprint is not None:
-            self._path = cache_directory() / "features" / f"v{_VERSION}-{fingerprint[:32]}.sqlite"
+    def __init__(
+        self, fingerprint: str | None, device: str = "cpu", precision: str = "float32"
+    ) -> None:
+        """Open the entries of one backbone, as run in one way; ``None`` stores nothing."""
+        path = cache_directory() / "features" / "features.sqlite"
+        self._path: Path | None = None if fingerprint is None else path
+        self._source = repr((_VERSION, fingerprint, device, precision)).encode()
 
     def get(self, keys: list[bytes]) -> dict[bytes, np.ndarray]:
         """The stored features of those keys that have some."""
-        if self._path is None:
-            return {}
         found = {}
-        with self._tolerating_faults(), closing(_connect(self._path)) as database:
+
+        def read(database: sqlite3.Connection) -> None:
             for key in keys:
-                query = database.execute("SELECT vector FROM features WHERE key = ?", (key,))
-                if row := query.fetchone():
+                name = _digest(self._source, key)
+                query = "SELECT CAST(vector AS BLOB), CAST(checksum AS BLOB) FROM features"
+                row = database.execute(f"{query} WHERE key = ?", (name,)).fetchone()
+                if row and row[0] and row[1] == _digest(name, row[0]):
                     found[key] = np.frombuffer(row[0], dtype="<f4")
+
+        self._run(read)
         return found
 
     def put(self, features: Mapping[bytes, np.ndarray]) -> None:
         """Store features, all or none."""
+        named = {_digest(self._source, k): v.astype("<f4").tobytes() for k, v in features.items()}
+        rows = [(name, vector, _digest(name, vector)) for name, vector in named.items()]
+
+        def write(database: sqlite3.Connection) -> None:
+            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
+            oldest = "SELECT rowid FROM features ORDER BY rowid LIMIT 16"
+            while _size(database) > _limit():
+                if not database.execute(f"DELETE FROM features WHERE rowid IN ({oldest})").rowcount:
+                    break
+
+        self._run(write)
+
+    def _run(self, transaction: Callable[[sqlite3.Connection], None]) -> None:
         if self._path is None:
             return
-        rows = [(key, vector.astype("<f4").tobytes()) for key, vector in features.items()]
-        with self._tolerating_faults(), closing(_connect(self._path)) as database, database:
-            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)
-
-    @contextmanager
-    def _tolerating_faults(self) -> Iterator[None]:
         try:
-            yield
+            try:
+                _transact(self._path, transaction)
+            except sqlite3.DatabaseError as error:
+                damage = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+                if not getattr(error, "sqlite_errorname", "").startswith(damage):
+                    raise
+                self._path.unlink(missing_ok=True)
+                _transact(self._path, transaction)
         except (sqlite3.Error, OSError) as error:
             warnings.warn(
                 f"Going on without the feature cache {self._path} ({error}). Delete that file, "
                 "or set BAYES_TRANSFER_CACHE to a folder that can be written.",
-                stacklevel=2,
+                stacklevel=3,
             )
             self._path = None
 
 
-def _connect(path: Path) -> sqlite3.Connection:
+def _transact(path: Path, transaction: Callable[[sqlite3.Connection], None]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    database = sqlite3.connect(path, timeout=60)
-    database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, vector BLOB)")
-    return database
+    with closing(sqlite3.connect(path, timeout=60)) as database:
+        # Without this the file would keep the space of the entries that were deleted.
+        if not database.execute("PRAGMA page_count").fetchone()[0]:
+            database.execute("PRAGMA auto_vacuum = FULL")
+        database.execute(
+            "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, vector BLOB, checksum BLOB)"
+        )
+        with database:
+            transaction(database)
+
+
+def _digest(first: bytes, second: bytes) -> bytes:
+    return hashlib.sha256(first + second).digest()
+
+
+def _size(database: sqlite3.Connection) -> int:
+    pages, free, size = (
+        database.execute(f"PRAGMA {name}").fetchone()[0]
+        for name in ("page_count", "freelist_count", "page_size")
+    )
+    return (pages - free) * size
+
+
+def _limit() -> int:
+    given = os.environ.get("BAYES_TRANSFER_CACHE_MB") or _DEFAULT_MEGABYTES
+    if not given.isdecimal():
+        raise ValueError(f"BAYES_TRANSFER_CACHE_MB is {given!r}. Set it to a whole number.")
+    return int(given) * 10**6

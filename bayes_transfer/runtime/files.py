@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ type PathLike = str | os.PathLike[str]
 _PACKAGE = Path(__file__).parents[1]
 # The zoo. A wheel carries the folder inside the package; a checkout has it beside the package.
 MODELS = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
+_STALE_SECONDS = 3600
 
 
 def cache_directory() -> Path:
@@ -60,7 +62,7 @@ def writable_path(path: PathLike) -> Path:
 def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces ``path`` only if the block finishes."""
     target = writable_path(path)
-    scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
+    scratch = _scratch_beside(target)
     try:
         yield scratch
         with scratch.open("rb+") as file:
@@ -85,7 +87,7 @@ def writable_folder(path: PathLike) -> Path:
 def atomic_folder(path: PathLike) -> Iterator[Path]:
     """Yield a scratch folder that becomes ``path`` only if the block finishes."""
     target = writable_folder(path)
-    scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
+    scratch = _scratch_beside(target)
     scratch.mkdir()
     try:
         yield scratch
@@ -94,6 +96,16 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _scratch_beside(target: Path) -> Path:
+    """A new name to write under. What killed processes left under such names is cleared."""
+    for left in target.parent.glob(f".{'[0-9a-f]' * 32}.partial"):
+        with suppress(OSError):  # Another process may be clearing it too.
+            changed = max(path.lstat().st_mtime for path in [left, *left.rglob("*")])
+            if time.time() - changed > _STALE_SECONDS:
+                (shutil.rmtree if left.is_dir() else os.unlink)(left)
+    return target.with_name(f".{uuid.uuid4().hex}.partial")
 
 
 def printable(name: object) -> str:

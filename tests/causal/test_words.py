@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +42,17 @@ def test_counted_projections_match_their_definitions(corpus, projection):
     np.testing.assert_allclose(corpus.project([x.upper()], projection)[0], expected, rtol=1e-5)
 
 
+def test_without_gensim_only_word2vec_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gensim.models", None)
+    (tmp_path / "a.txt").write_text(f"{' '.join(FILLERS)}. " * 5)
+    corpus = bt.causal.Corpus(tmp_path)
+    assert len(corpus.project(FILLERS[:2], "counts")) == 2
+    with pytest.raises(ImportError, match="pip install gensim"):
+        corpus.project(FILLERS[:2], "w2vii")
+
+
 def test_word2vec_projections(corpus):
+    pytest.importorskip("gensim")
     ii, io, oi = (corpus.project(corpus.vocabulary_, p) for p in ("w2vii", "w2vio", "w2voi"))
     np.testing.assert_allclose(ii, ii.T, atol=1e-5)
     np.testing.assert_allclose(io, oi.T, atol=1e-5)
@@ -49,6 +60,7 @@ def test_word2vec_projections(corpus):
 
 
 def test_baselines(corpus):
+    pytest.importorskip("gensim")
     scores, (x, y) = corpus.baselines(PAIRS), PAIRS[0]
     a, b = corpus.project([x, y], "counts")
     expected = {
@@ -66,6 +78,7 @@ def test_baselines(corpus):
     [("distribution", ["counts", "prec-pmi", "w2vii"]), ("features", "pmi"), ("features", "input")],
 )
 def test_classifiers_learn_the_planted_direction(corpus, method, projections):
+    pytest.importorskip("gensim")
     forward = np.arange(len(PAIRS)) % 2 == 0
     X = np.where(forward[:, None], PAIRS, PAIRS[:, ::-1])
     clf = bt.causal.WordPairClassifier(
@@ -117,6 +130,7 @@ def test_bad_corpora(tmp_path, content, message):
 
 
 def test_the_guide_runs(corpus, tmp_path, monkeypatch):
+    pytest.importorskip("gensim")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     extra = "rain flood virus fever fire smoke. " * 5

@@ -1,4 +1,5 @@
 import csv
+import os
 
 import pandas as pd
 import pytest
@@ -13,6 +14,17 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
         scratch.write_text("new")
         raise KeyboardInterrupt
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_write_clears_what_killed_processes_left_long_ago(tmp_path):
+    stale, live, users = (tmp_path / f".{x}.partial" for x in ("a" * 32, "b" * 32, "notes"))
+    for path in (stale, live, users):
+        path.write_text("half")
+    for path in (stale, users):
+        os.utime(path, (0, 0))
+    with atomic_write(tmp_path / "a.txt") as scratch:
+        scratch.write_text("new")
+    assert [path.exists() for path in (stale, live, users)] == [False, True, True]
 
 
 def test_names_cannot_become_formulas_and_numbers_stay_numbers(tmp_path):

@@ -100,13 +100,6 @@ def test_the_cache_follows_content_and_backbone(tmp_path, batches):
     assert batches[4:] == [9, 9]
 
 
-def test_a_damaged_cache_costs_only_a_warning(empty_cache):
-    expected = bt.extract_features([picture()], tiny_network())
-    next(empty_cache.rglob("*.sqlite")).write_bytes(b"damaged" * 100)
-    with pytest.warns(UserWarning, match="without the feature cache"):
-        np.testing.assert_array_equal(bt.extract_features([picture()], tiny_network()), expected)
-
-
 def test_all_unreadable_files_are_named_at_once(tmp_path):
     folder = image_folder(tmp_path) / "red"
     (folder / "cut.png").write_bytes((folder / "0.png").read_bytes()[:200])
