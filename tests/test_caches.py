@@ -57,7 +57,7 @@ def test_a_model_whose_programs_are_partly_on_disk(empty_cache):
     case = cases()["multitask.MultiTaskRegressor"]
 
     def answer():
-        compiled._compile_once.cache_clear()
+        compiled._RECENT.clear()
         fit = clone(case.estimator).set_params(inference="map").fit(**case.data())
         return case.answer(fit, case.data())
 

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import xarray as xr
 
-from bayes_transfer.inference.convergence import Convergence
+from bayes_transfer.inference.sampling import check_of, method_of
 from bayes_transfer.runtime.files import PathLike, atomic_write, printable
 
 
@@ -23,11 +23,8 @@ def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: Any
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     environment.filters["figure"] = figure
-    attrs = idata["posterior"].attrs
     page = environment.get_template(template).render(
-        method=attrs["inference"],
-        check=Convergence.from_attrs(attrs) if attrs["inference"] == "nuts" else None,
-        **content,
+        method=method_of(idata), check=check_of(idata), **content
     )
     with atomic_write(path) as scratch:
         scratch.write_text(printable(page), encoding="utf-8")

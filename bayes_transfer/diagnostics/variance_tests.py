@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups, read_numbers, standardise
@@ -22,11 +22,11 @@ def levene_test(values: Any, groups: Any) -> Outcome:
     if values.shape[1] != 1:
         raise ValueError(f"values must be one column; got shape {values.shape}.")
     codes, _ = read_groups("groups", groups, len(values))
-    counts, column = np.bincount(codes), standardise(values)[0][:, 0]
-    distances = np.abs(column - (np.bincount(codes, column) / counts)[codes])
-    means = np.bincount(codes, distances) / counts
-    ratio = f_ratio(means[None], np.array([distances @ distances]), counts)
-    return Outcome(float(ratio[0]), float(f_pvalue(ratio, counts)[0]))
+    column = standardise(values)[0][:, 0]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        found = stats.levene(*(column[codes == code] for code in np.unique(codes)), center="mean")
+    # Without any difference in the distances, there is no evidence against one variance.
+    return Outcome(0.0, 1.0) if np.isnan(found.statistic) else Outcome(*map(float, found))
 
 
 def f_ratio(means: np.ndarray, squares: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.fewshot.weights.posterior import WeightPosterior
 from bayes_transfer.inference.convergence import Convergence
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.inference.fit import METHODS
+from bayes_transfer.inference.sampling import METHODS
 from bayes_transfer.runtime.display import Displayed
 from bayes_transfer.runtime.files import PathLike, writable_path
 
@@ -62,6 +62,7 @@ class SoftmaxEstimator(Displayed, ClassifierMixin, BaseEstimator):
     draws: int
     device: str | None
     progressbar: bool
+    random_state: Any
 
     @property
     def idata_(self) -> xr.DataTree:
@@ -231,7 +232,8 @@ class SoftmaxEstimator(Displayed, ClassifierMixin, BaseEstimator):
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments, for a saved file."""
-        return storage.parameters(self)
+        given = self.get_params(deep=False)
+        return given if isinstance(self.random_state, int) else given | {"random_state": None}
 
     def _check_parameters(self) -> None:
         validation.one_of("inference", self.inference, METHODS)

@@ -14,9 +14,9 @@ from bayes_transfer.fewshot import posterior
 from bayes_transfer.fewshot.head import LogitSampler
 from bayes_transfer.fewshot.shortcuts.model import offset_draws
 from bayes_transfer.fewshot.task import Task
-from bayes_transfer.inference.compiled import compile_once
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.inference.fit import fit
+from bayes_transfer.inference.options import Options, Recipe
+from bayes_transfer.inference.sampling import infer
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class TaskPosterior(posterior.Posterior):
         **options: Any,
     ) -> Self:
         """Fit the task's model; ``options`` are those of `fit`."""
-        idata = fit(compile_once(task.build, task.data), method, data=task.data, rng=rng, **options)
+        coords = options.pop("coords")
+        idata = infer(Recipe(task.build, task.data), Options(method, **options), rng, coords)
         return cls(idata, frequencies, int(rng.integers(2**63)), task, task.temperature(method))
 
     @cached_property

@@ -1,1 +1,1 @@
-"""Any PyMC model to a DataTree: NUTS through JAX, Laplace or MAP, and the convergence check."""
+"""From any continuous PyMC model to a DataTree: the methods, and the convergence check."""

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache, partial
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+import xarray as xr
 
 from bayes_transfer.inference import small_models
-from bayes_transfer.inference.programs import Program, Shelf
+from bayes_transfer.inference.devices import choose_device
+from bayes_transfer.inference.options import Options, Recipe
+from bayes_transfer.inference.programs import Program, TraceCache
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -20,131 +25,190 @@ if TYPE_CHECKING:
     from bayes_transfer.inference.translation import Translation
 
 type Data = Mapping[str, Any]
-type Groups = dict[str, dict[str, Any]]
-type Leap = Callable[[jax.Array, jax.Array, Data], jax.Array]
+
+# From here a GPU is faster than a CPU: the number of parameters, or of values in the data.
+_LARGE_PARAMETERS, _LARGE_DATA = 2000, 2**20
+_RECENT: OrderedDict[tuple[Any, ...], Source] = OrderedDict()
+_MAX_RECENT = 32
 
 
-class CompiledModel:
-    """The log density of a model and of every other one that differs only in its `pm.Data`.
+class Source:
+    """A model, or all those that a `Recipe` gives for data of one shape, with its programs.
 
     A *position* is one flat vector of all free variables on their unconstrained scales.
 
     Attributes
     ----------
-    data : the values of its `pm.Data`, by name
+    start : the position of the initial point
+    dtypes : those of its `pm.Data`, by name
     dims, coords : its variables' dimensions, and their labels
-    small : whether it is compiled as `small_models` describes
-    start : the position of its initial point
-    leap : for a posterior with separate modes, a random move ``(key, position, data) -> position``
-        between them that leaves it unchanged; NUTS makes one before every draw
     """
 
-    def __init__(self, model: pm.Model | _Task, leap: Leap | None = None) -> None:
-        self._source, self.leap = model, leap
-        self._shelf = model.shelf(leap) if isinstance(model, _Task) else None
-        self._programs: dict[Any, Program] = {}
-        if self._shelf and (content := self._shelf.get("outline")):
+    def __init__(self, model: pm.Model | Recipe, traces: TraceCache | None = None) -> None:
+        self._model, self.traces = model, traces
+        self.programs: dict[Any, Program] = {}
+        self.functions: dict[Any, Callable[..., Any]] = {}
+        if traces and (content := traces.get("outline")):
             outline = json.loads(content)
-            self.data = {k: np.asarray(model.data[k], kind) for k, kind in outline["data"].items()}
         else:
-            outline, self.data = self._outline(), self._translation.data
-            if self._shelf:
-                self._shelf.put("outline", json.dumps(outline).encode())
-        self.start, self.dims = np.array(outline["start"]), outline["dims"]
-        self.coords = {dim: np.array(labels) for dim, labels in outline["coords"].items()}
-        self.small = small_models.is_small(len(self.start), self.data)
+            outline = self._outline()
+            if traces:
+                traces.put("outline", json.dumps(outline).encode())
+        self.start, self.dtypes = np.array(outline["start"]), outline["data"]
+        self.dims, self.coords = outline["dims"], outline["coords"]
+
+    @classmethod
+    def of(cls, model: pm.Model | Recipe) -> Source:
+        """For a recipe, the one that served earlier data of the same shapes, if there is one."""
+        if not isinstance(model, Recipe):
+            return cls(model)
+        shapes = sorted((name, np.shape(values)) for name, values in model.data.items())
+        form = f"{shapes} {sorted(model.settings.items())}"
+        functions = tuple(filter(None, (model.build, model.jump)))
+        if (key := (*functions, form)) not in _RECENT:
+            # Only this package's own functions are known to be the same in the next process.
+            names = [f"{f.__module__}.{f.__qualname__}" for f in functions if _is_ours(f)]
+            traces = TraceCache(f"{names} {form}") if len(names) == len(functions) else None
+            _RECENT[key] = cls(model, traces)
+            if len(_RECENT) > _MAX_RECENT:
+                _RECENT.popitem(last=False)
+        _RECENT.move_to_end(key)
+        return _RECENT[key]
+
+    @cached_property
+    def translation(self) -> Translation:
+        from bayes_transfer.inference.translation import Translation
+
+        if isinstance(self._model, Recipe):
+            return Translation(self._model.model(), from_zero=True)
+        return Translation(self._model, from_zero=False)
+
+    def _outline(self) -> dict[str, Any]:
+        """All that is needed of the model besides its functions."""
+        model = self.translation.model
+        coords = {dim: labels for dim, labels in model.coords.items() if labels is not None}
+        return {
+            "start": self.translation.start.tolist(),
+            "data": {name: values.dtype.str for name, values in self.translation.data.items()},
+            "dims": dict(model.named_vars_to_dims),
+            "coords": {d: np.array(v).tolist() if self.traces else [*v] for d, v in coords.items()},
+        }
+
+
+class CompiledModel:
+    """A `Source` with its data, on one device and in one precision. `compiled` makes one.
+
+    Attributes
+    ----------
+    data : the values of the `pm.Data`, on the device
+    recipe : None for a model that was given as it is
+    small : whether it is compiled as `small_models` describes
+    """
+
+    def __init__(
+        self, source: Source, recipe: Recipe | None, data: Data, device: jax.Device, omit: Any
+    ) -> None:
+        self.source, self.recipe, self.device, self._omit = source, recipe, device, omit
+        self.start, self._given, self.data = source.start, data, jax.device_put(data, device)
+        self.jump = recipe.jump if recipe else None
+        self.small = device.platform == "cpu" and small_models.is_small(len(self.start), data)
+        self._form = (jax.config.jax_enable_x64, self.small)
 
     def log_density(self, position: jax.Array, data: Data) -> jax.Array:
         """The unnormalised log posterior, Jacobians included."""
-        return self._translation.log_density(position, data)
-
-    def outputs(self, positions: jax.Array, data: Data) -> Groups:
-        """The ``posterior`` variables and the pointwise ``log_likelihood`` at each position."""
-        return self.map(lambda position: self._translation.outputs(position, data), positions)
-
-    def observed(self, data: Data) -> dict[str, jax.Array]:
-        """The values of the observed variables."""
-        return self._translation.observed(data)
+        return self._function("log_density")(position, data)
 
     def map(self, function: Callable[[jax.Array], Any], rows: jax.Array) -> Any:
         """Apply ``function`` to each row, to as many at once as the data's size leaves room for."""
         largest = max([len(self.start), *(value.size for value in self.data.values())])
-        return jax.lax.map(function, rows, batch_size=max(1, min(len(rows), 2**21 // largest)))
+        room = 2**18 if self.device.platform == "cpu" else 2**26
+        batch = 2 ** int(np.log2(max(1, min(len(rows), room // largest))))
+        return jax.lax.map(function, rows, batch_size=batch)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """``function(self, *arguments)``, through its `program`."""
         return self.program(function, *arguments)(*arguments)
 
-    def program(self, function: Callable[..., Any], *arguments: Any) -> Program:
-        """``function(self, ...)``, compiled for such arguments once in this object's life."""
-        key = (function, *map(np.shape, jax.tree.leaves(arguments)))
-        if key not in self._programs:
-            name = f"{function.__module__}.{function.__qualname__}"
-            self._programs[key] = Program(partial(function, self), name, arguments, self._shelf)
-        return self._programs[key]
+    def program(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Program:
+        """``function(self, ..., **static)``, compiled once for such arguments."""
+        name = f"{function.__module__}.{function.__qualname__} {static}"
+        key = (name, self.device, self._form, *map(np.shape, jax.tree.leaves(arguments)))
+        if key not in self.source.programs:
+            bound, traces = partial(function, self, **static), self.source.traces
+            self.source.programs[key] = Program(bound, name, arguments, self.device, traces)
+        return self.source.programs[key]
 
-    @cached_property
-    def _translation(self) -> Translation:
-        """Made only if something is missing from the shelf, and so perhaps within a trace, which
-        its constants must outlive."""
-        from bayes_transfer.inference.translation import Translation
+    def result(self, positions: np.ndarray, statistics: Data | None = None) -> xr.DataTree:
+        """The labelled variables at ``positions`` (chain, draw, ...), as ArviZ takes them."""
+        flat, groups = positions.reshape(-1, positions.shape[-1]), None
+        step = 1 if len(flat) == 1 else 512 if self.small else 128
+        evaluate = self.program(
+            _outputs, np.zeros((step, len(self.start))), self.data, omit=self._omit
+        )
+        for first in range(0, len(flat), step):
+            rows = flat[first : first + step]
+            block, observed = evaluate(np.resize(rows, (step, flat.shape[1])), self.data)
+            if groups is None:
+                groups = jax.tree.map(lambda x: np.empty((len(flat), *x.shape[1:]), x.dtype), block)
+            for whole, part in zip(*map(jax.tree.leaves, (groups, block)), strict=True):
+                whole[first : first + step] = np.asarray(part)[: len(rows)]
+        drawn = jax.tree.map(lambda x: x.reshape(*positions.shape[:2], *x.shape[1:]), groups)
+        drawn["sample_stats"] = statistics
+        fixed = {"observed_data": jax.tree.map(np.array, observed), "constant_data": self._given}
+        nodes = {name: self._dataset(v, ("chain", "draw")) for name, v in drawn.items() if v}
+        return xr.DataTree.from_dict(
+            nodes | {k: self._dataset(v, ()) for k, v in fixed.items() if v}
+        )
 
-        source = self._source
-        with jax.ensure_compile_time_eval():
-            return Translation(source.build(**source.data) if isinstance(source, _Task) else source)
+    def _dataset(self, variables: Data, leading: tuple[str, ...]) -> xr.Dataset:
+        named = {}
+        for name, values in variables.items():
+            rank = values.ndim - len(leading)
+            own = self.source.dims.get(name, (None,) * rank)[:rank]
+            dims = (*leading, *(dim or f"{name}_dim_{i}" for i, dim in enumerate(own)))
+            named[name] = xr.Variable(dims, values)
+        sizes = {dim: size for variable in named.values() for dim, size in variable.sizes.items()}
+        labels = {d: self.source.coords.get(str(d), np.arange(n)) for d, n in sizes.items()}
+        return xr.Dataset(named, labels)
 
-    def _outline(self) -> dict[str, Any]:
-        """All that is needed of the model besides its functions."""
-        translation = self._translation
-        coords = translation.model.coords.items()
-        return {
-            "start": translation.start.tolist(),
-            "data": {name: values.dtype.str for name, values in translation.data.items()},
-            "dims": dict(translation.model.named_vars_to_dims),
-            "coords": {d: _plain(labels) for d, labels in coords if labels is not None},
-        }
-
-
-def compile_once(
-    build: Callable[..., pm.Model], data: Mapping[str, np.ndarray], leap: Leap | None = None
-) -> CompiledModel:
-    """Compile ``build(**data)``, or reuse the result for earlier data of the same shapes.
-
-    ``build`` must put each argument in a `pm.Data` of the same name, and give its free variables
-    initial values that do not depend on them.
-    """
-    return _compile_once(_Task(build, data), leap)
-
-
-class _Task:
-    """A model builder and its data, equal to any other with the same builder and shapes."""
-
-    def __init__(self, build: Callable[..., pm.Model], data: Mapping[str, np.ndarray]) -> None:
-        self.build, self.data = build, data
-        self.key = (build, tuple((name, np.shape(value)) for name, value in sorted(data.items())))
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Task) and self.key == other.key
-
-    def shelf(self, leap: Leap | None) -> Shelf | None:
-        """Only this package's own functions are known to be the same in the next process."""
-        functions = [self.build] if leap is None else [self.build, leap]
-        if not all(inspect.isfunction(f) and f.__closure__ is None for f in functions):
-            return None
-        names = [f"{f.__module__}.{f.__qualname__}" for f in functions]
-        ours = all(name.startswith("bayes_transfer.") for name in names)
-        return Shelf(f"{names} {self.key[1]}") if ours else None
+    def _function(self, name: str, *settings: Any) -> Callable[..., Any]:
+        """Made only if a program is not on disk, and so within a trace, which it must outlive."""
+        if (key := (name, self.device, self._form, *settings)) not in self.source.functions:
+            with jax.ensure_compile_time_eval():
+                make = getattr(self.source.translation, name)
+                self.source.functions[key] = make(self.small, *settings)
+        return self.source.functions[key]
 
 
-def _plain(labels: Any) -> Any:
-    """Labels as JSON holds them, unless they are of a richer kind."""
-    values = np.array(labels)
-    return values.tolist() if values.dtype.kind in "biufU" else values
+@contextmanager
+def compiled(
+    model: pm.Model | Recipe, options: Options, *, single: bool = False
+) -> Iterator[CompiledModel]:
+    """The model on its device. Within the block JAX works there, in float64 unless ``single``."""
+    source, recipe = Source.of(model), model if isinstance(model, Recipe) else None
+    given = recipe.data if recipe else source.translation.data
+    data = {name: np.array(given[name], kind) for name, kind in source.dtypes.items()}
+    device = choose_device(options.device, is_large(source, data))
+    with jax.enable_x64(not single), jax.default_device(device):
+        yield CompiledModel(source, recipe, data, device, options.omit)
 
 
-@lru_cache(maxsize=16)
-def _compile_once(task: _Task, leap: Leap | None) -> CompiledModel:
-    return CompiledModel(task, leap)
+def is_large(source: Source, data: Data) -> bool:
+    """Whether a GPU would sample the model faster than a CPU."""
+    size = sum(np.size(values) for values in data.values())
+    return len(source.start) >= _LARGE_PARAMETERS or size >= _LARGE_DATA
+
+
+def _outputs(model: CompiledModel, positions: jax.Array, data: Data, omit: Any) -> Any:
+    """The groups that vary with the position, and the observed values."""
+    function = model._function("outputs", omit)
+
+    def drawn(position: jax.Array) -> Any:
+        return {k: v for k, v in function(position, data).items() if k != "observed_data"}
+
+    return model.map(drawn, positions), function(positions[0], data)["observed_data"]
+
+
+def _is_ours(function: Any) -> bool:
+    plain = inspect.isfunction(function) and function.__closure__ is None
+    return plain and function.__module__.startswith("bayes_transfer.")

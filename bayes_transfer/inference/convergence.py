@@ -1,4 +1,4 @@
-"""The check that every NUTS fit goes through.
+"""The check that every fit by Markov chains goes through.
 
 R-hat and the effective sample sizes are those of Vehtari et al. (2021), as in ArviZ. They are
 computed here for all parameters at once because ArviZ's loop takes longer than the sampling.
@@ -7,20 +7,23 @@ computed here for all parameters at once because ArviZ's loop takes longer than 
 from __future__ import annotations
 
 import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from scipy import fft, special
-
-from bayes_transfer.inference.compiled import Groups
 
 MAX_R_HAT = 1.01
 MIN_ESS = 400
 MIN_BFMI = 0.3
-MIN_CHAINS = 4
+MIN_CHAINS = 2
+# More chains than this are compared in this many groups; see `diagnose`.
+SUPERCHAINS = 8
 # Of a larger variable, this many evenly spaced elements are checked. Among thousands, one would
 # pass the R-hat limit by chance alone.
 _ELEMENTS_CHECKED = 128
@@ -28,6 +31,11 @@ _ELEMENTS_CHECKED = 128
 
 class ConvergenceWarning(UserWarning):
     """The sampler or the optimiser may not have found the posterior."""
+
+
+def warn(message: str) -> None:
+    """Warn of doubtful inference, at the line of the user's program that asked for it."""
+    warnings.warn(message, ConvergenceWarning, skip_file_prefixes=(str(Path(__file__).parents[1]),))
 
 
 @dataclass(frozen=True)
@@ -67,8 +75,8 @@ class Convergence:
         return all(met for *_, met in self.criteria())
 
     @property
-    def stumbled(self) -> bool:
-        """Whether there is a fault that more draws would not cure."""
+    def needs_smaller_steps(self) -> bool:
+        """Whether the sampler failed to follow the posterior, which more draws would not cure."""
         return bool(self.divergences or not self.bfmi >= MIN_BFMI or not np.isfinite(self.r_hat))
 
     def advice(self) -> str:
@@ -78,46 +86,61 @@ class Convergence:
             for name, value, rule, met in self.criteria()
             if not met
         ]
-        if self.stumbled:
+        if self.needs_smaller_steps:
             remedy = (
                 "More draws will not cure this: the sampler cannot follow the posterior's shape. "
-                "Check the data for extreme values, or use a tighter prior."
+                "Raise `target_accept` towards 0.99, check the data for extreme values, or use "
+                "tighter priors or a non-centred model."
             )
         else:
             remedy = "Fit again with a larger `draws`."
-        return f"NUTS did not pass its convergence check: {'; '.join(missed)}. {remedy}"
+        return f"The chains did not pass the convergence check: {'; '.join(missed)}. {remedy}"
 
 
-def check(groups: Groups) -> Convergence:
-    """Diagnose draws shaped (chain, draw, ...), with the log density as one more parameter."""
-    statistics = groups["sample_stats"]
-    chains, draws = statistics["lp"].shape
-    columns = [statistics["lp"][..., None]]
-    for values in groups["posterior"].values():
-        flat = values.reshape(chains, draws, -1)
+def check(idata: xr.DataTree) -> Convergence:
+    """Diagnose the posterior, with the log density as one more parameter.
+
+    An element that is the same in all draws, such as a correlation matrix's diagonal, is fixed by
+    the model and says nothing of the chains. A chain that is stuck shows in its log density.
+    """
+    statistics = {name: values.to_numpy() for name, values in idata["sample_stats"].items()}
+    chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
+    density = [statistics[name][..., None] for name in ("lp", "logp") if name in statistics]
+    columns = list(density)
+    for values in idata["posterior"].data_vars.values():
+        flat = values.to_numpy().reshape(chains, draws, -1)
         size = flat.shape[-1]
-        columns.append(
-            flat[..., np.linspace(0, size - 1, min(size, _ELEMENTS_CHECKED)).astype(int)]
-        )
-    series = np.concatenate(columns, axis=-1).transpose(2, 0, 1)
+        flat = flat[..., np.linspace(0, size - 1, min(size, _ELEMENTS_CHECKED)).astype(int)]
+        rounding = 16 * np.finfo(flat.dtype).eps if flat.dtype.kind == "f" else 0
+        low, high = flat.min(axis=(0, 1)).astype(float), flat.max(axis=(0, 1)).astype(float)
+        columns.append(flat[..., ~np.isclose(low, high, rounding, 0)])
+    series = np.concatenate(columns, axis=-1, dtype=float).transpose(2, 0, 1)
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # In parts that fit a processor's cache.
         parts = pool.map(diagnose, np.array_split(series, -(-len(series) // 12)))
         r_hat, ess_bulk, ess_tail = np.concatenate(list(parts), axis=1)
-    energy = statistics["energy"]
-    with np.errstate(all="ignore"):
-        bfmi = np.square(np.diff(energy)).mean(axis=1) / energy.var(axis=1, ddof=1)
+    stuck = any((np.ptp(values, axis=1) == 0).any() and np.ptp(values) > 0 for values in density)
+    bfmi = np.inf  # Only Hamiltonian samplers have an energy.
+    if (energy := statistics.get("energy")) is not None:
+        with np.errstate(all="ignore"):
+            ratios = np.square(np.diff(energy)).mean(axis=1) / energy.var(axis=1, ddof=1)
+        bfmi = _grouped(ratios[None, :, None], SUPERCHAINS).mean(axis=2).min()
     return Convergence(
         chains,
-        float(r_hat.max()),
+        np.nan if stuck else float(r_hat.max()),
         float(ess_bulk.min()),
         float(ess_tail.min()),
-        int(statistics["diverging"].sum()),
-        float(bfmi.min()),
+        int(np.sum(statistics.get("diverging", 0))),
+        float(bfmi),
     )
 
 
 def diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """R-hat, bulk ESS and tail ESS of draws shaped (parameter, chain, draw)."""
+    """R-hat, bulk ESS and tail ESS of draws shaped (parameter, chain, draw).
+
+    Short chains differ by chance, so R-hat would stay above one however many there were. Many
+    chains therefore get the nested R-hat of Margossian et al. (2024), which compares groups of
+    chains that started from the same point.
+    """
     half = draws.shape[2] // 2
     split = np.empty((len(draws), 2 * draws.shape[1], half))
     np.concatenate([draws[..., :half], draws[..., -half:]], axis=1, out=split)
@@ -126,11 +149,18 @@ def diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     median = (ordered[:, n // 2 - 1] + ordered[:, n // 2])[:, None, None] / 2
     folded, _ = _normal_scores(np.abs(split - median))
     tails = [split <= ordered[:, int(p * (n - 1)), None, None] for p in (0.05, 0.95)]
+    # Of a variable with few values, the folded draws or a tail's indicator may be constant.
     with np.errstate(all="ignore"):
-        r_hat = np.maximum(_r_hat(normal), _r_hat(folded))
+        r_hat = np.fmax(*(_r_hat(_grouped(x, 2 * SUPERCHAINS)) for x in (normal, folded)))
         bulk, *tail = (_ess(series) for series in (normal, *tails))
-    stuck = (np.ptp(split, axis=2) == 0).any(axis=1) | ~np.isfinite(split).all(axis=(1, 2))
-    return np.where(stuck, np.nan, r_hat), bulk, np.minimum(*tail)
+    tail_ess = np.fmin(*tail)
+    invalid = np.isnan(split).any(axis=(1, 2)) | (ordered[:, 0] == ordered[:, -1])
+    return np.where(invalid, np.nan, r_hat), bulk, np.where(np.isnan(tail_ess), bulk, tail_ess)
+
+
+def _grouped(draws: np.ndarray, groups: int) -> np.ndarray:
+    """Consecutive chains joined into ``groups``, if they divide evenly into as many."""
+    return draws if draws.shape[1] % groups else draws.reshape(len(draws), groups, -1)
 
 
 def _normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import linalg, optimize
 
 from bayes_transfer.inference.compiled import CompiledModel, Data
+from bayes_transfer.inference.convergence import warn
 
 _DIRECTIONS_PER_CALL = 64
 
@@ -23,34 +24,56 @@ class Mode:
     failure: str | None
 
 
-def find_mode(compiled: CompiledModel, data: Data, start: np.ndarray | None = None) -> Mode:
+def find_mode(compiled: CompiledModel, start: np.ndarray | None = None) -> Mode:
     """Maximise the log density with L-BFGS, by default from the model's initial point."""
-    start = compiled.start if start is None else start
-    evaluate = compiled.program(_energy_and_gradient, start, data)
+    evaluate = compiled.program(_energy_and_gradient, compiled.start, compiled.data)
 
     def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
-        energy, gradient = evaluate(position, data)
+        energy, gradient = evaluate(position, compiled.data)
         return float(energy), np.asarray(gradient)
 
-    if not np.isfinite(objective(start)[0]):
+    if not np.isfinite(objective(compiled.start)[0]):
         raise ValueError(
             "The model's log density is not finite at its initial point. "
             "Find the variable at fault with model.debug()."
         )
-    options = {"maxiter": 5000, "ftol": 1e-13, "gtol": 1e-6}
-    result = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
+    usable = start is not None and np.isfinite(objective(start)[0])
+    options = {"maxiter": 2000, "ftol": 1e-13, "gtol": 1e-6}
+    result = optimize.minimize(
+        objective, start if usable else compiled.start, jac=True, method="L-BFGS-B", options=options
+    )
     # A line search that stalls on rounding, at a flat point, has still found the mode.
-    flat = np.abs(result.jac).max() <= 1e-3 * max(1.0, abs(result.fun))
+    flat = np.isfinite(result.fun) and np.abs(result.jac).max() <= 1e-3 * max(1.0, abs(result.fun))
     return Mode(result.x, result.fun, None if flat else str(result.message))
 
 
-def covariance_factor(
-    compiled: CompiledModel, data: Data, position: np.ndarray
-) -> np.ndarray | None:
+def highest_mode(compiled: CompiledModel) -> np.ndarray:
+    """The position of the mode, with a warning if the optimiser fell short of it."""
+    recipe = compiled.recipe
+    if recipe and recipe.mode is not None:
+        return recipe.mode
+    starts = recipe.starts if recipe and recipe.starts else [None]
+    mode = min((find_mode(compiled, start) for start in starts), key=lambda m: m.energy)
+    if mode.failure:
+        warn(
+            f"The optimiser did not reach the posterior mode ({mode.failure}). "
+            "Check the data for extreme values, or use inference='nuts'."
+        )
+    return mode.position
+
+
+def energies(compiled: CompiledModel, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Minus the log density at each of ``positions``, and its gradients."""
+    evaluate = compiled.program(_energy_and_gradient, compiled.start, compiled.data)
+    values, gradients = zip(*(evaluate(x, compiled.data) for x in positions), strict=True)
+    return np.array(values), np.array(gradients)
+
+
+def covariance_factor(compiled: CompiledModel, position: np.ndarray) -> np.ndarray | None:
     """``F`` with ``F @ F.T`` the inverse curvature, or None if ``position`` is no maximum."""
     size = len(position)
     step = min(size, _DIRECTIONS_PER_CALL)
-    multiply = partial(compiled.run, _curvature_times, position, data)
+    multiply = partial(compiled.run, _curvature_times, position, compiled.data)
     blocks = [multiply(np.eye(step, size, start)) for start in range(0, size, step)]
     try:
         upper = linalg.cholesky(np.concatenate(blocks)[:size], overwrite_a=True)
@@ -59,7 +82,7 @@ def covariance_factor(
     return linalg.lapack.dtrtri(upper, overwrite_c=True)[0]
 
 
-def marginal_scales(compiled: CompiledModel, data: Data, position: np.ndarray) -> np.ndarray:
+def marginal_scales(compiled: CompiledModel, position: np.ndarray) -> np.ndarray:
     """Rough inverse square roots of the curvature's diagonal, at a cost linear in the size.
 
     Coordinates are probed in interleaved groups with random signs, so that each estimate is
@@ -70,7 +93,7 @@ def marginal_scales(compiled: CompiledModel, data: Data, position: np.ndarray) -
     probes[np.arange(size) % groups, np.arange(size)] = np.random.default_rng(0).choice(
         [-1, 1], size
     )
-    multiply = partial(compiled.run, _curvature_times, position, data)
+    multiply = partial(compiled.run, _curvature_times, position, compiled.data)
     diagonal = sum(
         (block * np.asarray(multiply(block))).sum(axis=0) for block in np.split(probes, 2)
     )

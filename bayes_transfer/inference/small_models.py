@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
-import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
@@ -25,8 +24,7 @@ MAX_ARRAY_SIZE = 4096
 def is_small(parameters: int, data: Mapping[str, np.ndarray]) -> bool:
     """Whether a model of this size runs faster as one kernel."""
     largest = max((value.size for value in data.values()), default=0)
-    small = parameters <= _MAX_PARAMETERS and largest <= MAX_ARRAY_SIZE
-    return small and jax.default_backend() == "cpu"
+    return parameters <= _MAX_PARAMETERS and largest <= MAX_ARRAY_SIZE
 
 
 def blas_threads_for(size: int) -> AbstractContextManager[Any]:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
+from typing import Any
 
 import jax
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import JAX
 from pytensor.compile.sharedvalue import SharedVariable
@@ -17,64 +22,60 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import graph_inputs
-from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.tensor.math import Dot
 
 from bayes_transfer.inference import small_models
 
-if TYPE_CHECKING:
-    from bayes_transfer.inference.compiled import Data, Groups
-
-# Draws of a variable with more elements than this are kept in float32, to halve their memory.
-_LARGE = 256
+_DISPATCH = "pytensor.link.jax.dispatch"
 
 
 class Translation:
-    """``data`` holds the values of the model's `pm.Data`, and ``start`` is its initial point."""
+    """``data`` holds the values of the model's `pm.Data`, and ``start`` is its initial point.
 
-    def __init__(self, model: pm.Model) -> None:
+    With ``from_zero``, only variables with an ``initval`` start anywhere but at zero.
+    """
+
+    def __init__(self, model: pm.Model, from_zero: bool) -> None:
         if discrete := [variable.name for variable in model.discrete_value_vars]:
             raise ValueError(
                 f"The free variables {discrete} are discrete, so they have no gradient. "
-                "Marginalise them, or use pm.sample."
+                "Marginalise them, or pass inference='pymc'."
             )
         self.model = model
         self.data = {variable.name: variable.get_value() for variable in model.data_vars}
-        point = model.initial_point(random_seed=0)
-        self._shapes = [point[variable.name].shape for variable in model.value_vars]
-        self.start = np.concatenate([point[v.name].ravel() for v in model.value_vars]).astype(float)
-        self.small = small_models.is_small(len(self.start), self.data)
-        self._log_density = self._convert([model.logp()])
-        self._named = [*model.free_RVs, *model.deterministics]
-        self._outputs = self._convert(
-            model.replace_rvs_by_values(self._named)
-            + (model.logp(model.observed_RVs, sum=False) if model.observed_RVs else [])
-        )
-
-    def log_density(self, position: jax.Array, data: Data) -> jax.Array:
-        return self._log_density(position, data)[0]
-
-    def outputs(self, position: jax.Array, data: Data) -> Groups:
-        values = [
-            value.astype("float32") if value.size > _LARGE and value.dtype == "float64" else value
-            for value in self._outputs(position, data)
+        with pytensor.config.change_flags(mode="FAST_COMPILE"):
+            point = model.initial_point(random_seed=0)
+        parts = [
+            np.zeros_like(point[value.name])
+            if from_zero and model.rvs_to_initial_values[model.values_to_rvs[value]] is None
+            else point[value.name]
+            for value in model.value_vars
         ]
-        n = len(self._named)
+        self._shapes = [part.shape for part in parts]
+        self.start = np.concatenate([part.ravel() for part in parts]).astype(float)
+
+    def log_density(self, small: bool) -> Callable[..., Any]:
+        """The unnormalised log posterior, Jacobians included."""
+        function = self._convert({"lp": self.model.logp()}, small)
+        return lambda position, data: function(position, data)["lp"]
+
+    def outputs(self, small: bool, omit: Collection[str]) -> Callable[..., Any]:
+        """The groups of a DataTree at one position, less the Deterministics named in ``omit``."""
+        model, observed = self.model, self.model.observed_RVs
+        named = model.free_RVs + [v for v in model.deterministics if v.name not in omit]
         groups = {
-            "posterior": zip(self._named, values[:n], strict=True),
-            "log_likelihood": zip(self.model.observed_RVs, values[n:], strict=True),
+            "posterior": (named, model.replace_rvs_by_values(named)),
+            "log_likelihood": (observed, model.logp(observed, sum=False) if observed else []),
+            "observed_data": (observed, [model.rvs_to_values[v] for v in observed]),
         }
-        return {group: {v.name: value for v, value in pairs} for group, pairs in groups.items()}
+        graphs = {
+            group: {v.name: value for v, value in zip(*pairs, strict=True)}
+            for group, pairs in groups.items()
+        }
+        return self._convert(graphs, small)
 
-    def observed(self, data: Data) -> dict[str, jax.Array]:
-        variables = self.model.observed_RVs
-        if not variables:
-            return {}
-        values = self._convert([self.model.rvs_to_values[v] for v in variables])(self.start, data)
-        return {v.name: value for v, value in zip(variables, values, strict=True)}
-
-    def _convert(self, outputs: list[pt.TensorVariable]) -> Callable[[jax.Array, Data], Any]:
-        model = self.model
+    def _convert(self, graphs: Any, small: bool) -> Callable[..., Any]:
+        model, (outputs, tree) = self.model, jax.tree.flatten(graphs)
         free = [
             pt.tensor(v.name, dtype=v.dtype, shape=shape)
             for v, shape in zip(model.value_vars, self._shapes, strict=True)
@@ -89,7 +90,8 @@ class Translation:
             if isinstance(v, SharedVariable)
         }
         replacements |= dict(zip([*model.value_vars, *model.data_vars], free + given, strict=True))
-        graph = FunctionGraph(free + given, graph_replace(outputs, replacements, strict=False))
+        replaced = graph_replace([output.copy() for output in outputs], replacements, strict=False)
+        graph = FunctionGraph(free + given, replaced)
         # JAX cannot raise inside a trace, so an invalid parameter must become a density of zero.
         checks = (
             "local_check_parameter_to_ninf_switch"
@@ -97,18 +99,52 @@ class Translation:
             else "local_remove_check_parameter"
         )
         JAX.including(checks).optimizer.rewrite(graph)
-        if self.small:
+        if small:
             in2out(_expand_product).rewrite(graph)
-        function = jax_funcify(graph)
+        try:
+            function = _converter()(graph)
+        except NotImplementedError as error:
+            raise ValueError(
+                f"JAX cannot run this model ({error}). Pass inference='pymc'."
+            ) from error
         ends = np.cumsum([math.prod(shape) for shape in self._shapes])
 
-        def evaluate(position: jax.Array, data: Data) -> Any:
+        def evaluate(position: jax.Array, data: Any) -> Any:
             parts = zip(jax.numpy.split(position, ends[:-1]), self._shapes, strict=True)
-            return function(
+            values = function(
                 *(part.reshape(shape) for part, shape in parts), *(data[v.name] for v in given)
             )
+            return jax.tree.unflatten(tree, [jax.numpy.asarray(value) for value in values])
 
         return evaluate
+
+
+@cache
+def _converter() -> Callable[..., Any]:
+    """PyTensor's ``jax_funcify``, imported without changing JAX's precision for the process.
+
+    That import sets the precision as a side effect, on which ``pm.sample`` with a JAX sampler
+    relies. So the effect is put off until anyone else asks the module for the function.
+    """
+    if _DISPATCH in sys.modules:
+        return sys.modules[_DISPATCH].jax_funcify
+
+    def precision() -> bool:  # A new thread sees the process's setting, and not a context's.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: jax.config.jax_enable_x64).result()
+
+    before, module = precision(), import_module(_DISPATCH)
+    wanted, converter = precision(), vars(module).pop("jax_funcify")
+    jax.config.update("jax_enable_x64", before)
+
+    def on_first_use(name: str) -> Any:
+        if name != "jax_funcify":
+            raise AttributeError(name)
+        jax.config.update("jax_enable_x64", wanted)
+        return vars(module).setdefault(name, converter)
+
+    vars(module)["__getattr__"] = on_first_use
+    return converter
 
 
 @node_rewriter([Dot])

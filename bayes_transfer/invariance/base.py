@@ -9,12 +9,11 @@ import xarray as xr
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
-from bayes_transfer.estimator import TableEstimator
-from bayes_transfer.inference.fit import METHODS
-from bayes_transfer.runtime.routing import Routed
+from bayes_transfer.estimator.base import Estimator
+from bayes_transfer.inference.options import Options
 
 
-class BayesianEstimator[Fitted](Routed, TableEstimator[Fitted]):
+class BayesianEstimator[Fitted](Estimator[Fitted]):
     """Its subclasses document the parameters."""
 
     def __init__(
@@ -32,24 +31,28 @@ class BayesianEstimator[Fitted](Routed, TableEstimator[Fitted]):
         self.progressbar = progressbar
         self.random_state = random_state
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
     def _options(self) -> dict[str, Any]:
         """The parameters, checked, as keywords of a subject's ``analyse``."""
         if not isinstance(self.nonlinear, bool | np.bool_) and self.nonlinear != "auto":
             raise ValueError(f"nonlinear must be 'auto', True or False; got {self.nonlinear!r}.")
         return {
             "nonlinear": self.nonlinear,
-            "method": validation.one_of("inference", self.inference, METHODS),
-            "draws": validation.positive_integer("draws", self.draws, least=10),
+            "options": Options(self.inference, self.draws, progressbar=self.progressbar),
             "progressbar": self.progressbar,
             "rng": validation.random_generator(self.random_state),
         }
 
 
-def labelled_interval(parts: Any, coords: dict[str, Any], prob: float) -> xr.Dataset:
+def labelled_interval(parts: Any, samples: np.ndarray, prob: float) -> xr.Dataset:
     """The three ``parts`` as ``mean``, ``lower`` and ``upper`` over ``sample``."""
     named = zip(("mean", "lower", "upper"), parts, strict=True)
     variables = {name: ("sample", values) for name, values in named}
-    return xr.Dataset(variables, coords, {"prob": prob})
+    return xr.Dataset(variables, {"sample": samples}, {"prob": prob})
 
 
 def to_groups(arrays: Any, idata: xr.DataTree, folder: str = "") -> dict[str, xr.Dataset]:

@@ -113,19 +113,16 @@ class InvariantEstimator(BayesianEstimator[Fitted]):
         writable_path(path)
         reporting.write_report(path, fitted, prob)
 
-    def save(self, path: PathLike) -> None:
-        """Write the fit to one netCDF file that `bayes_transfer.load` restores.
-
-        The file holds up to 5,000 of the training rows, for the checks.
-        """
-        storage.write(path, self._state.to_saved(self._kind, storage.parameters(self)))
+    def _contents(self, data: bool) -> Any:
+        saved = self._state.to_saved("", {})
+        return {"fit": saved.settings["fit"]}, saved.groups
 
     @classmethod
-    def _restore(cls, saved: storage.Saved) -> Self:
-        return cls(**saved.settings["parameters"])._adopt(Fitted.from_saved(saved))
+    def _fitted_from(cls, saved: storage.Saved) -> Fitted:
+        return Fitted.from_saved(saved)
 
     def _adopt(self, fitted: Fitted) -> Self:
-        self._keep(fitted, fitted.schema)
+        super()._adopt(fitted)._name_features(fitted.schema.names, fitted.schema.named)
         self.verdict_, self.environments_ = fitted.verdict, list(fitted.environments)
         self.inclusion_ = summary.roles(fitted)["invariant"].rename("inclusion")
         self.sets_ = summary.sets(fitted)

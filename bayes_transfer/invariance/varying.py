@@ -9,8 +9,8 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.data.tables.moments import Moments
-from bayes_transfer.inference.compiled import compile_once
-from bayes_transfer.inference.fit import fit
+from bayes_transfer.inference.options import Recipe
+from bayes_transfer.inference.sampling import infer
 from bayes_transfer.invariance import hierarchy
 from bayes_transfer.invariance.hierarchy import COEFFICIENT_SCALE, Spectrum
 from bayes_transfer.invariance.models import reduced_data, reduced_model
@@ -64,7 +64,7 @@ class Varying:
         data, start, basis = reduced_data(
             padded, self.spreads, None if self.binary else guess, COEFFICIENT_SCALE / self.unit
         )
-        idata = fit(compile_once(reduced_model, data), data=data, rng=rng, **options)
+        idata = infer(Recipe(reduced_model, data), options["options"], rng)
         reduced = idata["posterior"]
         shape = (reduced.sizes["chain"], reduced.sizes["draw"])
         draws = {

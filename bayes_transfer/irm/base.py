@@ -9,10 +9,8 @@ import numpy as np
 
 from bayes_transfer import storage
 from bayes_transfer.data.tables.columns import Schema
-from bayes_transfer.estimator import TableEstimator
+from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.irm.inputs import Examples, Layout
-from bayes_transfer.runtime.files import PathLike
-from bayes_transfer.runtime.routing import Routed
 
 
 @dataclass(frozen=True)
@@ -30,42 +28,45 @@ class Fitted:
         return cls(examples.schema, examples.layout, examples.environments, arrays, facts)
 
 
-class EnvironmentEstimator(Routed, TableEstimator[Fitted]):
+class EnvironmentEstimator(Estimator[Fitted]):
     """An estimator that is fitted with ``environment``."""
 
-    def save(self, path: PathLike) -> None:
-        """Write the fit to one netCDF file that `bayes_transfer.load` restores."""
-        fitted, parameters = self._state, storage.parameters(self)
-        for name in {"device", "checkpoint"} & set(parameters):  # These belong to one machine.
-            parameters[name] = None
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _contents(self, data: bool) -> Contents:
+        fitted = self._state
         settings = {
-            "parameters": parameters,
             "schema": fitted.schema and vars(fitted.schema),
             "environments": fitted.environments,
             "facts": fitted.facts,
         }
         groups = {"layout": storage.pack(fitted.layout), "arrays": storage.pack(fitted.arrays)}
-        storage.write(path, storage.Saved(self._kind, settings, groups))
+        return settings, groups
 
     @classmethod
-    def _restore(cls, saved: storage.Saved) -> Self:
+    def _parameters_from(cls, saved: storage.Saved) -> dict[str, Any]:
+        given = super()._parameters_from(saved)
+        return {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}
+
+    @classmethod
+    def _fitted_from(cls, saved: storage.Saved) -> Fitted:
         settings = saved.settings
-        given = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in settings["parameters"].items()
-        }
-        fitted = Fitted(
+        return Fitted(
             settings["schema"] and Schema(**settings["schema"]),
             storage.unpack(Layout, saved.groups["layout"]),
             settings["environments"],
             storage.unpack(dict[str, np.ndarray], saved.groups["arrays"]),
             settings["facts"],
         )
-        return cls(**given)._adopt(fitted)
 
     def _adopt(self, fitted: Fitted) -> Self:
-        self._keep(fitted, fitted.schema)
+        schema = fitted.schema
+        self._name_features(schema.names if schema else None, bool(schema and schema.named))
         self.environments_ = list(fitted.environments)
-        return self
+        return super()._adopt(fitted)
 
     def _rows(self, X: Any, progressbar: bool = False) -> np.ndarray:
         return self._state.layout.rows(X, self._state.schema, type(self).__name__, progressbar)

@@ -12,18 +12,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
+from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.mechanisms import chains, plots, saving
 from bayes_transfer.mechanisms.committee import ARCHITECTURES, Committee
 from bayes_transfer.mechanisms.pixels import check_alike, read_pixels
 from bayes_transfer.mechanisms.record import Record
 from bayes_transfer.mechanisms.training import Run, Settings
-from bayes_transfer.runtime.display import Displayed
 from bayes_transfer.runtime.files import PathLike, writable_path
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.tensors import choose_device
@@ -41,7 +40,7 @@ class SpecialisationWarning(UserWarning):
     """A fit ended with an expert that holds several mechanisms."""
 
 
-class CompetingExperts(Displayed, BaseEstimator):
+class CompetingExperts(Estimator[tuple[Committee, Record]]):
     """Learn to undo unknown distortions from clean images and unpaired distorted ones.
 
     Each expert maps an image to a candidate for its clean form. A discriminator scores the
@@ -226,16 +225,13 @@ class CompetingExperts(Displayed, BaseEstimator):
         before = pixels[shown.index]
         return plots.plot_examples(before, self.transform(before), shown.to_numpy())
 
-    def save(self, path: PathLike) -> None:
-        """Write the fit to one file without pickle; `bayes_transfer.load` restores it."""
-        check_is_fitted(self)
-        storage.write(path, saving.pack(self._saved_parameters(), self._committee, self._record))
+    def _contents(self, data: bool) -> Contents:
+        saved = saving.pack({}, *self._state)
+        return {name: saved.settings[name] for name in ("layout", "record")}, saved.groups
 
     @classmethod
-    def _restore(cls, saved: storage.Saved) -> Self:
-        estimator = cls(**saved.settings["parameters"])
-        estimator._keep(*saving.unpack(saved))
-        return estimator
+    def _fitted_from(cls, saved: storage.Saved) -> tuple[Committee, Record]:
+        return saving.unpack(saved)
 
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
         if self._record.outcome is None:
@@ -297,7 +293,7 @@ class CompetingExperts(Displayed, BaseEstimator):
                         file, saving.pack(parameters, run.committee, record, run, identity)
                     )
             yield run
-        self._keep(run.committee.eval(), record)
+        self._adopt((run.committee.eval(), record))
 
     def _settings(self) -> Settings:
         architecture = validation.one_of("architecture", self.architecture, ARCHITECTURES)
@@ -321,13 +317,11 @@ class CompetingExperts(Displayed, BaseEstimator):
             **{name: validation.positive_integer(name, size) for name, size in sizes.items()},
         )
 
-    def _saved_parameters(self) -> dict[str, Any]:
-        return storage.parameters(self) | {"device": None}
-
-    def _keep(self, committee: Committee, record: Record) -> None:
-        self._committee, self._record = committee.cpu(), record
+    def _adopt(self, fitted: tuple[Committee, Record]) -> Self:
+        self._committee, self._record = fitted[0].cpu(), (record := fitted[1])
         self.n_experts_, self.history_ = record.n_experts, record.history()
         self.reviews_ = pd.DataFrame(record.findings, columns=["iteration", "expert", "finding"])
+        return super()._adopt(fitted)
 
     def _fitted_committee(self) -> Committee:
         check_is_fitted(self)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.inference.compiled import compile_once
-from bayes_transfer.inference.fit import fit
+from bayes_transfer.inference.options import Recipe
+from bayes_transfer.inference.sampling import infer
 from bayes_transfer.multitask.evidence import LEAST_DEPARTURE, Tuned
 from bayes_transfer.multitask.likelihood import Measurements
 from bayes_transfer.multitask.models import reduced_model
@@ -184,7 +184,7 @@ class Posterior:
 
 def _run(spectrum: Spectrum, rng: np.random.Generator, **options: Any) -> Posterior:
     data, whitening = spectrum.data()
-    result = fit(compile_once(reduced_model, data), data=data, rng=rng, **options)
+    result = infer(Recipe(reduced_model, data), options["options"], rng)
 
     def flat(group: str) -> dict[str, np.ndarray]:
         variables = result[group].data_vars if group in result.children else {}

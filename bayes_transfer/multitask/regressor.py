@@ -235,21 +235,20 @@ class MultiTaskRegressor(RegressorMixin, BayesianEstimator[Fitted]):
         writable_path(path)
         reporting.write_report(path, self._state, validation.probability("prob", prob))
 
-    def save(self, path: PathLike) -> None:
-        """Write the fit to one netCDF file that `bayes_transfer.load` restores.
+    def _contents(self, data: bool) -> Any:
+        saved = self._state.to_saved("", {})
+        return {name: saved.settings[name] for name in ("schema", "fit")}, saved.groups
 
-        The file holds up to 5,000 of the training rows, for the checks.
-        """
-        fitted, parameters = self._state, storage.parameters(self)
-        parameters["invariant"] = None if self.invariant is None else list(self.invariant)
-        storage.write(path, fitted.to_saved(self._kind, parameters))
+    def _saved_parameters(self) -> dict[str, Any]:
+        invariant = None if self.invariant is None else list(self.invariant)
+        return super()._saved_parameters() | {"invariant": invariant}
 
     @classmethod
-    def _restore(cls, saved: storage.Saved) -> Self:
-        return cls(**saved.settings["parameters"])._adopt(Fitted.from_saved(saved))
+    def _fitted_from(cls, saved: storage.Saved) -> Fitted:
+        return Fitted.from_saved(saved)
 
     def _adopt(self, fitted: Fitted) -> Self:
-        self._keep(fitted, fitted.schema)
+        super()._adopt(fitted)._name_features(fitted.schema.names, fitted.schema.named)
         self.tasks_, self.sets_ = list(fitted.tasks), summary.sets(fitted)
         return self
 

@@ -17,6 +17,10 @@ class Displayed:
         """A sentence or two on the fit, and perhaps a table. It must cost next to nothing."""
         raise NotImplementedError
 
+    def _tables(self) -> list[pd.DataFrame]:
+        """Any further tables to show."""
+        return []
+
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         try:
             check_is_fitted(self)
@@ -24,9 +28,9 @@ class Displayed:
             return super()._repr_mimebundle_(**options)  # type: ignore[misc]
         text, table = self._overview()
         plain, page = [repr(self), text], f"<pre>{escape(repr(self))}</pre><p>{escape(text)}</p>"
-        if table is not None:
-            plain.append(table.to_string(float_format="{:.3g}".format, max_rows=20))
-            page += table.to_html(float_format="{:.3g}".format, max_rows=20, border=0)
+        for each in ([] if table is None else [table]) + self._tables():
+            plain.append(each.to_string(float_format="{:.3g}".format, max_rows=20))
+            page += each.to_html(float_format="{:.3g}".format, max_rows=20, border=0)
         return {"text/plain": "\n".join(plain), "text/html": without_formulas(page)}
 
 

@@ -6,6 +6,7 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
+from bayes_transfer.inference.fit import fit
 from scipy import special, stats
 from typer.testing import CliRunner
 
@@ -20,7 +21,6 @@ from bayes_transfer.fewshot.shortcuts.drift import find_drifts
 from bayes_transfer.fewshot.shortcuts.model import invariant_model, offset_draws
 from bayes_transfer.fewshot.support import Support
 from bayes_transfer.inference.compiled import compile_once
-from bayes_transfer.inference.fit import fit
 from tests.fewshot.shortcuts import World, tied
 from tests.samples import picture
 

@@ -5,6 +5,7 @@ import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
+from bayes_transfer.inference.fit import fit
 from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
 
@@ -14,7 +15,6 @@ from bayes_transfer.fewshot.head import Head
 from bayes_transfer.fewshot.priors import shipped_priors
 from bayes_transfer.fewshot.support import Support, _effective_dimension
 from bayes_transfer.inference.compiled import compile_once
-from bayes_transfer.inference.fit import fit
 from tests.reference import fast_logits, plain_logits, plain_model
 from tests.samples import embeddings
 

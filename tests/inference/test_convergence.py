@@ -23,16 +23,16 @@ def test_diagnostics_agree_with_arviz(correlation):
     np.testing.assert_allclose(tail, az.ess(data, method="tail", prob=(0.05, 0.95))["x"], rtol=0.05)
 
 
-def test_a_constant_chain_has_no_r_hat():
+def test_a_constant_chain_fails_r_hat():
     draws = np.random.default_rng(0).normal(size=(3, 4, 100))
     draws[0], draws[1, 2] = 0.1, 0.1
-    assert np.isnan(diagnose(draws)[0]).tolist() == [True, True, False]
+    assert (diagnose(draws)[0] < 1.05).tolist() == [False, False, True]
 
 
 @pytest.mark.parametrize(
     "fault",
     [
-        {"chains": 2},
+        {"chains": 1},
         {"r_hat": 1.011},
         {"r_hat": np.nan},
         {"ess_bulk": 399},

@@ -158,7 +158,7 @@ class WeightPrior(Displayed, BaseEstimator):
 
     def _to_saved(self) -> storage.Saved:
         learnt, kind = self._fitted, type(self._fitted.density).__name__
-        parameters = storage.parameters(self) | dict.fromkeys(self._unsaved)
+        parameters = self.get_params(deep=False) | dict.fromkeys(self._unsaved)
         settings = {"parameters": parameters, "density": kind, "superclasses": learnt.superclasses}
         groups = {"base": storage.pack({"weights": learnt.weights})}
         if learnt.parameters:

@@ -18,7 +18,7 @@ from bayes_transfer import storage
 from bayes_transfer.fewshot.weights import base, models
 from bayes_transfer.fewshot.weights.densities import Examples, Problem
 from bayes_transfer.fewshot.weights.gaussian import observe_rows
-from bayes_transfer.inference.fit import fit
+from bayes_transfer.inference.sampling import sample
 
 type Definition = Callable[[np.ndarray], Any]
 
@@ -53,7 +53,11 @@ class CustomPrior(base.WeightPrior):
             observe_rows(_row(self.define, weights), weights)
         parameters = xr.Dataset()
         if model.free_RVs:
-            mode = fit(model, "map")["posterior"].to_dataset().isel(chain=0, draw=0, drop=True)
+            mode = (
+                sample(model, inference="map")["posterior"]
+                .to_dataset()
+                .isel(chain=0, draw=0, drop=True)
+            )
             parameters = mode.astype(float).drop_attrs()
         return base.Learnt(UserDensity(self.define, weights, parameters), parameters)
 

@@ -12,7 +12,6 @@ from scipy import special, stats
 
 from bayes_transfer.fewshot.point_estimates import lasso_weights
 from bayes_transfer.fewshot.weights import models
-from bayes_transfer.inference.compiled import Leap
 from bayes_transfer.inference.deferred import pm
 
 
@@ -46,7 +45,7 @@ class Problem:
 
     data: dict[str, np.ndarray]
     weights: Callable[[np.ndarray, np.random.Generator], np.ndarray]
-    leap: Leap | None = None
+    leap: Callable[..., np.ndarray] | None = None
     starts: Sequence[np.ndarray] = ()
     mode: np.ndarray | None = None
 

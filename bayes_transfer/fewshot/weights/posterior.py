@@ -14,9 +14,9 @@ from scipy import special
 from bayes_transfer.fewshot.posterior import PREDICTIVE_DRAWS, Posterior, choose, label_draws
 from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.fewshot.weights.densities import Examples, Laplace, laplace_quantile
-from bayes_transfer.inference.compiled import compile_once
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.inference.fit import at_mode, fit, highest_mode
+from bayes_transfer.inference.options import Options, Recipe
+from bayes_transfer.inference.sampling import infer
 
 # Fewer draws of the weights are kept, down to 100, where they would exceed this many numbers.
 _MAX_WEIGHTS = 2**26
@@ -69,14 +69,16 @@ class WeightPosterior(Posterior):
                 f"Under this prior NUTS would sample {sampled:,} weights; the limit is "
                 f"{MAX_SAMPLED:,}. Use inference='map', or the default prior."
             )
-        options: dict[str, Any] = {"draws": draws, "progressbar": progressbar}
-        compiled, mode = compile_once(density.build, problem.data, problem.leap), problem.mode
-        if method == "map" and problem.starts:
-            mode = highest_mode(compiled, problem.data, problem.starts)
-        if mode is not None:
-            idata = at_mode(compiled, problem.data, mode, coords)
-        else:
-            idata = fit(compiled, method, data=problem.data, coords=coords, rng=rng, **options)
+        recipe = Recipe(
+            density.build,
+            problem.data,
+            {},
+            False,
+            problem.leap,
+            tuple(problem.starts),
+            problem.mode,
+        )
+        idata = infer(recipe, Options(method, draws, progressbar=progressbar), rng, coords)
 
         standard = idata["posterior"]["standard"].to_numpy()
         standard = standard.reshape(-1, *standard.shape[2:])

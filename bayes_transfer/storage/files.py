@@ -6,32 +6,25 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, is_dataclass
-from numbers import Integral
 from pathlib import Path
-from types import NoneType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from bayes_transfer.runtime.files import PathLike, atomic_write
+from bayes_transfer.storage import schema
+from bayes_transfer.storage.migrations import migrate
+from bayes_transfer.storage.records import Saved
 
 FORMAT = "bayes-transfer"
-FORMAT_VERSION = 2
-
-
-@dataclass(frozen=True)
-class Saved:
-    """What a file holds: the kind of object, its settings as JSON, and its arrays by group."""
-
-    kind: str
-    settings: dict[str, Any]
-    groups: dict[str, xr.Dataset]
+FORMAT_VERSION = 3
 
 
 def write(path: PathLike, saved: Saved) -> None:
     """Write the file whole, or leave whatever was at ``path`` untouched."""
+    if strangers := schema.unlisted(saved):
+        raise LookupError(f"The schema of a {saved.kind} does not list {strangers}.")
     settings = json.dumps(saved.settings, default=_plain)
     header = {
         "format": FORMAT,
@@ -46,7 +39,7 @@ def write(path: PathLike, saved: Saved) -> None:
 
 
 def read(path: PathLike, kinds: Collection[str]) -> Saved:
-    """Read a file that holds one of ``kinds``."""
+    """Read a file that holds one of ``kinds``, and bring it to the present format."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {path}. Check the path.")
@@ -71,7 +64,8 @@ def read(path: PathLike, kinds: Collection[str]) -> Saved:
     with complete(path):
         if header["checksum"] != _checksum(header["settings"], groups):
             raise _damaged(path)
-        return Saved(header["kind"], json.loads(header["settings"]), groups)
+        saved = Saved(header["kind"], json.loads(header["settings"]), groups)
+        return migrate(saved, int(header["format_version"]))
 
 
 @contextmanager
@@ -83,14 +77,6 @@ def complete(path: PathLike) -> Iterator[None]:
         raise _damaged(path) from error
 
 
-def parameters(estimator: Any) -> dict[str, Any]:
-    """An estimator's own arguments. A ``random_state`` that is no number has been used up."""
-    given = estimator.get_params(deep=False)
-    if not isinstance(given.get("random_state", 0), Integral):
-        given["random_state"] = None
-    return given
-
-
 def check_same_run(path: PathLike, earlier: dict[str, Any] | None, run: dict[str, Any]) -> None:
     """Refuse a checkpoint whose ``earlier`` run differs from ``run``. None matches anything."""
     earlier = earlier or {}
@@ -99,42 +85,6 @@ def check_same_run(path: PathLike, earlier: dict[str, Any] | None, run: dict[str
             f"{path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "
             "Use the earlier settings to resume it, or another file to start afresh."
         )
-
-
-def pack(record: Any) -> xr.Dataset:
-    """A dataclass of arrays, numbers, dicts of arrays and more such dataclasses, as one group.
-
-    Variables are named by the path of fields that leads to them, so field names are part of the
-    file format. A field that is None is left out, and may be missing from older files.
-    """
-
-    def leaves(value: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
-        if is_dataclass(value):
-            value = {field.name: getattr(value, field.name) for field in fields(value)}
-        if isinstance(value, dict):
-            for name, child in value.items():
-                yield from leaves(child, f"{path}{name}.")
-        elif value is not None:
-            yield path[:-1], np.asarray(value)
-
-    return xr.Dataset(
-        {name: ([f"{name}_{i}" for i in range(a.ndim)], a) for name, a in leaves(record, "")}
-    )
-
-
-def unpack(kind: Any, group: xr.Dataset, path: str = "") -> Any:
-    """The inverse of `pack`, for a dataclass of type ``kind``."""
-    if NoneType in get_args(kind):
-        present = any(f"{name}.".startswith(path) for name in group)
-        return unpack(get_args(kind)[0], group, path) if present else None
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = get_type_hints(kind).items()
-        return kind(**{name: unpack(hint, group, f"{path}{name}.") for name, hint in hints})
-    if get_origin(kind) is dict:
-        names = [name for name in map(str, group) if name.startswith(path)]
-        return {name.removeprefix(path): group[name].to_numpy() for name in names}
-    values = group[path[:-1]].to_numpy()
-    return values if kind is np.ndarray else kind(values)
 
 
 def _damaged(path: PathLike) -> ValueError:

@@ -1,0 +1,17 @@
+from . import causal as causal
+from . import fewshot as fewshot
+from . import invariance as invariance
+from . import irm as irm
+from . import mechanisms as mechanisms
+from . import multitask as multitask
+from .fewshot.classifier import FewShotClassifier as FewShotClassifier
+from .fewshot.features import extract_features as extract_features
+from .inference.changes import replace_distribution as replace_distribution
+from .inference.convergence import ConvergenceWarning as ConvergenceWarning
+from .inference.sampling import sample as sample
+from .invariance.classifier import InvariantClassifier as InvariantClassifier
+from .invariance.regressor import InvariantRegressor as InvariantRegressor
+from .multitask.regressor import MultiTaskRegressor as MultiTaskRegressor
+from .storage.loading import load as load
+
+__version__: str

@@ -1,0 +1,244 @@
+"""Markov chains: warm-up, sampling in blocks, and a second run if the first misses the check."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from bayes_transfer.inference import convergence, kernels
+from bayes_transfer.inference.compiled import CompiledModel, Data, compiled
+from bayes_transfer.inference.options import Options, Recipe
+from bayes_transfer.inference.whitening import Whitening, initial_guess
+from bayes_transfer.runtime.progress import progress
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+# With fewer draws than this in all, a healthy sampler may miss the check for want of them alone.
+_AMPLE_DRAWS = 4000
+# Warm-up's windows, after each of which the whitening is fitted again. The later ones are left out
+# as soon as draws take few steps. A last one tunes the step size alone.
+_WINDOWS, _EASY_STEPS, _LAST_WINDOW = (16, 24, 40, 80, 160, 320), 8, 40
+
+
+def nuts(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
+    """Chains of the no-U-turn sampler, four by default."""
+    return _sample(model, options, rng, "nuts", options.chains or 4, options.draws)
+
+
+def hmc(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
+    """Many short chains that advance together, so that their gradients are one matrix product.
+
+    By default 32 of them share the draws that four chains of NUTS would make.
+    """
+    draws = options.draws if options.chains else max(-(-options.draws // 8), 10)
+    return _sample(model, options, rng, "hmc", options.chains or 32, draws)
+
+
+def _sample(
+    model: pm.Model | Recipe,
+    options: Options,
+    rng: np.random.Generator,
+    kernel: str,
+    count: int,
+    draws: int,
+) -> xr.DataTree:
+    single = isinstance(model, Recipe) and model.standardised
+    with (
+        compiled(model, options, single=single) as target,
+        progress(None, "Sampling", "draw", options.progressbar, total=count * draws) as bar,
+    ):
+        chains = _Chains(target, kernel, count, rng, bar)
+        chains.warm_up(options.tune, options.target_accept or 0.8)
+        check = convergence.check(idata := target.result(*chains.draw(draws)))
+        automatic = options.tune is None and options.target_accept is None
+        if (
+            automatic
+            and not check.passed
+            and (check.needs_smaller_steps or count * draws >= _AMPLE_DRAWS)
+        ):
+            # Smaller steps follow a posterior that is far from Gaussian, and thinned draws are
+            # less alike.
+            del idata
+            bar.reset(2 * count * draws)
+            chains.warm_up(500, 0.97 if check.needs_smaller_steps else 0.85)
+            check = convergence.check(idata := target.result(*chains.draw(draws, thin=2)))
+    idata["posterior"].attrs |= check.as_attrs()
+    return idata
+
+
+class _Chains:
+    """The chains' state. They move in batches, each in a thread and with its own step size."""
+
+    def __init__(
+        self, target: CompiledModel, kernel: str, count: int, rng: np.random.Generator, bar: Any
+    ) -> None:
+        self.target, self.rng, self.bar = target, rng, bar
+        nested = count % convergence.SUPERCHAINS == 0
+        self.whitening, starts = initial_guess(
+            target, convergence.SUPERCHAINS if nested else count, rng
+        )
+        self.white = self.whitening.white(starts).repeat(count // len(starts), axis=0)
+        # On a GPU all chains are one batch. NUTS's have paths of their own, so on a CPU none waits.
+        batches = count if kernel == "nuts" or not nested else convergence.SUPERCHAINS
+        self.batches = np.arange(count).reshape(
+            batches if target.device.platform == "cpu" else 1, -1
+        )
+        self.log_step = np.full(len(self.batches), np.log(0.5))
+        # Blocks let one compilation serve any number of draws, and a long run be interrupted.
+        self.block = int(np.clip(2**19 // self.white[self.batches[0]].size, 16, 512))
+        example = self._arguments(0, np.zeros(4, np.uint32), self._averaging(0), 0, 0.0)
+        self.advance = target.program(_advance, *example, kernel=kernel, block=self.block)
+
+    def warm_up(self, tune: int | None, accept: float) -> None:
+        """Fit the whitening and the step size, in ``tune`` draws or as few as will do."""
+        share = 1.0 if tune is None else tune / (sum(_WINDOWS) + 2 * _LAST_WINDOW)
+        for number, window in enumerate(_WINDOWS):
+            length = max(int(window * share), 1)
+            _, statistics, sums = self._run(length, accept, keep=False)
+            if (counted := len(self.white) * (length - length // 3)) >= 8:
+                positions = self.whitening.position(self.white)
+                self.whitening = self.whitening.refit(*sums, counted)
+                self.white = self.whitening.white(positions)
+            late = {name: values[:, length // 2 :] for name, values in statistics.items()}
+            easy = late["n_steps"].mean() <= _EASY_STEPS and not late["diverging"].any()
+            if tune is None and number and easy:
+                break
+        last = _LAST_WINDOW * (1 if tune is None and easy else 2)
+        self._run(max(int(last * share), 3), accept, keep=False)
+
+    def draw(self, draws: int, thin: int = 1) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Positions (chain, draw, parameter) and their statistics, of every ``thin``-th step."""
+        white, statistics, _ = self._run(draws * thin, 0.0, keep=True)
+        diverging = statistics["diverging"].reshape(len(white), draws, thin).any(axis=2)
+        kept = {name: values[:, ::thin] for name, values in statistics.items()}
+        whitening = Whitening(*(part.astype(white.dtype) for part in self.whitening))
+        return whitening.position(white[:, ::thin]), kept | {"diverging": diverging}
+
+    def _run(self, length: int, accept: float, keep: bool) -> tuple[Any, Any, Any]:
+        """Move all chains; with an ``accept`` of zero, at a fixed step size.
+
+        Gives the draws if they are to be kept, their statistics, and the sums of the last two
+        thirds that `Whitening.refit` takes.
+        """
+        stopped = threading.Event()
+
+        def blocks(batch: int, key: Any) -> Iterator[tuple[Any, ...]]:
+            averaging = self._averaging(batch)
+            for part, counted in ((length // 3, False), (length - length // 3, True)):
+                for done in range(0, part, self.block):
+                    if stopped.is_set():
+                        return
+                    n = min(self.block, part - done)
+                    arguments = self._arguments(batch, key, averaging, n, accept)
+                    key, last, averaging, white, statistics, sums = self.advance(*arguments)
+                    self.white[self.batches[batch]] = last
+                    yield (
+                        np.asarray(white)[:n] if keep else np.zeros((n, len(last), 0)),
+                        {name: np.asarray(values)[:n] for name, values in statistics.items()},
+                        [np.asarray(total, float) * counted for total in sums],
+                    )
+                    self.bar.update(n * len(last) * keep)
+            self.log_step[batch] = np.asarray(averaging)[1]
+
+        keys = self.rng.integers(2**32, size=(len(self.batches), 4), dtype=np.uint32)
+        with ThreadPoolExecutor(min(len(keys), os.cpu_count() or 1)) as pool:
+            try:
+                runs = list(pool.map(lambda b: list(blocks(b, keys[b])), range(len(keys))))
+            finally:
+                stopped.set()
+
+        def join(pick: Callable[[Any], np.ndarray]) -> np.ndarray:
+            return np.concatenate(
+                [np.concatenate(list(map(pick, run))).swapaxes(0, 1) for run in runs]
+            )
+
+        statistics = {name: join(lambda block, n=name: block[1][n]) for name in runs[0][0][1]}  # type: ignore[misc]
+        sums = [sum(block[2][i] for run in runs for block in run) for i in range(2)]
+        return join(lambda block: block[0]), statistics, sums
+
+    def _averaging(self, batch: int) -> np.ndarray:
+        """The five numbers with which BlackJAX's dual averaging starts from the present step."""
+        step = self.log_step[batch]
+        return np.array([step, step, 1, 0, step + np.log(2)])
+
+    def _arguments(self, batch: int, key: Any, averaging: Any, n: int, accept: float) -> Any:
+        white = self.white[self.batches[batch]]
+        return key, white, averaging, self.target.data, self.whitening, n, accept
+
+
+def _advance(
+    target: CompiledModel,
+    key: Any,
+    white: Any,
+    averaging: Any,
+    data: Data,
+    whitening: Whitening,
+    length: Any,
+    accept: Any,
+    *,
+    kernel: str,
+    block: int,
+) -> tuple[Any, ...]:
+    """Move a batch of chains by ``length`` draws, which fill the first rows of a ``block``."""
+    import blackjax  # Only tracing needs it, and it is slow to import.
+    from blackjax.adaptation import step_size
+
+    _, adapt, _ = step_size.dual_averaging_adaptation(accept)
+
+    def each(function: Callable[..., Any], *batched: Any) -> Any:
+        """A lone chain is spared the masks with which a batch waits for its slowest member."""
+        if len(white) > 1:
+            return jax.vmap(function)(*batched)
+        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batched)))
+
+    def log_density(white: jax.Array) -> jax.Array:
+        return target.log_density(whitening.position(white), data)
+
+    def move(shared_key: Any, step: Any, key: Any, state: Any) -> tuple[Any, Any]:
+        if target.jump is not None:  # Such a model's whitening is diagonal.
+            key, jump_key = jax.random.split(key)
+            landed = target.jump(jump_key, whitening.position(state.position), data)
+            state = blackjax.hmc.init(whitening.white(landed), log_density)
+        return getattr(kernels, kernel)(key, shared_key, state, log_density, step)
+
+    def transition(key: Any, state: Any, tuning: Any) -> tuple[Any, ...]:
+        keys = jax.random.split(key, len(white) + 2)
+        step = jnp.exp(jnp.where(accept > 0, tuning.log_step_size, tuning.log_step_size_avg))
+        state, statistics = each(partial(move, keys[1], step), keys[2:], state)
+        tuned = adapt(tuning, statistics["acceptance_rate"].mean())
+        # Where every step is accepted, the size would grow without bound.
+        tuned = tuned._replace(
+            log_step_size=jnp.minimum(tuned.log_step_size, 0.7),
+            log_step_size_avg=jnp.minimum(tuned.log_step_size_avg, 0.7),
+        )
+        tuning = jax.tree.map(partial(jnp.where, accept > 0), tuned, tuning)
+        return (keys[0], state, tuning), (state.position, state.logdensity_grad, statistics)
+
+    def iterate(i: Any, carry: Any) -> Any:
+        moved, row = transition(*carry[0])
+        return moved, jax.tree.map(lambda rows, new: rows.at[i].set(new), carry[1], row)
+
+    first = (
+        jax.random.wrap_key_data(key, impl="rbg"),
+        each(lambda position: blackjax.hmc.init(position, log_density), white),
+        step_size.DualAveragingAdaptationState(*averaging),
+    )
+    transition = jax.jit(transition)  # Traced once, for its shapes and for the loop.
+    empty = jax.tree.map(
+        lambda x: jnp.zeros((block, *x.shape), x.dtype), jax.eval_shape(transition, *first)[1]
+    )
+    (key, state, tuning), (drawn, gradients, statistics) = jax.lax.fori_loop(
+        0, length, iterate, (first, empty)
+    )
+    sums = whitening.sums(*(rows.reshape(-1, white.shape[1]) for rows in (drawn, gradients)))
+    return jax.random.key_data(key), state.position, jnp.stack(tuning), drawn, statistics, sums

@@ -1,0 +1,160 @@
+"""The table of inference methods, and the calls that fit a PyMC model by any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bayes_transfer.data.validation import one_of, random_generator
+from bayes_transfer.inference import chains, convergence, laplace, pymc_sampler
+from bayes_transfer.inference.compiled import Source, is_large
+from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.devices import choose_device
+from bayes_transfer.inference.options import Options, Recipe
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to infer a posterior, and what it provides.
+
+    Attributes
+    ----------
+    run : from a model, the options and a generator to the labelled result
+    title : its name in a sentence
+    chains : whether it runs Markov chains, whose convergence check is then among its attributes
+    spread : whether its draws show the posterior's uncertainty
+    """
+
+    run: Callable[[Any, Options, np.random.Generator], xr.DataTree]
+    title: str
+    chains: bool = False
+    spread: bool = True
+
+
+METHODS = {
+    "nuts": Method(chains.nuts, "NUTS", chains=True),
+    "hmc": Method(chains.hmc, "Hamiltonian Monte Carlo with many chains", chains=True),
+    "pymc": Method(pymc_sampler.sample, "pm.sample", chains=True),
+    "laplace": Method(laplace.laplace, "a Laplace approximation"),
+    "map": Method(laplace.point, "a MAP estimate", spread=False),
+}
+
+
+def sample(
+    model: pm.Model | None = None,
+    *,
+    inference: str = "auto",
+    draws: int = 1000,
+    tune: int | None = None,
+    chains: int | None = None,
+    target_accept: float | None = None,
+    device: str | None = None,
+    progressbar: bool = True,
+    random_state: Any = None,
+) -> xr.DataTree:
+    """Infer the posterior of any PyMC model whose free variables are continuous, and check it.
+
+    Parameters
+    ----------
+    model
+        By default, that of the enclosing ``with pm.Model()`` block.
+    inference
+        ``"nuts"``; ``"hmc"``, whose many short chains suit a GPU; ``"pymc"`` for ``pm.sample``,
+        which also takes discrete variables; ``"laplace"`` for a Gaussian approximation; or
+        ``"map"`` for the mode on the unconstrained scale. ``"auto"`` is NUTS, except that a large
+        few-shot model on a GPU gets ``"hmc"``.
+    draws, chains
+        The draws in each chain. NUTS has four chains by default; ``"hmc"`` shares as many draws
+        among 32, and ``"laplace"`` has ``draws`` in all.
+    tune, target_accept
+        The length of warm-up, and the acceptance rate that it aims for. By default warm-up is as
+        short as the posterior allows, the rate is 0.8, and a run that misses the convergence
+        check is repeated once with smaller steps.
+    device
+        ``"cpu"``, ``"cuda"`` or such as ``"cuda:1"``. By default a large model goes to a GPU if
+        JAX has one, and a small one stays on the CPU, where it is faster.
+    progressbar
+        Show progress if sampling takes more than a moment.
+    random_state
+        An int makes the result repeatable.
+
+    Returns
+    -------
+    xarray.DataTree
+        ``posterior``, ``log_likelihood``, ``observed_data``, ``constant_data`` and, from chains,
+        ``sample_stats``.
+
+    Warns
+    -----
+    ConvergenceWarning
+        Unless R-hat is at most 1.01, bulk and tail ESS are at least 400, no draw diverged and
+        BFMI is at least 0.3.
+
+    Examples
+    --------
+    >>> with pm.Model() as model:  # doctest: +SKIP
+    ...     pm.Poisson("count", pm.Gamma("rate", 2, 1), observed=[1, 0, 3])
+    >>> idata = bt.sample(model, random_state=0)  # doctest: +SKIP
+    """
+    options = Options(inference, draws, tune, chains, target_accept, device, progressbar)
+    if not isinstance(model := pm.modelcontext(model), pm.Model):
+        raise TypeError(f"model must be a pymc.Model; got {type(model).__name__}.")
+    return infer(model, options, random_generator(random_state))
+
+
+def infer(
+    model: pm.Model | Recipe,
+    options: Options,
+    rng: np.random.Generator,
+    coords: Mapping[str, Any] | None = None,
+) -> xr.DataTree:
+    """`sample`, for the estimators. ``coords`` label dimensions that the model only numbers.
+
+    A dimension that is longer than its labels was padded to reuse a compiled model, and is cut.
+    """
+    if not isinstance(model, Recipe) and not model.free_RVs:
+        raise ValueError("The model has no free variable, so there is nothing to infer. Add one.")
+    name = _automatic(model, options) if options.inference == "auto" else options.inference
+    idata = method_named(name).run(model, options, rng)
+    idata["posterior"].attrs |= {"inference_library": "bayes-transfer", "inference": name}
+    if (check := check_of(idata)) and not check.passed:
+        convergence.warn(check.advice())
+    if not coords:
+        return idata
+
+    def label(group: xr.Dataset) -> xr.Dataset:
+        own = {dim: labels for dim, labels in coords.items() if dim in group.dims}
+        return group.isel({dim: slice(len(labels)) for dim, labels in own.items()}).assign_coords(
+            own
+        )
+
+    return xr.DataTree.from_dict(
+        {k: label(node.to_dataset()) for k, node in idata.children.items()}
+    )
+
+
+def method_named(name: str) -> Method:
+    """What the method that ``inference`` names provides."""
+    return METHODS.get(one_of("inference", name, ["auto", *METHODS]), METHODS["nuts"])
+
+
+def method_of(idata: xr.DataTree) -> Method:
+    """The method that made a result."""
+    return METHODS[idata["posterior"].attrs["inference"]]
+
+
+def check_of(idata: xr.DataTree) -> convergence.Convergence | None:
+    """The convergence check of a result, if it came from Markov chains."""
+    attrs = idata["posterior"].attrs
+    return convergence.Convergence.from_attrs(attrs) if method_of(idata).chains else None
+
+
+def _automatic(model: pm.Model | Recipe, options: Options) -> str:
+    if not (isinstance(model, Recipe) and model.standardised):
+        return "nuts"
+    device = choose_device(options.device, is_large(Source.of(model), model.data))
+    return "nuts" if device.platform == "cpu" else "hmc"

@@ -1,0 +1,113 @@
+"""The coordinates in which the chains move: those in which the posterior is nearly white noise."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import linalg
+
+from bayes_transfer.inference import mode
+from bayes_transfer.inference.compiled import CompiledModel
+
+# Above this many parameters a dense whitening costs more per step than it saves in steps.
+_MAX_DENSE_SIZE = 256
+
+
+class Whitening(NamedTuple):
+    """``position = centre + factor @ white``. A ``factor`` that is a vector is a diagonal."""
+
+    centre: np.ndarray
+    factor: np.ndarray
+
+    def position(self, white: Any) -> Any:
+        """Of each row of ``white``."""
+        return self.centre + (
+            white * self.factor if self.factor.ndim == 1 else white @ self.factor.T
+        )
+
+    def white(self, positions: np.ndarray) -> np.ndarray:
+        """The inverse of `position`."""
+        offsets = positions - self.centre
+        return (
+            offsets / self.factor
+            if self.factor.ndim == 1
+            else np.linalg.solve(self.factor, offsets.T).T
+        )
+
+    def sums(self, white: Any, gradient: Any) -> tuple[Any, Any]:
+        """Of the rows (draw, ...) of both, and of their squares or products: what `refit` needs."""
+        both = jnp.stack([white, gradient])
+        return both.sum(axis=1), (both**2).sum(axis=1) if self.factor.ndim == 1 else both.mT @ both
+
+    def refit(self, first: np.ndarray, second: np.ndarray, count: int) -> Whitening:
+        """The whitening that fits ``count`` draws best, given their `sums`.
+
+        It minimises the Fisher divergence to a standard normal (Seyboldt, Carlson and Carpenter):
+        the covariance is the geometric mean of the draws' and of the inverse of their gradients'.
+        Unlike the draws' own covariance, that is exact for a Gaussian after very few of them.
+        """
+        mean, slope = first / count
+        if not np.isfinite(second).all():
+            return self
+        if self.factor.ndim == 1:
+            spread, curvature = np.maximum(second / count - (first / count) ** 2, 0) + 1e-5
+            variance = np.sqrt(spread / curvature)
+            centre, factor = mean + variance * slope, self.factor * np.sqrt(variance)
+        else:
+            # Directions that few draws have not explored keep their present scale.
+            ridge = np.eye(len(mean)) * min(len(mean) / count, 1) * 0.1
+            spread, curvature = second / count - (first[:, :, None] * first[:, None]) / count**2
+            spread, curvature = (
+                spread + ridge * _typical(spread),
+                curvature + ridge * _typical(curvature),
+            )
+            root, inverse = _power(curvature, 0.5), _power(curvature, -0.5)
+            covariance = inverse @ _power(root @ spread @ root, 0.5) @ inverse
+            centre, factor = mean + covariance @ slope, self.factor @ _power(covariance, 0.5)
+        return Whitening(self.position(centre), factor)
+
+
+def initial_guess(
+    target: CompiledModel, starts: int, rng: np.random.Generator
+) -> tuple[Whitening, np.ndarray]:
+    """A first whitening, and the positions from which chains set out.
+
+    Each start is near the mode that is climbed from its own jittered initial point, so that R-hat
+    can show a posterior with several.
+    """
+    size = len(target.start)
+    noise = rng.normal(size=(starts, size))
+    if target.recipe and target.recipe.standardised:
+        return Whitening(target.start, np.ones(size)), target.start + noise
+    # The correlations at one of several modes say little about the others.
+    dense = size <= _MAX_DENSE_SIZE and target.jump is None
+    jittered = target.start + rng.uniform(-1, 1, noise.shape)
+    peaks = [mode.find_mode(target, start) for start in jittered]
+    best = min(peaks, key=lambda peak: (peak.failure is not None, peak.energy))
+    if best.failure is None:
+        factor = (mode.covariance_factor if dense else mode.marginal_scales)(target, best.position)
+        if factor is not None:
+            whitening = Whitening(best.position, factor)
+            # A peak far lower than the best holds none of the posterior, and would trap a chain.
+            near = [
+                p if not p.failure and p.energy < best.energy + 10 + size else best for p in peaks
+            ]
+            offsets = whitening.position(noise) - best.position
+            for shrink in (1, 0.3, 0.1):
+                positions = np.array([peak.position for peak in near]) + shrink * offsets
+                if (mode.energies(target, positions)[0] < best.energy + 20 + 5 * size).all():
+                    return whitening, positions
+    # A centred hierarchy, for one, has no mode.
+    jittered[~np.isfinite(mode.energies(target, jittered)[0])] = target.start
+    return Whitening(target.start, np.eye(size) if dense else np.ones(size)), jittered
+
+
+def _typical(covariance: np.ndarray) -> float:
+    return float(np.clip(np.median(covariance.diagonal()), 1e-6, 1))
+
+
+def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    values, vectors = linalg.eigh(matrix)
+    return vectors * np.maximum(values, 1e-14 * values[-1]) ** exponent @ vectors.T

@@ -1,0 +1,21 @@
+"""`load`, which restores whatever kind of object a file holds."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from bayes_transfer import storage
+from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.storage.schema import homes
+
+
+def load(path: PathLike) -> Any:
+    """Restore an estimator, a prior or a network from a file that its ``save`` method wrote.
+
+    The file holds arrays and JSON only, so loading it runs no code from it.
+    """
+    saved = storage.read(path, kinds=homes())
+    kind = getattr(import_module(f"bayes_transfer.{homes()[saved.kind]}"), saved.kind)
+    with storage.complete(path):
+        return kind._restore(saved)

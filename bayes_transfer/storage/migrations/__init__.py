@@ -1,0 +1,25 @@
+"""From earlier formats to the present one. No other code knows an earlier format.
+
+A step works on the file's contents alone and imports no estimator, so that later changes to the
+package cannot alter what an old file means.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from bayes_transfer.storage.records import Saved
+
+# For each format, the steps that lead to it from the one before, by kind. Others are unchanged.
+STEPS: dict[int, dict[str, Callable[[Saved], Saved]]] = {
+    2: {},
+    3: {},
+}
+
+
+def migrate(saved: Saved, version: int) -> Saved:
+    """What a file of that format would hold if it were written now."""
+    for reached, steps in STEPS.items():
+        if version < reached and saved.kind in steps:
+            saved = steps[saved.kind](saved)
+    return saved
