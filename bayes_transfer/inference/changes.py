@@ -113,8 +113,10 @@ class Changes:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Changes:
         priors = {
-            name: pm.Distribution.dist.__func__(_distributions()[kind], [*map(np.array, parameters)])
-            for name, (kind, parameters) in saved["priors"].items()
+            name: pm.Distribution.dist.__func__(
+                _distributions()[kind], [*map(np.array, parameters)]
+            )
+            for name, (kind, values) in saved["priors"].items()
         }
         return cls(priors, None, tuple(saved["lost"]))
 

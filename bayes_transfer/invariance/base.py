@@ -48,11 +48,11 @@ class BayesianEstimator[Fitted](Estimator[Fitted]):
         }
 
 
-def labelled_interval(parts: Any, samples: np.ndarray, prob: float) -> xr.Dataset:
+def labelled_interval(parts: Any, coords: Any, prob: float) -> xr.Dataset:
     """The three ``parts`` as ``mean``, ``lower`` and ``upper`` over ``sample``."""
     named = zip(("mean", "lower", "upper"), parts, strict=True)
     variables = {name: ("sample", values) for name, values in named}
-    return xr.Dataset(variables, {"sample": samples}, {"prob": prob})
+    return xr.Dataset(variables, coords, {"prob": prob})
 
 
 def to_groups(arrays: Any, idata: xr.DataTree, folder: str = "") -> dict[str, xr.Dataset]:
