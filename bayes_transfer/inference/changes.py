@@ -113,9 +113,7 @@ class Changes:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Changes:
         priors = {
-            name: pm.Distribution.dist.__func__(
-                _distributions()[kind], [*map(np.array, parameters)]
-            )
+            name: pm.Distribution.dist.__func__(_distributions()[kind], [*map(np.array, values)])
             for name, (kind, values) in saved["priors"].items()
         }
         return cls(priors, None, tuple(saved["lost"]))
