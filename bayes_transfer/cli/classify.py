@@ -8,19 +8,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
+from bayes_transfer.cli import photos, tables
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import (
     BACKBONE_HELP,
-    check_outputs,
     fitting,
     given,
     load_fit,
     read_prior,
 )
+from bayes_transfer.cli.outputs import check_outputs, save_fit, unused
 from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from bayes_transfer.data.images.finding import ImageSet
+
+_KINDS = ["FewShotClassifier"]
 
 
 def classify(
@@ -30,12 +35,20 @@ def classify(
             help="A folder with one subfolder of images per class, or a fit written by --save."
         ),
     ],
-    new: Annotated[Path, typer.Argument(help="A folder of images to classify, or one image.")],
-    out: Annotated[Path, typer.Option(help="The CSV file to write.")] = Path("predictions.csv"),
+    new: Annotated[
+        list[Path], typer.Argument(help="The images to classify: a folder, a pattern or files.")
+    ],
+    labels: photos.Labels = None,
+    skip_unreadable: photos.SkipUnreadable = False,
+    out: tables.Out = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report.")] = None,
     save: Annotated[
         Path | None, typer.Option(help="Also save the fit, to use as LABELLED later.")
     ] = None,
+    keep_data: Annotated[
+        bool,
+        typer.Option("--keep-data", help="Keep thumbnails and file names in the file of --save."),
+    ] = False,
     prob: Annotated[float, typer.Option(help="The probability of intervals and sets.")] = 0.9,
     backbone: Annotated[str | None, fitting(BACKBONE_HELP, "resnet18")] = None,
     prior: Annotated[
@@ -60,11 +73,19 @@ def classify(
             rich_help_panel="Fitting",
         ),
     ] = False,
+    encoding: tables.Encoding = None,
+    separator: tables.Separator = None,
+    sheet: tables.Sheet = None,
 ) -> None:
     """Classify new images from a few labelled ones, with credible intervals."""
     with plain_messages():
-        inputs = [labelled, new, *(Path(name) for name in (backbone, prior) if name)]
-        check_outputs({"--out": out, "--report": report, "--save": save}, inputs)
+        from bayes_transfer.data.tables.writing import write_table
+        from bayes_transfer.data.validation import probability
+
+        probability("--prob", prob)
+        inputs = [labelled, *new, labels, backbone, prior]
+        outputs = {"--out": out, "--report": report, "--save": save}
+        check_outputs(outputs, inputs, _KINDS)
         settings = given(
             backbone=backbone,
             prior=prior and read_prior(prior),
@@ -72,55 +93,45 @@ def classify(
             class_frequencies=class_frequencies and _parse_frequencies(class_frequencies),
             draws=draws,
             random_state=seed,
-            unlabelled=unlabelled,
-            environment="subfolders" if environments else None,
         )
-        _run(labelled, new, out, report, save, prob, settings)
+        listed = photos.find_all(new)
+        faults = listed.faults() if skip_unreadable else {}
+        images = listed.without(faults)
+        if saved := labelled.is_file():
+            refused = any((settings, unlabelled, environments, labels))
+            classifier: Any = load_fit(labelled, _KINDS, refused)
+        else:
+            reading = given(encoding=encoding, separator=separator, sheet=sheet)
+            examples = photos.read_labelled(labelled, labels, skip_unreadable, reading)
+            pool = photos.find_all([unlabelled]) if unlabelled else None
+            pool = pool.without(pool.faults()) if pool and skip_unreadable else pool
+            classifier = bt.FewShotClassifier(**{"random_state": 0, **settings})
+            classifier._check_parameters()
+        out = outputs["--out"] = out or unused(tables.OUT, "--out")
+        check_outputs(outputs, [], _KINDS)
+        if not saved:
+            # One pass over both folders names every unreadable file at once, and fills the cache.
+            bt.extract_features([*examples.sources, *images.sources], classifier.backbone)
+            _fit(classifier, examples, pool, environments)
+        if save:
+            save_fit(classifier, save, keep_data)
+
+        table = _table(classifier, images, prob)
+        write_table(photos.with_faults(listed, faults, table) if skip_unreadable else table, out)
+        count = f"{len(images)} image{'s' * (len(images) != 1)}"
+        typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
+        if report:
+            classifier.report(report, images, prob=prob)
+            typer.echo(f"Wrote the report to {printable(report)}")
 
 
-def _run(
-    labelled: Path,
-    new: Path,
-    out: Path,
-    report: Path | None,
-    save: Path | None,
-    prob: float,
-    settings: dict[str, Any],
-) -> None:
-    from bayes_transfer.data.images.finding import find_images
-    from bayes_transfer.data.tables.writing import write_csv
-    from bayes_transfer.data.validation import probability
-
-    probability("--prob", prob)
-    images = find_images(new)
-    if labelled.is_file():
-        classifier = load_fit(labelled, ["FewShotClassifier"], refused=bool(settings))
-    else:
-        examples = find_images(labelled, labelled=True)
-        pool = find_images(settings.pop("unlabelled")) if "unlabelled" in settings else None
-        environment = settings.pop("environment", None)
-        classifier = bt.FewShotClassifier(**{"random_state": 0, **settings})
-        classifier._check_parameters()
-        # One pass over both folders names every unreadable file at once, and fills the cache.
-        bt.extract_features([*examples.sources, *images.sources], classifier.backbone)
-        classifier.fit(examples, unlabelled=pool, environment=environment)
-        if environment:
-            sizes = classifier.shortcuts_.sizes
-            typer.echo(
-                f"Found {sizes['shortcut']} shortcut(s) in {sizes['environment']} environments."
-            )
-        for name, row in classifier.check_labels().query("flagged").iterrows():
-            typer.echo(f"Check the label of {name}: it looks more like {row['suggested']}.")
-    if save:
-        classifier.save(save)
-        typer.echo(f"Saved the fit to {printable(save)}")
-
-    write_csv(_table(classifier, images, prob), out)
-    count = f"{len(images)} image{'s' * (len(images) != 1)}"
-    typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
-    if report:
-        classifier.report(report, images, prob=prob)
-        typer.echo(f"Wrote the report to {printable(report)}")
+def _fit(classifier: Any, examples: ImageSet, pool: ImageSet | None, environments: bool) -> None:
+    classifier.fit(examples, unlabelled=pool, environment="subfolders" if environments else None)
+    if environments:
+        sizes = classifier.shortcuts_.sizes
+        typer.echo(f"Found {sizes['shortcut']} shortcut(s) in {sizes['environment']} environments.")
+    for name, row in classifier.check_labels().query("flagged").iterrows():
+        typer.echo(f"Check the label of {name}: it looks more like {row['suggested']}.")
 
 
 def _table(classifier: bt.FewShotClassifier, images: Any, prob: float) -> pd.DataFrame:

@@ -9,20 +9,23 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.runtime.files import printable, writable_path
+from bayes_transfer.cli.outputs import check_outputs, unused
+from bayes_transfer.runtime.files import printable
 
+_REPORT = Path("demo-report.html")
 _SHOTS = 5
 _QUERIES = 200
 
 
 def demo(
-    report: Annotated[Path, typer.Option(help="The HTML report to write.")] = Path(
-        "demo-report.html"
-    ),
+    report: Annotated[
+        Path | None, typer.Option(help="The HTML report to write.", show_default=str(_REPORT))
+    ] = None,
 ) -> None:
     """Classify real handwritten digits from five examples of each, and write a report."""
     with plain_messages():
-        writable_path(report)
+        report = report or unused(_REPORT, "--report")
+        check_outputs({"--report": report}, [])
         typer.echo(f"Learning 10 handwritten digits from {_SHOTS} scans of each.")
         import numpy as np
         from rich.console import Console

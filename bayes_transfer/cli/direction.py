@@ -10,8 +10,9 @@ import typer
 import bayes_transfer as bt
 from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import check_outputs
-from bayes_transfer.runtime.files import atomic_write, printable
+from bayes_transfer.cli.options import given
+from bayes_transfer.cli.outputs import check_outputs, save_plot
+from bayes_transfer.runtime.files import printable
 
 
 def direction(
@@ -21,10 +22,14 @@ def direction(
         typer.Argument(metavar="X Y | IMAGE", help="Two columns of the table, or a second image."),
     ],
     method: Annotated[str, typer.Option(help="bayes, anm, rcc or ncc.")] = "bayes",
-    plot: Annotated[Path | None, typer.Option(help="Also draw the scatter plot, as PNG.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Also draw the scatter plot: .png, .svg or .pdf.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
     decimal: tables.DecimalMark = None,
+    day_first: tables.DayFirst = None,
     encoding: tables.Encoding = None,
+    separator: tables.Separator = None,
     sheet: tables.Sheet = None,
 ) -> None:
     """Say which of two columns, or of two images, is the cause of the other."""
@@ -42,8 +47,10 @@ def direction(
         if images:
             pair: list[Any] = [file, Path(others[0])]
         else:
-            reading: dict[str, Any] = {"decimal": decimal, "encoding": encoding, "sheet": sheet}
-            table = read_table(file, required=others, only=True, **reading)
+            reading = given(
+                decimal=decimal, day_first=day_first, encoding=encoding, separator=separator
+            )
+            table = read_table(file, required=others, only=True, sheet=sheet, **reading)
             pair = [table[name] for name in dict.fromkeys(others)]
         result = bt.causal.direction(
             pair[0],
@@ -58,6 +65,4 @@ def direction(
 
             figure = new_figure(5, 4, shown=False)
             result.plot(figure.subplots())
-            with atomic_write(plot) as scratch:
-                figure.savefig(scratch, format="png", dpi=150)
-            typer.echo(f"Wrote the plot to {printable(plot)}")
+            save_plot(figure, plot)

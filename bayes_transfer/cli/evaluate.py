@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
+from bayes_transfer.cli import photos, tables
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import BACKBONE_HELP, check_outputs, read_prior
-from bayes_transfer.runtime.files import atomic_write, printable
+from bayes_transfer.cli.options import BACKBONE_HELP, given, read_prior
+from bayes_transfer.cli.outputs import check_outputs, save_plot
+from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,22 +42,26 @@ def evaluate(
     inference: Annotated[str, typer.Option(help="map, laplace or nuts.")] = "map",
     prob: Annotated[float, typer.Option(help="The probability of the credible sets.")] = 0.9,
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
-    out: Annotated[Path | None, typer.Option(help="Also write all figures to a CSV file.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Also write all figures to a table.")] = None,
     plot: Annotated[
         Path | None, typer.Option(help="Also draw them, in a .png, .svg or .pdf file.")
     ] = None,
+    labels: photos.Labels = None,
+    skip_unreadable: photos.SkipUnreadable = False,
+    encoding: tables.Encoding = None,
+    separator: tables.Separator = None,
+    sheet: tables.Sheet = None,
 ) -> None:
     """Score few-shot methods on random episodes of your labelled images."""
     with plain_messages():
-        inputs = [labelled, Path(backbone), *map(Path, method or [])]
+        inputs = [labelled, labels, backbone, *(method or [])]
         check_outputs({"--out": out, "--plot": plot}, inputs)
-        if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise ValueError(f"--plot {plot} must end in .png, .svg or .pdf.")
+        reading = given(encoding=encoding, separator=separator, sheet=sheet)
         chosen: dict[str, Any] = {"shots": shots} if shots else {}
         if method:
             chosen["methods"] = {name: read_prior(name) for name in method}
         results = bt.fewshot.evaluate(
-            labelled,
+            photos.read_labelled(labelled, labels, skip_unreadable, reading),
             backbone=backbone,
             ways=ways,
             queries=queries,
@@ -67,17 +73,14 @@ def evaluate(
         )
         _print(results)
         if out:
-            from bayes_transfer.data.tables.writing import write_csv
+            from bayes_transfer.data.tables.writing import write_table
 
-            write_csv(_table(results), out)
+            write_table(_table(results), out)
             typer.echo(f"Wrote the figures to {printable(out)}")
         if plot:
             from matplotlib.figure import Figure
 
-            with atomic_write(plot) as scratch:
-                figure = bt.fewshot.plot_evaluation(results, Figure())
-                figure.savefig(scratch, format=plot.suffix[1:].lower(), dpi=150)
-            typer.echo(f"Drew them in {printable(plot)}")
+            save_plot(bt.fewshot.plot_evaluation(results, Figure()), plot)
 
 
 def _table(results: xr.Dataset) -> pd.DataFrame:

@@ -5,17 +5,21 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import typer
+
+from bayes_transfer.runtime.files import printable
 
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
-    """Print warnings as single lines, and turn bad input into a message and exit status 1."""
+    """Print warnings once each, and turn bad input into a message and exit status 1."""
+    show = cache(lambda text: typer.echo(f"Warning: {text}", err=True))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
+        warnings.showwarning = lambda message, *_, **__: show(printable(message))
         try:
             yield
         except (ValueError, TypeError, OSError) as error:
-            typer.echo(f"Error: {error}", err=True)
+            typer.echo(f"Error: {printable(error)}", err=True)
             raise typer.Exit(1) from error

@@ -10,10 +10,15 @@ import typer
 import bayes_transfer as bt
 from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import check_outputs, given, load_fit
+from bayes_transfer.cli.options import given, load_fit
+from bayes_transfer.cli.outputs import check_outputs, unused
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from bayes_transfer.data.tables.reading import TableFile
+
+_KINDS = ["MultiTaskRegressor"]
 
 
 def multitask(
@@ -35,6 +40,7 @@ def multitask(
     out: tables.Out = None,
     report: tables.Report = None,
     save: tables.Save = None,
+    keep_data: tables.KeepData = False,
     prob: tables.Prob = 0.9,
     invariant: Annotated[
         str | None, tables.names_option("The invariant set; by default it is inferred.")
@@ -47,15 +53,22 @@ def multitask(
     draws: tables.Draws = None,
     seed: tables.Seed = None,
     decimal: tables.DecimalMark = None,
+    day_first: tables.DayFirst = None,
     encoding: tables.Encoding = None,
+    separator: tables.Separator = None,
     sheet: tables.Sheet = None,
+    predict_sheet: tables.PredictSheet = None,
 ) -> None:
     """Predict in a task with few labelled rows, by borrowing from others. Cells may be empty."""
     with plain_messages():
-        from bayes_transfer.data.tables.columns import factorize
+        import numpy as np
+
+        from bayes_transfer.data.tables.grouped import GroupedTable
         from bayes_transfer.data.validation import probability
 
         probability("--prob", prob)
+        outputs = {"--out": out, "--report": report, "--save": save}
+        check_outputs(outputs, [table, predict], _KINDS)
         if in_task is not None and not predict:
             raise ValueError("--in-task is for the rows of a second table. Name it with --predict.")
         settings = given(
@@ -66,81 +79,75 @@ def multitask(
             random_state=seed,
         )
         choices = (predictors, ignore, categorical)
-        reading: dict[str, Any] = {"decimal": decimal, "encoding": encoding}
+        reading = given(
+            decimal=decimal, day_first=day_first, encoding=encoding, separator=separator
+        )
 
-        rows: tuple[Any, ...] = ()
+        query = None
         if saved := tables.is_saved_fit(table):
-            estimator = load_fit(table, ["MultiTaskRegressor"], any((settings, target, *choices)))
+            estimator = load_fit(table, _KINDS, any((settings, target, *choices)))
             schema, task = estimator._state.schema, task or estimator._state.task_column
-            known = estimator.tasks_
+            known, predict_sheet = estimator.tasks_, predict_sheet or sheet
         else:
             if target is None or task is None or target == task:
                 raise ValueError(
                     "Name two different columns: the one to predict with --target, and the one "
                     "that names each row's task with --task."
                 )
-            X, y, sites = tables.read_training_table(
+            file, data = tables.read_training_table(
                 table, target, task, choices, reading | {"sheet": sheet}
             )
-            schema, known = tables.schema_of(X), factorize(sites)[1]
-            if y.isna().any():
-                rows = _numbered(X)[y.isna().to_numpy()], sites[y.isna()]
+            checked = GroupedTable.read(data, target, task, role="task", keep_unlabelled=True)
+            schema, known = checked.schema, checked.groups
+            positions, rows = checked.numbers(checked.parts[0])
+            if len(lines := data.index[positions[np.isnan(rows.target)]]):
+                used = [target, *(name for name in schema.names if name not in schema.left_out)]
+                query = tables.Query(data.loc[lines], file.others(used).loc[lines])
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
-            new = _numbered(tables.read_new_table(predict, schema, reading))
-            rows = new, _tasks(predict, new, task, in_task, known, reading)
-        if out and not rows:
+            file, query = tables.Query.open(predict, schema, reading | {"sheet": predict_sheet})
+        if query:
+            tasks = _tasks(file, query.X, task, in_task, known)
+            if task == "task" and in_task is None:
+                query = tables.Query(query.X, query.carried.drop(columns=task))
+            tables.refuse_data_as_output(out, [n for n in schema.names if n not in schema.left_out])
+            outputs["--out"] = out or unused(tables.OUT, "--out")
+            check_outputs(outputs, [], _KINDS)
+        elif out:
             raise ValueError(
                 f"--out has nothing to write: {table} has no rows without a target. Name a table "
                 "to predict with --predict."
             )
-        outputs = {
-            "--out": (out or tables.OUT) if rows else None,
-            "--report": report,
-            "--save": save,
-        }
-        check_outputs(outputs, [table, predict or table])
-
         if not saved:
             estimator = bt.MultiTaskRegressor(**{"random_state": 0, **settings})
-            estimator.fit(X.join(sites), y, task=task)
-        tables.deliver(estimator, outputs, prob, lambda: _predictions(estimator, *rows, prob=prob))
-
-
-def _numbered(X: pd.DataFrame) -> pd.DataFrame:
-    return X.set_axis(range(1, len(X) + 1))
+            estimator.fit(data, target, task=task)
+        tables.deliver(
+            estimator, outputs, prob, keep_data, lambda: _predictions(estimator, query, tasks, prob)
+        )
 
 
 def _tasks(
-    path: Path,
-    new: pd.DataFrame,
-    column: str | None,
-    name: str | None,
-    known: list[str],
-    reading: dict[str, Any],
+    file: TableFile, new: pd.DataFrame, column: str | None, name: str | None, known: list[str]
 ) -> list[str]:
-    """The task of each row of the second table."""
+    """The task of each row to predict."""
     import numpy as np
 
     from bayes_transfer.data.tables.new_rows import NewRows
-    from bayes_transfer.data.tables.reading import read_table
 
     if name is not None:
         labels = [name] * len(new)
+    elif column is not None and column in file.cells:
+        labels = file.table([column], text=[column])[column].loc[new.index].tolist()
     else:
-        remedy = "Name its column of tasks with --task, or the task of all rows with --in-task."
-        if column is None:
-            raise ValueError(f"The tasks of the rows of {path} are not known. {remedy}")
-        try:
-            table = read_table(path, required=[column], only=True, text=[column], **reading)
-        except ValueError as error:
-            raise ValueError(f"{error} {remedy}") from error
-        labels = table[column].tolist()
+        raise ValueError(
+            f"The tasks of the rows of {file.path} are not known. Name its column of tasks with "
+            "--task, or the task of all rows with --in-task."
+        )
     return [known[position] for position in NewRows(new, new, np.zeros(0)).tasks(labels, known)]
 
 
-def _predictions(estimator: Any, new: pd.DataFrame, tasks: Any, *, prob: float) -> pd.DataFrame:
-    table = estimator.predict_interval(new, list(tasks), prob).to_dataframe()
-    table.insert(0, "task", list(tasks))
-    return table.rename(columns={"mean": "prediction"}).reset_index(names="row")
+def _predictions(estimator: Any, query: Any, tasks: list[str], prob: float) -> pd.DataFrame:
+    table = tables.interval_table(estimator.predict_interval(query.X, tasks, prob))
+    table.insert(0, "task", tasks)
+    return query.beside(table)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import bayes_transfer as bt
+from bayes_transfer.cli import photos
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import check_outputs, fitting, given, load_fit
+from bayes_transfer.cli.options import fitting, given, load_fit
+from bayes_transfer.cli.outputs import check_outputs, save_fit, save_plot
 from bayes_transfer.runtime.files import atomic_folder, printable, writable_folder
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from bayes_transfer.data.images.finding import ImageSet
     from bayes_transfer.mechanisms import CompetingExperts
 
@@ -29,10 +35,11 @@ def restore(
     save: Annotated[
         Path | None, typer.Option(help="Also save the fit, to use as CLEAN later.")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also write a before-and-after PNG.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also write a before-and-after plot.")] = None,
     steps: Annotated[
         int, typer.Option(min=1, help="The most experts to apply in turn to one image.")
     ] = 1,
+    skip_unreadable: photos.SkipUnreadable = False,
     experts: Annotated[int | None, fitting("The number of experts.", "as needed")] = None,
     iterations: Annotated[int | None, fitting("The length of training.", "800")] = None,
     checkpoint: Annotated[
@@ -43,23 +50,28 @@ def restore(
     """Undo unknown distortions in a folder of images, given unpaired clean ones."""
     with plain_messages():
         files = {"--save": save, "--plot": plot, "--checkpoint": checkpoint}
-        check_outputs(files, [clean, distorted, out])
+        check_outputs(files, [clean, distorted, out], ["CompetingExperts"])
         _check_folder(out, [clean, distorted], files)
         settings = given(n_experts=experts, n_iterations=iterations, random_state=seed)
 
         from bayes_transfer.data.images.finding import find_images
 
-        images = find_images(distorted)
+        listed = find_images(distorted)
+        faults = listed.faults() if skip_unreadable else {}
+        images = listed.without(faults)
         if clean.is_file():
             fit = load_fit(clean, ["CompetingExperts"], refused=bool(settings or checkpoint))
         else:
             fit = bt.mechanisms.CompetingExperts(**{"random_state": 0, **settings})
-            fit.fit(clean, images, checkpoint=checkpoint)
+            examples = find_images(clean)
+            examples = examples.without(examples.faults() if skip_unreadable else {})
+            fit.fit(examples, images, checkpoint=checkpoint)
             typer.echo(fit.summary().round(2).to_string())
         if save:
-            fit.save(save)
-            typer.echo(f"Saved the fit to {printable(save)}")
-        _write(fit, images, distorted, out, steps, plot)
+            save_fit(fit, save, keep_data=False)
+        names = [printable(distorted.name)] if distorted.is_file() else list(images.names)
+        complete = partial(photos.with_faults, listed, faults) if skip_unreadable else None
+        _write(fit, images, _png_names(names), complete, out, steps, plot)
 
 
 def _check_folder(out: Path, inputs: list[Path], files: dict[str, Path | None]) -> None:
@@ -72,18 +84,22 @@ def _check_folder(out: Path, inputs: list[Path], files: dict[str, Path | None]) 
 
 
 def _write(
-    fit: CompetingExperts, images: ImageSet, root: Path, out: Path, steps: int, plot: Path | None
+    fit: CompetingExperts,
+    images: ImageSet,
+    names: list[str],
+    complete: Callable[[pd.DataFrame], pd.DataFrame] | None,
+    out: Path,
+    steps: int,
+    plot: Path | None,
 ) -> None:
     import pandas as pd
     from PIL import Image
 
-    from bayes_transfer.data.tables.writing import write_csv
-    from bayes_transfer.runtime.files import atomic_write
+    from bayes_transfer.data.tables.writing import write_table
     from bayes_transfer.runtime.progress import progress
 
     pixels = fit._read(images)
     restored = fit.transform(pixels, steps=steps)
-    names = _png_names(list(images.names) if root.is_dir() else [printable(root.name)])
     table: dict[str, Any] = {"image": images.names, "restored": names}
     if steps == 1:
         probabilities = fit.predict_proba(pixels)
@@ -93,15 +109,14 @@ def _write(
         for name, image in progress(pairs, "Writing", "image", True, total=len(names)):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / name)
-        write_csv(pd.DataFrame(table), folder / "experts.csv")
+        rows = pd.DataFrame(table)
+        write_table(complete(rows) if complete else rows, folder / "experts.csv")
     typer.echo(f"Restored {len(names)} image{'s' * (len(names) != 1)}: {printable(out)}")
     if plot:
         import matplotlib
 
         matplotlib.use("agg")
-        with atomic_write(plot) as scratch:
-            fit.plot_examples(pixels).savefig(scratch, format="png", dpi=150)
-        typer.echo(f"Wrote the picture to {printable(plot)}")
+        save_plot(fit.plot_examples(pixels), plot)
 
 
 def _png_names(names: list[str]) -> list[str]:

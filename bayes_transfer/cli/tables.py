@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from bayes_transfer.cli.options import fitting
+from bayes_transfer.cli.outputs import save_fit
+from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from bayes_transfer.data.tables.columns import Schema
+    from bayes_transfer.data.tables.reading import TableFile
 
-_SAVED_FIT = b"\x89HDF"
 OUT = Path("predictions.csv")
 
 
@@ -29,15 +33,19 @@ def switch(flags: str, text: str, default: str) -> Any:
     return typer.Option(flags, help=text, show_default=default, rich_help_panel="Fitting")
 
 
-def _reading(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Reading tables")
+def _reading(text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel="Reading tables")
 
 
 Out = Annotated[
-    Path | None, typer.Option(help="The CSV file of predictions.", show_default=str(OUT))
+    Path | None,
+    typer.Option(help="The predictions: .csv, .tsv, .xlsx or .parquet.", show_default=str(OUT)),
 ]
 Report = Annotated[Path | None, typer.Option(help="Also write an HTML report.")]
 Save = Annotated[Path | None, typer.Option(help="Also save the fit, to use as TABLE later.")]
+KeepData = Annotated[
+    bool, typer.Option("--keep-data", help="Keep training rows in the file of --save.")
+]
 Prob = Annotated[float, typer.Option(help="The probability of intervals.")]
 Predictors = Annotated[str | None, names_option("The columns to use; by default all others.")]
 Ignore = Annotated[str | None, names_option("Columns to leave out, such as identifiers.")]
@@ -50,27 +58,21 @@ Inference = Annotated[str | None, fitting("nuts, laplace or map.", "nuts")]
 Draws = Annotated[int | None, fitting("Draws per chain.", "1000")]
 Seed = Annotated[int | None, fitting("The random seed.", "0")]
 DecimalMark = Annotated[str | None, _reading("The decimal mark, if it is ambiguous.")]
-Encoding = Annotated[str | None, _reading("Such as cp1251, if not UTF or Western.")]
-Sheet = Annotated[str | None, _reading("The sheet, if the first file has several.")]
+DayFirst = Annotated[
+    bool | None, _reading("The order in dates such as 01/02/2024.", "--day-first/--month-first")
+]
+Encoding = Annotated[str | None, _reading("Such as cp1252, if the text is not in UTF-8.")]
+Separator = Annotated[str | None, _reading("One character or tab, if it is not found.")]
+Sheet = Annotated[str | None, _reading("The sheet, if the workbook has several.")]
+PredictSheet = Annotated[str | None, _reading("The sheet of --predict.")]
 
 
 def is_saved_fit(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_SAVED_FIT)) == _SAVED_FIT
+    return path.is_file() and formats.format_by_content(path) == formats.FIT
 
 
 def split_names(names: str | None) -> list[str]:
     return [name.strip() for name in (names or "").split(",") if name.strip()]
-
-
-def schema_of(X: pd.DataFrame) -> Schema:
-    """The names and levels of predictors that are yet to be fitted."""
-    from bayes_transfer.data.tables.columns import Schema, factorize, is_factor
-
-    levels = [factorize(column)[1] if is_factor(column) else None for _, column in X.items()]
-    return Schema(X.columns.tolist(), levels, named=True)
 
 
 def read_training_table(
@@ -79,72 +81,94 @@ def read_training_table(
     group: str,
     choices: tuple[str | None, str | None, str | None],
     reading: dict[str, Any],
-) -> tuple[pd.DataFrame, pd.Series, pd.Series]:
-    """Predictors, target and groups. ``choices`` are --predictors, --ignore and --categorical."""
-    from bayes_transfer.data.tables.columns import is_factor
-    from bayes_transfer.data.tables.reading import read_table
+) -> tuple[TableFile, pd.DataFrame]:
+    """The file, and its predictors, target and groups.
+
+    ``choices`` are --predictors, --ignore and --categorical.
+    """
+    from bayes_transfer.data.tables.reading import TableFile
 
     predictors, ignored, categorical = map(split_names, choices)
     required = [target, group, *predictors, *categorical]
     if both := sorted(set(required) & set(ignored)):
         raise ValueError(f"--ignore names {both}, which other options need. Take them out of it.")
-    table = read_table(
-        path, required=required, only=bool(predictors), ignored=ignored, text=[group], **reading
-    )
-    X = table.astype(dict.fromkeys(categorical, "category")).drop(columns=[target, group])
-    for name, column in X.items():
-        if is_factor(column) and len(X) > 20 and column.nunique() == len(X):
-            raise ValueError(
-                f"{path}: the column {name!r} has another value in every row, so it cannot predict "
-                f"a new one. Leave it out with --ignore {name}."
-            )
-    return X, table[target], table[group]
+    file = TableFile.open(path, [*required, *ignored], **reading)
+    names = required if predictors else [name for name in file.names if name not in ignored]
+    return file, file.table(names, text=[group], categorical=categorical)
 
 
-def read_new_table(path: Path, schema: Schema, reading: dict[str, Any]) -> pd.DataFrame:
-    """The predictors of ``schema``, from a second table.
+@dataclass(frozen=True)
+class Query:
+    """Rows to predict.
 
-    A cell that is written as a known level is that level, though by itself "01" would be a number
-    and "none" a gap.
+    Attributes
+    ----------
+    X : their predictors, indexed by line
+    carried : a row for each row of the output: ``row``, and the columns that are no predictors
     """
-    from bayes_transfer.data.tables.columns import label, numbers
-    from bayes_transfer.data.tables.reading import read_table
 
-    names = [str(name) for name in schema.names]
-    factors = {name: levels for name, levels in zip(names, schema.levels, strict=True) if levels}
-    table = read_table(path, required=names, only=True, text=factors, **reading)
-    for name in names:
-        if name not in factors:
-            numbers(table[name], f"{path}: the column {name!r}")
-    strange = {
-        name: table[name].notna() & ~table[name].map(label).isin(levels)
-        for name, levels in factors.items()
-    }
-    if unmatched := [name for name, rows in strange.items() if rows.any()]:
-        meant = read_table(
-            path, required=names, only=True, text=factors.keys() - unmatched, **reading
-        )
-        for name in unmatched:
-            table[name] = table[name].astype(object).mask(strange[name], meant[name].astype(object))
-    return table[names].set_axis(schema.names, axis="columns")
+    X: pd.DataFrame
+    carried: pd.DataFrame
+
+    @classmethod
+    def open(cls, path: Path, schema: Schema, reading: dict[str, Any]) -> tuple[TableFile, Query]:
+        """A second table, read by the column types and conventions of the one that was fitted."""
+        from bayes_transfer.data.tables.reading import TableFile
+
+        names = {str(name): name for name in schema.names if name not in schema.left_out}
+        file = TableFile.open(path, list(names), **reading)
+        X = file.table(names, fitted=schema).rename(columns=names)
+        if not schema.named:
+            X = X.reindex(columns=schema.names)
+        return file, cls(X, file.others(names))
+
+    def beside(self, results: pd.DataFrame) -> pd.DataFrame:
+        """The ``results`` of `X`, each in its row. A row of empty cells has none."""
+        import pandas as pd
+
+        results = results.set_axis(self.X.index)
+        results = results.astype(dict.fromkeys(results.select_dtypes(bool), "boolean"))
+        own = self.carried.rename(columns=lambda x: f"{x}_input" if x in results else x)
+        return pd.concat([own, results.reindex(own.index)], axis="columns")
+
+
+def interval_table(interval: Any) -> pd.DataFrame:
+    """A regressor's ``predict_interval`` as columns of the output."""
+    from bayes_transfer.data.tables.writing import rounded
+
+    table = interval.to_dataframe().rename(columns={"mean": "prediction"})
+    return rounded(table[["prediction", "lower", "upper"]]).assign(
+        out_of_range=table["out_of_range"].to_numpy()
+    )
+
+
+def refuse_data_as_output(out: Path | None, predictors: Collection[Any]) -> None:
+    """Predictions hold no predictors, so a file that has them all is one of the user's tables."""
+    from bayes_transfer.data.tables.reading import TableFile
+
+    found = None
+    with suppress(ValueError, OSError):
+        found = out and TableFile.open(out, [*map(str, predictors)], encoding="latin-1")
+    if found and "prediction" not in found.cells:
+        raise ValueError(f"--out {out} would overwrite a table of data. Choose another name.")
 
 
 def deliver(
     estimator: Any,
     outputs: dict[str, Path | None],
     prob: float,
+    keep_data: bool,
     predictions: Callable[[], pd.DataFrame],
 ) -> None:
     """Print the summary and write the files. The fit comes first, since it took longest."""
-    from bayes_transfer.data.tables.writing import write_csv
+    from bayes_transfer.data.tables.writing import write_table
 
     typer.echo(printable(estimator.summary()))
     if path := outputs["--save"]:
-        estimator.save(path)
-        typer.echo(f"Saved the fit to {printable(path)}")
+        save_fit(estimator, path, keep_data)
     if path := outputs["--out"]:
-        write_csv(table := predictions(), path)
-        typer.echo(f"Wrote {len(table):,} prediction(s) to {printable(path)}")
+        write_table(table := predictions(), path)
+        typer.echo(f"Wrote {table['prediction'].count():,} prediction(s) to {printable(path)}")
     if path := outputs["--report"]:
         estimator.report(path, prob=prob)
         typer.echo(f"Wrote the report to {printable(path)}")

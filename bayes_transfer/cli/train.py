@@ -8,7 +8,10 @@ from typing import Annotated
 import typer
 
 import bayes_transfer as bt
+from bayes_transfer.cli import photos, tables
 from bayes_transfer.cli.messages import plain_messages
+from bayes_transfer.cli.options import given
+from bayes_transfer.cli.outputs import check_outputs
 from bayes_transfer.runtime.files import printable
 
 
@@ -21,13 +24,20 @@ def train(
     size: Annotated[int, typer.Option(help="The side that images are resized to: 32 or 84.")] = 84,
     epochs: Annotated[int, typer.Option(help="Passes over the images.")] = 60,
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
+    labels: photos.Labels = None,
+    skip_unreadable: photos.SkipUnreadable = False,
+    encoding: tables.Encoding = None,
+    separator: tables.Separator = None,
+    sheet: tables.Sheet = None,
 ) -> None:
     """Train a base network from scratch, to use as --backbone. Run it again to resume."""
     with plain_messages():
         if out.suffix.lower() != ".nc":
             raise ValueError(f"--out {out} must end in .nc, by which --backbone knows a file.")
+        check_outputs({"--checkpoint": out}, [])
+        reading = given(encoding=encoding, separator=separator, sheet=sheet)
         network = bt.fewshot.train_backbone(
-            labelled,
+            photos.read_labelled(labelled, labels, skip_unreadable, reading),
             architecture=architecture,
             size=size,
             epochs=epochs,

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import bz2
-import gzip
-import io
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from xopen import xopen
 
 from bayes_transfer.runtime.files import PathLike
 
@@ -21,7 +19,6 @@ _CHUNK = 2**20
 _BOUNDARY = re.compile(r"[.!?][\"'\u201d\u2019)\]]*\s|\n\s*\n")
 _LETTERS = r"[^\W\d_]+"
 _PLAIN_WORD = re.compile(_LETTERS)
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open}
 
 
 def words_of(text: str) -> list[str]:
@@ -40,7 +37,7 @@ def _marked_word() -> re.Pattern[str]:
 class Sentences:
     """Iterating gives each sentence's words, and can be repeated. A megabyte is held at a time.
 
-    ``source`` is a file, a folder of files, or a list of those. Files may be gzip or bzip2. With
+    ``source`` is a file, a folder of files, or a list of those. Files may be compressed. With
     ``lines``, every line ends a sentence; otherwise sentence marks and empty lines do.
     """
 
@@ -70,10 +67,8 @@ class Sentences:
         yield rest
 
     def _chunks(self, file: Path) -> Iterator[str]:
-        with file.open("rb") as raw:
-            opener = _OPENERS.get(raw.read(3), open)
         try:
-            with io.TextIOWrapper(opener(file, "rb"), self.encoding) as text:
+            with xopen(file, "rt", threads=0, encoding=self.encoding) as text:
                 while chunk := text.read(_CHUNK):
                     if "\0" in chunk:
                         raise UnicodeError
@@ -83,7 +78,7 @@ class Sentences:
                 f"{file} is not text in {self.encoding}. Name its encoding, as in "
                 "encoding='cp1252' or 'utf-16', or leave the file out."
             ) from error
-        except (OSError, EOFError, zlib.error) as error:
+        except Exception as error:  # Each decompressor reports damage through types of its own.
             raise ValueError(
                 f"{file} cannot be read to its end ({error}). Copy it again."
             ) from error

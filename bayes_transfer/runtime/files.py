@@ -13,6 +13,8 @@ from pathlib import Path
 
 import platformdirs
 
+from bayes_transfer.runtime.formats import check_format, format_by_content
+
 type PathLike = str | os.PathLike[str]
 
 _PACKAGE = Path(__file__).parents[1]
@@ -31,7 +33,7 @@ def write_cached(path: Path, content: bytes) -> None:
     """Keep ``content`` for later processes, if the folder allows: a cache only saves time."""
     with suppress(OSError, ValueError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as scratch:
+        with _replacing(writable_path(path)) as scratch:
             scratch.write_bytes(hashlib.sha256(content).digest() + content)
 
 
@@ -60,8 +62,19 @@ def writable_path(path: PathLike) -> Path:
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that replaces ``path`` only if the block finishes."""
+    """Yield a scratch path that replaces ``path`` only if the block finishes.
+
+    What is written must suit the suffix, and replaces only a file of its own kind.
+    """
     target = writable_path(path)
+    with _replacing(target) as scratch:
+        yield scratch
+        if written := format_by_content(scratch):
+            check_format(target, written)
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
     scratch = _scratch_beside(target)
     try:
         yield scratch

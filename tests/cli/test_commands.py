@@ -52,7 +52,7 @@ def test_classify_then_reuse_the_fit(folders, resnet18, tmp_path):
         ("a/green/0.png b", "not a bayes-transfer file"),
         ("a/green/0.png b --seed 1", "settings are fixed"),
         ("a b --prob 90", "between 0 and 1"),
-        ("a b --inference vi", "'nuts', 'laplace', 'map'"),
+        ("a b --inference vi", "'nuts'.*'laplace'"),
         ("a b --backbone resnet81", "Unknown backbone"),
         ("a b --class-frequencies green=0,5", "decimal point"),
     ],

@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 from bayes_transfer.data import text
 from bayes_transfer.data.tables.reading import read_table
 
-pytestmark = pytest.mark.filterwarnings("ignore:The column .* They count as different")
-
 
 def seeded(examples):
     return settings(max_examples=examples, derandomize=True, database=None, deadline=None)
@@ -128,7 +126,7 @@ def test_a_written_table_is_read_back(file, rows, separator, mark, ending, encod
     writer = csv.writer(stream := io.StringIO(), delimiter=separator, lineterminator=ending)
     writer.writerows([("name", "x"), *written])
     file.write_bytes(stream.getvalue().encode(encoding))
-    table = read_table(file, required=["name", "x"], decimal=mark)
+    table = read_table(file, required=["name", "x"], decimal=mark, encoding=encoding)
     expected = pd.DataFrame(rows, table.index, ["name", "x"]).astype({"x": float})
     pd.testing.assert_frame_equal(table, expected, check_exact=True)
 

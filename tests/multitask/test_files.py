@@ -28,7 +28,7 @@ def test_a_saved_fit_is_the_same_fit(regressor, table, tmp_path):
 
 def test_a_file_of_format_2_still_opens():
     loaded, rows = bt.load(FIXTURES / "format-2.nc"), pd.read_csv(FIXTURES / "format-2.csv")
-    interval = loaded.predict_interval(rows).to_dataframe()
+    interval = loaded.predict_interval(rows).to_dataframe()[["mean", "lower", "upper"]]
     np.testing.assert_allclose(interval, rows[["mean", "lower", "upper"]], atol=1e-3)
     assert loaded.summary().tasks["labelled"]["Basel"] == 10
 
@@ -63,7 +63,7 @@ def test_the_command_predicts_reports_and_reuses(files):
     model, written = quick(X, y, task), pd.read_csv("predictions.csv")
     assert written["row"].tolist() == [1221, 1222, 1223, 1224, 1225]
     assert (written["task"] == f"'{HOSTILE}").all()
-    expected = model.predict_interval(X[-5:], HOSTILE).to_dataframe()
+    expected = model.predict_interval(X[-5:], HOSTILE).to_dataframe()[["mean", "lower", "upper"]]
     np.testing.assert_allclose(written[["prediction", "lower", "upper"]], expected, atol=0.01)
     page = Path("report.html").read_text("utf-8")
     assert "<script" not in page + model.summary()._repr_html_()

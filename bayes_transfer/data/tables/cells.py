@@ -1,147 +1,332 @@
-"""From a table's cells as text to columns of numbers, dates and names."""
+"""From a table's cells to columns of numbers, dates and names.
+
+A cell that has a type, as in a workbook, keeps it. Text is read by the conventions that the table
+itself shows, else by those of the table that was fitted, and is refused where neither settles it.
+"""
 
 from __future__ import annotations
 
-import re
-import warnings
-from collections.abc import Collection
+import datetime
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-_GAPS = [
-    "na",
-    "n/a",
-    "#n/a",
-    "<na>",
-    "nan",
-    "null",
-    "none",
-    "?",
-    "-",
-    "--",
-    ".",
-    "\u2013",
-    "\u2014",
-]
-_TRUTHS = {"true": 1.0, "false": 0.0}
-_SPACES = " '\u00a0\u202f\u2019"
-_UNITS = "[$€£¥%]"
-_ISO_DATE = r"\d{4}[-/]\d\d?[-/]\d\d?(?:[T ].*)?"
-_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
-_WORDED_DATE = rf"(?:\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](?:\d\d|\d{{4}})"
-_LOCAL_DATE = r"\d\d?[-/.]\d\d?[-/.](?:\d\d|\d{4})(?: .*)?"
+from bayes_transfer.data.tables.columns import Schema, label
+from bayes_transfer.data.tables.dates import is_date, parse_dates
+from bayes_transfer.data.tables.quantities import HOURS, Quantities
+from bayes_transfer.data.tables.workbooks import NO_VALUE
+
+_GAPS = ["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "--", *"?-.\u2013\u2014"]
+_TRUTHS = {"true": True, "false": False}
+_ERROR = r"#(?:[A-Z/0]+[!?]|#+)"
+# The cells that are tried first, so that a long column of words is not taken apart in full.
+_PROBE = 2000
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What the user said of a file, and its separator. None leaves a matter to the cells."""
+
+    decimal: str | None = None
+    day_first: bool | None = None
+    separator: str | None = None
 
 
 def interpret(
-    cells: pd.DataFrame, text: Collection[str], decimal: str | None, separator: str
+    cells: pd.DataFrame,
+    conventions: Conventions,
+    text: Collection[str] = (),
+    categorical: Collection[str] = (),
+    fitted: Schema | None = None,
 ) -> pd.DataFrame:
-    """Give each column its type. Its index, the line numbers, is quoted in messages.
+    """Give each column its type. The index, the line numbers, is quoted in messages.
 
     A column is numeric if nearly all its cells are; a stray word in it is then an error. The words
     that mark gaps in numeric columns do so in the other columns too, except those in ``text``.
+    ``attrs["written"]`` records each column's conventions, which a fit keeps in its `Schema`.
     """
-    columns = {str(name): column.mask(column == "") for name, column in cells.items()}
-    bare = {name: _bare(column) for name, column in columns.items() if name not in text}
-    numeric = {name: fits for name in bare if (fits := _styles(bare[name])) is not None}
-    gaps = {word for name in numeric for word in columns[name].drop(bare[name].index).dropna()}
-    # A column that only one decimal mark can read settles the others.
-    settled = {fits.all().idxmax() for fits in numeric.values() if fits.all().sum() == 1}
-    if decimal is None and (len(settled) == 1 or separator != ";"):
-        decimal = str(settled.pop()) if len(settled) == 1 else "."
+    known = {} if fitted is None else {str(name): j for j, name in enumerate(fitted.names)}
+    columns, levels = {}, {}
+    for name, column in cells.items():
+        facts = {} if fitted is None or name not in known else fitted.details[known[name]]
+        if fitted is not None and name in known:
+            levels[name] = fitted.levels[known[name]]
+        columns[name] = _Column(column, facts)
+    names = {name for name in columns if name in text or name in categorical or levels.get(name)}
+    numeric = [c for name, c in columns.items() if name not in names and c.is_numeric]
+    gaps = {word for column in numeric for word in column.gap_words}
+    shown = {mark for column in numeric for mark in column.shown_mark}
+
+    result, written = {}, {}
     for name, column in columns.items():
-        if name in numeric:
-            values = _numbers(column, bare[name], numeric[name], decimal)
-            columns[name] = values.reindex(cells.index)
-        elif name not in text:
-            columns[name] = _dates_or_names(column.mask(column.isin(gaps)))
-        if columns[name].dtype == column.dtype:
-            _warn_of_respellings(columns[name])
-    return pd.DataFrame(columns, cells.index)
+        facts: dict[str, Any] = {}
+        if name in names:
+            own = column.gap_words if column.is_coded or levels.get(name) else gaps
+            values = column.names(() if name in text else set(own) - set(levels.get(name) or ()))
+            values = values.astype("category") if name in categorical else values
+        elif column in numeric:
+            values, facts = column.numbers(conventions, shown)
+        elif column.is_dated:
+            values, facts = column.dates(conventions.day_first)
+        elif (values := column.truths()) is None:
+            values = column.names(gaps)
+        if name in levels and name not in names:
+            column.check_kind(values)
+        result[name], written[name] = values, facts
+    table = pd.DataFrame(result, cells.index, copy=False)
+    table.attrs["written"] = _Shared({name: facts for name, facts in written.items() if facts})
+    return table
 
 
-def _bare(column: pd.Series) -> pd.Series:
-    """The cells that are not gaps, without units and with plain, leading minus signs."""
-    cells = column.dropna().str.normalize("NFKC")
-    cells = cells[~cells.str.lower().isin(_GAPS)].str.replace("\u2212", "-")
-    cells = cells.str.replace(f"[{_SPACES}]?{_UNITS}[{_SPACES}]?", "", regex=True)
-    cells = cells.str.replace(r"^([\d.,]*[.,]\d+)-$", r"-\1", regex=True)
-    return cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+class _Shared(dict):
+    """pandas copies ``attrs`` with each column that is taken, which is slow in a wide table."""
+
+    def __deepcopy__(self, memo: Any) -> _Shared:
+        return self
 
 
-def _styles(bare: pd.Series) -> pd.DataFrame | None:
-    """Whether each cell is a number under each decimal mark; None if the column is not numeric."""
+class _Column:
+    """One column's cells. All but plain numbers are read through their distinct values."""
 
-    def pattern(mark: str, thousands: str) -> str:
-        whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}{_SPACES}]\d{{3}})+)"
-        return rf"[+-]?(?:(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?|[iI]nf)"
+    def __init__(self, cells: pd.Series, fitted: Mapping[str, Any]) -> None:
+        self.cells, self.fitted = cells, fitted
 
-    fits = pd.DataFrame({m: bare.str.fullmatch(pattern(m, t)) for m, t in (".,", ",.")})
-    number = fits.any(axis=1)
-    # Codes such as 1, 2, 3 and "4+" are names.
-    measured = bare[number].nunique() > 5 * bare[~number].nunique() and number.mean() > 0.5
-    return fits if number.all() or measured else None
+    @cached_property
+    def plain(self) -> tuple[np.ndarray, list[str], str] | None:
+        """The numbers, gap words and decimal mark of a column that Arrow can convert as it is.
 
+        This is the fast path. It takes only columns that leave no doubt about their mark.
+        """
+        if self.cells.dtype == object:
+            return None
+        text, top = pa.array(self.cells), pa.array(self.cells.iloc[:_PROBE])
+        words = [x for x in pc.unique(top).to_pylist() if x and x.lower() in _GAPS]
+        if words:
+            text = pc.if_else(pc.is_in(text, pa.array(words)), None, text)
+        sure = r"^-?(?:\d*%s(?:\d{1,2}|\d{4,})|(?:0|\d{4,})%s\d+)$"
+        marks = [
+            m
+            for m in ".,"
+            if pc.any(pc.match_substring_regex(top, sure % (f"[{m}]", f"[{m}]"))).as_py()
+        ]
+        mark = marks[0] if len(marks) == 1 else ""
+        try:
+            if mark != "." and pc.any(pc.match_substring(text, ".")).as_py():
+                return None
+            text = pc.replace_substring(text, ",", ".") if mark == "," else text
+            pc.cast(text[:_PROBE], pa.float64())
+            return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False), words, mark
+        except pa.ArrowInvalid:
+            return None
 
-def _numbers(
-    column: pd.Series, bare: pd.Series, fits: pd.DataFrame, decimal: str | None
-) -> pd.Series:
-    def parse(mark: str) -> pd.Series:
-        digits = bare.str.replace(f"[{_SPACES}{'.,'.replace(mark, '')}]", "", regex=True)
-        return digits.str.replace(",", ".").astype(float)
+    @cached_property
+    def _distinct(self) -> tuple[np.ndarray, pd.Series]:
+        codes, found = pd.factorize(self.cells)
+        return codes, pd.Series(found)
 
-    marks = [mark for mark in ".," if fits[mark].all()]
-    if not marks:
-        line = (~fits[fits.sum().idxmax()]).idxmax()
+    @cached_property
+    def _written(self) -> pd.Series:
+        """The distinct cells that are text, by their position among all distinct cells."""
+        found = self._distinct[1]
+        if found.dtype == object:
+            found = found[[isinstance(cell, str) for cell in found]].astype("str")
+        found = found.str.strip()
+        if (errors := found.str.fullmatch(_ERROR)).any():
+            place = self._where(errors.idxmax())
+            if found[errors.idxmax()] == NO_VALUE:
+                raise ValueError(
+                    f"{place.replace(repr(NO_VALUE), 'The formula')} has no stored value. Open the "
+                    "workbook in a spreadsheet program and save it."
+                )
+            raise ValueError(f"{place} is a spreadsheet's error. Correct it, or empty the cell.")
+        return found
+
+    @cached_property
+    def _text(self) -> pd.Series:
+        return self._written[~self._written.str.lower().isin([*_GAPS, ""])]
+
+    @cached_property
+    def _typed(self) -> pd.Series:
+        return self._distinct[1].drop(self._written.index).astype(object)
+
+    @cached_property
+    def _quantities(self) -> Quantities:
+        return Quantities.of(self._text)
+
+    @cached_property
+    def _typed_dates(self) -> np.ndarray:
+        return np.array([isinstance(cell, datetime.date) for cell in self._typed], bool)
+
+    @property
+    def gap_words(self) -> list[str]:
+        """The words in this column that can mean "missing"."""
+        return self.plain[1] if self.plain else self._written.drop(self._text.index).tolist()
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether all cells but the gaps are numbers."""
+        return bool(self.plain) or bool(self._quantities.numeric.all())
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        """Whether the column is meant as numbers. Codes such as 1, 2, 3 and "4+" are names."""
+        if self.plain:
+            return True
+        if self._typed_dates.any():
+            return False
+        if not len(self._typed) and not Quantities.of(self._text[:_PROBE]).numeric.any():
+            return not len(self._text)
+        numeric, units = self._quantities.numeric, self._quantities.units
+        numbers, words = numeric.sum() + len(self._typed), (~numeric).sum()
+        if not words:  # A few values in several units, such as "1 week" and "1 year", are names.
+            return numbers > 5 or units[~units.isin(["", "%"])].nunique() < 2
+        codes = self._distinct[0]
+        share = np.isin(codes, numeric.index[~numeric]).sum() / (codes >= 0).sum()
+        bounds = self._text[~numeric].str.fullmatch(r"[<>≤≥]=? ?(?:[\d.,]+|LO[DQ])").all()
+        fractions = (self._quantities.digits[numeric].str.contains(r"[.,]\d*[1-9]")).any() or any(
+            isinstance(cell, float) and cell % 1 for cell in self._typed
+        )
+        return bool((numbers > 5 * words and (share < 0.5 or bounds)) or (fractions and bounds))
+
+    @property
+    def is_dated(self) -> bool:
+        """Whether the column is meant as dates."""
+        return bool(self._typed_dates.any() or is_date(self._text[:_PROBE]).mean() > 0.5)
+
+    @property
+    def shown_mark(self) -> list[str]:
+        """The decimal mark, if only one can read this column."""
+        if self.plain:
+            return list(self.plain[2])
+        return self._quantities.marks if len(self._quantities.marks) == 1 else []
+
+    def numbers(self, conventions: Conventions, shown: set[str]) -> tuple[pd.Series, dict]:
+        """The values and how they are written. ``shown`` are the marks that any column needs."""
+        table_mark = conventions.decimal or (next(iter(shown)) if len(shown) == 1 else None)
+        if self.plain:
+            values, _, mark = self.plain
+            facts = {"decimal": mark or table_mark, "unit": self._unit(pd.Series([""]))}
+            return pd.Series(values, self.cells.index, copy=False), facts
+        found = self._quantities
+        if not found.marks:
+            odd = (~found.fits[found.fits.sum().idxmax()]).idxmax()
+            raise ValueError(
+                f"The column {self.cells.name!r} holds numbers, but line {self._line(odd)} has "
+                f"{self._text[odd]!r}. Write it like the others, leave the cell empty if the value "
+                "is missing, or name the column in --categorical if it holds codes."
+            )
+        mark = found.marks[0] if len(found.marks) == 1 else table_mark
+        if mark is None and (found.has(".") | found.has(",")).any():
+            mark = self._assumed_mark(conventions.separator)
+        clock = [isinstance(cell, datetime.time | datetime.timedelta) for cell in self._typed]
+        units = pd.Series(np.where(clock, HOURS, ""), self._typed.index, "str")
+        facts = {"decimal": mark, "unit": self._unit(pd.concat([found.units, units]))}
+        if mark and found.has(".,".replace(mark, "")).any():
+            facts["thousands"] = True
+        typed = self._typed.map(_number).astype(float)
+        return self._spread(pd.concat([found.values(mark or "."), typed])), facts
+
+    def _assumed_mark(self, separator: str | None) -> str:
+        """The mark of cells such as 1.234 or 3,801, in a table whose other cells do not show it."""
+        points, commas = self._quantities.has("."), self._quantities.has(",")
+        written = self.fitted.get("written", {})
+        if separator == "," and not commas.any():
+            return "."
+        if mark := written.get("decimal"):
+            if written.get("thousands") or not (commas if mark == "." else points).any():
+                return mark
+        elif separator != ";" and not commas.any():
+            return "."
         raise ValueError(
-            f"The column {column.name!r} holds numbers, but line {line} has {column[line]!r}. "
-            "Write it like the others, or leave the cell empty if the value is missing."
-        )
-    values = parse(decimal if decimal in marks else marks[0])
-    if decimal is None and len(marks) == 2 and (differs := values != parse(",")).any():
-        raise ValueError(
-            f"{column[differs.idxmax()]!r} in the column {column.name!r}, line {differs.idxmax()}, "
-            "may have a decimal mark or a thousands separator. Name the mark with --decimal."
-        )
-    return values / np.where(column[bare.index].str.contains("%"), 100, 1)
-
-
-def _warn_of_respellings(column: pd.Series) -> None:
-    names = column.dropna().drop_duplicates()
-    folded = names.str.normalize("NFKC").str.casefold().str.rstrip(".")
-    if (alike := folded[folded.duplicated(keep=False)].sort_values(kind="stable")).size:
-        first, second = alike.index[:2]
-        warnings.warn(
-            f"The column {column.name!r} has {names[first]!r} on line {first} and "
-            f"{names[second]!r} on line {second}. They count as different; spell them alike if "
-            "they are the same.",
-            stacklevel=4,
+            f"{self._where((points | commas).idxmax())} may have a decimal mark or a thousands "
+            "separator. Name the decimal mark with --decimal."
         )
 
+    def _unit(self, units: pd.Series) -> str:
+        """The one unit of all cells. Only a currency may be left off some of them."""
+        stated = units[units != ""]
+        unit = stated.mode()[0] if len(stated) else ""
+        if (odd := (stated if unit in [*"$€£¥₹"] else units) != unit).any():
+            usual = self._distinct[1][(units == unit).idxmax()]
+            raise ValueError(
+                f"{self._where(odd.idxmax())} is not written like the others, such as {usual!r}. "
+                "Give all its numbers in one unit, or name it in --categorical if it holds codes."
+            )
+        before = self.fitted.get("written", {}).get("unit", unit)
+        bare = self.cells.dtype == object and not len(self._text)
+        if unit != before and self.cells.notna().any() and (unit or (before == "%" and not bare)):
+            raise ValueError(
+                f"The column {self.cells.name!r} is written {_in(unit)}, but was written "
+                f"{_in(before)} in the table that was fitted. Write it in the same way."
+            )
+        return unit
 
-def _dates_or_names(column: pd.Series) -> pd.Series:
-    cells = column.dropna()
-    if cells.str.lower().isin(list(_TRUTHS)).all():
-        return column.str.lower().map(_TRUTHS).astype("boolean")
-    if cells.str.fullmatch(_ISO_DATE).all():
-        orders = ["ISO8601"]
-        column = column.str.replace("/", "-")
-    elif cells.str.fullmatch(_WORDED_DATE, case=False).all():
-        orders = ["mixed"]
-    elif cells.str.fullmatch(_LOCAL_DATE).all():
-        column = column.str.replace(r"^(\d+)[-.](\d+)[-.]", r"\1/\2/", regex=True)
-        parts = re.split("[ :]", first := column[cells.index[0]])
-        year = "%Y" if len(parts[0].split("/")[2]) == 4 else "%y"
-        time = ["", " %H:%M", " %H:%M:%S"][min(first.count(":"), 2)]
-        orders = [f"%d/%m/{year}{time}", f"%m/%d/{year}{time}"]
-    else:
-        return column
-    readings = [pd.to_datetime(column, format=o, errors="coerce", utc=True) for o in orders]
-    whole = [dates for dates in readings if dates.count() == len(cells)]
-    if not whole or not whole[0].equals(whole[-1]):
-        line = (readings[0] != readings[-1])[cells.index].idxmax()
-        raise ValueError(
-            f"The date {cells[line]!r} in the column {column.name!r}, line {line}, is ambiguous or "
-            "impossible. Write the dates as YYYY-MM-DD, or leave the column out."
-        )
-    return whole[0]
+    def dates(self, day_first: bool | None) -> tuple[pd.Series, dict]:
+        """The moments and how they are written."""
+        odd = [*self._text.index[~is_date(self._text)], *self._typed.index[~self._typed_dates]]
+        if odd:
+            raise ValueError(
+                f"{self._where(min(odd))} is no date, as the other cells are. Write it as "
+                "YYYY-MM-DD, or leave the cell empty if the date is missing."
+            )
+        fitted = dict(self.fitted.get("written", {}))
+        if self.fitted.get("dates") and self.fitted.get("range"):
+            fitted["years"] = [int(1970 + days / 365.25) for days in self.fitted["range"]]
+        parsed, facts = parse_dates(self._text, fitted, day_first, self._where)
+        typed = pd.to_datetime(self._typed, utc=True).dt.as_unit("us")
+        return self._spread(pd.concat([parsed, typed])), facts
+
+    def truths(self) -> pd.Series | None:
+        """The column as True and False, if it holds nothing else."""
+        words = pd.concat([self._text, self._typed.map(str).astype("str")]).str.lower()
+        if not words.isin(list(_TRUTHS)).all():
+            return None
+        return self._spread(words.map(_TRUTHS).astype("boolean"))
+
+    def names(self, gaps: Collection[str]) -> pd.Series:
+        """The cells as text, without the words in ``gaps``."""
+        names = self._written[~self._written.isin([*gaps, ""])]
+        if len(names) == len(self._distinct[1]) and names.equals(self._distinct[1]):
+            return self.cells.astype("str")
+        return self._spread(pd.concat([names, self._typed.map(label).astype("str")]))
+
+    def check_kind(self, values: pd.Series) -> None:
+        """Refuse a column that is not of the kind that it was in the table that was fitted."""
+        dates = self.fitted.get("dates")
+        allowed = "biufM" if dates is None else "M" if dates else "biuf"
+        if values.dtype.kind not in allowed and values.notna().any():
+            odd = self._text.index[~self._quantities.numeric] if not self.plain else []
+            place = odd[0] if len(odd) else self._distinct[0][values.notna().argmax()]
+            raise ValueError(
+                f"{self._where(place)} is not a {'date' if dates else 'number'}, as the column's "
+                "cells were in the table that was fitted. "
+                + ("Write dates as YYYY-MM-DD." if dates else "Write it as a number.")
+            )
+
+    def _spread(self, distinct: pd.Series) -> pd.Series:
+        codes, found = self._distinct
+        values = distinct.reindex(found.index).array.take(codes, allow_fill=True)
+        return pd.Series(values, self.cells.index, copy=False)
+
+    def _line(self, place: int) -> int:
+        return self.cells.index[np.argmax(self._distinct[0] == place)]
+
+    def _where(self, place: int) -> str:
+        cell = self._distinct[1][place]
+        return f"{cell!r} in the column {self.cells.name!r}, line {self._line(place)},"
+
+
+def _number(cell: Any) -> float:
+    if isinstance(cell, datetime.time):
+        return cell.hour + cell.minute / 60 + cell.second / 3600
+    return cell / datetime.timedelta(hours=1) if isinstance(cell, datetime.timedelta) else cell
+
+
+def _in(unit: str) -> str:
+    return f"in {unit}" if unit else "without a unit"

@@ -71,6 +71,14 @@ class Schema:
         pairs = zip(self.names, self.details, strict=True)
         return replace(self, details=[own | details.get(name, {}) for name, own in pairs])
 
+    def leaving_out(self, faults: Mapping[Any, str]) -> Schema:
+        """This schema with columns `left_out`. It keeps none of their values."""
+        levels, details = list(self.levels), list(self.details)
+        for j, name in enumerate(self.names):
+            if name in faults:
+                levels[j], details[j] = None, {"left_out": faults[name]}
+        return replace(self, levels=levels, details=details)
+
     @property
     def left_out(self) -> dict[Any, str]:
         """The columns that are no predictors, each with what it looks like."""
@@ -349,10 +357,19 @@ def sort_labels(labels: Iterable[str]) -> list[str]:
         return ordered
 
 
+def holds_numbers(levels: Collection[str]) -> bool:
+    """Whether a column of text with these ``levels`` is a measurement."""
+    numeric = _is_number(pd.Series([*levels], dtype=object))
+    return bool(numeric.sum() > _MAX_CODES and numeric.mean() > 0.5)
+
+
+def _is_number(text: pd.Series) -> pd.Series:
+    return pd.to_numeric(text.str.replace(",", "."), errors="coerce").notna()
+
+
 def _check_levels(name: Any, levels: Collection[str], declared: bool) -> None:
-    text = pd.Series(sorted(levels), dtype=object)
-    numeric = pd.to_numeric(text.str.replace(",", "."), errors="coerce").notna()
-    if not declared and numeric.sum() > _MAX_CODES and numeric.mean() > 0.5:
+    if not declared and holds_numbers(levels):
+        numeric = _is_number(text := pd.Series(sorted(levels), dtype=object))
         examples = (text if numeric.all() else text[~numeric])[:3].tolist()
         raise ValueError(
             f"The column {name!r} holds numbers stored as text, with entries such as {examples}. "

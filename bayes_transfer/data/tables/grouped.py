@@ -50,6 +50,7 @@ class _Survey:
     counts: Counter[str]
     unlabelled: int
     levels: dict[Any, list[str]]
+    identifiers: set[Any]
     classes: dict[str, Any]
     dtypes: tuple[Any, Any]
 
@@ -113,6 +114,9 @@ class GroupedTable:
                 f"The target is missing in {unlabelled:,} row(s), which are left out.", stacklevel=4
             )
         levels = {name: {x for s in surveys for x in s.levels[name]} for name in factors}
+        for name in set.intersection(*(survey.identifiers for survey in surveys)):
+            if len(levels[name]) > MAX_LEVELS and not columns.holds_numbers(levels[name]):
+                levels[name], details[name] = set(), {"left_out": "an identifier"}
         counts = np.zeros((len(surveys), len(groups)), int)
         for row, survey in zip(counts, surveys, strict=True):
             places = columns.positions(pd.Series([*survey.counts], dtype=object), groups)[0]
@@ -202,8 +206,12 @@ def _survey(
             "is called 'NA', read the file with keep_default_na=False."
         )
     counts = Counter(dict(zip(names, np.bincount(codes).tolist(), strict=True)))
-    levels = {n: columns.factorize(part.X[n][labelled])[1][: 5 * MAX_LEVELS] for n in factors}
-    return _Survey(counts, unlabelled, levels, classes, (part.y.dtype, part.group.dtype))
+    levels = {n: columns.factorize(part.X[n][labelled])[1] for n in factors}
+    identifiers = {n for n in factors if len(levels[n]) >= 0.95 * part.X[n][labelled].count()}
+    levels = {name: found[: 5 * MAX_LEVELS] for name, found in levels.items()}
+    return _Survey(
+        counts, unlabelled, levels, identifiers, classes, (part.y.dtype, part.group.dtype)
+    )
 
 
 @dataclass(frozen=True)

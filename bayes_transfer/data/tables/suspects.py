@@ -64,7 +64,7 @@ def leave_out_columns(
     schema: Schema, values: np.ndarray, target: np.ndarray, group: np.ndarray, role: str
 ) -> Schema:
     """``schema``, with the columns marked that a sample of the rows shows to be no predictors."""
-    faults = {}
+    faults = schema.left_out
     for name, levels, facts, column in zip(
         schema.names, schema.levels, schema.details, values.T, strict=True
     ):
@@ -77,7 +77,7 @@ def leave_out_columns(
     if len(faults) == len(schema.names):
         raise ValueError(f"No column can serve as a predictor: {found}. Add measurements.")
     _warn(f"{len(faults)} column(s) are left out of the fit: {found}.")
-    return schema.with_details({name: {"left_out": fault} for name, fault in faults.items()})
+    return schema.leaving_out(faults)
 
 
 def _inspect(factors: list[Any], categorical: bool, keep_unlabelled: bool, part: Part) -> _Findings:

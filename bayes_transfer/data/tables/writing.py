@@ -1,29 +1,98 @@
-"""CSV files in which names stay text."""
+"""Tables of results, in which names stay text and numbers are written out in full."""
 
 from __future__ import annotations
 
-import csv
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bayes_transfer.runtime.files import PathLike, atomic_write, printable
 
+_SHEET = "results"
+_WORKBOOK_SIZE = (1_048_575, 16_384)
 # With their full-width forms, which Excel also takes in East Asian locales.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+_NEGATIVE = re.compile(r"-\d+([.,]\d+)?")
 
 
-def write_csv(table: pd.DataFrame, path: PathLike) -> None:
-    """Write ``table`` without its index. Text that would start a formula gets an apostrophe."""
-    safe = table.map(_as_text).rename(columns=_as_text)
-    text = printable(safe.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"))
+def write_table(table: pd.DataFrame, path: PathLike) -> None:
+    """Write the columns as .xlsx, .parquet or .tsv by the suffix, or else as CSV."""
+    suffix = Path(path).suffix.lower()
     with atomic_write(path) as scratch:
-        # Excel reads UTF-8 only after a byte-order mark, which plain ASCII can do without.
-        scratch.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))
+        if suffix == ".parquet":
+            mixed = table.columns[table.dtypes == np.dtype(object)]
+            table.astype(dict.fromkeys(mixed, "str")).to_parquet(scratch, index=False)
+        elif suffix == ".xlsx":
+            _write_workbook(table, scratch)
+        else:
+            separator = "\t" if suffix == ".tsv" else ","
+            columns = [[*map(_field, [name, *column.tolist()])] for name, column in table.items()]
+            text = "".join(f"{separator.join(row)}\n" for row in zip(*columns, strict=True))
+            # Excel reads UTF-8 only after a byte-order mark, which plain ASCII can do without.
+            scratch.write_bytes(printable(text).encode("ascii" if text.isascii() else "utf-8-sig"))
 
 
-def _as_text(value: object) -> object:
-    if isinstance(value, str) and (
-        value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
-    ):
-        return f"'{value}"
-    return value
+def check_replaceable(path: Path) -> None:
+    """Refuse a workbook with other sheets than that of `write_table`, since they would be lost."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    with suppress(CalamineError, OSError):
+        if path.suffix.lower() == ".xlsx" and CalamineWorkbook.from_path(path).sheet_names != [
+            _SHEET
+        ]:
+            raise ValueError(
+                f"{path.name} already exists, and has sheets that would be lost. Choose another "
+                "name, or remove that file first."
+            )
+
+
+def rounded(interval: pd.DataFrame) -> pd.DataFrame:
+    """Each row's prediction and bounds to six digits, or to more if they differ only in those."""
+    values = interval.to_numpy(float)
+    with np.errstate(divide="ignore"):
+        size, width = np.log10([np.abs(values).max(axis=1), np.ptp(values, axis=1)])
+    decimals = np.maximum(5 - np.floor(size), np.where(np.isfinite(width), 2 - np.floor(width), 0))
+    decimals = np.nan_to_num(decimals, posinf=0).clip(0, 300).astype(int).tolist()
+    rows = [[round(x, n) for x in row] for row, n in zip(values.tolist(), decimals, strict=True)]
+    return pd.DataFrame(rows, interval.index, interval.columns)
+
+
+def _field(value: Any) -> str:
+    """Text is quoted, and gets an apostrophe if it would start a formula."""
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return np.format_float_positional(value + 0.0, trim="-")
+    if isinstance(value, int):
+        return str(value)
+    text = str(value)
+    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(_FORMULA_STARTS)
+    guard = "'" if risky and not _NEGATIVE.fullmatch(text) else ""
+    return '"' + guard + text.replace('"', '""') + '"'
+
+
+def _write_workbook(table: pd.DataFrame, path: Path) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    if np.greater(table.shape, _WORKBOOK_SIZE).any():
+        raise ValueError(f"A workbook cannot hold {table.shape} cells. Write a .csv file instead.")
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet(_SHEET)
+
+    def cell(value: Any) -> Any:
+        if pd.isna(value):
+            return None
+        if isinstance(value, int | float):
+            return value
+        text = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", printable(value)))
+        text.data_type = "s"  # Otherwise text that starts with "=" becomes a formula.
+        return text
+
+    for row in [table.columns, *table.astype(object).itertuples(index=False)]:
+        sheet.append([*map(cell, row)])
+    book.save(path)

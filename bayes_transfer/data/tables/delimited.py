@@ -1,0 +1,186 @@
+"""The cells of a CSV file or other delimited text."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import clevercsv
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import webencodings
+from xopen import xopen
+
+from bayes_transfer.data.tables import limits
+from bayes_transfer.data.tables.headers import LINES_SEARCHED, find_header
+
+_SEPARATORS = [",", ";", "\t", "|"]
+_SAMPLE_BYTES = 2**14
+_NOT_TEXT = (
+    "Name its encoding with --encoding, such as cp1252 (Western Windows), cp1251, shift_jis, "
+    "mac_roman or utf-16-le."
+)
+
+
+def read_delimited(
+    file: Path, required: Sequence[str], encoding: str | None, separator: str | None
+) -> tuple[pd.DataFrame, str]:
+    """The cells as text under their header, indexed by line, and the separator.
+
+    Blank lines, comments and repeated headers are left out, but rows of empty cells are not.
+    """
+    content = _utf8(file, encoding or "utf-8")
+    separator = "\t" if separator in ("tab", "\\t") else separator or _separator(content)
+    if len(separator.encode()) != 1:
+        raise ValueError(f"--separator is {separator!r}. Give one character, or the word tab.")
+    top = [line.decode() for line in islice(io.BytesIO(content), LINES_SEARCHED)]
+    try:
+        rows = [
+            next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in top
+        ]
+        start = find_header(rows, required)[0]
+        # A name may hold a line break.
+        reader = csv.reader(top[start:], delimiter=separator, skipinitialspace=True)
+        header = find_header([next(reader)], required)[1]
+    except csv.Error as error:
+        raise ValueError(f"The header cannot be read ({error}). Check --separator.") from error
+    above = start + reader.line_num
+    limits.check_cells(content.count(b"\n"), len(header))
+    body = pa.py_buffer(content)[sum(len(line.encode()) for line in top[:above]) :]
+    if not body.size:
+        return pd.DataFrame(columns=header), separator
+    # The header and the rows may differ in whether a separator ends them.
+    width = len(next((row for row in rows[above:] if len(row) > 1), header))
+    if not any(header[width:]) and not any(any(row[len(header) :]) for row in rows[above:]):
+        header = [*header, *[""] * width][:width]
+    table, lines = _parse(body, len(header), separator, above, quoted=b'"' in content)
+
+    cells = table.to_pandas().set_axis(lines)
+    if f'{separator} "'.encode() in content:
+        cells = cells.apply(lambda column: column.str.replace(r'^ +"(.*)"$', r"\1", regex=True))
+    unwanted = cells.index[:0]
+    if len(header) > 1:
+        first = cells.iloc[:, 0]
+        suspects = cells[first.isna() | (first == rows[start][0]) | first.str.startswith("#")]
+        repeated = (suspects.fillna("") == [*rows[start], *header][: len(header)]).all(axis=1)
+        lone = suspects.index[suspects.iloc[:, 1:].isna().all(axis=1)]
+        text = content.split(b"\n") if len(lone) else []
+        blank = [line for line in lone if text[line - 1].strip()[:1] in (b"", b"#")]
+        tabs = [
+            line for line in blank if separator.encode() in text[line - 1] and pd.isna(first[line])
+        ]
+        unwanted = suspects.index[repeated].union(sorted(set(blank) - set(tabs)))
+    return (cells.drop(unwanted) if len(unwanted) else cells).set_axis(header, axis=1), separator
+
+
+def _utf8(file: Path, encoding: str) -> bytes:
+    """The file's text with plain line ends. A byte-order mark overrides ``encoding``."""
+    try:
+        codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
+    except LookupError as error:
+        raise ValueError(f"There is no encoding {encoding!r}. {_NOT_TEXT}") from error
+    try:
+        # The first pass keeps nothing, so that a file beyond the limit takes no memory.
+        with xopen(file, "rb", threads=0) as stream:
+            size = sum(map(len, islice(iter(partial(stream.read, 2**20), b""), limits.MAX_MIB + 1)))
+        with xopen(file, "rb", threads=0) as stream:
+            raw = stream.read(size if size <= limits.MAX_MIB * 2**20 else 0)
+    except PermissionError:
+        raise
+    except Exception as error:  # Each decompressor reports damage through types of its own.
+        raise ValueError(f"The file is truncated or damaged ({error}). Copy it again.") from error
+    limits.check_bytes(size)
+    try:
+        content = webencodings.decode(raw, codec, errors="strict")[0].encode()
+    except UnicodeError as error:
+        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise ValueError(f"Line {line} is not text in {encoding}. {_NOT_TEXT}") from error
+    if (place := content.find(b"\0")) >= 0:
+        line = content.count(b"\n", 0, place) + 1
+        raise ValueError(f"Line {line} is not text in {encoding}: it holds a NUL. {_NOT_TEXT}")
+    if b"\r" in content:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return content.rstrip(b"\x1a")
+
+
+def _separator(content: bytes) -> str:
+    end = content.find(b"\n", max(_SAMPLE_BYTES, 3 * content.find(b"\n")))
+    lines = content[: end if end > 0 else None].decode().split("\n")
+    sample = "\n".join(line[:_SAMPLE_BYTES] for line in lines[:50])
+    dialect = clevercsv.Detector().detect(sample, delimiters=_SEPARATORS) if sample else None
+    return (dialect and dialect.delimiter) or ","
+
+
+def _parse(
+    body: pa.Buffer, width: int, separator: str, above: int, quoted: bool
+) -> tuple[pa.Table, pd.Index]:
+    """The rows of ``width`` cells, and the line on which each begins."""
+    skipped, ragged = [], []
+
+    def handle(row: pyarrow.csv.InvalidRow) -> str:
+        if row.text.strip(f" \t{separator}")[:1] in ("", "#") and separator not in row.text[:1]:
+            skipped.append(row.number - 1)
+            return "skip"
+        ragged.append(row)
+        return "error"
+
+    names = [str(position) for position in range(width)]
+    try:
+        table = pyarrow.csv.read_csv(
+            body,
+            pyarrow.csv.ReadOptions(use_threads=False, column_names=names, block_size=2**21),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator,
+                newlines_in_values=quoted,
+                ignore_empty_lines=False,
+                invalid_row_handler=handle,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.large_string()),
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        if not ragged:
+            raise ValueError(
+                "A row runs on for megabytes. Look for a quotation mark that is not closed."
+            ) from error
+        raise ValueError(
+            f"Line {above + ragged[0].number} has {ragged[0].actual_columns} cell(s), but the "
+            f"header on line {above} has {width}: {ragged[0].text[:60]!r}. Remove the line if it "
+            "is a note; put quotes around a value that holds the separator, and close every "
+            f"quotation mark; or, if the separator is not {separator!r}, pass --separator."
+        ) from error
+    lines = pd.RangeIndex(above + 1, above + 1 + len(table) + len(skipped))
+    lines = lines.delete(skipped) if skipped else lines
+    if quoted:
+        counts = (pc.count_substring(column, "\n").fill_null(0) for column in table.columns)
+        if np.any(breaks := sum(count.to_numpy() for count in counts)):
+            lines = lines + (np.cumsum(breaks) - breaks)
+            rows = np.flatnonzero(breaks)
+            _refuse_swallowed_rows(table.take(rows), lines[rows], separator)
+    return table, lines
+
+
+def _refuse_swallowed_rows(rows: pa.Table, lines: pd.Index, separator: str) -> None:
+    """A stray quotation mark makes one cell of everything up to the next: whole rows of data."""
+    for column in rows.columns:
+        for line, cell in zip(lines, column.to_pylist(), strict=True):
+            breaks = len(re.findall(r"\n[^\n]", cell or ""))
+            if breaks and cell.count(separator) >= breaks * max(rows.num_columns - 1, 1):
+                values = re.split(f"[\n{re.escape(separator)}]", cell)
+                if any(re.fullmatch(r"\s*[-+]?\d[\d.,]*\s*", value) for value in values):
+                    raise ValueError(
+                        f"A quotation mark on line {line} is not closed there, and takes in the "
+                        f'{breaks:,} row(s) below it. Remove it, or write the cell as "a ""b"" c".'
+                    )
