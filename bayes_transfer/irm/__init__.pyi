@@ -7,4 +7,5 @@ from .linear import LinearInvariantRegressor as LinearInvariantRegressor
 from .linear import RobustRegressor as RobustRegressor
 from .objectives import objective as objective
 from .objectives import penalty as penalty
+from .plots import plot_label_given_representation as plot_label_given_representation
 from .selection import TrainingWarning as TrainingWarning

@@ -13,6 +13,7 @@ from bayes_transfer.invariance.classical.dica import DICARegressor
 from bayes_transfer.invariance.classical.icp import InvariantCausalPrediction
 from bayes_transfer.invariance.classical.knockouts import read_kemmeren, simulate_knockouts
 from bayes_transfer.invariance.classical.msda import MSDARegressor
+from bayes_transfer.invariance.classical.plots import plot_deletion
 from bayes_transfer.invariance.classical.search import GreedySearch, SubsetSearch
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "hsic_test",
     "levene_test",
     "mmd_test",
+    "plot_deletion",
     "read_kemmeren",
     "simulate_knockouts",
 ]

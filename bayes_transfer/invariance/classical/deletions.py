@@ -65,17 +65,14 @@ def evaluate_deletions(
     the mean squared error of ``invariant``, ``pooled``, ``mean``, ``oracle`` (pooled, without the
     deleted gene unless it is causal) and the ``others``.
     """
-    if not isinstance(expression, pd.DataFrame):
-        raise TypeError("expression must be a DataFrame with one named column per gene.")
+    chosen = list([] if targets is None else [targets] if isinstance(targets, str) else targets)
+    named = [*chosen, *(causes or ()), *(g for found in (causes or {}).values() for g in found)]
+    check_genes(expression, named)
     values, genes = read_features(expression).values.astype(float), expression.columns
-    places, perturbed = _read_deleted(deleted, genes, len(values))
+    places, perturbed = read_deleted(deleted, genes, len(values))
     screen, others = positive_integer("screen", screen), dict(others or {})
     if taken := [name for name in others if name in _FACTS + _METHODS]:
         raise ValueError(f"The result already has the columns {taken}. Rename them in others.")
-    chosen = list(genes if targets is None else [targets] if isinstance(targets, str) else targets)
-    named = [*chosen, *(causes or ()), *(g for found in (causes or {}).values() for g in found)]
-    if unknown := [name for name in dict.fromkeys(named) if name not in genes]:
-        raise ValueError(f"{unknown[:10]} are not columns of expression. Check the spelling.")
     search = SubsetSearch(test=test, random_state=random_generator(random_state).integers(2**31))
 
     def problems(target: int) -> Iterator[dict[str, Any]]:
@@ -95,12 +92,22 @@ def evaluate_deletions(
             facts = {"target": genes[target], "deleted": genes[gene], "causal": causal}
             yield facts | _score(X, y, environment, held, column, causal, search, others)
 
-    positions = progress(genes.get_indexer(chosen), "Evaluating", "gene", progressbar)
+    positions = progress(
+        genes.get_indexer(genes if targets is None else chosen), "Evaluating", "gene", progressbar
+    )
     records = [record for target in positions for record in problems(target)]
     return pd.DataFrame(records, columns=[*_FACTS, *_METHODS, *others])
 
 
-def _read_deleted(deleted: Any, genes: pd.Index, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+def check_genes(expression: Any, named: list[Any]) -> None:
+    """Refuse anything but a table with a column for each of the ``named`` genes."""
+    if not isinstance(expression, pd.DataFrame):
+        raise TypeError("expression must be a DataFrame with one named column per gene.")
+    if unknown := [name for name in dict.fromkeys(named) if name not in expression.columns]:
+        raise ValueError(f"{unknown[:10]} are not columns of expression. Check the spelling.")
+
+
+def read_deleted(deleted: Any, genes: pd.Index, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Per row: the deleted gene's column or -1, and whether anything was deleted."""
     labels = np.asarray(deleted, dtype=object)
     if labels.shape != (n_rows,):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups
 from bayes_transfer.data.validation import one_of, positive_integer, probability, random_generator
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
+from bayes_transfer.invariance.classical.intervals import Moments
 from bayes_transfer.invariance.classical.residual_tests import TESTS
 from bayes_transfer.invariance.classical.scoring import (
     LinearScorer,
@@ -28,6 +30,9 @@ from bayes_transfer.invariance.classical.scoring import (
 from bayes_transfer.invariance.classical.screening import lasso_screen
 from bayes_transfer.invariance.classical.target_rule import FOLDS, TargetRule
 from bayes_transfer.runtime.progress import progress
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 type Scorer = LinearScorer | RegressorScorer
 
@@ -92,6 +97,8 @@ class _Search(ScoredRegressor):
         self.subset_ = self._names()[candidates[mask]].tolist()
         self.pvalue_ = float(self._scores.pvalue[0])
         self.accepted_ = bool(self._scores.accepted(level)[0])
+        linear = regressor is None and target is None
+        self._moments = Moments.of(problem[0], y) if linear else None
         if target is None:
             self._keep(fit_columns(regressor, X, y, candidates[mask]))
         else:
@@ -107,6 +114,34 @@ class _Search(ScoredRegressor):
                 stacklevel=2,
             )
         return self
+
+    def predict_interval(self, X: Any, prob: float = 0.9) -> xr.Dataset:
+        """``mean``, ``lower`` and ``upper`` over ``sample``, spanning all the accepted sets.
+
+        ``mean`` is `predict`. The ends enclose the least-squares prediction interval of every
+        accepted set (thesis, 3.2.6.3). If an invariant set with Gaussian noise was tried, it is
+        among them with probability ``1 - level``, so coverage in a new environment is at least
+        about ``prob - level``.
+        """
+        from bayes_transfer.invariance.base import labelled_interval
+
+        check_is_fitted(self)
+        prob = probability("prob", prob)
+        if self._moments is None:
+            raise ValueError(
+                "The intervals are those of least squares in a new environment. Fit again without "
+                "regressor and target_environment."
+            )
+        if not self.accepted_:
+            raise ValueError(
+                "No set was accepted, so there is no interval to give. Use InvariantRegressor, "
+                "which allows for approximate invariance."
+            )
+        values, masks = self._read_new(X), self._scores.masks[self._scores.accepted(self._level)]
+        candidates = values[:, self._names().get_indexer(self.candidates_)]
+        parts = self._fitted.predict(values), *self._moments.union(masks, candidates, prob)
+        samples = X.index.to_numpy() if isinstance(X, pd.DataFrame) else np.arange(len(values))
+        return labelled_interval(parts, samples, prob)
 
     def _target_rows(self, codes: np.ndarray, names: list[Any]) -> np.ndarray | None:
         if self.target_environment is None:

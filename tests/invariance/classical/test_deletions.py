@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from sklearn.linear_model import LinearRegression
 
 from bayes_transfer.invariance import classical
@@ -23,6 +24,20 @@ def chain():
     spread = np.where(deleted.isna(), 0.3, 1.5)
     table["effect"] = (table["target"] + spread * table["effect"]).mask(deleted == "effect", -9)
     return table, deleted
+
+
+def test_the_plot_sets_the_deletion_apart_and_fits_without_it(chain):
+    table, deleted = chain
+    ax = classical.plot_deletion(*chain, gene="effect", target="target", ax=Figure().subplots())
+    groups = deleted.isin(["cause", "other"]), deleted.isna(), deleted == "effect"
+    for points, rows in zip(ax.collections, groups, strict=True):
+        np.testing.assert_array_equal(points.get_offsets(), table.loc[rows, ["effect", "target"]])
+    seen, (x, y) = table[groups[0] | groups[1]], ax.lines[0].get_data()
+    np.testing.assert_allclose(y, np.polyval(np.polyfit(seen["effect"], seen["target"], 1), x))
+    with pytest.raises(ValueError, match="not columns"):
+        classical.plot_deletion(*chain, gene="efect", target="target")
+    with pytest.raises(ValueError, match="was not deleted"):
+        classical.plot_deletion(table[:302], deleted[:302], gene="effect", target="target")
 
 
 def test_the_protocol_keeps_a_cause_and_drops_an_effect(chain):
