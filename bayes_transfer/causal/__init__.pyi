@@ -1,5 +1,6 @@
 from .corpus import Corpus as Corpus
 from .frames import order_frames as order_frames
+from .ink import simulate_ink as simulate_ink
 from .pairs import direction as direction
 from .proxies import Patches as Patches
 from .proxies import Proxy as Proxy

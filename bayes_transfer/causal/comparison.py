@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special, stats
 
+from bayes_transfer.causal.learned import Weights
 from bayes_transfer.causal.location_scale import (
     Design,
     Peak,
@@ -28,6 +29,8 @@ SIGNS = (
     "additive noise fits this way only",
     "fewer distinct values",
     "less skewed",
+    "RCC",
+    "NCC",
 )
 # In nats. Tuning their priors gives the directed models about this lead over simpler true ones.
 _HANDICAP = 4.0
@@ -77,14 +80,24 @@ class Comparison:
 
     def identifiable(self) -> float:
         """The probability of a relation that is neither absent nor linear and Gaussian."""
-        evidence = self.log_evidence()
-        return float(special.expit(evidence[:2].max() - evidence[2:].max() - _HANDICAP))
+        independent, linear = self.log_evidence()[2:]
+        gains = np.maximum(self._uniform() - _evidence(self.causes), 0)
+        directed = (self.log_evidence()[:2] + gains).max()
+        return float(special.expit(directed - max(independent + gains.sum(), linear) - _HANDICAP))
+
+    def _uniform(self) -> np.ndarray:
+        """Each variable's log evidence as a uniform one.
+
+        Smooth densities pay dearly for sharp edges, which a cause that was set by design has.
+        """
+        rows = self.pair.shape[1]
+        return -rows * np.log(np.ptp(self.pair, axis=1)) - 2 * np.log(rows)
 
     def related(self) -> float:
         """How surely the ranks are dependent. Wild values can fool the models, but not this."""
         return float(1 - _passes(hsic_test(*stats.rankdata(self.pair, axis=1)).pvalue))
 
-    def signs(self, distinct: np.ndarray) -> np.ndarray:
+    def signs(self, distinct: np.ndarray, weights: Weights) -> np.ndarray:
         """The `SIGNS`. Each changes its sign if the variables change places.
 
         A misfit makes log Bayes factors grow with the rows whichever way is true, so they are
@@ -92,8 +105,7 @@ class Comparison:
         """
         rows, additive = self.pair.shape[1], _evidence(self.additive)
         effects = np.maximum(_evidence(self.effects), additive)
-        uniform = -rows * np.log(np.ptp(self.pair, axis=1)) - 2 * np.log(rows)
-        # Smooth densities pay dearly for sharp edges, which a cause that was set by design has.
+        uniform = self._uniform()
         causes = np.maximum(_evidence(self.causes), uniform)
         evidence = np.array([causes + effects, causes + additive, effects, uniform + effects])
         factors = np.arcsinh((evidence[:, 0] - evidence[:, 1]) / np.sqrt(rows) * 2)
@@ -103,7 +115,10 @@ class Comparison:
         # Measured causes are often set by design: on a coarse grid, and evenly.
         looks = np.diff([np.log(distinct), np.arcsinh(np.abs(stats.skew(self.pair, axis=1)))])
         only = fits[1, 0] - fits[1, 1]
-        return np.r_[factors, independence, trust * factors[:2], only, np.arcsinh(looks[:, 0])]
+        learnt = np.arcsinh([weights.rcc_sign(self.pair), weights.ncc_sign(self.pair)])
+        return np.r_[
+            factors, independence, trust * factors[:2], only, np.arcsinh(looks[:, 0]), learnt
+        ]
 
 
 def additive_noise_sign(pair: np.ndarray) -> float:

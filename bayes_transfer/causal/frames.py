@@ -12,6 +12,7 @@ from scipy import special
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import pdist, squareform
 
+from bayes_transfer.causal.diffusion import diffusion_correlations, thumbnail
 from bayes_transfer.causal.orders import best_order, shortest_path
 from bayes_transfer.causal.pairs import METHODS, direction
 from bayes_transfer.causal.proxies import Patches, check_sizes
@@ -21,6 +22,8 @@ from bayes_transfer.data.tables.encoding import informative
 from bayes_transfer.runtime.progress import progress
 
 MAX_FRAMES = 100
+# The correlation with the Laplacian from which a step counts as diffusion, and not as motion.
+_DIFFUSIVE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +36,16 @@ class Ordering:
     probabilities : that the row's frame comes before the column's, judged pair by pair
     cyclic : whether those verdicts go round in a circle, so that no order can satisfy them all
     agreement : the share of them that ``order`` satisfies; near a half, its direction is a guess
+    verdict : ``"forwards"`` if time runs as in ``order``, or ``"undecided"`` if it may be reversed
+    reason : why it is undecided, if it is
     """
 
     order: np.ndarray
     probabilities: pd.DataFrame
     cyclic: bool
     agreement: float
+    verdict: str
+    reason: str
 
 
 def order_frames(
@@ -55,6 +62,9 @@ def order_frames(
     With ``continuity``, similar frames are put side by side, and the causal verdicts only decide
     which end comes first. Without it, the order is the most probable under the verdicts alone: the
     thesis's topological sort, if they have no cycle. ``method`` is as in `direction`.
+
+    Most motion looks as natural backwards, and even unanimous verdicts on it are right only by
+    chance. So the direction is undecided unless the picture also diffuses along the order.
     """
     validation.one_of("method", method, METHODS)
     validation.flag("continuity", continuity)
@@ -67,9 +77,11 @@ def order_frames(
     rng = validation.random_generator(0 if random_state is None else random_state)
     first, seed, rows = proxy.read(found.sources[0]), int(rng.integers(2**31)), []
     corners = proxy.draw([first], np.random.default_rng(seed))
+    thumbnails = []
     for frame in map(proxy.read, progress(found.sources, "Reading", "image", progressbar)):
         check_sizes([first, frame])
         rows.append(proxy.project(corners, frame))
+        thumbnails.append(thumbnail(frame))
     projections = np.array(rows)
 
     chances = np.full((len(found), len(found)), 0.5)
@@ -86,4 +98,15 @@ def order_frames(
     votes = np.sign(chances[np.ix_(order, order)] - 0.5)[np.triu_indices(len(order), 1)]
     cyclic = connected_components(chances > 0.5, connection="strong")[0] < len(order)
     table = pd.DataFrame(chances, found.names, found.names)
-    return Ordering(order, table, bool(cyclic), float(votes.mean() + 1) / 2)
+    reason = _doubt(diffusion_correlations(np.array(thumbnails)[order]))
+    verdict = "undecided" if reason else "forwards"
+    return Ordering(order, table, bool(cyclic), float(votes.mean() + 1) / 2, verdict, reason)
+
+
+def _doubt(correlations: np.ndarray) -> str:
+    """Why time may run either way along an order whose steps have these correlations."""
+    if np.abs(correlations).max() < _DIFFUSIVE:
+        return "The frames differ as by motion, which could as well run backwards."
+    if correlations.min() < 0:
+        return "In this order the picture gets sharper at some steps, which diffusion never does."
+    return ""

@@ -12,6 +12,7 @@ from bayes_transfer.runtime.files import MODELS
 
 FILE = MODELS / "cause-effect" / "weights.nc"
 _KIND = "CauseEffectWeights"
+_REFLECTIONS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], "f4")[..., None]
 
 type Layers = dict[str, np.ndarray]
 
@@ -22,14 +23,17 @@ class Weights:
 
     Attributes
     ----------
-    calibration : by method, the logistic regression from its signs to the odds of a direction
+    calibration : by method, the logistic regression from its signs to the odds of a direction;
+        under ``"common cause"``, the slope and intercept for `confounding_sign`
     frequencies, rcc : of `mean_embedding`, and the network that classifies it
+    confounding : the network that tells a common cause from either direction, by that embedding
     ncc_rows, ncc : the network that embeds each row, and the one that classifies their mean
     """
 
     calibration: dict[str, np.ndarray]
     frequencies: np.ndarray
     rcc: dict[str, np.ndarray]
+    confounding: dict[str, np.ndarray]
     ncc_rows: dict[str, np.ndarray]
     ncc: dict[str, np.ndarray]
 
@@ -38,13 +42,25 @@ class Weights:
 
     def rcc_sign(self, pair: np.ndarray) -> float:
         """The randomised causation coefficient (Lopez-Paz et al., 2015), as a logit."""
-        embeddings = [mean_embedding(x, y, self.frequencies).ravel() for x, y in _views(pair)]
-        return _contrast(_forward(self.rcc, np.array(embeddings)))
+        return _contrast(_forward(self.rcc, self._embedded_views(pair)))
+
+    def confounding_sign(self, pair: np.ndarray) -> float:
+        """RCC's third class (thesis, 2.2.2), as a logit that is the same both ways round."""
+        return float(_forward(self.confounding, self._embedded_views(pair)).mean())
 
     def ncc_sign(self, pair: np.ndarray) -> float:
         """The neural causation coefficient (Lopez-Paz et al., 2017), as a logit."""
-        embeddings = np.maximum(_forward(self.ncc_rows, _views(pair).mT), 0).mean(axis=1)
-        return _contrast(_forward(self.ncc, embeddings))
+        rows = _views(pair.astype("f4")).mT
+        embeddings = [np.maximum(_forward(self.ncc_rows, view), 0).mean(axis=0) for view in rows]
+        return _contrast(_forward(self.ncc, np.array(embeddings)))
+
+    def _embedded_views(self, pair: np.ndarray) -> np.ndarray:
+        """The embeddings of `_views`. Reflecting a variable only changes the sign of its sines."""
+        embedding = mean_embedding(pair[0], pair[1], self.frequencies)
+        sines = np.arange(len(embedding)) > len(self.frequencies)
+        signs = np.where(sines, _REFLECTIONS, 1)
+        flips = signs[:, 0, :, None] * signs[:, 1, None]
+        return np.concatenate([flips * embedding, flips * embedding.T]).reshape(8, -1)
 
 
 @cache
@@ -72,8 +88,7 @@ def _features(values: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
 
 def _views(pair: np.ndarray) -> np.ndarray:
     """The four reflections of a pair, and then of the swapped pair."""
-    signs = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])[..., None]
-    return np.concatenate([signs * pair, signs * pair[::-1]])
+    return np.concatenate([_REFLECTIONS * pair, _REFLECTIONS * pair[::-1]])
 
 
 def _contrast(logits: np.ndarray) -> float:

@@ -23,7 +23,9 @@ METHODS = ("bayes", "anm", "rcc", "ncc")
 _DECIDED = 2 / 3
 # Multiples of this can be taken from one without rounding.
 _RESOLUTION = 2.0**-40
-_HYPOTHESES = ("x causes y", "y causes x", "independent", "linear Gaussian")
+_COMMON = "common cause"
+_ANSWERS = ("x causes y", "y causes x", _COMMON)
+_HYPOTHESES = (*_ANSWERS[:2], "independent", "linear Gaussian")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,7 +37,9 @@ class Direction:
     probability
         That x causes y, given that one causes the other. It is near a half if the data cannot tell.
     verdict
-        ``"x causes y"``, ``"y causes x"``, or ``"undecided"`` at odds below two to one.
+        ``"x causes y"``, ``"y causes x"``, or ``"undecided"`` at odds below two to one. With
+        ``common_cause=True`` it can also be ``"common cause"``, and each answer needs those odds
+        against the other two together.
     reason
         Why it is undecided, if it is.
     log_evidence
@@ -43,6 +47,8 @@ class Direction:
         relation. These are before calibration, and need not agree with ``probability``.
     data
         The complete rows, or a proxy's projections.
+    probabilities
+        Of each answer that was allowed: the two directions and, if asked for, a common cause.
     """
 
     probability: float
@@ -51,6 +57,7 @@ class Direction:
     method: str
     log_evidence: pd.Series
     data: pd.DataFrame
+    probabilities: pd.Series
     _fits: tuple[Comparison, bool] | None = field(default=None)
 
     def model(self, cause: str = "x") -> pm.Model:
@@ -75,19 +82,32 @@ class Direction:
 
     def __repr__(self) -> str:
         caution = "This assumes that one causes the other, and not that a third thing drives both."
+        if _COMMON in self.probabilities:
+            caution = "A scatter plot is only weak evidence for or against a common cause."
         return f"{self._headline()}\n{self.reason or caution}"
 
     def _headline(self) -> str:
         x, y = self.data.columns
         if self.verdict == "undecided":
-            return f"Undecided: the probability that {x} causes {y} is {self.probability:.2f}."
-        cause, effect = (x, y) if self.probability > 0.5 else (y, x)
-        chance = max(self.probability, 1 - self.probability)
-        return f"{cause} causes {effect}, with probability {min(chance, 0.99):.2f}."
+            forward = self.probabilities.iloc[0]
+            text = f"Undecided: the probability that {x} causes {y} is {forward:.2f}"
+            if _COMMON in self.probabilities:
+                _, reverse, common = self.probabilities
+                text += f", of the reverse {reverse:.2f}, and of a common cause {common:.2f}"
+            return f"{text}."
+        claims = (f"{x} causes {y}", f"{y} causes {x}", f"{x} and {y} have a common cause")
+        chance = min(self.probabilities.max(), 0.99)
+        return f"{claims[_ANSWERS.index(self.verdict)]}, with probability {chance:.2f}."
 
 
 def direction(
-    x: Any, y: Any, *, method: str = "bayes", proxy: Proxy | None = None, random_state: Any = None
+    x: Any,
+    y: Any,
+    *,
+    method: str = "bayes",
+    common_cause: bool = False,
+    proxy: Proxy | None = None,
+    random_state: Any = None,
 ) -> Direction:
     """Does ``x`` cause ``y``, or ``y`` cause ``x``?
 
@@ -103,6 +123,9 @@ def direction(
         ``"bayes"`` compares the evidence for a location-scale noise model in each direction.
         ``"anm"`` assumes additive noise, and compares the residuals' dependence on the cause.
         ``"rcc"`` and ``"ncc"`` are classifiers of scatter plots.
+    common_cause
+        Allow a third answer: that neither causes the other, and a hidden variable drives both. Its
+        probability comes from RCC's third class whatever the ``method``, with a prior of a third.
     proxy
         Such as `Patches` for two images, or `Corpus.proxy` for two words.
     random_state
@@ -114,6 +137,7 @@ def direction(
     >>> direction(table["altitude"], table["temperature"]).probability  # doctest: +SKIP
     """
     validation.one_of("method", method, METHODS)
+    validation.flag("common_cause", common_cause)
     rng = validation.random_generator(0 if random_state is None else random_state)
     if proxy is not None:
         if not isinstance(proxy, Proxy):
@@ -124,14 +148,15 @@ def direction(
     given = samples.read_pair(x, y, names)
     data, evidence = pd.DataFrame(given.T, columns=names), pd.Series(np.nan, _HYPOTHESES)
     if reason := _hopeless(given, names):
-        return Direction(0.5, "undecided", reason, method, evidence, data)
+        chances = _probabilities(0.5, 1 / 3 if common_cause else None)
+        return Direction(0.5, "undecided", reason, method, evidence, data, chances)
 
     pair, distinct, swapped = samples.prepare(given, rng)
     weights, fits = learned.shipped(), None
     reason = "Both directions describe the data about equally well."
     if method == "bayes":
         comparison = Comparison.of(pair)
-        signs, related = comparison.signs(distinct), comparison.related()
+        signs, related = comparison.signs(distinct, weights), comparison.related()
         share = related * comparison.identifiable()
         fits = comparison, swapped
         evidence[:] = comparison.log_evidence()[[1, 0, 2, 3] if swapped else slice(None)]
@@ -141,9 +166,26 @@ def direction(
         signs, share = np.array([sign[method](pair)]), 1.0
     lead = share * (special.expit(weights.calibration[method] @ signs) - 0.5)
     lead = round(lead / _RESOLUTION) * _RESOLUTION * (-1 if swapped else 1)
-    if abs(lead) < _DECIDED - 0.5:
-        return Direction(0.5 + lead, "undecided", reason, method, evidence, data, fits)
-    return Direction(0.5 + lead, _HYPOTHESES[lead < 0], "", method, evidence, data, fits)
+    common = None
+    if common_cause:
+        slope, intercept = weights.calibration[_COMMON]
+        common = special.expit(slope * weights.confounding_sign(pair) + intercept)
+        # As for a direction, a pair that shows nothing is left with the prior.
+        common = share * common + (1 - share) / 3
+        reason = (
+            reason if share <= 0.5 else "No answer is twice as probable as the others together."
+        )
+    chances = _probabilities(0.5 + lead, common)
+    verdict, reason = (
+        (str(chances.idxmax()), "") if chances.max() >= _DECIDED else ("undecided", reason)
+    )
+    return Direction(0.5 + lead, verdict, reason, method, evidence, data, chances, fits)
+
+
+def _probabilities(forward: float, common: float | None) -> pd.Series:
+    if common is None:
+        return pd.Series([forward, 1 - forward], _ANSWERS[:2])
+    return pd.Series([(1 - common) * forward, (1 - common) * (1 - forward), common], _ANSWERS)
 
 
 def _hopeless(pair: np.ndarray, names: tuple[str, str]) -> str:

@@ -4,10 +4,11 @@ import io
 import zipfile
 from importlib.metadata import distribution
 from itertools import islice, product
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import av
 import numpy as np
+from PIL import Image
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "causal"
 NAMES = ["".join(letters) for letters in product("bcdfg", "aeiou", "klmnp")]
@@ -28,6 +29,15 @@ def planted_sentences(count=6000):
     for i in rng.integers(len(CAUSES), size=count):
         broad, narrow = rng.choice(FILLERS, 4), rng.choice(FILLERS[i : i + 4], 3)
         yield [[CAUSES[i], *broad], [*narrow, EFFECTS[i]], [CAUSES[i], EFFECTS[i]]][rng.integers(3)]
+
+
+def stylised_pairs(path):
+    """The photo's name, the photo at the size of a stylised version, and that version."""
+    with zipfile.ZipFile(path) as archive:
+        for name in sorted(name for name in archive.namelist() if name.endswith(".png")):
+            folder, styled = PurePosixPath(name).parent, Image.open(archive.open(name))
+            photo = Image.open(archive.open(f"{folder}/original.jpg"))
+            yield folder.name, photo.resize(styled.size, Image.Resampling.LANCZOS), styled
 
 
 def tuebingen_pairs(folder=SHARED):

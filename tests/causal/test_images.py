@@ -68,6 +68,7 @@ def test_frames_of_a_real_clip_are_put_side_by_side():
     frames, time = clip("bikes", 0, 1), np.random.default_rng(0).permutation(8)
     found = bt.causal.order_frames(frames[time])
     assert time[found.order].tolist() in (list(range(8)), list(range(8))[::-1])
+    assert found.verdict == "undecided"
     chances = found.probabilities.to_numpy()
     assert found.cyclic == (np.linalg.matrix_power(1 * (chances > 0.5), 8) > 0).any()
     assert found.agreement == np.mean(
@@ -84,6 +85,26 @@ def test_time_runs_the_way_that_noise_is_added(continuity):
         frames[time].astype(np.uint8), continuity=continuity, proxy=proxy
     )
     assert (time[found.order].tolist(), found.cyclic, found.agreement) == ([0, 1, 2, 3], False, 1)
+
+
+@pytest.mark.parametrize("continuity", [True, False])
+def test_spreading_ink_is_put_in_order(continuity):
+    frames, time = bt.causal.simulate_ink(random_state=0), np.random.default_rng(0).permutation(8)
+    found = bt.causal.order_frames(frames[time], continuity=continuity)
+    assert (time[found.order].tolist(), found.verdict) == (list(range(8)), "forwards")
+
+
+def test_the_amount_of_ink_stays_the_same():
+    green = bt.causal.simulate_ink(random_state=1)[2:, ..., 1]
+    amounts = -np.log(green / 255).sum(axis=(1, 2))
+    np.testing.assert_allclose(amounts, amounts[0], rtol=0.03)
+
+
+def test_a_pan_has_no_direction_however_the_verdicts_agree():
+    frames = [skimage.data.coffee()[:200, shift : shift + 250] for shift in range(0, 24, 3)]
+    found = bt.causal.order_frames(frames)
+    assert found.agreement > 0.8
+    assert (found.verdict, "backwards" in found.reason) == ("undecided", True)
 
 
 def test_frames_must_have_one_size():

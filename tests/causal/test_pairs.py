@@ -2,14 +2,14 @@
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from matplotlib.figure import Figure
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import bayes_transfer as bt
-from bayes_transfer.causal import learned, location_scale
+from bayes_transfer.causal import learned
 from bayes_transfer.causal.pairs import METHODS
-from bayes_transfer.causal.samples import standardised
 
 direction = bt.causal.direction
 
@@ -57,12 +57,13 @@ def test_what_cannot_be_known_is_undecided(kind, reason, rows):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_accurate_and_calibrated_on_new_simulations(method):
+def test_accurate_and_not_overconfident_on_new_simulations(method):
     pairs = (bt.causal.simulate_pair(300, seed) for seed in range(10_000, 10_100))
     right = np.array([direction(*pair, method=method).probability for pair in pairs])
     accuracy, confidence = np.mean(right > 0.5), np.maximum(right, 1 - right).mean()
-    assert accuracy > (0.55 if method == "anm" else 0.68)
-    assert abs(accuracy - confidence) < 0.1
+    assert accuracy > (0.7 if method == "anm" else 0.8)
+    # Half of the calibration rests on real pairs, which are harder, so it errs towards doubt here.
+    assert -0.03 < accuracy - confidence < 0.15
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -97,18 +98,83 @@ def test_the_numpy_fit_is_a_peak_of_the_pymc_model():
         assert logp({k: v + rng.normal(0, 0.02, v.shape) for k, v in start.items()}) < logp(start)
 
 
-def test_the_evidence_agrees_with_importance_sampling():
-    x, y = standardised(np.array(cubic(500)))
-    design = location_scale.Design.of(len(x), x)
-    peak = location_scale.find_peak(y, design)
-    scores = location_scale._Point(y, design, peak.coefficients).scores()
-    covariance = np.linalg.inv(scores.T @ scores + np.diag(peak.deviations**-2))
-    proposal = stats.multivariate_t(peak.coefficients, covariance, df=10, seed=0)
-    draws = proposal.rvs(3000)
-    weights = [location_scale._Point(y, design, draw).log_likelihood for draw in draws]
-    weights += stats.norm.logpdf(draws, 0, peak.deviations).sum(axis=1) - proposal.logpdf(draws)
-    assert peak.log_evidence == pytest.approx(special.logsumexp(weights, b=1 / 3000), abs=5)
-    assert peak.log_density - peak.log_evidence > 30  # What the integral has to account for.
+def bridge_sampling(log_density, draws, rng):
+    """The log of a density's integral from its draws (Meng and Wong, 1996), by a normal bridge."""
+    fitting, draws = draws[::2], draws[1::2]
+    normal = stats.multivariate_normal(fitting.mean(axis=0), np.cov(fitting.T), seed=rng)
+    own, proposed = (
+        np.array([*map(log_density, points)]) - normal.logpdf(points)
+        for points in (draws, normal.rvs(len(draws)))
+    )
+    return optimize.brentq(
+        lambda total: special.expit(proposed - total).sum() - special.expit(total - own).sum(),
+        proposed.min(),
+        own.max(),
+    )
+
+
+def test_the_fast_evidence_is_that_of_the_sampled_pymc_model():
+    x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    result, sampled = direction(x, np.tanh(x) + 0.3 * np.exp(x / 3) * noise), []
+    for cause in "xy":
+        model = result.model(cause)
+        options = {"chains": 1, "progressbar": False, "compute_convergence_checks": False}
+        posterior = pm.sample(700, tune=200, model=model, random_seed=0, **options).posterior
+        names, logp = [variable.name for variable in model.free_RVs], model.compile_logp()
+        parts = [posterior[name].to_numpy()[0] for name in names]
+        ends = np.cumsum([part.shape[1] for part in parts])[:-1]
+
+        def log_density(point, names=names, logp=logp, ends=ends):
+            return logp(dict(zip(names, np.split(point, ends), strict=True)))
+
+        draws = np.hstack(parts)
+        sampled.append(bridge_sampling(log_density, draws, np.random.default_rng(0)))
+        assert log_density(draws.mean(axis=0)) - sampled[-1] > 20  # What the integral accounts for.
+    fast = result.log_evidence[["x causes y", "y causes x"]].to_numpy()
+    np.testing.assert_allclose(fast, sampled, atol=3)
+    np.testing.assert_allclose(np.diff(fast), np.diff(sampled), atol=2)
+
+
+def test_a_common_cause_is_told_from_a_direction():
+    chances = {
+        common: np.array(
+            [
+                direction(
+                    *bt.causal.simulate_pair(400, seed, common_cause=common),
+                    method="rcc",
+                    common_cause=True,
+                ).probabilities
+                for seed in range(20_000, 20_100)
+            ]
+        )
+        for common in (False, True)
+    }
+    np.testing.assert_allclose(chances[True].sum(axis=1), 1)
+    assert np.mean(chances[True][:, 2, None] > chances[False][:, 2]) > 0.7
+    assert np.mean([2 * chances[False][:, 2], chances[True][:, 2]]) / 1.5 == pytest.approx(
+        1 / 3, abs=0.07
+    )
+
+
+def test_the_third_answer_is_symmetric_and_leaves_the_odds_of_the_directions():
+    x, y = cubic()
+    forward, backward = (direction(*pair, common_cause=True) for pair in ((x, y), (y, x)))
+    assert forward.probabilities.tolist() == backward.probabilities.iloc[[1, 0, 2]].tolist()
+    assert forward.probability == direction(x, y).probability
+    gaussian = direction(*textbook("linear, Gaussian", np.random.default_rng(0)), common_cause=True)
+    np.testing.assert_allclose(gaussian.probabilities, 1 / 3, atol=0.03)
+    assert "of a common cause 0.3" in repr(gaussian)
+
+
+def test_no_sign_counts_against_the_direction_that_it_points_to():
+    assert all(learned.shipped().calibration[method].min() >= 0 for method in METHODS)
+
+
+def test_growth_curves_are_decided():
+    rng, age = np.random.default_rng(0), np.repeat(np.arange(1, 13), 15)
+    for _ in range(3):
+        size = rng.lognormal(0, 0.15, len(age)) / (1 + np.exp((6 - age) / 2))
+        assert direction(age, size).verdict == "x causes y"
 
 
 def test_the_mean_embedding_is_that_of_a_gaussian_kernel():
