@@ -84,6 +84,10 @@ def _networks(count: int, steps: int, rng: np.random.Generator) -> Weights:
     scatters, sines = torch.tensor(pairs).mT, torch.arange(embedded.shape[1]) > _FREQUENCIES
     rcc, confounding = (_network(embedded[0].numel(), width, 64, 1) for width in (128, 64))
     rows, ncc = _network(2, 48, 64), _network(64, 64, 1)
+    # NCC's first layer starts as random Fourier features.
+    waves: Any = rows[0]
+    nn.init.normal_(waves.weight, 0, 1.5)
+    nn.init.uniform_(waves.bias, -np.pi, np.pi)
     # Mean embeddings differ little between pairs, and NCC hardly learns unless they are rescaled.
     scaling = nn.BatchNorm1d(64, momentum=0.01, affine=False)
 
@@ -106,12 +110,12 @@ def _networks(count: int, steps: int, rng: np.random.Generator) -> Weights:
     def ncc_logits() -> Tensor:
         batch = scatters[torch.randint(len(pairs), (16,))][:, torch.randperm(500)[:_NCC_ROWS]]
         batch = (batch - batch.mean(1, True)) / batch.std(1, keepdim=True) * _signs(16, 1, 2)
-        embeddings = rows(torch.stack([batch, batch.flip(-1)])).relu().mean(dim=2)
+        embeddings = rows[-1](waves(torch.stack([batch, batch.flip(-1)])).sin()).relu().mean(dim=2)
         return _contrast(ncc(scaling(embeddings.flatten(0, 1))).unflatten(0, (2, -1)))
 
     _train(rcc, rcc_logits, steps // 2)
     _train(confounding, confounding_logits, steps // 2)
-    _train(nn.ModuleList([rows, ncc]), ncc_logits, steps * 4 // 5)
+    _train(nn.ModuleList([rows, ncc]), ncc_logits, steps * 8 // 5)
     _absorb(scaling, ncc[0])
     return Weights({}, frequencies, *map(_layers, (rcc, confounding, rows, ncc)))
 

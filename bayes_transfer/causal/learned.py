@@ -50,9 +50,13 @@ class Weights:
 
     def ncc_sign(self, pair: np.ndarray) -> float:
         """The neural causation coefficient (Lopez-Paz et al., 2017), as a logit."""
-        rows = _views(pair.astype("f4")).mT
-        embeddings = [np.maximum(_forward(self.ncc_rows, view), 0).mean(axis=0) for view in rows]
+        embeddings = [self._ncc_embedding(view) for view in _views(pair.astype("f4")).mT]
         return _contrast(_forward(self.ncc, np.array(embeddings)))
+
+    def _ncc_embedding(self, rows: np.ndarray) -> np.ndarray:
+        """The first layer is a sine, which is bounded, so no outlier can dominate the mean."""
+        waves = np.sin(_affine(self.ncc_rows["0"], rows))
+        return np.maximum(_affine(self.ncc_rows["1"], waves), 0).mean(axis=0)
 
     def _embedded_views(self, pair: np.ndarray) -> np.ndarray:
         """The embeddings of `_views`. Reflecting a variable only changes the sign of its sines."""
@@ -97,6 +101,9 @@ def _contrast(logits: np.ndarray) -> float:
 
 def _forward(layers: Layers, values: np.ndarray) -> np.ndarray:
     for depth in range(len(layers)):
-        layer = layers[str(depth)]
-        values = (np.maximum(values, 0) if depth else values) @ layer[:-1] + layer[-1]
+        values = _affine(layers[str(depth)], np.maximum(values, 0) if depth else values)
     return values
+
+
+def _affine(layer: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return values @ layer[:-1] + layer[-1]
