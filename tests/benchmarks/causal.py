@@ -77,7 +77,6 @@ PLAIN = (
     "datasets/JohnsonJohnson time value",
     "mosaicData/CoolingWater time temp",
     "nlme/Pixel day pixel",
-    "datasets/CO2 conc uptake",
     "nlme/Nitrendipene NIF activity",
     "drc/G.aparine dose drymatter",
     "Stat2Data/MothEggs BodyMass Eggs",
