@@ -141,7 +141,7 @@ class _Search(ScoredRegressor):
         candidates = values[:, self._names().get_indexer(self.candidates_)]
         parts = self._fitted.predict(values), *self._moments.union(masks, candidates, prob)
         samples = X.index.to_numpy() if isinstance(X, pd.DataFrame) else np.arange(len(values))
-        return labelled_interval(parts, samples, prob)
+        return labelled_interval(parts, {"sample": samples}, prob)
 
     def _target_rows(self, codes: np.ndarray, names: list[Any]) -> np.ndarray | None:
         if self.target_environment is None:
