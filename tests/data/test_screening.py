@@ -10,6 +10,7 @@ import pytest
 
 from bayes_transfer.data.tables.columns import ExtrapolationWarning, Schema, SuspectDataWarning
 from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.suspects import plausible
 
 NUMBERS = ["dose", "temp", "y"]
 
@@ -126,3 +127,12 @@ def test_numbers_are_not_taken_for_dates():
     days = pd.to_datetime("2024-01-01") + pd.to_timedelta(np.arange(120) % 50, "D")
     with pytest.raises(ValueError, match="held dates in fit"):
         read(T.assign(day=days)).schema.match(T.assign(day=45296), "it")
+
+
+def test_a_table_without_groups_loses_its_sums_and_codes():
+    table = pd.DataFrame(np.random.default_rng(0).uniform(1, 9, (50, 2)), columns=["a", "b"])
+    dirty = pd.concat([table, table.sum().to_frame().T], ignore_index=True)
+    with pytest.warns(UserWarning, match="left out: row 50"):
+        pd.testing.assert_frame_equal(plausible(dirty), table)
+    with pytest.warns(UserWarning, match="'a' holds -999"):
+        assert plausible(table.replace(table["a"][3], -999))["a"].isna().sum() == 1

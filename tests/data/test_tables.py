@@ -11,6 +11,7 @@ import pytest
 
 from bayes_transfer.data.tables import limits
 from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.plain import Plain
 from bayes_transfer.data.tables.reading import TableFile, read_table
 
 PLAIN = "site,größe,kind,y\nNA,1234.5,a b,1\nZürich,,c,-2\nNA,0.25,,3\n"
@@ -109,6 +110,8 @@ def test_options_settle_what_is_ambiguous(tmp_path):
         (b"x;y\n1.5;1\n2.5;1\n2,5;1\n", "line 4 has '2,5'"),
         (b"x,y\n" + b"".join(b"%d,1\n" % i for i in range(9)) + b"<5,1\n", "line 11 has '<5'"),
         (b'y,x\n1,"\n2,b\n3,"\n4,d\n', "quotation mark on line 2 is not closed"),
+        (b"x,y\n" + b"".join(b"%d.5mmHg,1\n" % i for i in range(12)), "like a measurement"),
+        (b"x,y\n" + b"".join(b"20%d-Q1,1\n" % i for i in range(10, 22)), "--categorical"),
         (b"x,y\n62%,1\n45,2\n30%,3\n", "'45' in the column 'x', line 3, is not written like"),
         (b"x,y\n" + b"".join(b"%d kg,1\n" % i for i in range(9)) + b"5 g,1\n", "one unit"),
         (b"x,y\n2024-01-02,1\n2024-01-03,1\nsoon,1\n", "'soon' .* line 4, is no date"),
@@ -224,3 +227,21 @@ def test_a_second_table_follows_the_one_that_was_fitted(fitted, new, expected, t
 def test_a_second_table_that_is_written_otherwise_is_refused(fitted, new, message, tmp_path):
     with pytest.raises(ValueError, match=f"new.tsv: .*{message}"):
         second_table(tmp_path, fitted, new)
+
+
+def test_bands_and_codes_stay_names(tmp_path):
+    rows = "".join(f"{i}-{i + 4},{i}.0-{i}.9,E{i}.9\n" for i in range(12))
+    (tmp_path / "t.csv").write_text(f"age,dose,diagnosis\n{rows}")
+    assert read(tmp_path / "t.csv").iloc[1].tolist() == ["1-5", "1.0-1.9", "E1.9"]
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_the_fast_path_agrees_with_the_slow_one(mark, tmp_path, monkeypatch):
+    values = np.random.default_rng(0).uniform(-9, 9, (300, 3)).round(3)
+    values[250, 0] = np.nan
+    table = pd.DataFrame(values).add_prefix("x").assign(whole=range(300))
+    table.to_csv(tmp_path / "t.csv", sep=";", decimal=mark, na_rep="n/a", index=False)
+    fast = read(tmp_path / "t.csv")
+    monkeypatch.setattr(Plain, "of", lambda *_: None)
+    for found in (fast, read(tmp_path / "t.csv")):
+        pd.testing.assert_frame_equal(found, table, check_dtype=False, check_exact=True)

@@ -19,12 +19,19 @@ import pyarrow.compute as pc
 
 from bayes_transfer.data.tables.columns import Schema, label
 from bayes_transfer.data.tables.dates import is_date, parse_dates
-from bayes_transfer.data.tables.quantities import HOURS, Quantities
+from bayes_transfer.data.tables.plain import Plain
+from bayes_transfer.data.tables.quantities import HOURS, NUMBER_START, Quantities
 from bayes_transfer.data.tables.workbooks import NO_VALUE
 
 _GAPS = ["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "--", *"?-.\u2013\u2014"]
 _TRUTHS = {"true": True, "false": False}
 _ERROR = r"#(?:[A-Z/0]+[!?]|#+)"
+# Measurements and times in forms that are not read: 6.1mmHg, EUR 6.10, 120/80, 5'11", 2020-Q1.
+_MEASURED = (
+    r"(?:[A-Z]{3} |[~≈<>≤≥]=? ?)?[-+]?\d+(?:[.,]\d+ ?(?:[^-\d\s.,t\x{2013}].*)?|[/']\d+\"?| ?[a-z]+)"
+    r"|(?:19|20)\d\d[- ]?[QW]\d\d?|Q\d[- /]?\d{2,4}|[A-Z][a-z]{2}-\d\d"
+    r"|.*\b\d\d?(?:\.|[a-z]{2})?,? (?:\pL+\.? )?(?:19|20)\d\d"
+)
 # The cells that are tried first, so that a long column of words is not taken apart in full.
 _PROBE = 2000
 
@@ -70,12 +77,13 @@ def interpret(
             own = column.gap_words if column.is_coded or levels.get(name) else gaps
             values = column.names(() if name in text else set(own) - set(levels.get(name) or ()))
             values = values.astype("category") if name in categorical else values
-        elif column in numeric:
+        elif column.is_numeric:
             values, facts = column.numbers(conventions, shown)
         elif column.is_dated:
             values, facts = column.dates(conventions.day_first)
         elif (values := column.truths()) is None:
             values = column.names(gaps)
+            column.check_names()
         if name in levels and name not in names:
             column.check_kind(values)
         result[name], written[name] = values, facts
@@ -98,35 +106,15 @@ class _Column:
         self.cells, self.fitted = cells, fitted
 
     @cached_property
-    def plain(self) -> tuple[np.ndarray, list[str], str] | None:
-        """The numbers, gap words and decimal mark of a column that Arrow can convert as it is.
-
-        This is the fast path. It takes only columns that leave no doubt about their mark.
-        """
-        if self.cells.dtype == object:
-            return None
-        text, top = pa.array(self.cells), pa.array(self.cells.iloc[:_PROBE])
-        words = [x for x in pc.unique(top).to_pylist() if x and x.lower() in _GAPS]
-        if words:
-            text = pc.if_else(pc.is_in(text, pa.array(words)), None, text)
-        sure = r"^-?(?:\d*%s(?:\d{1,2}|\d{4,})|(?:0|\d{4,})%s\d+)$"
-        marks = [
-            m
-            for m in ".,"
-            if pc.any(pc.match_substring_regex(top, sure % (f"[{m}]", f"[{m}]"))).as_py()
-        ]
-        mark = marks[0] if len(marks) == 1 else ""
-        try:
-            if mark != "." and pc.any(pc.match_substring(text, ".")).as_py():
-                return None
-            text = pc.replace_substring(text, ",", ".") if mark == "," else text
-            pc.cast(text[:_PROBE], pa.float64())
-            return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False), words, mark
-        except pa.ArrowInvalid:
-            return None
+    def plain(self) -> Plain | None:
+        """The column as numbers, if the fast path can read it."""
+        return None if self.cells.dtype == object else Plain.of(pa.array(self.cells), _GAPS)
 
     @cached_property
     def _distinct(self) -> tuple[np.ndarray, pd.Series]:
+        top = self.cells.iloc[:_PROBE]
+        if len(top) == _PROBE and top.is_unique and not self.cells.hasnans:  # Identifiers.
+            return np.arange(len(self.cells)), self.cells.reset_index(drop=True)
         codes, found = pd.factorize(self.cells)
         return codes, pd.Series(found)
 
@@ -137,7 +125,8 @@ class _Column:
         if found.dtype == object:
             found = found[[isinstance(cell, str) for cell in found]].astype("str")
         found = found.str.strip()
-        if (errors := found.str.fullmatch(_ERROR)).any():
+        marked = found[found.str.startswith("#")]
+        if len(marked) and (errors := marked.str.fullmatch(_ERROR)).any():
             place = self._where(errors.idxmax())
             if found[errors.idxmax()] == NO_VALUE:
                 raise ValueError(
@@ -149,11 +138,16 @@ class _Column:
 
     @cached_property
     def _text(self) -> pd.Series:
-        return self._written[~self._written.str.lower().isin([*_GAPS, ""])]
+        short = self._written[self._written.str.len() < 5]
+        gaps = short.index[short.str.lower().isin([*_GAPS, ""])]
+        return self._written.drop(gaps) if len(gaps) else self._written
 
     @cached_property
     def _typed(self) -> pd.Series:
-        return self._distinct[1].drop(self._written.index).astype(object)
+        found = self._distinct[1]
+        return (
+            found.drop(self._written.index) if found.dtype == object else found[:0].astype(object)
+        )
 
     @cached_property
     def _quantities(self) -> Quantities:
@@ -166,21 +160,21 @@ class _Column:
     @property
     def gap_words(self) -> list[str]:
         """The words in this column that can mean "missing"."""
-        return self.plain[1] if self.plain else self._written.drop(self._text.index).tolist()
+        return self.plain.gap_words if self.plain else self._written.drop(self._text.index).tolist()
 
     @property
     def is_coded(self) -> bool:
         """Whether all cells but the gaps are numbers."""
-        return bool(self.plain) or bool(self._quantities.numeric.all())
+        return bool(self.plain or (self.is_numeric and self._quantities.numeric.all()))
 
     @cached_property
     def is_numeric(self) -> bool:
         """Whether the column is meant as numbers. Codes such as 1, 2, 3 and "4+" are names."""
         if self.plain:
             return True
-        if self._typed_dates.any():
+        if self.is_dated:
             return False
-        if not len(self._typed) and not Quantities.of(self._text[:_PROBE]).numeric.any():
+        if not len(self._typed) and not self._text[:_PROBE].str.match(NUMBER_START).any():
             return not len(self._text)
         numeric, units = self._quantities.numeric, self._quantities.units
         numbers, words = numeric.sum() + len(self._typed), (~numeric).sum()
@@ -194,25 +188,30 @@ class _Column:
         )
         return bool((numbers > 5 * words and (share < 0.5 or bounds)) or (fractions and bounds))
 
-    @property
+    @cached_property
     def is_dated(self) -> bool:
         """Whether the column is meant as dates."""
-        return bool(self._typed_dates.any() or is_date(self._text[:_PROBE]).mean() > 0.5)
+        top = self._text[:200]
+        alike = top.str.contains(r"\d\W|\W\d|^\d").any() and is_date(top).mean() > 0.5
+        return bool(alike or self._typed_dates.any())
 
     @property
     def shown_mark(self) -> list[str]:
         """The decimal mark, if only one can read this column."""
         if self.plain:
-            return list(self.plain[2])
+            return [] if self.plain.doubtful else list(self.plain.mark)
         return self._quantities.marks if len(self._quantities.marks) == 1 else []
 
     def numbers(self, conventions: Conventions, shown: set[str]) -> tuple[pd.Series, dict]:
         """The values and how they are written. ``shown`` are the marks that any column needs."""
         table_mark = conventions.decimal or (next(iter(shown)) if len(shown) == 1 else None)
-        if self.plain:
-            values, _, mark = self.plain
-            facts = {"decimal": mark or table_mark, "unit": self._unit(pd.Series([""]))}
-            return pd.Series(values, self.cells.index, copy=False), facts
+        plain = self.plain
+        written = self.fitted.get("written", {})
+        point_groups = written.get("thousands") and written.get("decimal") == ","
+        likely = table_mark or ("." if conventions.separator == "," and not point_groups else None)
+        if plain and (not plain.doubtful or plain.mark == likely):
+            facts = {"decimal": plain.mark or table_mark, "unit": self._as_fitted("")}
+            return pd.Series(plain.values, self.cells.index, copy=False), facts
         found = self._quantities
         if not found.marks:
             odd = (~found.fits[found.fits.sum().idxmax()]).idxmax()
@@ -236,9 +235,11 @@ class _Column:
         """The mark of cells such as 1.234 or 3,801, in a table whose other cells do not show it."""
         points, commas = self._quantities.has("."), self._quantities.has(",")
         written = self.fitted.get("written", {})
+        mark = written.get("decimal")
         if separator == "," and not commas.any():
-            return "."
-        if mark := written.get("decimal"):
+            if not (mark == "," and written.get("thousands")):
+                return "."
+        elif mark:
             if written.get("thousands") or not (commas if mark == "." else points).any():
                 return mark
         elif separator != ";" and not commas.any():
@@ -258,6 +259,9 @@ class _Column:
                 f"{self._where(odd.idxmax())} is not written like the others, such as {usual!r}. "
                 "Give all its numbers in one unit, or name it in --categorical if it holds codes."
             )
+        return self._as_fitted(unit)
+
+    def _as_fitted(self, unit: str) -> str:
         before = self.fitted.get("written", {}).get("unit", unit)
         bare = self.cells.dtype == object and not len(self._text)
         if unit != before and self.cells.notna().any() and (unit or (before == "%" and not bare)):
@@ -284,6 +288,8 @@ class _Column:
 
     def truths(self) -> pd.Series | None:
         """The column as True and False, if it holds nothing else."""
+        if len(self._text) > 20:
+            return None
         words = pd.concat([self._text, self._typed.map(str).astype("str")]).str.lower()
         if not words.isin(list(_TRUTHS)).all():
             return None
@@ -295,6 +301,18 @@ class _Column:
         if len(names) == len(self._distinct[1]) and names.equals(self._distinct[1]):
             return self.cells.astype("str")
         return self._spread(pd.concat([names, self._typed.map(label).astype("str")]))
+
+    def check_names(self) -> None:
+        """Refuse many names that are written like measurements or dates."""
+        top = self._text[:200]
+        if len(top) >= 10 and top.str.contains(r"\d").any():
+            alike = np.array(pc.match_substring_regex(pa.array(top), f"^(?:{_MEASURED})$"))
+            if alike.mean() > 0.8:
+                raise ValueError(
+                    f"{self._where(top.index[alike.argmax()])} looks like a measurement or a date, "
+                    "in a form that cannot be read. Write plain numbers or YYYY-MM-DD, or name the "
+                    "column in --categorical or --ignore."
+                )
 
     def check_kind(self, values: pd.Series) -> None:
         """Refuse a column that is not of the kind that it was in the table that was fitted."""

@@ -88,7 +88,7 @@ def _with_century(
         year, doubtful = options[:, 0] + 100 * distance.argmin(axis=1), np.ptp(distance, 1) < 20
     else:
         year = np.where(options[:, 0] < 1969, options[:, 1], options[:, 0])
-        doubtful = year > pd.Timestamp.now().year + 5
+        doubtful = year > pd.Timestamp.now().year
     if doubtful.any():
         raise ValueError(
             f"{where(dates.index[doubtful.argmax()])} does not say which century it is in. Write "

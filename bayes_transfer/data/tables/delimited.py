@@ -23,8 +23,8 @@ from xopen import xopen
 from bayes_transfer.data.tables import limits
 from bayes_transfer.data.tables.headers import LINES_SEARCHED, find_header
 
-_SEPARATORS = [",", ";", "\t", "|"]
-_SAMPLE_BYTES = 2**14
+_SEPARATORS = ["\t", ";", "|", ","]
+_SAMPLE_CHARACTERS = 2000
 _NOT_TEXT = (
     "Name its encoding with --encoding, such as cp1252 (Western Windows), cp1251, shift_jis, "
     "mac_roman or utf-16-le."
@@ -39,10 +39,10 @@ def read_delimited(
     Blank lines, comments and repeated headers are left out, but rows of empty cells are not.
     """
     content = _utf8(file, encoding or "utf-8")
-    separator = "\t" if separator in ("tab", "\\t") else separator or _separator(content)
+    top = [line.decode() for line in islice(io.BytesIO(content), LINES_SEARCHED)]
+    separator = "\t" if separator in ("tab", "\\t") else separator or _separator(top, required)
     if len(separator.encode()) != 1:
         raise ValueError(f"--separator is {separator!r}. Give one character, or the word tab.")
-    top = [line.decode() for line in islice(io.BytesIO(content), LINES_SEARCHED)]
     try:
         rows = [
             next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in top
@@ -62,23 +62,23 @@ def read_delimited(
     width = len(next((row for row in rows[above:] if len(row) > 1), header))
     if not any(header[width:]) and not any(any(row[len(header) :]) for row in rows[above:]):
         header = [*header, *[""] * width][:width]
-    table, lines = _parse(body, len(header), separator, above, quoted=b'"' in content)
+    quoted = b'"' in content
+    table, lines = _parse(body, len(header), separator, above, quoted)
 
-    cells = table.to_pandas().set_axis(lines)
-    if f'{separator} "'.encode() in content:
+    while not header[-1] and table.column(len(header) - 1).null_count == len(table):
+        header.pop()
+    cells = table.select(range(len(header))).to_pandas().set_axis(lines)
+    if quoted and f'{separator} "'.encode() in content:
         cells = cells.apply(lambda column: column.str.replace(r'^ +"(.*)"$', r"\1", regex=True))
-    unwanted = cells.index[:0]
-    if len(header) > 1:
-        first = cells.iloc[:, 0]
-        suspects = cells[first.isna() | (first == rows[start][0]) | first.str.startswith("#")]
+    unwanted, first = cells.index[:0], cells.iloc[:, 0]
+    doubtful = first.isna() | (first == rows[start][0]) | first.str.startswith("#")
+    if len(header) > 1 and doubtful.any():
+        suspects = cells[doubtful]
         repeated = (suspects.fillna("") == [*rows[start], *header][: len(header)]).all(axis=1)
         lone = suspects.index[suspects.iloc[:, 1:].isna().all(axis=1)]
         text = content.split(b"\n") if len(lone) else []
-        blank = [line for line in lone if text[line - 1].strip()[:1] in (b"", b"#")]
-        tabs = [
-            line for line in blank if separator.encode() in text[line - 1] and pd.isna(first[line])
-        ]
-        unwanted = suspects.index[repeated].union(sorted(set(blank) - set(tabs)))
+        notes = [line for line in lone if text[line - 1].strip(b" ")[:1] in (b"", b"#")]
+        unwanted = suspects.index[repeated].union(notes)
     return (cells.drop(unwanted) if len(unwanted) else cells).set_axis(header, axis=1), separator
 
 
@@ -100,7 +100,8 @@ def _utf8(file: Path, encoding: str) -> bytes:
         raise ValueError(f"The file is truncated or damaged ({error}). Copy it again.") from error
     limits.check_bytes(size)
     try:
-        content = webencodings.decode(raw, codec, errors="strict")[0].encode()
+        ready = encoding == "utf-8" and raw.isascii()
+        content = raw if ready else webencodings.decode(raw, codec, errors="strict")[0].encode()
     except UnicodeError as error:
         line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise ValueError(f"Line {line} is not text in {encoding}. {_NOT_TEXT}") from error
@@ -109,15 +110,19 @@ def _utf8(file: Path, encoding: str) -> bytes:
         raise ValueError(f"Line {line} is not text in {encoding}: it holds a NUL. {_NOT_TEXT}")
     if b"\r" in content:
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return content.rstrip(b"\x1a")
+    return content.rstrip(b"\x1a\n") + b"\n" if content.endswith((b"\x1a", b"\n\n")) else content
 
 
-def _separator(content: bytes) -> str:
-    end = content.find(b"\n", max(_SAMPLE_BYTES, 3 * content.find(b"\n")))
-    lines = content[: end if end > 0 else None].decode().split("\n")
-    sample = "\n".join(line[:_SAMPLE_BYTES] for line in lines[:50])
-    dialect = clevercsv.Detector().detect(sample, delimiters=_SEPARATORS) if sample else None
-    return (dialect and dialect.delimiter) or ","
+def _separator(top: list[str], required: Sequence[str]) -> str:
+    """CleverCSV's choice for the lines from the first that mentions most ``required`` names."""
+    mentions = [sum(name in line for name in required) for line in top]
+    lines = top[mentions.index(max(mentions)) :] if any(mentions) else top
+    sample = "\n".join(line.rstrip("\n")[:_SAMPLE_CHARACTERS] for line in lines[:10])
+    header = lines[0] if any(mentions) and len(required) > 1 else sample
+    if len(present := [mark for mark in _SEPARATORS if mark in header]) > 1:
+        dialect = clevercsv.Detector().detect(sample, delimiters=present)
+        present = [dialect.delimiter] if dialect and dialect.delimiter else present
+    return present[0] if present else ","
 
 
 def _parse(

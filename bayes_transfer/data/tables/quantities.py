@@ -14,6 +14,8 @@ _UNIT = (
 )
 _CLOCK = r"(\d{1,3}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([AaPp][Mm])?"
 HOURS = "hours"
+# A quick test that every number passes, also in full-width digits.
+NUMBER_START = r"\W*(?:\d|[iI]nf$)|[^ -~]"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -91,26 +92,31 @@ class TableFile:
             )
             if not len(filled := np.flatnonzero(found.filled)):
                 raise ValueError("There are no rows below the header. Give a table with data.")
-        return cls(path, cells.iloc[: filled[-1] + 1], found.conventions)
+        whole = filled[-1] + 1 == len(cells)
+        return found if whole else cls(path, cells.iloc[: filled[-1] + 1], found.conventions)
 
-    @property
+    @cached_property
     def filled(self) -> np.ndarray:
         """Whether each row holds anything."""
         filled = np.zeros(len(self.cells), bool)
         for _, column in self.cells.items():
-            if not filled.all():
-                blank = column.str.isspace() if column.dtype == "str" else False
-                filled |= (column.notna() & ~np.asarray(blank)).to_numpy()
+            blank = column.str.isspace() if column.dtype == "str" else False
+            filled |= (column.notna() & ~np.asarray(blank)).to_numpy()
+            if filled.all():
+                break
         return filled
 
     @property
     def names(self) -> list[str]:
         """The columns that have a name. Only row numbers, to the left of them, may have none."""
         names = []
-        for position, (name, column) in enumerate(self.cells.items()):
+        for position, name in enumerate(self.cells.columns):
             if name and not re.fullmatch(r"Unnamed: \d+", name):
                 names.append(name)
-            elif names and (cells := column.dropna().astype(str).str.strip()).any():
+            elif (
+                names
+                and (cells := self.cells.iloc[:, position].dropna().astype(str).str.strip()).any()
+            ):
                 raise ValueError(
                     f"{self.path}: Column {position + 1} has values but no name, such as on line "
                     f"{(cells != '').idxmax()}. Give it a name, or clear it."

@@ -60,6 +60,14 @@ def leave_out_rows(
     return [clean(part, found.summaries, codes) for part, found in pairs], details
 
 
+def plausible(table: pd.DataFrame) -> pd.DataFrame:
+    """A table of numbers that has no groups, without its rows of sums and with NaN for codes."""
+    nothing = pd.Series(np.nan, table.index)
+    (part,), details = leave_out_rows([Part(table, nothing, nothing.fillna(0))], [], False, True)
+    coded = table.isin({name: facts.get("codes", []) for name, facts in details.items()})
+    return table.mask(coded)[part.group != SUMMARY]
+
+
 def leave_out_columns(
     schema: Schema, values: np.ndarray, target: np.ndarray, group: np.ndarray, role: str
 ) -> Schema:
@@ -93,7 +101,8 @@ def _inspect(factors: list[Any], categorical: bool, keep_unlabelled: bool, part:
     called_so = np.isin(group, [code for code in alone if _TOTAL.fullmatch(labels[code])])
     summaries = np.union1d(summaries, np.flatnonzero(called_so))
     described = [
-        f"row {part.X.index[row]}" + (f" ({labels[group[row]]!r})" if group[row] >= 0 else "")
+        f"row {part.X.index[row]}"
+        + (f" ({labels[group[row]]!r})" if group[row] >= 0 and len(labels) > 1 else "")
         for row in summaries
     ]
     used = part.y.notna().to_numpy() | keep_unlabelled

@@ -43,8 +43,12 @@ def read_workbook(file: Path, required: Sequence[str], sheet: str | None) -> pd.
         )
     repeated = [n for n in rows if n > top[start] and n not in body]
     numbers = pd.RangeIndex(top[start] + 1, max(last, top[start]) + 1).difference(repeated)
-    cells = pd.DataFrame(list(body.values()), list(body), dtype=object)
-    cells = cells.reindex(index=numbers, columns=range(width)).astype(object)
+    cells = pd.DataFrame(
+        [row + [None] * (width - len(row)) for row in body.values()],
+        list(body),
+        range(width),
+        object,
+    ).reindex(numbers)
     if cells.isna().any(axis=None):
         with _opened(file, formulas=True) as sheets:
             for number, row in _filled(sheets[name]()).items():
