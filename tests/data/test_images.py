@@ -142,3 +142,9 @@ def test_going_on_past_unreadable_files(tmp_path):
     found = find_images(tmp_path)
     with pytest.warns(UserWarning, match="green/cut.jpg"):
         assert found.without(found.faults()).labels.tolist() == ["blue", "green", "red"]
+
+
+def test_a_list_may_hold_patterns_and_then_has_no_order_of_the_users(tmp_path):
+    root = image_folder(tmp_path)
+    found = find_images([root / "red" / "[01].png", root / "blue" / "0.png"])
+    assert found.names.tolist() == ["red/0.png", "red/1.png", "blue/0.png"] and found.listed

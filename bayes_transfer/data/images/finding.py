@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -129,12 +129,12 @@ def find_images(images: Any, *, labelled: bool = False, least_classes: int = 2) 
     """
     if isinstance(images, ImageSet):
         return images
-    index = images.index if isinstance(images, pd.Series) else None
+    index, listed = images.index if isinstance(images, pd.Series) else None, False
     if isinstance(images, str | os.PathLike):
         path = Path(images).expanduser()
         if path.is_dir():
             return _class_folders(path, least_classes) if labelled else _folder(path)
-        if not path.exists() and glob.has_magic(str(path)):
+        if _is_pattern(path):
             return _pattern(path, labelled)
         if not path.exists():
             raise ValueError(f"{printable(path)} does not exist. Check the path.")
@@ -147,11 +147,14 @@ def find_images(images: Any, *, labelled: bool = False, least_classes: int = 2) 
         raise TypeError(f"Images must be {_ACCEPTED}; got {type(images).__name__}.")
 
     sources = [_source(item, row) for row, item in enumerate(images)]
+    if any(map(_is_pattern, sources)):
+        found = (_pattern(x, False).sources if _is_pattern(x) else [x] for x in sources)
+        sources, index, listed = [source for some in found for source in some], None, True
     if not sources:
         raise ValueError(f"No images were given. Pass {_ACCEPTED}.")
     paths = [source for source in sources if isinstance(source, Path)]
     names = _short_names(paths) if len(paths) == len(sources) else np.arange(len(sources))
-    return ImageSet(sources, names, index=index)
+    return ImageSet(sources, names, listed=listed, index=index)
 
 
 def _short_names(paths: list[Path]) -> np.ndarray:
@@ -209,6 +212,10 @@ def _source(item: Any, index: int) -> ImageSource:
             "to 0..255 and convert them with .astype('uint8')."
         )
     return pixels
+
+
+def _is_pattern(source: Any) -> TypeGuard[Path]:
+    return isinstance(source, Path) and glob.has_magic(str(source)) and not source.exists()
 
 
 def _pattern(pattern: Path, labelled: bool) -> ImageSet:
