@@ -62,9 +62,9 @@ def interpret(
     known = {} if fitted is None else {str(name): j for j, name in enumerate(fitted.names)}
     columns, levels = {}, {}
     for name, column in cells.items():
-        facts = {} if fitted is None or name not in known else fitted.details[known[name]]
+        facts: dict[str, Any] = {}
         if fitted is not None and name in known:
-            levels[name] = fitted.levels[known[name]]
+            levels[name], facts = fitted.levels[known[name]], fitted.details[known[name]]
         columns[name] = _Column(column, facts)
     names = {name for name in columns if name in text or name in categorical or levels.get(name)}
     numeric = [c for name, c in columns.items() if name not in names and c.is_numeric]
@@ -73,7 +73,7 @@ def interpret(
 
     result, written = {}, {}
     for name, column in columns.items():
-        facts: dict[str, Any] = {}
+        facts = {}
         if name in names:
             own = column.gap_words if column.is_coded or levels.get(name) else gaps
             values = column.names(() if name in text else set(own) - set(levels.get(name) or ()))
@@ -226,11 +226,11 @@ class _Column:
             mark = self._assumed_mark(conventions.separator)
         clock = [isinstance(cell, datetime.time | datetime.timedelta) for cell in self._typed]
         units = pd.Series(np.where(clock, HOURS, ""), self._typed.index, "str")
-        facts = {"decimal": mark, "unit": self._unit(pd.concat([found.units, units]))}
-        if mark and found.has(".,".replace(mark, "")).any():
-            facts["thousands"] = True
+        unit = self._unit(pd.concat([found.units, units]))
+        thousands = bool(mark and found.has(".,".replace(mark, "")).any())
         typed = self._typed.map(_number).astype(float)
-        return self._spread(pd.concat([found.values(mark or "."), typed])), facts
+        numbers = self._spread(pd.concat([found.values(mark or "."), typed]))
+        return numbers, {"decimal": mark, "unit": unit, "thousands": thousands}
 
     def _assumed_mark(self, separator: str | None) -> str:
         """The mark of cells such as 1.234 or 3,801, in a table whose other cells do not show it."""
