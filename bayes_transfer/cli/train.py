@@ -13,6 +13,7 @@ from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given
 from bayes_transfer.cli.outputs import check_outputs
 from bayes_transfer.runtime.files import printable
+from bayes_transfer.runtime.formats import saved_kind
 
 
 def train(
@@ -35,6 +36,8 @@ def train(
         if out.suffix.lower() != ".nc":
             raise ValueError(f"--out {out} must end in .nc, by which --backbone knows a file.")
         check_outputs({"--checkpoint": out}, [])
+        if (held := saved_kind(out)) not in (None, "BaseNetwork"):
+            raise ValueError(f"--out {out} would overwrite a {held}. Choose another name.")
         reading = given(encoding=encoding, separator=separator, sheet=sheet)
         network = bt.fewshot.train_backbone(
             photos.read_labelled(labelled, labels, skip_unreadable, reading),

@@ -109,3 +109,16 @@ def test_labels_patterns_and_unreadable_files(resnet18):
     assert pd.read_csv("p.csv")["prediction"].tolist() == ["red", "blue"]
     Path("labels.csv").write_text("\n".join(["label;file", *lines[1:]]))
     assert "labels.csv: y has no entry for 1 of" in run(line).stderr
+
+
+def test_training_does_not_replace_another_fit():
+    shutil.copy(MODELS / "generic" / "prior.nc", "backbone.nc")
+    assert "would overwrite" in run("train a").stderr
+
+
+def test_restoring_goes_on_past_unreadable_files():
+    Path("a/blue/00.png").write_text("cut short")
+    assert run("restore a a/**/*.png --iterations 2 --skip-unreadable").exit_code == 0
+    table = pd.read_csv("restored/experts.csv").set_index("image")
+    assert table["error"].dropna().index.tolist() == ["blue/00.png"]
+    assert table["restored"].dropna().tolist() == table.index.drop("blue/00.png").tolist()

@@ -138,7 +138,10 @@ def test_rows_in_another_order_are_refused():
         ((X, Y.mask(Y.index == 2, np.inf), SITE), "target is infinite.*row 2"),
         ((X.assign(age=np.inf), Y, SITE), "'age' is infinite"),
         ((X.assign(age=X["age"].astype(str).mask(X.index == 1, "?")), Y, SITE), r"as text.*'\?'"),
-        ((X.assign(id="p" + X.index.astype(str)), Y, SITE), "'id' has more than 200 categories"),
+        (
+            (X.assign(id="p" + (X.index // 2).astype(str)), Y, SITE),
+            "'id' has more than 200 categories",
+        ),
         ((X[["dose", "dose"]], Y, SITE), "occur twice"),
         ((X[[]], Y, SITE), "X has 0 feature"),
         ((X[["dose"]] * 0, Y, SITE), "Every predictor is constant"),
