@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.validation import within
 from bayes_transfer.irm import forward, inputs, selection
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
-from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
 
 
@@ -77,12 +76,12 @@ class IRMEstimator(EnvironmentEstimator):
         """
         from bayes_transfer.irm import candidates, training
         from bayes_transfer.runtime.tensors import choose_device
+        from bayes_transfer.storage.checkpoints import Checkpoint
 
         strengths, device = self._check_parameters(), choose_device(self.device)
-        file = None if self.checkpoint is None else writable_path(self.checkpoint)
-        seed = checks.random_generator(self.random_state).integers(2**31).item()
-        if not isinstance(self.random_state, Integral):
-            seed = training.resumed_seed(file) or seed
+        file = Checkpoint(self.checkpoint, "IRMCheckpoint")
+        drawn = checks.random_generator(self.random_state).integers(2**31).item()
+        seed = file.seed(drawn, self.random_state)
         examples = (
             inputs.read_images(
                 X, y, environment, is_classifier(self), self.image_size, self.progressbar

@@ -6,24 +6,22 @@ strengths that it needs. On frozen features the whole training set is a cheap ba
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bayes_transfer import storage
 from bayes_transfer.irm import objectives
-from bayes_transfer.runtime import tensors
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.tensors import seeded
+from bayes_transfer.storage.checkpoints import Checkpoint
 
-_KIND = "IRMCheckpoint"
 _PATIENCE = 4
 _WEIGHT_DECAY = 0.05
 _ITERATIONS = 100
@@ -70,15 +68,8 @@ class Recipe:
     random_state: int
 
 
-def resumed_seed(checkpoint: Path | None) -> int | None:
-    """The seed of the run that wrote a checkpoint, if there is one."""
-    if checkpoint is None or not checkpoint.exists():
-        return None
-    return storage.read(checkpoint, kinds=[_KIND]).settings["run"]["random_state"]
-
-
 def train_hidden_layers(
-    rows: Rows, recipe: Recipe, device: torch.device, checkpoint: Path | None, progressbar: bool
+    rows: Rows, recipe: Recipe, device: torch.device, checkpoint: Checkpoint, progressbar: bool
 ) -> tuple[dict[str, np.ndarray], list[float]]:
     """The layers' weights at the epoch of least held-out loss, and that loss after every epoch."""
     if not recipe.hidden:
@@ -88,8 +79,10 @@ def train_hidden_layers(
     optimiser = torch.optim.AdamW(
         network.parameters(), recipe.learning_rate, weight_decay=_WEIGHT_DECAY, fused=True
     )
-    run = checkpoint and {**asdict(recipe), "hidden": list(recipe.hidden), "data": _digest(rows)}
-    best, history = _resume(checkpoint, run, network, optimiser)
+    best = copy.deepcopy(network[:-1])
+    run = {**asdict(recipe), "hidden": list(recipe.hidden), "data": _digest(rows)}
+    parts = {"state": network, "moments": optimiser, "best": best}
+    history = checkpoint.resume(run, parts, may_differ=["epochs"]).get("history", [])
 
     X, everything = torch.from_numpy(rows.X).to(device), np.ones(len(rows.y), bool)
     y, (trained, judged) = rows.on(device, everything)[0], (~rows.held_out, rows.judged)
@@ -102,7 +95,6 @@ def train_hidden_layers(
         for epoch in bar:
             if history and len(history) - 1 - np.argmin(history) >= _PATIENCE:
                 break
-            # Every epoch has a random stream of its own, so a checkpoint need not hold one.
             order = np.random.default_rng([recipe.random_state, epoch]).permutation(places)
             for batch in torch.from_numpy(order).to(device).tensor_split(steps):
                 optimiser.zero_grad()
@@ -117,18 +109,10 @@ def train_hidden_layers(
                     "learning_rate, or check the data for extreme values."
                 )
             if history[-1] == min(history):
-                best = tensors.to_arrays(network[:-1].state_dict())
+                best.load_state_dict(network[:-1].state_dict())
             bar.set_postfix(held_out_loss=history[-1], refresh=False)
-            if checkpoint:
-                state = {
-                    "state": network.state_dict(),
-                    "moments": tensors.optimiser_moments(optimiser),
-                }
-                groups = {name: storage.pack(tensors.to_arrays(v)) for name, v in state.items()}
-                groups["best"] = storage.pack(best)
-                settings = {"run": run, "history": history}
-                storage.write(checkpoint, storage.Saved(_KIND, settings, groups))
-    return best, history
+            checkpoint.write({"history": history})
+    return {name: value.numpy(force=True) for name, value in best.state_dict().items()}, history
 
 
 def last_layers(
@@ -194,8 +178,7 @@ def row_scores(outputs: np.ndarray, y: np.ndarray, loss: str) -> tuple[np.ndarra
 
 
 def _network(widths: list[int], seed: int) -> nn.Sequential:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
@@ -212,21 +195,3 @@ def _digest(rows: Rows) -> str:
     digest = hashlib.sha256(np.ascontiguousarray(rows.X).data)
     digest.update(np.c_[rows.y, rows.environment, rows.held_out].astype("<f8").tobytes())
     return digest.hexdigest()
-
-
-def _resume(
-    checkpoint: Path | None, run: Any, network: nn.Module, optimiser: torch.optim.Optimizer
-) -> tuple[dict[str, np.ndarray], list[float]]:
-    if checkpoint is None or not checkpoint.exists():
-        return {}, []
-    saved = storage.read(checkpoint, kinds=[_KIND])
-    with storage.complete(checkpoint):
-        # A run may be resumed for more epochs than it was started for.
-        storage.check_same_run(checkpoint, saved.settings["run"], run | {"epochs": None})
-        state, moments, best = (
-            storage.unpack(dict[str, np.ndarray], saved.groups[name])
-            for name in ("state", "moments", "best")
-        )
-        network.load_state_dict(tensors.to_tensors(state))
-        tensors.restore_moments(optimiser, tensors.to_tensors(moments))
-        return best, saved.settings["history"]

@@ -39,6 +39,13 @@ class Layout:
         return self.channels, self.rows, self.columns
 
 
+def try_backward(architecture: str, device: torch.device) -> None:
+    """Run one small expert forwards and backwards, which fails if the device lacks an operation."""
+    expert = ARCHITECTURES[architecture][0](1, 1, 2).to(device)
+    images = torch.zeros(2, 1, 8, 8, device=device)
+    expert(images, torch.zeros(2, dtype=torch.long, device=device)).sum().backward()
+
+
 class Committee(nn.Module):
     """An image is sorted into a kind; the experts that are entered for that kind compete for it.
 

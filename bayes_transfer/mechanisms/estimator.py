@@ -6,26 +6,26 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from numbers import Integral
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.estimator.base import Contents, Estimator
-from bayes_transfer.mechanisms import chains, plots, saving
-from bayes_transfer.mechanisms.committee import ARCHITECTURES, Committee
+from bayes_transfer.mechanisms import chains, plots
+from bayes_transfer.mechanisms.committee import ARCHITECTURES, Committee, Layout, try_backward
 from bayes_transfer.mechanisms.pixels import check_alike, read_pixels
 from bayes_transfer.mechanisms.record import Record
 from bayes_transfer.mechanisms.training import Run, Settings
-from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
-from bayes_transfer.runtime.tensors import choose_device
+from bayes_transfer.runtime.tensors import choose_device, seeded
+from bayes_transfer.storage.checkpoints import Checkpoint, load_state, pack_state
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -190,13 +190,11 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         """A row for each expert: whether it is specialised, idle or holds several kinds of
         distortion; its share of the heap; and the discriminator's probability that its images are
         clean, before and after. Clean images themselves score a little over a half."""
-        check_is_fitted(self)
         return self._record.table()
 
     def plot_scores(self) -> Figure:
         """Each expert's score on each mechanism over training (Figure 3.14)."""
-        check_is_fitted(self)
-        return plots.plot_scores(self.history_)
+        return plots.plot_scores(self._record.history())
 
     def plot_assignments(self, images: Any, mechanism: Any = None) -> Figure:
         """The share of each mechanism's images that each expert wins.
@@ -214,7 +212,6 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
 
     def plot_examples(self, images: Any, n_examples: int = 12) -> Figure:
         """Images before and after (Figure 3.13), taking one from each expert in turn."""
-        check_is_fitted(self)
         count = validation.positive_integer("n_examples", n_examples)
         pixels = self._read(images)
         # Folders are often in order of class.
@@ -226,12 +223,14 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         return plots.plot_examples(before, self.transform(before), shown.to_numpy())
 
     def _contents(self, data: bool) -> Contents:
-        saved = saving.pack({}, *self._state)
-        return {name: saved.settings[name] for name in ("layout", "record")}, saved.groups
+        return _describe(*self._state), {"committee": pack_state(self._committee)}
 
     @classmethod
     def _fitted_from(cls, saved: storage.Saved) -> tuple[Committee, Record]:
-        return saving.unpack(saved)
+        with seeded(0):
+            committee = Committee(Layout(**saved.settings["layout"]))
+        load_state(committee, saved.groups["committee"])
+        return committee.eval(), Record(**saved.settings["record"])
 
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
         if self._record.outcome is None:
@@ -243,9 +242,10 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         self, clean: Any, distorted: Any, mechanism: Any, checkpoint: PathLike | None
     ) -> Iterator[Run]:
         """Yields the run after each iteration, and keeps the fit only when it is complete."""
-        settings, device = self._settings(), choose_device(self.device)
-        file = None if checkpoint is None else writable_path(checkpoint)
+        settings, file = self._settings(), Checkpoint(checkpoint, "CompetingExperts")
+        device = self._device(settings.architecture)
         drawn = int(validation.random_generator(self.random_state).integers(2**31))
+        seed = file.seed(drawn, self.random_state)
         sets = _read_sets(clean, distorted, self.progressbar)
         names = None if mechanism is None else _read_mechanism(mechanism, len(sets[1]))
         identity = {
@@ -253,10 +253,8 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
             "mechanism": "none" if names is None else _digest(names),
             **asdict(settings),
             "n_experts": settings.n_experts or "auto",
-            "random_state": drawn if isinstance(self.random_state, Integral) else None,
+            "random_state": seed,
         }
-        saved = saving.read_checkpoint(file, identity) if file and file.exists() else None
-        identity["random_state"] = seed = saved.settings["run"]["random_state"] if saved else drawn
 
         rng = np.random.default_rng(seed)
         rows = [rng.permutation(len(pixels))[:_USED] for pixels in sets]
@@ -269,8 +267,9 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
             groups = {name: used[1][names == name] for name in np.unique(names).tolist()}
         probes = [images[:_PROBES] for images in groups.values()]
 
-        if saved:
-            record = saving.resume(run, saved)
+        if earlier := file.resume(identity, run.parts()):
+            record = Record(**earlier["record"])
+            run.iteration, run.findings = record.iterations[-1], record.findings
         else:
             list(
                 progress(run.start(), "Starting", "expert", self.progressbar, total=run.n_starting)
@@ -287,13 +286,10 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
                 record.follow(run.committee, probes, run.iteration)
                 if run.iteration == total:
                     record.conclude(run.committee, run.panel_images(), run.kinds)
-                if file:
-                    parameters = self._saved_parameters()
-                    storage.write(
-                        file, saving.pack(parameters, run.committee, record, run, identity)
-                    )
+                parameters = {"parameters": self._saved_parameters()}
+                file.write(parameters | _describe(run.committee, record))
             yield run
-        self._adopt((run.committee.eval(), record))
+        self._adopt((run.committee.cpu().eval(), record))
 
     def _settings(self) -> Settings:
         architecture = validation.one_of("architecture", self.architecture, ARCHITECTURES)
@@ -318,14 +314,24 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         )
 
     def _adopt(self, fitted: tuple[Committee, Record]) -> Self:
-        self._committee, self._record = fitted[0].cpu(), (record := fitted[1])
+        record = fitted[1]
         self.n_experts_, self.history_ = record.n_experts, record.history()
         self.reviews_ = pd.DataFrame(record.findings, columns=["iteration", "expert", "finding"])
         return super()._adopt(fitted)
 
+    @property
+    def _committee(self) -> Committee:
+        return self._state[0]
+
+    @property
+    def _record(self) -> Record:
+        return self._state[1]
+
+    def _device(self, architecture: str) -> torch.device:
+        return choose_device(self.device, partial(try_backward, architecture))
+
     def _fitted_committee(self) -> Committee:
-        check_is_fitted(self)
-        return self._committee.to(choose_device(self.device))
+        return self._committee.to(self._device(self._committee.layout.architecture))
 
     def _read(self, images: Any) -> np.ndarray:
         channels, *sides = self._committee.layout.shape
@@ -356,6 +362,10 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
                 f"got {experts!r}. See summary() for what each does."
             )
         return chain.tolist()
+
+
+def _describe(committee: Committee, record: Record) -> dict[str, Any]:
+    return {"layout": asdict(committee.layout), "record": asdict(record)}
 
 
 def _read_sets(clean: Any, distorted: Any, progressbar: bool) -> list[np.ndarray]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +14,8 @@ from bayes_transfer.mechanisms.committee import Committee, Layout
 from bayes_transfer.mechanisms.competition import Competition
 from bayes_transfer.mechanisms.kinds import find_kinds
 from bayes_transfer.mechanisms.measures import Standardised
-from bayes_transfer.runtime.tensors import optimiser_moments, restore_moments, to_arrays, to_tensors
+from bayes_transfer.runtime.tensors import seeded
+from bayes_transfer.storage.checkpoints import Stateful
 
 # The images that are measured, of each set; and of each kind, those that a review looks at.
 _MEASURED, _PANEL = 4000, 64
@@ -60,7 +60,7 @@ class Run:
         # Fewer clean images are sooner learnt by heart, so they are hidden in more noise.
         self.noise = float(np.clip(0.2 * (2000 / len(clean)) ** 0.3, 0.2, 0.6))
 
-        with self._seeded(-2, device):
+        with seeded([seed, 0]):
             self.committee = committee = Committee(Layout(settings.architecture, *sizes))
             committee.measures = measures
             committee.kinds.fit(sample, found)
@@ -76,14 +76,14 @@ class Run:
 
     def start(self) -> Iterator[int]:
         """Lines 1 and 2 of Algorithm 3. Yields each expert when it is ready."""
-        with self._seeded(-1, self.committee.device):
+        with seeded([self.seed, 1], self.committee.device):
             for expert in range(self.n_starting):
                 self._restart(expert)
                 yield expert
 
     def step(self) -> None:
         committee, settings = self.committee, self.settings
-        with self._seeded(self.iteration, committee.device):
+        with seeded([self.seed, self.iteration + 2], committee.device):
             if settings.recover:
                 self._review()
             committee.train()
@@ -111,16 +111,10 @@ class Run:
     def panel_images(self) -> list[Tensor]:
         return [images.to(self.committee.device) / 255 for images in self.panel]
 
-    def state(self) -> dict[str, dict[str, np.ndarray]]:
-        """What a checkpoint holds beside the committee. Random numbers follow from the seed."""
-        optimisers = self.competition.optimisers.items()
-        moments = {name: to_arrays(optimiser_moments(optimiser)) for name, optimiser in optimisers}
-        return {**moments, "sampling": to_arrays({"losses": self.losses})}
-
-    def resume(self, state: dict[str, dict[str, np.ndarray]]) -> None:
-        for name, optimiser in self.competition.optimisers.items():
-            restore_moments(optimiser, to_tensors(state[name]))
-        self.losses = to_tensors(state["sampling"])["losses"]
+    def parts(self) -> dict[str, Stateful]:
+        """What a checkpoint holds, by group."""
+        sampling = {"losses": self.losses}
+        return {"committee": self.committee, **self.competition.optimisers, "sampling": sampling}
 
     def _take_levels(self, clean: Tensor) -> None:
         committee = self.committee
@@ -159,10 +153,3 @@ class Run:
 
     def _at(self, share: float) -> int:
         return int(share * self.settings.n_iterations)
-
-    @contextmanager
-    def _seeded(self, stage: int, device: torch.device) -> Iterator[None]:
-        """Every iteration has a random stream of its own, so a checkpoint need not hold one."""
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            torch.manual_seed(int(np.random.default_rng([self.seed, stage + 2]).integers(2**63)))
-            yield

@@ -1,48 +1,60 @@
-"""Where Torch tensors live, and how they go into a saved file. Importing this loads Torch."""
+"""Which device Torch runs on, and its random state. Importing this loads Torch."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 
-def choose_device(device: str | None) -> torch.device:
-    """The device asked for; by default CUDA, else Apple's MPS, else the CPU."""
+def choose_device(
+    device: str | None, trial: Callable[[torch.device], object] | None = None
+) -> torch.device:
+    """The device asked for; by default CUDA, else Apple's MPS, else the CPU.
+
+    MPS lacks some operations. ``trial`` is a small run of the job, and if MPS cannot do it, the
+    job falls back to the CPU.
+    """
     if device is None:
         mps = "mps" if torch.backends.mps.is_available() else "cpu"
-        return torch.device("cuda" if torch.cuda.is_available() else mps)
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(
-            f"Torch cannot use device={device!r} on this machine. Leave it out, or pass 'cpu'."
-        ) from error
+        chosen = torch.device("cuda" if torch.cuda.is_available() else mps)
+    else:
+        try:
+            chosen = torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"Torch cannot use device={device!r} on this machine. Leave it out, or pass 'cpu'."
+            ) from error
+    if chosen.type == "mps" and trial is not None:
+        try:
+            with seeded(0):
+                trial(chosen)
+        except NotImplementedError:
+            warnings.warn(
+                f"In Torch {torch.__version__}, MPS lacks an operation that this job needs, so it "
+                "runs on the CPU. Upgrade Torch, or pass device='cpu' to silence this.",
+                stacklevel=2,
+            )
+            return torch.device("cpu")
+    return chosen
 
 
-def optimiser_moments(optimiser: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
-    """What an optimiser remembers of each parameter, by ``index.name``."""
-    return {
-        f"{index}.{name}": value
-        for index, state in optimiser.state_dict()["state"].items()
-        for name, value in state.items()
-    }
+@contextmanager
+def seeded(seed: int | list[int], device: torch.device | None = None) -> Iterator[None]:
+    """Seed the generators of the CPU and of ``device``, and afterwards put both back as they were.
 
-
-def restore_moments(optimiser: torch.optim.Optimizer, moments: Mapping[str, torch.Tensor]) -> None:
-    """The inverse of `optimiser_moments`."""
-    state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-    for key, value in moments.items():
-        index, name = key.split(".")
-        state[int(index)][name] = value
-    optimiser.load_state_dict({**optimiser.state_dict(), "state": dict(state)})
-
-
-def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
-    return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}
-
-
-def to_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
-    return {name: torch.tensor(values) for name, values in arrays.items()}
+    ``torch.manual_seed`` is avoided because it seeds every other device too. A list, such as a
+    run's seed and its epoch, names a stream of its own.
+    """
+    if isinstance(seed, list):
+        seed = int(np.random.default_rng(seed).integers(2**63))
+    others = [] if device is None or device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=others[0].type if others else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        for other in others:
+            state = torch.Generator(other).manual_seed(seed).get_state()
+            getattr(torch, other.type).set_rng_state(state, other)
+        yield

@@ -77,16 +77,6 @@ def complete(path: PathLike) -> Iterator[None]:
         raise _damaged(path) from error
 
 
-def check_same_run(path: PathLike, earlier: dict[str, Any] | None, run: dict[str, Any]) -> None:
-    """Refuse a checkpoint whose ``earlier`` run differs from ``run``. None matches anything."""
-    earlier = earlier or {}
-    if changed := [k for k, value in run.items() if value is not None and earlier.get(k) != value]:
-        raise ValueError(
-            f"{path} is not a checkpoint of this run: it differs in {', '.join(changed)}. "
-            "Use the earlier settings to resume it, or another file to start afresh."
-        )
-
-
 def _damaged(path: PathLike) -> ValueError:
     return ValueError(
         f"{path} is truncated, damaged or not a bayes-transfer file. "

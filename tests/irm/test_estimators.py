@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import bayes_transfer as bt
 from bayes_transfer import irm, storage
-from bayes_transfer.irm import selection, training
+from bayes_transfer.irm import selection
 from tests.samples import picture
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -130,7 +130,7 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(seed, tmp_path, monkeypa
         if epochs == [1, 2]:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(training.storage, "write", interrupted)
+    monkeypatch.setattr(storage.files, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.fit(*data)
     model.fit(*data)

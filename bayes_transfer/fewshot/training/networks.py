@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,7 +13,8 @@ from torch import nn
 
 from bayes_transfer import storage
 from bayes_transfer.runtime.files import PathLike
-from bayes_transfer.runtime.tensors import to_arrays, to_tensors
+from bayes_transfer.runtime.tensors import seeded
+from bayes_transfer.storage.checkpoints import load_state, pack_state
 
 if TYPE_CHECKING:
     from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
@@ -107,29 +108,23 @@ class BaseNetwork(nn.Module):
         storage.write(path, self._to_saved())
 
     def _to_saved(self) -> storage.Saved:
-        settings = {
+        return storage.Saved("BaseNetwork", self._settings(), {"state": pack_state(self)})
+
+    def _settings(self) -> dict[str, Any]:
+        return {
             "architecture": self.architecture,
             "size": self.pretrained_cfg["input_size"][-1],
             "classes": self.classes_,
             "class_dtype": self.classes_.dtype.str,
             "history": self.history_,
         }
-        return storage.Saved("BaseNetwork", settings, {"state": pack_tensors(self.state_dict())})
 
     @classmethod
     def _restore(cls, saved: storage.Saved) -> Self:
         settings = saved.settings
         classes = np.array(settings["classes"], settings["class_dtype"])
-        with torch.random.fork_rng(devices=[]):
+        with seeded(0):
             network = cls(settings["architecture"], settings["size"], classes)
-        network.load_state_dict(unpack_tensors(saved.groups["state"]))
+        load_state(network, saved.groups["state"])
         network.history_ = settings["history"]
         return network.eval()
-
-
-def pack_tensors(tensors: Mapping[str, torch.Tensor]) -> Any:
-    return storage.pack(to_arrays(tensors))
-
-
-def unpack_tensors(group: Any) -> dict[str, torch.Tensor]:
-    return to_tensors(storage.unpack(dict[str, np.ndarray], group))

@@ -16,12 +16,12 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import ImageSet, find_images
 from bayes_transfer.fewshot.backbones import load_backbone
-from bayes_transfer.fewshot.training import checkpoints
 from bayes_transfer.fewshot.training.augmentation import augment
 from bayes_transfer.fewshot.training.networks import ARCHITECTURES, SIZES, BaseNetwork
-from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
-from bayes_transfer.runtime.tensors import choose_device
+from bayes_transfer.runtime.tensors import choose_device, seeded
+from bayes_transfer.storage.checkpoints import Checkpoint
 
 _LEARNING_RATES = {"vgg": 1e-3, "resnet34": 0.1}
 _WEIGHT_DECAY = 5e-4
@@ -68,48 +68,42 @@ def train_backbone(
     batch_size = validation.positive_integer("batch_size", batch_size, least=2)
     rate = _LEARNING_RATES[architecture] if learning_rate is None else learning_rate
     rate = validation.positive_number("learning_rate", rate)
-    file = None if checkpoint is None else writable_path(checkpoint)
+    file = Checkpoint(checkpoint, "BaseNetwork")
     target, rng = choose_device(device), validation.random_generator(random_state)
     seed = int(random_state if isinstance(random_state, Integral) else rng.integers(2**31))
+    seed = file.seed(seed, random_state)
 
     found = find_images(images, labelled=y is None)
     classes, labels = validation.read_classes(validation.labels_of(found, y))
-    with torch.random.fork_rng(devices=[target] if target.type == "cuda" else []):
-        _seed(seed, 0)
+    with seeded([seed, 0]):
         network = BaseNetwork(architecture, size, classes)
         pixels = _read(found, network, progressbar)
-        network.to(target, memory_format=torch.channels_last)
-        optimiser = _optimiser(network, rate)
-        digest = hashlib.sha256(pixels.data)
-        digest.update(labels.astype("<i8").tobytes() + repr(classes.tolist()).encode())
-        run = {
-            "images or labels": digest.hexdigest(),
-            "architecture": architecture,
-            "epochs": epochs,
-            "batch_size": batch_size,
-            "learning_rate": rate,
-            "random_state": seed if isinstance(random_state, Integral) else None,
-        }
-        if file is not None and file.exists():
-            seed = checkpoints.resume(file, network, optimiser, run)
+    network.to(target, memory_format=torch.channels_last)
+    optimiser = _optimiser(network, rate)
+    digest = hashlib.sha256(pixels.data)
+    digest.update(labels.astype("<i8").tobytes() + repr(classes.tolist()).encode())
+    run = {
+        "images or labels": digest.hexdigest(),
+        "architecture": architecture,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "learning_rate": rate,
+        "random_state": seed,
+    }
+    earlier = file.resume(run, {"state": network, "optimiser": optimiser})
+    network.history_ = earlier.get("history", [])
 
-        steps, done = max(len(labels) // batch_size, 1), len(network.history_)
-        counts = {"total": epochs * steps, "initial": done * steps}
-        with progress(None, "Training", "batch", progressbar, **counts) as bar:
-            for epoch in range(done, epochs):
-                _seed(seed, epoch + 1)
-                share = (epoch + (np.arange(steps) + 0.5) / steps) / epochs
-                rates = rate * np.minimum(share / _WARM_UP, np.cos(np.pi / 2 * share) ** 2)
+    steps, done = max(len(labels) // batch_size, 1), len(network.history_)
+    counts = {"total": epochs * steps, "initial": done * steps}
+    with progress(None, "Training", "batch", progressbar, **counts) as bar:
+        for epoch in range(done, epochs):
+            share = (epoch + (np.arange(steps) + 0.5) / steps) / epochs
+            rates = rate * np.minimum(share / _WARM_UP, np.cos(np.pi / 2 * share) ** 2)
+            with seeded([seed, epoch + 1], target):
                 network.history_.append(_epoch(network, optimiser, pixels, labels, rates, bar))
-                bar.set_postfix(network.history_[-1], refresh=False)
-                if file is not None:
-                    checkpoints.write(file, network, optimiser, run | {"random_state": seed})
+            bar.set_postfix(network.history_[-1], refresh=False)
+            file.write(network._settings())
     return network.cpu().eval()
-
-
-def _seed(seed: int, epoch: int) -> None:
-    """Every epoch has a random stream of its own, so a checkpoint need not hold one."""
-    torch.manual_seed(int(np.random.default_rng([seed, epoch]).integers(2**63)))
 
 
 def _read(images: ImageSet, network: BaseNetwork, progressbar: bool) -> np.ndarray:
