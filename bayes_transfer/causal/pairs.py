@@ -117,8 +117,9 @@ def direction(
     Parameters
     ----------
     x, y
-        Two columns of numbers, paired by position. Rows with NaN are left out, and of more than
-        3,000 rows a random 3,000 are used. With a ``proxy``, any two things that it can project.
+        Two columns of numbers. Rows with NaN, a code such as -999 or the sums of other rows are
+        left out with a warning, and of more than 3,000 rows a random 3,000 are used. With a
+        ``proxy``, any two things that it can project.
     method
         ``"bayes"`` compares the evidence for a location-scale noise model in each direction.
         ``"anm"`` assumes additive noise, and compares the residuals' dependence on the cause.
@@ -145,7 +146,7 @@ def direction(
         x, y = (column for _, column in proxy.scatter(x, y, rng).items())
     names = tuple(str(getattr(v, "name", None) or name) for v, name in ((x, "x"), (y, "y")))
     names = (names[0], names[1]) if names[0] != names[1] else ("x", "y")
-    given = samples.read_pair(x, y, names)
+    given = samples.read_pair(x, y, names, screen=proxy is None)
     data, evidence = pd.DataFrame(given.T, columns=names), pd.Series(np.nan, _HYPOTHESES)
     if reason := _hopeless(given, names):
         chances = _probabilities(0.5, 1 / 3 if common_cause else None)

@@ -11,6 +11,7 @@ import pandas as pd
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables.columns import numbers
 from bayes_transfer.data.tables.encoding import informative
+from bayes_transfer.data.tables.suspects import plausible
 
 LEAST_ROWS = 20
 # The calibration knows nothing of larger samples, in which any slight misfit looks decisive.
@@ -28,8 +29,8 @@ class Sample(NamedTuple):
     swapped: bool
 
 
-def read_pair(x: Any, y: Any, names: tuple[str, str]) -> np.ndarray:
-    """The complete rows, as (2, row)."""
+def read_pair(x: Any, y: Any, names: tuple[str, str], screen: bool = False) -> np.ndarray:
+    """The complete rows, as (2, row). ``screen`` leaves out rows of sums and coded values too."""
     y = paired(y, x, "y")
     columns = [_column(values, name) for values, name in zip((x, y), names, strict=True)]
     if len(columns[0]) != len(columns[1]):
@@ -38,6 +39,9 @@ def read_pair(x: Any, y: Any, names: tuple[str, str]) -> np.ndarray:
             "Give one of each per row."
         )
     pair = np.array(columns)
+    if screen and pair.size:
+        rows = x.index if isinstance(x, pd.Series) else None
+        pair = plausible(pd.DataFrame(pair.T, rows, names)).to_numpy().T
     complete = ~np.isnan(pair).any(axis=0)
     if complete.sum() < LEAST_ROWS:
         raise ValueError(

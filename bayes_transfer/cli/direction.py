@@ -36,7 +36,6 @@ def direction(
     with plain_messages():
         from bayes_transfer.data.images.decoding import looks_like_image
         from bayes_transfer.data.tables.reading import read_table
-        from bayes_transfer.data.tables.suspects import plausible
 
         images = len(others) == 1 and (not file.is_file() or looks_like_image(file))
         if not images and len(set(others)) != 2:
@@ -51,7 +50,7 @@ def direction(
             reading = given(
                 decimal=decimal, day_first=day_first, encoding=encoding, separator=separator
             )
-            table = plausible(read_table(file, required=others, only=True, sheet=sheet, **reading))
+            table = read_table(file, required=others, only=True, sheet=sheet, **reading)
             pair = [table[name] for name in dict.fromkeys(others)]
         result = bt.causal.direction(
             pair[0],

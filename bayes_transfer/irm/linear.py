@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from sklearn.base import RegressorMixin
 
 from bayes_transfer.data import validation
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.irm import plots
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
 from bayes_transfer.irm.inputs import Examples, read_table
@@ -28,6 +29,10 @@ class LinearEstimator(RegressorMixin, EnvironmentEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The predicted target of each row."""
         return self._rows(X) @ self._state.arrays["w"] + self._state.arrays["offset"]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination. A pandas ``y`` is paired with ``X`` by its index."""
+        return super().score(X, paired(y, X, "y"), paired(sample_weight, X, "sample_weight"))
 
     def _adopt(self, fitted: Fitted) -> Self:
         encoding, arrays = fitted.layout.encoding, fitted.arrays

@@ -223,3 +223,15 @@ def test_names_reach_the_words_and_the_plot():
     ax = result.plot(Figure().subplots())
     ax.figure.draw_without_rendering()
     np.testing.assert_array_equal(ax.collections[0].get_offsets(), np.c_[y, x])
+
+
+def test_a_row_of_sums_and_a_code_are_left_out():
+    rng = np.random.default_rng(0)
+    dose = rng.uniform(1, 4, 200)
+    response = np.tanh(dose) + 0.05 * rng.normal(size=200)
+    x, y = np.r_[dose, -999], np.r_[response, 1]
+    with pytest.warns(UserWarning) as caught:
+        result = bt.causal.direction(np.r_[x, x.sum()], np.r_[y, y.sum()])
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "row 201" in said and "holds -999" in said
+    assert result.probability == bt.causal.direction(dose, response).probability

@@ -60,12 +60,20 @@ def leave_out_rows(
     return [clean(part, found.summaries, codes) for part, found in pairs], details
 
 
-def plausible(table: pd.DataFrame) -> pd.DataFrame:
-    """A table of numbers that has no groups, without its rows of sums and with NaN for codes."""
-    nothing = pd.Series(np.nan, table.index)
-    (part,), details = leave_out_rows([Part(table, nothing, nothing.fillna(0))], [], False, True)
-    coded = table.isin({name: facts.get("codes", []) for name, facts in details.items()})
-    return table.mask(coded)[part.group != SUMMARY]
+def plausible(table: pd.DataFrame, group: np.ndarray | None = None) -> pd.DataFrame:
+    """A table of numbers without its rows of sums, and with NaN for codes.
+
+    ``group`` has a label for each row, by which subtotals are found too. ``attrs["codes"]`` lists
+    the codes of each column that has some.
+    """
+    labels = pd.Series(0 if group is None else group, table.index)
+    whole = Part(table, pd.Series(np.nan, table.index), labels)
+    (part,), details = leave_out_rows([whole], [], False, True)
+    codes = {name: facts["codes"] for name, facts in details.items() if "codes" in facts}
+    table = table.mask(table.isin(codes)) if codes else table
+    table = table[np.ones(len(table), bool) if part is whole else part.group != SUMMARY]
+    table.attrs["codes"] = codes
+    return table
 
 
 def leave_out_columns(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,9 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_numbers, standardise
+from bayes_transfer.data.samples import read_groups, read_numbers, standardise
+from bayes_transfer.data.tables.columns import SuspectDataWarning
+from bayes_transfer.data.tables.suspects import plausible
 from bayes_transfer.data.validation import read_features
 from bayes_transfer.runtime.display import Displayed
 from bayes_transfer.runtime.routing import Routed
@@ -71,6 +74,48 @@ class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
         return f"{text}, with intercept {self.intercept_:.3g}.", slopes if len(slopes) else None
 
     def _read(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The training rows, for a method that ignores where they come from."""
+        values, target = self._numbers(X, y)
+        kept = self._screen(X, values, target)
+        return values[kept], target[kept]
+
+    def _read_grouped(
+        self, X: Any, y: Any, groups: Any, role: str = "environment", unlabelled: Any = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Any]]:
+        """The training rows, each one's group as a position, and the groups' names.
+
+        The target comes back as NaN in the rows that are marked as ``unlabelled``.
+        """
+        groups = paired(groups, X, role)
+        values, target = self._numbers(X, y)
+        target = np.where(unlabelled, np.nan, target)
+        codes, names = read_groups(role, groups, len(target))
+        kept = self._screen(X, values, target, np.array(list(map(str, names)), object)[codes])
+        if isinstance(kept, slice):
+            return values, target, codes, names
+        codes, left = read_groups(role, codes[kept], len(kept))
+        return values[kept], target[kept], codes, [names[code] for code in left]
+
+    def _screen(
+        self, X: Any, values: np.ndarray, target: np.ndarray, groups: np.ndarray | None = None
+    ) -> np.ndarray | slice:
+        """The rows that hold neither the sums of others nor a code for a missing value."""
+        names = [*self._names(), "y"]
+        names[-1] += " (the target)" * (names.count("y") > 1)
+        index = X.index if isinstance(X, pd.DataFrame) and X.index.is_unique else None
+        table = pd.DataFrame(np.c_[values, target], index, names, copy=False)
+        screened = plausible(table, groups)
+        self._codes = {names.index(k): v for k, v in screened.attrs["codes"].items()}
+        if len(screened) == len(table) and not self._codes:
+            return slice(None)
+        rows = table.index.get_indexer(screened.index)
+        coded = (screened.isna().to_numpy() & table.notna().to_numpy()[rows]).any(axis=1)
+        if coded.any():
+            message = f"{coded.sum():,} row(s) with such a code are left out of the fit."
+            warnings.warn(message, SuspectDataWarning, stacklevel=4)
+        return rows[~coded]
+
+    def _numbers(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """Validate the training table, and forget any earlier fit."""
         for name in [name for name in vars(self) if name.endswith("_") or name == "_fitted"]:
             delattr(self, name)
@@ -94,6 +139,13 @@ class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
                 f"X has {values.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input. Pass the columns that it was fitted on."
             )
+        for column, name in enumerate(self._names() if self._codes else ()):
+            if (coded := np.isin(values[:, column], self._codes.get(column, []))).any():
+                raise ValueError(
+                    f"The column {name!r} holds {values[coded.argmax(), column]:.10g} in row "
+                    f"{coded.argmax()}, which was a code for a missing value in training. Remove "
+                    "or fill such rows."
+                )
         return values.astype(float, copy=False)
 
     def _names(self) -> pd.Index:

@@ -10,8 +10,7 @@ from scipy import linalg
 from sklearn.kernel_approximation import Nystroem
 from sklearn.utils import gen_batches
 
-from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_groups, standardise
+from bayes_transfer.data.samples import standardise
 from bayes_transfer.data.validation import positive_integer, random_generator, within
 from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
 from bayes_transfer.invariance.classical.base import Line, TableRegressor, fit_line
@@ -57,9 +56,7 @@ class DICARegressor(TableRegressor):
         n_components = positive_integer("n_components", self.n_components)
         n_landmarks = positive_integer("n_landmarks", self.n_landmarks)
         invariance = within("invariance", self.invariance, 0)
-        environment = paired(environment, X, "environment")
-        X, y = self._read(X, y)
-        codes, _ = read_groups("environment", environment, len(y))
+        X, y, codes, _ = self._read_grouped(X, y, environment)
         scaled, centre, scale = standardise(X)
         kernel = Nystroem(
             gamma=0.5 / median_distance(scaled) ** 2,

@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_groups, standardise
+from bayes_transfer.data.samples import standardise
 from bayes_transfer.data.validation import one_of, positive_integer, probability
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
 from bayes_transfer.invariance.classical.least_squares import LeastSquares
@@ -71,9 +70,7 @@ class InvariantCausalPrediction(ScoredRegressor):
         """Test every subset. ``environment`` has one label per row."""
         level, test = probability("level", self.level), one_of("test", self.test, TESTS)
         screen = None if self.screen is None else positive_integer("screen", self.screen)
-        environment = paired(environment, X, "environment")
-        X, y = self._read(X, y)
-        codes, names = read_groups("environment", environment, len(y))
+        X, y, codes, names = self._read_grouped(X, y, environment)
         check_enumerable(min(X.shape[1], screen or X.shape[1]), slow=test == "hsic")
         check_testable(test, np.bincount(codes), names)
 

@@ -11,8 +11,6 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
-from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_groups
 from bayes_transfer.data.validation import one_of, positive_integer, probability, random_generator
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
 from bayes_transfer.invariance.classical.intervals import Moments
@@ -70,9 +68,7 @@ class _Search(ScoredRegressor):
         level = 0.0 if self.level == 0 else probability("level", self.level)
         test, rng = one_of("test", self.test, TESTS), random_generator(self.random_state)
         screen = None if self.screen is None else positive_integer("screen", self.screen)
-        environment = paired(environment, X, "environment")
-        X, y = self._read(X, y)
-        codes, names = read_groups("environment", environment, len(y))
+        X, y, codes, names = self._read_grouped(X, y, environment)
         self._check_size(min(X.shape[1], screen or X.shape[1]))
         target = self._target_rows(codes, names)
         held = _hold_out(codes, probability("validation_size", self.validation_size), rng)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_groups, standardise
+from bayes_transfer.data.samples import standardise
 from bayes_transfer.data.tables.columns import Schema, label
 from bayes_transfer.invariance.classical.base import COLLINEAR, Line, TableRegressor
 from bayes_transfer.invariance.classical.search import SubsetSearch
@@ -42,12 +42,11 @@ class TaskRegressor(TableRegressor):
 
     def fit(self, X: Any, y: Any, task: Any = None) -> Self:
         """``X`` is numeric and complete, and ``y`` is NaN in unlabelled rows."""
-        y, task = paired(y, X, "y"), paired(task, X, "task")
-        given = np.asarray(y)
-        unknown = pd.isna(given)
-        X, y = self._read(X, y if y is None or not unknown.any() else np.where(unknown, 0, given))
-        codes, names = read_groups("task", task, len(y))
-        names, known = [label(name) for name in names], ~unknown.reshape(-1)
+        given = np.asarray(y := paired(y, X, "y"))
+        unknown = pd.isna(given) if given.shape else np.zeros(1, bool)
+        y = np.where(unknown, 0, given) if unknown.any() else y
+        X, y, codes, names = self._read_grouped(X, y, task, "task", unknown.reshape(-1))
+        names, known = [label(name) for name in names], ~np.isnan(y)
         if self.target_task is None or label(self.target_task) not in names:
             raise ValueError(
                 f"target_task is {self.target_task!r}, but the tasks are {names[:30]}. Name the "

@@ -159,3 +159,28 @@ def test_limits_and_bad_settings_are_refused(estimator, width, message):
 def test_unknown_columns_are_named():
     with pytest.raises(ValueError, match=r"missing \['cause_1'\], unexpected \['x'\]"):
         fit(SEARCHES[0]).predict(DATA.X.rename(columns={"cause_1": "x"}))
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
+def test_a_row_of_sums_and_rows_with_codes_are_left_out(estimator):
+    table = DATA.X.assign(cost=np.asarray(DATA.y), site=np.asarray(DATA.environment))
+    columns, numbers = list(DATA.X.columns), [*DATA.X.columns, "cost"]
+    table[numbers] += 20
+    faulty = pd.concat([table, table.iloc[[3, 200]]], ignore_index=True)
+    faulty.loc[len(table), columns[0]] = faulty.loc[len(table) + 1, "cost"] = -999
+    faulty.loc[len(faulty)] = [*faulty[numbers].sum(), "all"]
+
+    def fitted(rows):
+        needs_rows = isinstance(estimator, classical.ImportanceWeightedRegressor)
+        options = {"unlabelled": table[columns][::3]} if needs_rows else {}
+        return clone(estimator).fit(rows[columns], rows["cost"], rows["site"], **options)
+
+    with pytest.warns(UserWarning) as caught:
+        screened = fitted(faulty)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "row 452" in said and "holds -999" in said and "2 row(s) with such a code" in said
+    np.testing.assert_allclose(
+        screened.predict(table[columns]), fitted(table).predict(table[columns]), rtol=1e-6
+    )
+    with pytest.raises(ValueError, match="holds -999 in row 450"):
+        screened.predict(faulty[columns])
