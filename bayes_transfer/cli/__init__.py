@@ -7,6 +7,7 @@ from bayes_transfer.cli.colored_mnist import colored_mnist
 from bayes_transfer.cli.demo import demo
 from bayes_transfer.cli.direction import direction
 from bayes_transfer.cli.evaluate import evaluate
+from bayes_transfer.cli.gpu.command import check_gpu
 from bayes_transfer.cli.invariant import invariant
 from bayes_transfer.cli.multitask import multitask
 from bayes_transfer.cli.restore import restore
@@ -28,3 +29,4 @@ app.command()(multitask)
 app.command()(colored_mnist)
 app.command()(restore)
 app.command()(direction)
+app.command()(check_gpu)
