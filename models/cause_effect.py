@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from bayes_transfer.causal.comparison import SIGNS, Comparison, additive_noise_sign
+from bayes_transfer.causal.comparison import SCORES, Comparison, additive_noise_score
 from bayes_transfer.causal.learned import FILE, Layers, Weights, draw_frequencies, mean_embedding
 from bayes_transfer.causal.samples import Sample, prepare, read_pair
 from bayes_transfer.causal.simulator import FAMILIES, simulate_pair
@@ -68,7 +68,7 @@ def main(pairs: int = 20_000, steps: int = 5000, calibration_pairs: int = 900) -
         calibration = _calibration(directed, weights)
         calibration["common cause"] = _confounding_calibration(directed, confounded, weights)
     replace(weights, calibration=calibration).save()
-    print(dict(zip(SIGNS, calibration["bayes"].round(2).tolist(), strict=True)))
+    print(dict(zip(SCORES, calibration["bayes"].round(2).tolist(), strict=True)))
 
 
 def _networks(count: int, steps: int, rng: np.random.Generator) -> Weights:
@@ -123,33 +123,33 @@ def _networks(count: int, steps: int, rng: np.random.Generator) -> Weights:
 def _calibration(groups: Groups, weights: Weights) -> dict[str, np.ndarray]:
     """Each pair counts both ways round, and for the default as far as it is identifiable."""
     samples, worth = [*chain(*groups)], _worth(groups)
-    signs, identifiable = [], []
+    scores, identifiable = [], []
     for sample in samples:
         comparison = Comparison.of(sample.pair)
-        signs.append(comparison.signs(sample.distinct, weights))
+        scores.append(comparison.scores(sample.distinct, weights))
         identifiable.append(comparison.identifiable())
-    others = {"anm": additive_noise_sign, "rcc": weights.rcc_sign, "ncc": weights.ncc_sign}
-    tables = {name: np.array([[sign(s.pair)] for s in samples]) for name, sign in others.items()}
+    others = {"anm": additive_noise_score, "rcc": weights.rcc_score, "ncc": weights.ncc_score}
+    tables = {name: np.array([[score(s.pair)] for s in samples]) for name, score in others.items()}
     fitted = {name: _slopes(table, worth, 10) for name, table in tables.items()}
-    return {"bayes": _slopes(np.array(signs), worth * identifiable, 100), **fitted}
+    return {"bayes": _slopes(np.array(scores), worth * identifiable, 100), **fitted}
 
 
-def _slopes(signs: np.ndarray, worth: np.ndarray, precision: float) -> np.ndarray:
-    """The mode of a logistic regression under half-normal priors: no sign can count backwards."""
+def _slopes(scores: np.ndarray, worth: np.ndarray, precision: float) -> np.ndarray:
+    """The mode of a logistic regression under half-normal priors: no score can count backwards."""
 
     def cost(slopes: np.ndarray) -> float:
-        return 2 * worth @ np.logaddexp(0, -signs @ slopes) + precision * slopes @ slopes / 2
+        return 2 * worth @ np.logaddexp(0, -scores @ slopes) + precision * slopes @ slopes / 2
 
-    start = np.zeros(signs.shape[1])
+    start = np.zeros(scores.shape[1])
     return optimize.minimize(cost, start, bounds=optimize.Bounds(0, np.inf)).x
 
 
 def _confounding_calibration(directed: Groups, confounded: Groups, weights: Weights) -> np.ndarray:
     """The directed pairs stand for two of the three answers, and so count twice."""
-    signs = [[weights.confounding_sign(s.pair)] for s in chain(*directed, *confounded)]
+    scores = [[weights.confounding_score(s.pair)] for s in chain(*directed, *confounded)]
     direct, common = _worth(directed), _worth(confounded)
     labels = np.repeat([0, 1], [len(direct), len(common)])
-    regression = LogisticRegression(alpha=10.0).fit(signs, labels, np.r_[2 * direct, common])
+    regression = LogisticRegression(alpha=10.0).fit(scores, labels, np.r_[2 * direct, common])
     return np.r_[regression.coef_[0], regression.intercept_]
 
 

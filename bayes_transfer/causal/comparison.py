@@ -1,4 +1,4 @@
-"""The evidence for each direction, and the signs of it that the calibration weighs."""
+"""The evidence for each direction, and the scores that the calibration weighs."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from scipy import special, stats
 from bayes_transfer.causal.learned import Weights
 from bayes_transfer.causal.location_scale import (
     Design,
-    Peak,
-    find_peak,
+    Mode,
+    find_mode,
     linear_gaussian_evidence,
     smooth,
 )
 from bayes_transfer.diagnostics.kernel_tests import hsic_test
 
-SIGNS = (
+SCORES = (
     "evidence",
     "evidence with additive noise",
     "evidence with a normal cause",
@@ -32,8 +32,9 @@ SIGNS = (
     "RCC",
     "NCC",
 )
-# In nats. Tuning their priors gives the directed models about this lead over simpler true ones.
-_HANDICAP = 4.0
+# Empirical Bayes gives the directed models about this much more log evidence than a simpler model
+# that is true, so it is taken off.
+_OPTIMISM = 4.0
 # Rows beyond these add little to a check of the residuals.
 _CHECKED_ROWS = 1000
 
@@ -49,26 +50,26 @@ class Comparison:
     """
 
     pair: np.ndarray
-    causes: list[Peak]
-    effects: list[Peak]
-    additive: list[Peak]
+    causes: list[Mode]
+    effects: list[Mode]
+    additive: list[Mode]
     dependence: np.ndarray
     pvalue: np.ndarray
 
     @classmethod
     def of(cls, pair: np.ndarray) -> Comparison:
         rows, ways = pair.shape[1], (pair, pair[::-1])
-        causes = [find_peak(values, Design.of(rows)) for values in pair]
+        causes = [find_mode(values, Design.of(rows)) for values in pair]
         effects, additive = (
-            [find_peak(y, Design.of(rows, x, one_scale)) for x, y in ways]
+            [find_mode(y, Design.of(rows, x, one_scale)) for x, y in ways]
             for one_scale in (False, True)
         )
         checks = [
             [
-                hsic_test(x[:_CHECKED_ROWS], peak.residuals[:_CHECKED_ROWS])
-                for x, peak in zip(pair, peaks, strict=True)
+                hsic_test(x[:_CHECKED_ROWS], mode.residuals[:_CHECKED_ROWS])
+                for x, mode in zip(pair, modes, strict=True)
             ]
-            for peaks in (effects, additive)
+            for modes in (effects, additive)
         ]
         return cls(pair, causes, effects, additive, *np.array(checks).transpose(2, 0, 1))
 
@@ -83,22 +84,22 @@ class Comparison:
         independent, linear = self.log_evidence()[2:]
         gains = np.maximum(self._uniform() - _evidence(self.causes), 0)
         directed = (self.log_evidence()[:2] + gains).max()
-        return float(special.expit(directed - max(independent + gains.sum(), linear) - _HANDICAP))
+        return float(special.expit(directed - max(independent + gains.sum(), linear) - _OPTIMISM))
 
     def _uniform(self) -> np.ndarray:
         """Each variable's log evidence as a uniform one.
 
-        Smooth densities pay dearly for sharp edges, which a cause that was set by design has.
+        A cause that was set by design has sharp edges, which smooth densities fit badly.
         """
         rows = self.pair.shape[1]
         return -rows * np.log(np.ptp(self.pair, axis=1)) - 2 * np.log(rows)
 
     def related(self) -> float:
-        """How surely the ranks are dependent. Wild values can fool the models, but not this."""
+        """How surely the ranks are dependent. Unlike the models, this is robust to outliers."""
         return float(1 - _passes(hsic_test(*stats.rankdata(self.pair, axis=1)).pvalue))
 
-    def signs(self, distinct: np.ndarray, weights: Weights) -> np.ndarray:
-        """The `SIGNS`. Each changes its sign if the variables change places.
+    def scores(self, distinct: np.ndarray, weights: Weights) -> np.ndarray:
+        """The `SCORES`. Each changes its sign if the variables change places.
 
         A misfit makes log Bayes factors grow with the rows whichever way is true, so they are
         measured against their sampling noise, and large ones count less than in proportion.
@@ -111,17 +112,17 @@ class Comparison:
         factors = np.arcsinh((evidence[:, 0] - evidence[:, 1]) / np.sqrt(rows) * 2)
         fits = _passes(self.pvalue)
         independence = np.array([*map(_less_dependent, self.dependence)])
-        trust = fits.max(axis=1)
+        adequacy = fits.max(axis=1)
         # Measured causes are often set by design: on a coarse grid, and evenly.
-        looks = np.diff([np.log(distinct), np.arcsinh(np.abs(stats.skew(self.pair, axis=1)))])
+        marginals = np.diff([np.log(distinct), np.arcsinh(np.abs(stats.skew(self.pair, axis=1)))])
         only = fits[1, 0] - fits[1, 1]
-        learnt = np.arcsinh([weights.rcc_sign(self.pair), weights.ncc_sign(self.pair)])
+        learnt = np.arcsinh([weights.rcc_score(self.pair), weights.ncc_score(self.pair)])
         return np.r_[
-            factors, independence, trust * factors[:2], only, np.arcsinh(looks[:, 0]), learnt
+            factors, independence, adequacy * factors[:2], only, np.arcsinh(marginals[:, 0]), learnt
         ]
 
 
-def additive_noise_sign(pair: np.ndarray) -> float:
+def additive_noise_score(pair: np.ndarray) -> float:
     """Positive if the second's residuals are the more independent (Hoyer et al., 2009)."""
     ways = (pair, pair[::-1])
     return _less_dependent(np.array([hsic_test(x, smooth(x, y)).statistic for x, y in ways]))
@@ -136,5 +137,5 @@ def _less_dependent(dependence: np.ndarray) -> float:
     return float(np.diff(np.log(dependence + 1e-12))[0])
 
 
-def _evidence(peaks: list[Peak]) -> np.ndarray:
-    return np.array([peak.log_evidence for peak in peaks])
+def _evidence(modes: list[Mode]) -> np.ndarray:
+    return np.array([mode.log_evidence for mode in modes])

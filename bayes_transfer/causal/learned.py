@@ -23,8 +23,8 @@ class Weights:
 
     Attributes
     ----------
-    calibration : by method, the logistic regression from its signs to the odds of a direction;
-        under ``"common cause"``, the slope and intercept for `confounding_sign`
+    calibration : by method, the logistic regression from its scores to the odds of a direction;
+        under ``"common cause"``, the slope and intercept for `confounding_score`
     frequencies, rcc : of `mean_embedding`, and the network that classifies it
     confounding : the network that tells a common cause from either direction, by that embedding
     ncc_rows, ncc : the network that embeds each row, and the one that classifies their mean
@@ -40,15 +40,15 @@ class Weights:
     def save(self) -> None:
         storage.write(FILE, storage.Saved(_KIND, {}, {"weights": storage.pack(self)}))
 
-    def rcc_sign(self, pair: np.ndarray) -> float:
+    def rcc_score(self, pair: np.ndarray) -> float:
         """The randomised causation coefficient (Lopez-Paz et al., 2015), as a logit."""
         return _contrast(_forward(self.rcc, self._embedded_views(pair)))
 
-    def confounding_sign(self, pair: np.ndarray) -> float:
+    def confounding_score(self, pair: np.ndarray) -> float:
         """RCC's third class (thesis, 2.2.2), as a logit that is the same both ways round."""
         return float(_forward(self.confounding, self._embedded_views(pair)).mean())
 
-    def ncc_sign(self, pair: np.ndarray) -> float:
+    def ncc_score(self, pair: np.ndarray) -> float:
         """The neural causation coefficient (Lopez-Paz et al., 2017), as a logit."""
         embeddings = [self._ncc_embedding(view) for view in _views(pair.astype("f4")).mT]
         return _contrast(_forward(self.ncc, np.array(embeddings)))

@@ -12,10 +12,10 @@ from numpy.polynomial.chebyshev import chebvander
 from scipy import special
 
 # The prior standard deviation of intercepts and of the slope, on standardised variables.
-WIDE = 2.0
+WIDE_PRIOR = 2.0
 FREQUENCIES = np.pi * np.arange(1, 17)
 # Midpoints of the unit interval, on which the noise's density is normalised.
-WAVES = np.cos(np.outer((np.arange(128) + 0.5) / 128, FREQUENCIES))
+COSINES = np.cos(np.outer((np.arange(128) + 0.5) / 128, FREQUENCIES))
 _DEGREES = {"location": 12, "scale": 6}
 _AMPLITUDES = (0.02, 10.0)
 _STEPS = 30
@@ -34,8 +34,8 @@ def curves(cause: np.ndarray, degree: int) -> np.ndarray:
 class Design:
     """The terms of a variable's location and log scale.
 
-    The coefficients are those of ``location``, of ``scale`` and of the noise's waves, in that
-    order. ``block`` says which amplitude each one's prior has, or is -1 for `WIDE`.
+    The coefficients are those of ``location``, of ``scale`` and of the noise's harmonics, in that
+    order. ``block`` says which amplitude scales each one's prior, or is -1 for `WIDE_PRIOR`.
     """
 
     location: np.ndarray
@@ -58,13 +58,13 @@ class Design:
 
     def deviations(self, amplitudes: np.ndarray) -> np.ndarray:
         """Of each coefficient's normal prior."""
-        deviations = np.append(amplitudes, WIDE)[self.block]
+        deviations = np.append(amplitudes, WIDE_PRIOR)[self.block]
         deviations[self.block == 2] *= np.pi / FREQUENCIES
         return deviations
 
 
 @dataclass(frozen=True)
-class Peak:
+class Mode:
     """A posterior mode, with the priors' ``deviations`` and the standardised ``residuals``."""
 
     design: Design
@@ -81,7 +81,7 @@ def smooth(cause: np.ndarray, effect: np.ndarray) -> np.ndarray:
     return effect - terms @ _ridge(terms, effect)[0]
 
 
-def find_peak(values: np.ndarray, design: Design) -> Peak:
+def find_mode(values: np.ndarray, design: Design) -> Mode:
     """Fisher scoring, while the three amplitudes move towards their highest evidence."""
     slopes, amplitude = _ridge(design.location, values)
     coefficients = np.pad(slopes, (0, len(design.block) - len(slopes)))
@@ -96,21 +96,21 @@ def find_peak(values: np.ndarray, design: Design) -> Peak:
         step = covariance @ gradient
         if gradient @ step < 0.02 and count > 4:
             break
-        here, length = _climb(here, step, precision, min(2 * length, 1))
-        if count < _TUNING_STEPS:  # MacKay's update.
+        here, length = _line_search(here, step, precision, min(2 * length, 1))
+        if count < _TUNING_STEPS:  # MacKay's fixed-point update of the priors' scales.
             used, sizes = 1 - precision * covariance.diagonal(), precision * here.coefficients**2
             ratio = [(sizes[b].sum() + 0.1) / (used[b].sum() + 0.1) for b in _blocks(design)]
             amplitudes = np.clip(amplitudes * np.array(ratio) ** 0.5, *_AMPLITUDES)
-    density = here.height(precision) + np.log(precision / (2 * np.pi)).sum() / 2
+    density = here.log_posterior(precision) + np.log(precision / (2 * np.pi)).sum() / 2
     evidence = density + np.linalg.slogdet(2 * np.pi * covariance)[1] / 2
-    return Peak(design, here.coefficients, precision**-0.5, here.residuals, density, evidence)
+    return Mode(design, here.coefficients, precision**-0.5, here.residuals, density, evidence)
 
 
 def linear_gaussian_evidence(pair: np.ndarray) -> float:
-    """Of standardised rows, with `WIDE` priors. It is the same in both directions."""
+    """Of standardised rows, with `WIDE_PRIOR` priors. It is the same in both directions."""
     rows, left = pair.shape[1], max(1 - np.mean(pair[0] * pair[1]) ** 2, 1e-12)
     fit = -rows * (np.log(2 * np.pi) + 1 + np.log(left) / 2)
-    return float(fit - 5 * np.log(WIDE) - np.log(4 * rows**5.0 / left**2) / 2)
+    return float(fit - 5 * np.log(WIDE_PRIOR) - np.log(4 * rows**5.0 / left**2) / 2)
 
 
 class _Point:
@@ -122,41 +122,43 @@ class _Point:
         self.log_scale = np.clip(design.scale @ scale, -30, 30)
         self.residuals = (values - design.location @ location) * np.exp(-self.log_scale)
         self.level = special.expit(self.residuals)
-        self.waves = np.empty((len(FREQUENCIES), len(values)), complex)
-        self.waves[0] = np.exp(1j * np.pi * self.level)
+        self.harmonics = np.empty((len(FREQUENCIES), len(values)), complex)
+        self.harmonics[0] = np.exp(1j * np.pi * self.level)
         for known in (1, 2, 4, 8):
-            self.waves[known : 2 * known] = self.waves[:known] * self.waves[known - 1]
-        heights = WAVES @ self.shape
+            self.harmonics[known : 2 * known] = self.harmonics[:known] * self.harmonics[known - 1]
+        heights = COSINES @ self.shape
         self.masses = np.exp(heights - heights.max())
         size = np.abs(self.residuals)
         self.log_likelihood = float(
-            self.shape @ self.waves.real.sum(axis=1)
+            self.shape @ self.harmonics.real.sum(axis=1)
             - (size + 2 * np.log1p(np.exp(-size)) + self.log_scale).sum()
             - len(values) * (heights.max() + np.log(self.masses.mean()))
         )
 
-    def height(self, precision: np.ndarray) -> float:
+    def log_posterior(self, precision: np.ndarray) -> float:
         return self.log_likelihood - float(precision @ self.coefficients**2) / 2
 
     def scores(self) -> np.ndarray:
         level, design = self.level, self.design
-        slope = 1 - 2 * level - level * (1 - level) * ((self.shape * FREQUENCIES) @ self.waves).imag
+        slope = (
+            1 - 2 * level - level * (1 - level) * ((self.shape * FREQUENCIES) @ self.harmonics).imag
+        )
         return np.hstack(
             [
                 design.location * (-slope * np.exp(-self.log_scale))[:, None],
                 design.scale * (-slope * self.residuals - 1)[:, None],
-                self.waves.real.T - self.masses @ WAVES / self.masses.sum(),
+                self.harmonics.real.T - self.masses @ COSINES / self.masses.sum(),
             ]
         )
 
 
-def _climb(
+def _line_search(
     here: _Point, step: np.ndarray, precision: np.ndarray, length: float
 ) -> tuple[_Point, float]:
     """A higher point along the step, and the share of the step that reaches it."""
     for share in length / 2.0 ** np.arange(10):
         there = _Point(here.values, here.design, here.coefficients + share * step)
-        if there.height(precision) > here.height(precision):
+        if there.log_posterior(precision) > here.log_posterior(precision):
             return there, share
     return here, length
 

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from bayes_transfer.causal import learned, samples
-from bayes_transfer.causal.comparison import Comparison, additive_noise_sign
+from bayes_transfer.causal.comparison import Comparison, additive_noise_score
 from bayes_transfer.causal.proxies import Proxy
 from bayes_transfer.data import validation
 
@@ -148,7 +148,7 @@ def direction(
     names = (names[0], names[1]) if names[0] != names[1] else ("x", "y")
     given = samples.read_pair(x, y, names, screen=proxy is None)
     data, evidence = pd.DataFrame(given.T, columns=names), pd.Series(np.nan, _HYPOTHESES)
-    if reason := _hopeless(given, names):
+    if reason := _degenerate(given, names):
         chances = _probabilities(0.5, 1 / 3 if common_cause else None)
         return Direction(0.5, "undecided", reason, method, evidence, data, chances)
 
@@ -157,20 +157,20 @@ def direction(
     reason = "Both directions describe the data about equally well."
     if method == "bayes":
         comparison = Comparison.of(pair)
-        signs, related = comparison.signs(distinct, weights), comparison.related()
+        scores, related = comparison.scores(distinct, weights), comparison.related()
         share = related * comparison.identifiable()
         fits = comparison, swapped
         evidence[:] = comparison.log_evidence()[[1, 0, 2, 3] if swapped else slice(None)]
         reason = reason if share > 0.5 else _symmetric(related, evidence)
     else:
-        sign = {"anm": additive_noise_sign, "rcc": weights.rcc_sign, "ncc": weights.ncc_sign}
-        signs, share = np.array([sign[method](pair)]), 1.0
-    lead = share * (special.expit(weights.calibration[method] @ signs) - 0.5)
+        scorers = {"anm": additive_noise_score, "rcc": weights.rcc_score, "ncc": weights.ncc_score}
+        scores, share = np.array([scorers[method](pair)]), 1.0
+    lead = share * (special.expit(weights.calibration[method] @ scores) - 0.5)
     lead = round(lead / _RESOLUTION) * _RESOLUTION * (-1 if swapped else 1)
     common = None
     if common_cause:
         slope, intercept = weights.calibration[_COMMON]
-        common = special.expit(slope * weights.confounding_sign(pair) + intercept)
+        common = special.expit(slope * weights.confounding_score(pair) + intercept)
         # As for a direction, a pair that shows nothing is left with the prior.
         common = share * common + (1 - share) / 3
         reason = (
@@ -189,7 +189,7 @@ def _probabilities(forward: float, common: float | None) -> pd.Series:
     return pd.Series([(1 - common) * forward, (1 - common) * (1 - forward), common], _ANSWERS)
 
 
-def _hopeless(pair: np.ndarray, names: tuple[str, str]) -> str:
+def _degenerate(pair: np.ndarray, names: tuple[str, str]) -> str:
     """Why no method could tell the direction, if that is plain without a fit."""
     for name, values in zip(names, pair, strict=True):
         if len(np.unique(values)) < 3:

@@ -1,4 +1,4 @@
-"""Judge the fit at each strength on held-out rows, and choose one."""
+"""Evaluate the fit at each strength on held-out rows, and choose one."""
 
 from __future__ import annotations
 
@@ -23,31 +23,31 @@ def hold_out(examples: Examples, share: float, seed: int) -> np.ndarray:
     return (draws.groupby(strata).rank() <= share * np.bincount(strata)[strata]).to_numpy(copy=True)
 
 
-def judge(
-    head: np.ndarray, rows: Rows, further: tuple[np.ndarray, np.ndarray] | None
+def evaluate(
+    head: np.ndarray, rows: Rows, validation: tuple[np.ndarray, np.ndarray] | None
 ) -> dict[str, Any]:
     """One row of ``candidates_``."""
     outputs, weights, y = (
         forward.apply(head, rows.X),
-        rows.weights(rows.judged),
-        rows.y[rows.judged],
+        rows.weights(rows.evaluated),
+        rows.y[rows.evaluated],
     )
     losses, slopes = row_scores(outputs, rows.y, rows.loss)
-    loss, spread = weights @ losses[rows.judged], selection.instability(slopes, rows.environment)
+    loss, spread = weights @ losses[rows.evaluated], selection.instability(slopes, rows.environment)
     scores = {"loss": loss}
     if rows.loss == "squared":
         constant = weights @ (y - weights @ y) ** 2
     else:
         constant = special.entr(np.bincount(y.astype(int), weights)).sum()
-        scores["accuracy"] = weights @ (forward.logits(outputs[rows.judged]).argmax(axis=1) == y)
-    scores |= {"instability": spread, "extrapolated_loss": loss + selection.REACH * spread}
+        scores["accuracy"] = weights @ (forward.logits(outputs[rows.evaluated]).argmax(axis=1) == y)
+    scores |= {"instability": spread, "extrapolated_loss": loss + selection.EXTRAPOLATION * spread}
     scores["collapsed"] = bool(loss > 0.995 * constant)
-    if further is not None:
-        outputs = forward.apply(head, further[0])
-        scores["validation_loss"] = row_scores(outputs, further[1], rows.loss)[0].mean()
+    if validation is not None:
+        outputs = forward.apply(head, validation[0])
+        scores["validation_loss"] = row_scores(outputs, validation[1], rows.loss)[0].mean()
         if rows.loss != "squared":
             scores["validation_accuracy"] = np.mean(
-                forward.logits(outputs).argmax(axis=1) == further[1]
+                forward.logits(outputs).argmax(axis=1) == validation[1]
             )
     return scores
 

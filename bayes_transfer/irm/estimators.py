@@ -98,21 +98,24 @@ class IRMEstimator(EnvironmentEstimator):
             candidates.hold_out(examples, self.held_out, seed),
             "squared" if classes is None else "binary" if len(classes) == 2 else "multiclass",
         )
-        further = None if validation is None else self._read_validation(validation, examples, units)
+        if validation is not None:
+            validation = self._read_validation(validation, examples, units)
 
         recipe = training.Recipe(
             self.hidden, self.epochs, self.batch_size, self.learning_rate, seed
         )
         layers, history = training.train_hidden_layers(rows, recipe, device, file, self.progressbar)
         rows = replace(rows, X=forward.features(layers, rows.X))
-        further = further and (forward.features(layers, further[0]), further[1])
+        validation = validation and (forward.features(layers, validation[0]), validation[1])
         path = training.last_layers(rows, self.method, strengths, self.ridge, device)
         heads = list(
             progress(path, "Penalising", "strength", self.progressbar, total=len(strengths))
         )
 
-        table = pd.DataFrame([candidates.judge(head, rows, further) for head in heads], strengths)
-        rule = self.selection if further is None else "validation"
+        table = pd.DataFrame(
+            [candidates.evaluate(head, rows, validation) for head in heads], strengths
+        )
+        rule = self.selection if validation is None else "validation"
         best = candidates.choose(table, rule)
         if classes is None:
             table.loc[:, table.columns.str.contains("loss|instability")] *= units[1] ** 2

@@ -91,9 +91,9 @@ def batch_objective(
     loss: str,
     method: str,
     strength: float,
-    unseen: float | Tensor,
+    outside_batch: float,
 ) -> Tensor:
-    """`objective` without its checks. ``unseen`` is each environment's share outside the batch."""
+    """`objective` without its checks. ``outside_batch`` is 1 for a minibatch, 0 for all rows."""
     _, risks, variances = moments(losses(outputs, targets, loss), positions)
     if method == "erm" or strength == 0:
         return risks.mean()
@@ -101,10 +101,10 @@ def batch_objective(
         worst = risks.max().detach()
         return worst + (strength * (risks - worst)).expm1().mean().log1p() / strength
     if method == "vrex":
-        excess = risks.var(correction=0) - (1 - 1 / len(risks)) * (unseen * variances).mean()
+        excess = risks.var(correction=0) - (1 - 1 / len(risks)) * (outside_batch * variances).mean()
     else:
         _, slopes, variances = moments(scale_slopes(outputs, targets, loss), positions)
-        excess = (slopes.square() - unseen * variances).mean()
+        excess = (slopes.square() - outside_batch * variances).mean()
     return (risks.mean() + strength * excess) / (1 + strength)
 
 

@@ -12,7 +12,7 @@ RULES = {
     "validation": ("validation_loss", "the validation set"),
 }
 # A new environment may lie this many times further from the average than those seen.
-REACH = 10
+EXTRAPOLATION = 10
 
 
 class TrainingWarning(UserWarning):

@@ -42,7 +42,7 @@ class Rows:
         return int(self.y.max()) + 1 if self.loss == "multiclass" else 1
 
     @property
-    def judged(self) -> np.ndarray:
+    def evaluated(self) -> np.ndarray:
         """The held-out rows; all, if there are too few rows to spare any."""
         return self.held_out if self.held_out.any() else ~self.held_out
 
@@ -85,7 +85,7 @@ def train_hidden_layers(
     history = checkpoint.resume(run, parts, may_differ=["epochs"]).get("history", [])
 
     X, everything = torch.from_numpy(rows.X).to(device), np.ones(len(rows.y), bool)
-    y, (trained, judged) = rows.on(device, everything)[0], (~rows.held_out, rows.judged)
+    y, (trained, evaluated) = rows.on(device, everything)[0], (~rows.held_out, rows.evaluated)
     places = np.flatnonzero(trained)
     shares = np.zeros(len(y), "f4")
     shares[trained] = rows.weights(trained) * len(places)
@@ -101,8 +101,8 @@ def train_hidden_layers(
                 (weights[batch] * _losses(network(X[batch]), y[batch], rows.loss)).mean().backward()
                 optimiser.step()
             with torch.no_grad():
-                errors = _losses(network(X[judged]), y[judged], rows.loss).numpy(force=True)
-            history.append(float(rows.weights(judged) @ errors))
+                errors = _losses(network(X[evaluated]), y[evaluated], rows.loss).numpy(force=True)
+            history.append(float(rows.weights(evaluated) @ errors))
             if not np.median(errors) < 100 * (1 + math.log(rows.outputs)) or not history[-1] < 1e6:
                 raise ValueError(
                     f"The loss diverged in epoch {epoch + 1}. Fit again with a lower "

@@ -47,7 +47,9 @@ def try_backward(architecture: str, device: torch.device) -> None:
 
 
 class Committee(nn.Module):
-    """An image is sorted into a kind; the experts that are entered for that kind compete for it.
+    """An image is assigned to a cluster, called its kind, and that kind's experts compete for it.
+
+    ``entered`` (kind, expert) says which experts compete for each kind.
 
     The discriminator's first output tells clean images from all experts' outputs. Each further one
     tells them from the outputs for one kind, so that the faults of two kinds cannot cancel.
@@ -95,10 +97,10 @@ class Committee(nn.Module):
     def scores(self, images: Tensor, wanted: Tensor) -> Tensor:
         """The log odds of each expert's output, (image, expert), or -inf where not ``wanted``."""
         scores = torch.full(wanted.shape, -math.inf, device=self.device)
-        fields, field_of = wanted.cpu().unique(dim=0, return_inverse=True)
-        for index, field in enumerate(fields):
-            if len(experts := field.nonzero()[:, 0].to(self.device)):
-                entrants = (field_of == index).nonzero()[:, 0].to(self.device)
+        patterns, pattern_of = wanted.cpu().unique(dim=0, return_inverse=True)
+        for index, pattern in enumerate(patterns):
+            if len(experts := pattern.nonzero()[:, 0].to(self.device)):
+                entrants = (pattern_of == index).nonzero()[:, 0].to(self.device)
                 for rows in entrants.split(max(1, self.at_once // len(experts))):
                     outputs = self.experts.everyone(images[rows], experts).flatten(0, 1)
                     scores[rows[:, None], experts] = self.judge(outputs)[:, 0].view(len(rows), -1)

@@ -29,7 +29,7 @@ class Competition:
         for parameter in self.committee.experts.parameters_of(expert):
             self.optimisers["experts"].state.pop(parameter, None)
 
-    def pace(self, experts: float, discriminator: float) -> None:
+    def scale_learning_rates(self, experts: float, discriminator: float) -> None:
         """Set each learning rate, as a share of the full one."""
         for optimiser, share in zip(
             self.optimisers.values(), (experts, discriminator), strict=True

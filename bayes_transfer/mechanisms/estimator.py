@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_EXPERTS, LEAST_IMAGES = 64, 8
-# A fit draws on this many images of each set; it follows its course at this many points, on this
-# many images of each mechanism.
+# A fit uses at most this many images of each set. It records the experts' scores this many times,
+# on this many images of each mechanism.
 _USED, _POINTS, _PROBES = 30_000, 20, 5
 
 
@@ -188,8 +188,8 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
 
     def summary(self) -> pd.DataFrame:
         """A row for each expert: whether it is specialised, idle or holds several kinds of
-        distortion; its share of the heap; and the discriminator's probability that its images are
-        clean, before and after. Clean images themselves score a little over a half."""
+        distortion; its share of the distorted images; and the discriminator's probability that its
+        images are clean, before and after. Clean images themselves score a little over a half."""
         return self._record.table()
 
     def plot_scores(self) -> Figure:

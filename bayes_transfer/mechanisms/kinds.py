@@ -1,4 +1,4 @@
-"""Sort distorted images into kinds, without labels and without the experts.
+"""Cluster distorted images into kinds, without labels and without the experts.
 
 Two groups of images are different kinds when their standardised measures lie apart by several times
 both their own spread and that of the clean images. Content alone cannot move a group that far, so a
@@ -14,12 +14,13 @@ import torch
 from sklearn.cluster import KMeans
 from torch import Tensor, nn
 
+# In standard deviations, the distance from which two clusters are different kinds.
 _APART = 3.5
 # Unusual content, such as the thinnest digits, lies further out than that, but is rare.
 _RARE, _APART_IF_RARE = 0.04, 8.0
-_PIECES = 48
-_LEAST = 12
-_FREEDOM = 4
+# k-means makes at most this many clusters, which are then merged; a kind has at least this size.
+_INITIAL_CLUSTERS, _LEAST_IMAGES = 48, 12
+_DEGREES_OF_FREEDOM = 4
 
 
 class Kinds(nn.Module):
@@ -37,8 +38,8 @@ class Kinds(nn.Module):
     def fit(self, points: np.ndarray, kinds: np.ndarray) -> None:
         for kind in range(len(self)):
             own = points[kinds == kind]
-            doubt = 0.1 + points.shape[1] / len(own)
-            spread = np.cov(own, rowvar=False, bias=True) + doubt * np.eye(points.shape[1])
+            ridge = 0.1 + points.shape[1] / len(own)
+            spread = np.cov(own, rowvar=False, bias=True) + ridge * np.eye(points.shape[1])
             whitening = np.linalg.inv(np.linalg.cholesky(spread)).T
             self.centres[kind] = torch.tensor(own.mean(0))
             self.whitening[kind] = torch.tensor(whitening)
@@ -52,13 +53,14 @@ class Kinds(nn.Module):
 
 def log_student(points: Tensor) -> Tensor:
     """The log density, up to a constant, of a standard Student-t over the last axis."""
-    return -(_FREEDOM + points.shape[-1]) / 2 * (points.square().sum(-1) / _FREEDOM).log1p()
+    nu = _DEGREES_OF_FREEDOM
+    return -(nu + points.shape[-1]) / 2 * (points.square().sum(-1) / nu).log1p()
 
 
 def find_kinds(points: np.ndarray, seed: int) -> np.ndarray:
-    """The kind of each point, from 0, the commonest: many small pieces, merged while they touch."""
+    """The kind of each point, from 0, the commonest: k-means clusters, merged while close."""
     distinct = len(np.unique(points, axis=0))
-    count = max(1, min(_PIECES, len(points) // _LEAST, distinct))
+    count = max(1, min(_INITIAL_CLUSTERS, len(points) // _LEAST_IMAGES, distinct))
     piece = KMeans(count, n_init=1, random_state=seed).fit_predict(points)
     groups = {i: np.flatnonzero(piece == i) for i in np.unique(piece)}
 
@@ -67,7 +69,7 @@ def find_kinds(points: np.ndarray, seed: int) -> np.ndarray:
         fewer = min(len(groups[a]), len(groups[b]))
         needed = _APART if fewer >= _RARE * len(points) else _APART_IF_RARE
         gap = _gap(points[groups[a]], points[groups[b]])
-        return gap / needed if fewer >= _LEAST else gap / (gap + needed)
+        return gap / needed if fewer >= _LEAST_IMAGES else gap / (gap + needed)
 
     gaps = {pair: apart(*pair) for pair in combinations(groups, 2)}
     while gaps and min(gaps.values()) < 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _KNOTS = 5
-_REACH = 4
+_RECEPTIVE_RADIUS = 4
 
 
 class LightExperts(nn.Module):
@@ -22,7 +22,7 @@ class LightExperts(nn.Module):
 
     def __init__(self, n_experts: int, channels: int, width: int) -> None:
         super().__init__()
-        # Each part's shape and unit. Adam moves all coordinates alike, so the unit sets the pace.
+        # Each part's shape and unit. Adam moves all coordinates alike, so the unit is a step size.
         self.parts = {
             "linear": ((2, 2), 1.5),
             "shift": ((2, 1), 5.0),
@@ -135,10 +135,12 @@ def discriminator(shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 def _detail(x: Tensor, p: dict[str, Tensor]) -> Tensor:
-    """Three convolutions, which together see `_REACH` pixels each way."""
+    """Three convolutions, which together see `_RECEPTIVE_RADIUS` pixels each way."""
     weights = [p[f"weight{layer}"].flatten(0, 1) for layer in (1, 2, 3)]
     groups, channels, *sides = x.shape[-4:]
-    z = F.pad(x.reshape(-1, groups * channels, *sides) - 0.5, [_REACH] * 4, mode="replicate")
+    z = F.pad(
+        x.reshape(-1, groups * channels, *sides) - 0.5, [_RECEPTIVE_RADIUS] * 4, mode="replicate"
+    )
     z = z.contiguous(memory_format=torch.channels_last)
     z = F.conv2d(z, weights[0], p["bias1"].flatten(), groups=groups).relu_()
     z = F.conv2d(z, weights[1], p["bias2"].flatten(), groups=groups, dilation=2).relu_()

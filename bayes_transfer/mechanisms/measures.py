@@ -1,4 +1,4 @@
-"""A few numbers per image, which mechanisms move further than content does.
+"""Summary statistics of an image, which distortions change more than content does.
 
 Images are tensors (image, channel, row, column) on the scale 0 to 1.
 """
@@ -14,8 +14,8 @@ _FLOOR = 0.01
 
 
 def measures(x: Tensor) -> Tensor:
-    """The centre and shape of the ink, which is what stands out from the background; then colour,
-    range and roughness."""
+    """The centre and shape of the foreground (the ``ink``: whatever differs from the median grey);
+    then colour, range and roughness."""
     grey = x.mean(1)
     ordered = grey.flatten(1).sort().values
     levels = ordered[:, [round(share * (ordered.shape[1] - 1)) for share in (0.02, 0.5, 0.98)]]
@@ -64,7 +64,7 @@ class Standardised(nn.Module):
 
 
 class Appearance:
-    """A Gaussian of coarse copies of uint8 ``clean`` images: too simple to learn them by heart."""
+    """A Gaussian fitted to thumbnails of uint8 ``clean`` images, which is too simple to overfit."""
 
     def __init__(self, clean: Tensor) -> None:
         rows = torch.cat([self._coarse(batch / 255) for batch in clean.split(256)])

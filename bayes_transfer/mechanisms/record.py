@@ -1,4 +1,4 @@
-"""What a fit keeps of its course and its outcome."""
+"""The experts' scores during training, and which images each wins at the end."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ class Record:
     scores: list[list[list[float]]] = field(default_factory=list)
     # Each review's iteration, expert and finding.
     findings: list[tuple[int, int, str]] = field(default_factory=list)
-    # At the end: each kind's share of the heap; by kind and expert, the share won; and by kind, the
-    # discriminator's probability that an image is clean, before and after.
+    # At the end: each kind's share of the images; by kind and expert, the share won; and by kind,
+    # the discriminator's probability that an image is clean, before and after.
     outcome: dict[str, list] | None = None
 
     def follow(self, committee: Committee, probes: Sequence[Tensor], iteration: int) -> None:

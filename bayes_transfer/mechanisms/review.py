@@ -20,10 +20,10 @@ from bayes_transfer.mechanisms.measures import Appearance
 _TO_JOIN, _TO_STAY = 0.15, 0.08
 # To join it must also close this share of the gap to clean: poor outputs gain something by chance.
 _OF_SHORTFALL = 0.3
-_SURE = 2.5  # Standard errors.
-# After this many passes the clean images are learnt by heart, and every pose wins some images by
-# chance. A rival must then be better on its whole kind, and not only on a part.
-_FRESH = 3
+_STANDARD_ERRORS = 2.5
+# After this many passes the discriminator has overfitted the clean images, and every pose wins some
+# images by chance. A rival must then be better on its whole kind, and not only on a part.
+_PASSES_TO_OVERFIT = 3
 
 
 def shares(committee: Committee, panel: Sequence[Tensor]) -> np.ndarray:
@@ -33,7 +33,7 @@ def shares(committee: Committee, panel: Sequence[Tensor]) -> np.ndarray:
     return np.array([np.bincount(won, minlength=n_experts) / len(won) for won in winners])
 
 
-def share_out(committee: Committee, panel: Sequence[Tensor]) -> list[tuple[int, str]]:
+def assign_kinds(committee: Committee, panel: Sequence[Tensor]) -> list[tuple[int, str]]:
     """End the open competition: give each kind its own expert, as far as there are enough.
 
     An expert that alone won a kind keeps it. Returns those that must start again, and why.
@@ -82,7 +82,7 @@ def retire(
             best, second = scores.topk(2).values.clamp(max=0).T
             worth = scores.new_zeros(len(entered)).index_add(0, scores.argmax(1), best - second)
             least, expert = worth.masked_fill(~entered, torch.inf).min(0)
-            if passes <= _FRESH and least / len(images) >= _TO_STAY:
+            if passes <= _PASSES_TO_OVERFIT and least / len(images) >= _TO_STAY:
                 break
             entered[expert], scores[:, expert] = False, -torch.inf
             yield int(expert), f"added little to its rivals for kind {kind}; is now idle"
@@ -104,7 +104,7 @@ def challenge(
     controls, _ = poses.candidates(torch.eye(3).to(sample), *torch.zeros(2, 2).to(sample))
     by_chance = torch.stack([appearance(experts.warp(sample[None], w[None])[0]) for w in controls])
     by_chance = (by_chance - appearance(sample)).relu().mean(1)
-    floor = 0 if passes <= _FRESH else -torch.inf
+    floor = 0 if passes <= _PASSES_TO_OVERFIT else -torch.inf
     idle = (~committee.entered.any(0)).nonzero()[:, 0].tolist()
     for kind, images in enumerate(panel):
         scores = committee.scores(images, committee.entered[kind].expand(len(images), -1))
@@ -119,7 +119,9 @@ def challenge(
         present = appearance(committee.outputs(images, winners))
         while idle:
             better = (looks - present).relu()
-            agreed = better.mean(1) > by_chance + _SURE * better.std(1) / len(images) ** 0.5
+            agreed = (
+                better.mean(1) > by_chance + _STANDARD_ERRORS * better.std(1) / len(images) ** 0.5
+            )
             gain = (tried - best).clamp(min=floor).mean(1) * agreed
             pose = (gain * handicaps).argmax()
             if gain[pose] < max(_TO_JOIN, -_OF_SHORTFALL * best.mean()):

@@ -21,6 +21,7 @@ from bayes_transfer.storage.checkpoints import Stateful
 _MEASURED, _PANEL = 4000, 64
 # The share of the run after which the open competition ends, and at which later reviews fall.
 _OPEN, _REVIEWS = 0.06, (0.2, 0.32, 0.45, 0.6, 0.8)
+# The experts that are kept in reserve, for reviews to bring in.
 _SPARE = 8
 
 
@@ -57,7 +58,7 @@ class Run:
         self.n_starting = settings.n_experts or n_kinds
         spare = _SPARE if settings.n_experts is None and settings.recover and self.light else 0
         sizes = (*clean.shape[1:], settings.width, self.n_starting + spare, n_kinds)
-        # Fewer clean images are sooner learnt by heart, so they are hidden in more noise.
+        # The discriminator overfits few clean images sooner, so its inputs get more noise.
         self.noise = float(np.clip(0.2 * (2000 / len(clean)) ** 0.3, 0.2, 0.6))
 
         with seeded([seed, 0]):
@@ -97,7 +98,7 @@ class Run:
             if self.light:
                 left = 1 - self.iteration / settings.n_iterations
                 warm = min(1, (self.iteration + 1) / 20)
-                self.competition.pace(warm * (left + 0.01), min(1, 3 * left + 0.05))
+                self.competition.scale_learning_rates(warm * (left + 0.01), min(1, 3 * left + 0.05))
                 noise = max(self.noise, 0.4 * left)
                 own = kinds if settings.recover else None
                 losses = self.competition.light_step(clean, distorted, entered, own, noise)
@@ -127,7 +128,7 @@ class Run:
     def _review(self) -> None:
         committee, findings = self.committee.eval(), []
         if self.iteration == self._at(_OPEN):
-            findings = review.share_out(committee, self.panel_images())
+            findings = review.assign_kinds(committee, self.panel_images())
             for expert, _ in findings:
                 self._restart(expert)
             for expert, warp in (

@@ -132,12 +132,12 @@ def test_a_review_finds_a_planted_hog_and_the_idle(experts, heap):
     committee, images = copy.deepcopy(experts._committee), tensor(heap[2].images) / 255
     kinds = committee.kinds(committee.measures(images)).argmax(1)
     panel = [images[kinds == kind][:40] for kind in kinds.unique()]
-    review.share_out(committee, panel)
-    assert review.share_out(committee, panel) == []
+    review.assign_kinds(committee, panel)
+    assert review.assign_kinds(committee, panel) == []
 
     hog = int(committee.entered[0].int().argmax())
     committee.entered[1] = committee.entered[0]
-    findings = dict(review.share_out(committee, panel))
+    findings = dict(review.assign_kinds(committee, panel))
     assert findings.pop(hog).startswith("held kinds 0, 1")
     assert [finding[:14] for finding in findings.values()] == ["led in no kind"]
     assert committee.entered.sum(1).max() == committee.entered.sum(0).max() == 1

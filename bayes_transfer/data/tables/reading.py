@@ -187,14 +187,12 @@ def _naming(path: PathLike) -> Iterator[None]:
 def _parquet(file: Path, required: Sequence[str]) -> pd.DataFrame:
     try:
         dataset = pyarrow.dataset.dataset(file, format="parquet", partitioning="hive")
-        size = dataset.count_rows(), len(dataset.schema)
-        table = dataset.to_table().to_pandas() if np.prod(size) <= limits.MAX_CELLS else None
-    except (OSError, ValueError) as error:
+        limits.check_cells(dataset.count_rows(), len(dataset.schema))
+        table = dataset.to_table().to_pandas()
+    except (OSError, pyarrow.ArrowException) as error:
         raise ValueError(
             f"This is not a readable Parquet file or folder ({error}). Save or copy it again."
         ) from error
-    limits.check_cells(*size)
-    assert table is not None
     table = table.reset_index(drop=not any(table.index.names))
     names = find_header([table.columns], required)[1]
     return table.set_axis(pd.RangeIndex(1, len(table) + 1)).set_axis(names, axis="columns")

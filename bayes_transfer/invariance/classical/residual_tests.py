@@ -1,8 +1,8 @@
 """Tests that residuals have one distribution in every environment, for many fits at once.
 
-Each takes `Residuals`, the fits' weights and ``leak``: how much the fits' own sampling error adds
-to the expected sum of squares between environments, in units of the noise variance. Each returns
-a statistic, which grows with the evidence against a fit, and a p-value.
+Each takes `Residuals`, the fits' weights and ``excess_variance``: how much the fits' own sampling
+error adds to the expected sum of squares between environments, in units of the noise variance. Each
+returns a statistic, which grows with the evidence against a fit, and a p-value.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ type Outcomes = tuple[np.ndarray, np.ndarray]
 type Test = Callable[[Residuals, np.ndarray, np.ndarray], Outcomes]
 
 
-def robust(residuals: Residuals, weights: np.ndarray, leak: np.ndarray) -> Outcomes:
+def robust(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray) -> Outcomes:
     """Analyses of variance of the residuals and of their sizes, with Bonferroni's correction.
 
     Sizes are distances to the pooled mean. Under invariance they have one distribution in all
@@ -29,12 +29,12 @@ def robust(residuals: Residuals, weights: np.ndarray, leak: np.ndarray) -> Outco
     counts, means = residuals.counts, residuals.means(weights)
     means -= (means @ counts / counts.sum())[:, None]
     squares = residuals.squares(weights).sum(axis=1) + np.square(means) @ counts
-    location = f_ratio(means, squares, counts) / (1 + leak / (len(counts) - 1))
+    location = f_ratio(means, squares, counts) / (1 + excess_variance / (len(counts) - 1))
     ratio = np.maximum(location, f_ratio(residuals.distances(weights, means), squares, counts))
     return ratio, np.minimum(2 * f_pvalue(ratio, counts), 1)
 
 
-def levene(residuals: Residuals, weights: np.ndarray, leak: np.ndarray) -> Outcomes:
+def levene(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray) -> Outcomes:
     """Levene's test of equal variances."""
     squares = residuals.squares(weights)
     distances = residuals.distances(weights, np.zeros_like(squares))
@@ -42,7 +42,7 @@ def levene(residuals: Residuals, weights: np.ndarray, leak: np.ndarray) -> Outco
     return ratio, f_pvalue(ratio, residuals.counts)
 
 
-def hsic(residuals: Residuals, weights: np.ndarray, leak: np.ndarray) -> Outcomes:
+def hsic(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray) -> Outcomes:
     """The D-sample test of section 3.1.2.3."""
     found = np.array(
         [compare_groups(residuals.columns @ w[:, None], residuals.codes, None) for w in weights]
@@ -50,7 +50,7 @@ def hsic(residuals: Residuals, weights: np.ndarray, leak: np.ndarray) -> Outcome
     return found[:, 0], found[:, 1]
 
 
-def gaussian(residuals: Residuals, weights: np.ndarray, leak: np.ndarray) -> Outcomes:
+def gaussian(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray) -> Outcomes:
     """Welch's t test and the F test of each environment against the rest, as in ICP's method II.
 
     The Bonferroni factor is 2 (D - 1), as in causalicp.

@@ -123,13 +123,18 @@ def check_testable(test: str, counts: np.ndarray, names: list[Any]) -> None:
 
 
 def score(
-    test: str, residuals: Residuals, masks: np.ndarray, weights: np.ndarray, leak: Any, unit: float
+    test: str,
+    residuals: Residuals,
+    masks: np.ndarray,
+    weights: np.ndarray,
+    excess_variance: Any,
+    unit: float,
 ) -> Scores:
     """Score the residuals of a target that was divided by ``unit``."""
     counts = residuals.counts
     squares = residuals.squares(weights).sum(axis=1) + np.square(residuals.means(weights)) @ counts
     error = squares / counts.sum()
-    statistic, pvalue = TESTS[test](residuals, weights, leak)
+    statistic, pvalue = TESTS[test](residuals, weights, excess_variance)
     # What is left of an exact fit is rounding error, in which there is nothing to test.
     exact = error < COLLINEAR
     return Scores(masks, np.where(exact, 0, statistic), np.where(exact, 1, pvalue), error * unit**2)
@@ -158,8 +163,10 @@ class LinearScorer:
         return self._score(self.least_squares.around(mask))
 
     def _score(self, fits: Fits) -> Scores:
-        leak = fits.variances.sum(axis=1)
-        return score(self.test, self.residuals, fits.masks, fits.weights, leak, self.unit)
+        excess_variance = fits.variances.sum(axis=1)
+        return score(
+            self.test, self.residuals, fits.masks, fits.weights, excess_variance, self.unit
+        )
 
 
 @dataclass(frozen=True)
