@@ -9,9 +9,10 @@ from .fewshot.features import extract_features as extract_features
 from .inference.changes import replace_distribution as replace_distribution
 from .inference.convergence import ConvergenceWarning as ConvergenceWarning
 from .inference.sampling import sample as sample
-from .invariance.classifier import InvariantClassifier as InvariantClassifier
-from .invariance.regressor import InvariantRegressor as InvariantRegressor
-from .multitask.regressor import MultiTaskRegressor as MultiTaskRegressor
+from .invariance.estimators import InvariantClassifier as InvariantClassifier
+from .invariance.estimators import InvariantRegressor as InvariantRegressor
+from .multitask.estimators import MultiTaskClassifier as MultiTaskClassifier
+from .multitask.estimators import MultiTaskRegressor as MultiTaskRegressor
 from .storage.loading import load as load
 
 __version__: str

@@ -82,6 +82,11 @@ def cases():
             lambda fit, data: fit.predict(data["X"], task="a"),
         ),
         Case(
+            bt.MultiTaskClassifier(**sampled),
+            table("task", binary=True),
+            lambda fit, data: fit.predict_proba(data["X"], task="a"),
+        ),
+        Case(
             bt.irm.IRMClassifier(**quick),
             table("environment", binary=True),
             probabilities,

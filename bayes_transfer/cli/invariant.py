@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -13,9 +12,6 @@ from bayes_transfer.cli import tables
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given, load_fit
 from bayes_transfer.cli.outputs import check_outputs, unused
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _KINDS = ["InvariantRegressor", "InvariantClassifier"]
 
@@ -40,10 +36,12 @@ def invariant(
     predictors: tables.Predictors = None,
     ignore: tables.Ignore = None,
     categorical: tables.Categorical = None,
-    binary: Annotated[
-        bool | None,
-        tables.switch("--binary/--numeric", "The kind of target.", "binary if it has two values"),
-    ] = None,
+    classes: tables.Classes = None,
+    ordered: tables.Ordered = None,
+    family: tables.Family = None,
+    group: tables.Group = None,
+    exposure: tables.Exposure = None,
+    interactions: tables.Interactions = None,
     nonlinear: tables.Nonlinear = None,
     inference: tables.Inference = None,
     draws: tables.Draws = None,
@@ -68,17 +66,19 @@ def invariant(
         outputs = {"--out": out, "--report": report, "--save": save}
         check_outputs(outputs, [table, predict], _KINDS)
         settings = given(nonlinear=nonlinear, inference=inference, draws=draws, random_state=seed)
-        choices = (predictors, ignore, categorical)
+        settings |= tables.model_settings(family, interactions)
+        choices, extras = (predictors, ignore, categorical), given(group=group, exposure=exposure)
         reading = given(
             decimal=decimal, day_first=day_first, encoding=encoding, separator=separator
         )
 
         if saved := tables.is_saved_fit(table):
-            refused = bool(settings) or any(
-                v is not None for v in (target, environment, binary, *choices)
+            refused = bool(settings or extras) or any(
+                v is not None for v in (target, environment, classes, ordered, *choices)
             )
             estimator = load_fit(table, _KINDS, refused)
             schema, predict_sheet = estimator._state.schema, predict_sheet or sheet
+            exposure = estimator._state.named.get("exposure")
         else:
             if target is None or environment is None or target == environment:
                 raise ValueError(
@@ -86,55 +86,31 @@ def invariant(
                     "that says where each row comes from with --environment."
                 )
             _, data = tables.read_training_table(
-                table, target, environment, choices, reading | {"sheet": sheet}
+                table, target, environment, choices, reading | {"sheet": sheet}, extras
             )
-            two = _has_two_values(data, target, environment) if binary is None else binary
-            schema = GroupedTable.read(data, target, environment, categorical=two).schema
+            if ordered:
+                data, classes = tables.with_order(data, target, ordered), True
+            plain = data.drop(columns=[*extras.values()])
+            if classes is None:
+                classes = not exposure and tables.has_classes(plain, target, environment, family)
+            schema = GroupedTable.read(plain, target, environment, categorical=classes).schema
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
-            _, query = tables.Query.open(predict, schema, reading | {"sheet": predict_sheet})
+            _, query = tables.Query.open(
+                predict, schema, reading | {"sheet": predict_sheet}, exposure
+            )
             tables.refuse_data_as_output(out, query.X.columns)
             outputs["--out"] = out or unused(tables.OUT, "--out")
             check_outputs(outputs, [], _KINDS)
         if not saved:
-            kind: Any = bt.InvariantClassifier if two else bt.InvariantRegressor
+            kind: Any = bt.InvariantClassifier if classes else bt.InvariantRegressor
             estimator = kind(**{"random_state": 0, **settings})
-            estimator.fit(data, target, environment=environment)
+            estimator.fit(data, target, environment=environment, **extras)
         tables.deliver(
             estimator,
             outputs,
             prob,
             keep_data,
-            lambda: query.beside(_predictions(estimator, query.X, prob)),
+            lambda: query.beside(tables.interval_table(estimator.predict_interval(query.X, prob))),
         )
-
-
-def _has_two_values(data: pd.DataFrame, target: str, environment: str) -> bool:
-    """Spellings of a class, a row of sums and a code for a missing value are no third value."""
-    from bayes_transfer.data.tables.columns import encode, is_factor
-    from bayes_transfer.data.tables.grouped import GroupedTable
-
-    if is_factor(data[target]):
-        with warnings.catch_warnings(action="ignore"):
-            return len(encode(data[target], "y")[1]) == 2
-    return len(set(GroupedTable.read(data, target, environment).sample().target)) == 2
-
-
-def _predictions(estimator: Any, new: pd.DataFrame, prob: float) -> pd.DataFrame:
-    import pandas as pd
-
-    from bayes_transfer.data.tables.columns import label
-
-    interval = estimator.predict_interval(new, prob)
-    if "class" not in interval.dims:
-        return tables.interval_table(interval)
-    second, name = interval.isel({"class": 1}), label(estimator.classes_.tolist()[1])
-    parts = {"probability": "mean", "lower": "lower", "upper": "upper"}
-    return pd.DataFrame(
-        {
-            "prediction": [label(value) for value in estimator.predict(new).tolist()],
-            **{f"{word}_{name}": second[part].to_numpy().round(6) for word, part in parts.items()},
-            "out_of_range": interval["out_of_range"].to_numpy(),
-        }
-    )

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from bayes_transfer.data.tables.reading import TableFile
 
-_KINDS = ["MultiTaskRegressor"]
+_KINDS = ["MultiTaskRegressor", "MultiTaskClassifier"]
 
 
 def multitask(
@@ -48,6 +48,12 @@ def multitask(
     predictors: tables.Predictors = None,
     ignore: tables.Ignore = None,
     categorical: tables.Categorical = None,
+    classes: tables.Classes = None,
+    ordered: tables.Ordered = None,
+    family: tables.Family = None,
+    group: tables.Group = None,
+    exposure: tables.Exposure = None,
+    interactions: tables.Interactions = None,
     nonlinear: tables.Nonlinear = None,
     inference: tables.Inference = None,
     draws: tables.Draws = None,
@@ -78,15 +84,19 @@ def multitask(
             draws=draws,
             random_state=seed,
         )
-        choices = (predictors, ignore, categorical)
+        settings |= tables.model_settings(family, interactions)
+        choices, extras = (predictors, ignore, categorical), given(group=group, exposure=exposure)
         reading = given(
             decimal=decimal, day_first=day_first, encoding=encoding, separator=separator
         )
 
         query = None
         if saved := tables.is_saved_fit(table):
-            estimator = load_fit(table, _KINDS, any((settings, target, *choices)))
-            schema, task = estimator._state.schema, task or estimator._state.task_column
+            refused = any((settings, extras, target, ordered, classes is not None, *choices))
+            estimator = load_fit(table, _KINDS, refused)
+            named = estimator._state.named
+            schema, task = estimator._state.schema, task or named.get("site")
+            exposure = named.get("exposure")
             known, predict_sheet = estimator.tasks_, predict_sheet or sheet
         else:
             if target is None or task is None or target == task:
@@ -95,9 +105,16 @@ def multitask(
                     "that names each row's task with --task."
                 )
             file, data = tables.read_training_table(
-                table, target, task, choices, reading | {"sheet": sheet}
+                table, target, task, choices, reading | {"sheet": sheet}, extras
             )
-            checked = GroupedTable.read(data, target, task, role="task", keep_unlabelled=True)
+            if ordered:
+                data, classes = tables.with_order(data, target, ordered), True
+            plain = data.drop(columns=[*extras.values()])
+            if classes is None:
+                classes = not exposure and tables.has_classes(plain, target, task, family)
+            checked = GroupedTable.read(
+                plain, target, task, role="task", categorical=classes, keep_unlabelled=True
+            )
             schema, known = checked.schema, checked.groups
             positions, rows = checked.numbers(checked.parts[0])
             if len(lines := data.index[positions[np.isnan(rows.target)]]):
@@ -106,7 +123,9 @@ def multitask(
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
-            file, query = tables.Query.open(predict, schema, reading | {"sheet": predict_sheet})
+            file, query = tables.Query.open(
+                predict, schema, reading | {"sheet": predict_sheet}, exposure
+            )
         if query:
             tasks = _tasks(file, query.X, task, in_task, known)
             if task == "task" and in_task is None:
@@ -120,8 +139,9 @@ def multitask(
                 "to predict with --predict."
             )
         if not saved:
-            estimator = bt.MultiTaskRegressor(**{"random_state": 0, **settings})
-            estimator.fit(data, target, task=task)
+            kind: Any = bt.MultiTaskClassifier if classes else bt.MultiTaskRegressor
+            estimator = kind(**{"random_state": 0, **settings})
+            estimator.fit(data, target, task=task, **extras)
         tables.deliver(
             estimator, outputs, prob, keep_data, lambda: _predictions(estimator, query, tasks, prob)
         )

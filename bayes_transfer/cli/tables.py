@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bayes_transfer.cli.options import fitting
+from bayes_transfer.cli.options import fitting, given
 from bayes_transfer.cli.outputs import save_fit
 from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
@@ -54,7 +55,24 @@ Nonlinear = Annotated[
     bool | None,
     switch("--nonlinear/--linear", "Curves for all numbers, or none.", "those that bend"),
 ]
-Inference = Annotated[str | None, fitting("nuts, laplace or map.", "nuts")]
+Family = Annotated[str | None, fitting("Such as normal, gamma or negative_binomial.", "auto")]
+Interactions = Annotated[str | None, names_option("Pairs such as age:sex, or none.")]
+Ordered = Annotated[str | None, names_option("The target's classes, from lowest to highest.")]
+Classes = Annotated[
+    bool | None,
+    typer.Option(
+        "--classes/--numeric",
+        "--binary",
+        help="The kind of target.",
+        show_default="classes if it is text or has two values",
+        rich_help_panel="Fitting",
+    ),
+]
+Group = Annotated[
+    str | None, fitting("The column that names individuals measured repeatedly.", "none")
+]
+Exposure = Annotated[str | None, fitting("The column with the time at risk of a count.", "none")]
+Inference = Annotated[str | None, fitting("auto, hmc, laplace, map or pymc.", "auto")]
 Draws = Annotated[int | None, fitting("Draws per chain.", "1000")]
 Seed = Annotated[int | None, fitting("The random seed.", "0")]
 DecimalMark = Annotated[str | None, _reading("The decimal mark, if it is ambiguous.")]
@@ -81,20 +99,55 @@ def read_training_table(
     group: str,
     choices: tuple[str | None, str | None, str | None],
     reading: dict[str, Any],
+    extras: dict[str, str],
 ) -> tuple[TableFile, pd.DataFrame]:
     """The file, and its predictors, target and groups.
 
-    ``choices`` are --predictors, --ignore and --categorical.
+    ``choices`` are --predictors, --ignore and --categorical, and ``extras`` the columns of
+    --group and --exposure.
     """
     from bayes_transfer.data.tables.reading import TableFile
 
     predictors, ignored, categorical = map(split_names, choices)
-    required = [target, group, *predictors, *categorical]
+    required = [target, group, *extras.values(), *predictors, *categorical]
     if both := sorted(set(required) & set(ignored)):
         raise ValueError(f"--ignore names {both}, which other options need. Take them out of it.")
     file = TableFile.open(path, [*required, *ignored], **reading)
     names = required if predictors else [name for name in file.names if name not in ignored]
-    return file, file.table(names, text=[group], categorical=categorical)
+    text = [group, extras["group"]] if "group" in extras else [group]
+    return file, file.table(names, text=text, categorical=categorical)
+
+
+def model_settings(family: str | None, interactions: str | None) -> dict[str, Any]:
+    pairs = interactions if interactions in (None, "auto") else split_names(interactions)
+    return given(family=family, interactions=False if interactions == "none" else pairs)
+
+
+def has_classes(data: pd.DataFrame, target: str, site: str, family: str | None) -> bool:
+    """A row of sums and a code for a missing value are no third value."""
+    from bayes_transfer.data.tables.columns import factorize, holds_numbers, is_factor
+    from bayes_transfer.data.tables.grouped import GroupedTable
+    from bayes_transfer.regression.families import FOR_CLASSES
+
+    if family not in (None, "auto"):
+        return family in [kind.name for kind in FOR_CLASSES]
+    if is_factor(data[target]):
+        return not holds_numbers(factorize(data[target])[1])
+    with warnings.catch_warnings(action="ignore"):
+        return len(set(GroupedTable.read(data, target, site).sample().target)) == 2
+
+
+def with_order(data: pd.DataFrame, target: str, ordered: str) -> pd.DataFrame:
+    """With the target as an ordered Categorical."""
+    import pandas as pd
+
+    from bayes_transfer.data.tables.columns import positions
+
+    places, unknown = positions(data[target], classes := split_names(ordered))
+    if unknown:
+        raise ValueError(f"--ordered lacks {unknown[:10]}, which {target} holds. List every class.")
+    codes = pd.Series(places).fillna(-1).astype(int)
+    return data.assign(**{target: pd.Categorical.from_codes(codes, classes, ordered=True)})
 
 
 @dataclass(frozen=True)
@@ -111,7 +164,9 @@ class Query:
     carried: pd.DataFrame
 
     @classmethod
-    def open(cls, path: Path, schema: Schema, reading: dict[str, Any]) -> tuple[TableFile, Query]:
+    def open(
+        cls, path: Path, schema: Schema, reading: dict[str, Any], exposure: str | None = None
+    ) -> tuple[TableFile, Query]:
         """A second table, read by the column types and conventions of the one that was fitted."""
         from bayes_transfer.data.tables.reading import TableFile
 
@@ -120,6 +175,8 @@ class Query:
         X = file.table(names, fitted=schema).rename(columns=names)
         if not schema.named:
             X = X.reindex(columns=schema.names)
+        if exposure is not None and exposure in file.cells:
+            X[exposure] = file.table([exposure])[exposure]
         return file, cls(X, file.others(names))
 
     def beside(self, results: pd.DataFrame) -> pd.DataFrame:
@@ -133,9 +190,19 @@ class Query:
 
 
 def interval_table(interval: Any) -> pd.DataFrame:
-    """A regressor's ``predict_interval`` as columns of the output."""
+    """``predict_interval`` as columns of the output. Of two classes, only the event is shown."""
+    import pandas as pd
+
+    from bayes_transfer.data.tables.columns import label
     from bayes_transfer.data.tables.writing import rounded
 
+    if "class" in interval.dims:
+        names = [label(value) for value in interval["class"].to_numpy().tolist()]
+        columns = {"prediction": [names[c] for c in interval["mean"].to_numpy().argmax(axis=1)]}
+        for c in range(len(names) == 2, len(names)):
+            for word, part in (("probability", "mean"), ("lower", "lower"), ("upper", "upper")):
+                columns[f"{word}_{names[c]}"] = interval[part].to_numpy()[:, c].round(6)
+        return pd.DataFrame(columns).assign(out_of_range=interval["out_of_range"].to_numpy())
     table = interval.to_dataframe().rename(columns={"mean": "prediction"})
     return rounded(table[["prediction", "lower", "upper"]]).assign(
         out_of_range=table["out_of_range"].to_numpy()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bayes_transfer.diagnostics.figures import BLUE, GREY, ORANGE, short_label
+from bayes_transfer.diagnostics.figures import BLUE, GREY, ORANGE, new_figure, short_label
 
 MAX_NAMED = 20
 
@@ -27,32 +29,99 @@ def plot_shares(ax: Axes, table: pd.DataFrame) -> None:
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
 
 
-def plot_by_environment(
-    figure: Figure, means: pd.DataFrame, halves: pd.DataFrame, used: pd.Series, across: int
+def plot_by_site(
+    figure: Figure,
+    own: np.ndarray,
+    average: np.ndarray,
+    terms: Sequence[str],
+    sites: Sequence[str],
+    role: str,
+    across: int,
 ) -> None:
-    """A panel for each column: every environment's interval, and the value in ``used``."""
-    places, count = np.arange(len(means)), means.shape[1]
-    axes = figure.subplots(-(-count // across), across, sharey=True, squeeze=False).ravel()
-    for j, ax in enumerate(axes[:count]):
+    """A panel for each term, from draws of the sites' ``own`` effects and of their ``average``."""
+    axes = figure.subplots(-(-len(terms) // across), across, sharey=True, squeeze=False).ravel()
+    for j, (ax, term) in enumerate(zip(axes, terms, strict=False)):
         ax.axvline(0, color="0.8", linewidth=1)
-        line = ax.axvline(used.iloc[j], color=ORANGE, linestyle="--")
-        bars = ax.errorbar(
-            means.iloc[:, j], places, xerr=halves.iloc[:, j], fmt="o", markersize=3.5, color=BLUE
-        )
-        ax.set_title(short_label(means.columns[j]), fontsize=10)
-        ax.set_xlabel("Slope per unit", fontsize=8)
-        ax.tick_params(labelsize=8)
-        ax.locator_params(axis="x", nbins=4)
-        ax.spines[["top", "right"]].set_visible(False)
-    for ax in axes[:count:across]:
-        ax.set_ylabel("Environment", fontsize=8)
-    for ax in axes[count:]:
+        band = ax.axvspan(*np.quantile(average[j], [0.05, 0.95]), color=ORANGE, alpha=0.25, lw=0)
+        bars = _intervals(ax, own[:, j].mean(axis=1), *np.quantile(own[:, j], [0.05, 0.95], axis=1))
+        ax.set_title(short_label(term), fontsize=10)
+        ax.set_xlabel("Effect", fontsize=8)
+    for ax in axes[: len(terms) : across]:
+        ax.set_ylabel(role.capitalize(), fontsize=8)
+    for ax in axes[len(terms) :]:
         ax.remove()
-    named = places[:: -(-len(places) // MAX_NAMED)]
-    axes[0].set_yticks(named, [short_label(name) for name in means.index[named]])
-    axes[0].set_ylim(len(places) - 0.5, -0.5)
-    labels = ["each environment's own slope (90%)", "the slope used to predict"]
-    figure.legend([bars, line], labels, loc="outside lower center", ncols=2, frameon=False)
+    _name_rows(axes[0], sites)
+    labels = [f"in each {role} (90%)", "on average (90%)"]
+    figure.legend([bars, band], labels, loc="outside lower center", ncols=2, frameon=False)
+
+
+def plot_forest(
+    table: pd.DataFrame, next_site: pd.DataFrame, ideal: Mapping[str, float | None]
+) -> Figure:
+    """A panel for each measure in ``ideal``, which has the value to mark, if there is one."""
+    names = [*table.index, *["next site"] * bool(next_site["lower"].notna().any())]
+    figure = new_figure(1.3 + 2 * len(ideal), 1.2 + 0.26 * min(len(names), 2 * MAX_NAMED))
+    axes = figure.subplots(1, len(ideal), sharey=True, squeeze=False).ravel()
+    for ax, (name, mark) in zip(axes, ideal.items(), strict=True):
+        if mark is not None:
+            ax.axvline(mark, color="0.7", linewidth=1)
+        _intervals(ax, *(table[name + end].to_numpy(float) for end in ("", "_lower", "_upper")))
+        mean, lower, upper = next_site.loc[name]
+        if not np.isnan(lower):
+            ax.plot([lower, upper], [len(table)] * 2, color=ORANGE, linewidth=3)
+            ax.plot(mean, len(table), "D", color=ORANGE)
+        ax.set_xlabel("AUC" if name == "auc" else name.replace("_", " ").capitalize(), fontsize=9)
+    axes[0].set_ylabel(str(table.index.name or "site").capitalize(), fontsize=9)
+    _name_rows(axes[0], names)
+    return figure
+
+
+def plot_profile(
+    ax: Axes,
+    values: np.ndarray,
+    average: np.ndarray,
+    new_site: np.ndarray,
+    prob: float,
+    ticks: Sequence[str] | None,
+    classes: Sequence[object] | None,
+    role: str,
+) -> None:
+    """Draws (value x class x draw) as a curve in bands or, with ``ticks``, as intervals."""
+    ax.axhline(0, color="0.8", linewidth=1)
+    ends, order = [(1 - prob) / 2, (1 + prob) / 2], np.argsort(values)
+    for c, name in enumerate(classes or [None]):
+        colour = colormaps["tab10"](c % 10) if classes else BLUE
+        shift = 0.5 * (c / (len(classes) - 1) - 0.5) if classes else 0
+        x = np.arange(len(values)) + shift if ticks else values[order]
+        bands = [] if classes else [(new_site, 0.25, f"at a new {role} ({prob:.0%})")]
+        label = short_label(name) if classes else f"on average ({prob:.0%})"
+        for drawn, alpha, text in [*bands, (average, 0.55, label)]:
+            lower, upper = np.quantile(drawn[order, c], ends, axis=1)
+            if ticks:
+                ax.vlines(x, lower, upper, colour, linewidth=7, alpha=alpha, label=text)
+            else:
+                ax.fill_between(x, lower, upper, color=colour, alpha=alpha * 0.7, lw=0, label=text)
+        ax.plot(x, average[order, c].mean(axis=1), "o" if ticks else "-", color=colour)
+    if ticks:
+        ax.set_xticks(range(len(ticks)), [*map(short_label, ticks)], rotation=90 * (len(ticks) > 6))
+        ax.set_xlim(-0.5, len(ticks) - 0.5)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+
+
+def _intervals(ax: Axes, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Any:
+    """One above the other."""
+    ax.tick_params(labelsize=8)
+    ax.locator_params(axis="x", nbins=4)
+    ax.spines[["top", "right"]].set_visible(False)
+    halves = np.maximum([mean - lower, upper - mean], 0)
+    return ax.errorbar(mean, range(len(mean)), xerr=halves, fmt="o", markersize=3.5, color=BLUE)
+
+
+def _name_rows(ax: Axes, names: Sequence[str]) -> None:
+    places = np.arange(len(names))[:: -math.ceil(len(names) / MAX_NAMED)]
+    ax.set_yticks(places, [short_label(names[place]) for place in places])
+    ax.set_ylim(len(names) - 0.5, -0.5)
 
 
 def plot_calibration_curves(

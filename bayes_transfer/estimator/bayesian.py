@@ -84,6 +84,11 @@ class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
         _ = self._state
         return self._fitted_changes.completed_by(self.priors, self.model)
 
+    @property
+    def _has_model(self) -> bool:
+        """Whether the model can be built, which after loading may take the user's code."""
+        return not self._changes.lost
+
     def _new_model(self) -> pm.Model:
         return self._changes.apply(self._default_model(self._state))
 
@@ -103,11 +108,12 @@ class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
         groups = {name: node.to_dataset() for name, node in fitted.idata.children.items()}
         if not self._changes.lost:
             groups |= self._row_groups(fitted)
+        if self._has_model:
             groups |= forward.prior_groups(self._new_model(), groups["posterior"], fitted.seed)
         return xr.DataTree.from_dict(groups)
 
     def _tables(self) -> list[pd.DataFrame]:
-        return [] if self._changes.lost else [describe(self.model_)]
+        return [describe(self.model_)] if self._has_model else []
 
     def _saved_parameters(self) -> dict[str, Any]:
         return super()._saved_parameters() | {"priors": None, "model": None}

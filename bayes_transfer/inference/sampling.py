@@ -37,7 +37,7 @@ class Method:
 
 METHODS = {
     "nuts": Method(chains.nuts, "NUTS", chains=True),
-    "hmc": Method(chains.hmc, "Hamiltonian Monte Carlo with many chains", chains=True),
+    "hmc": Method(chains.hmc, "Hamiltonian Monte Carlo", chains=True),
     "pymc": Method(pymc_sampler.sample, "pm.sample", chains=True),
     "laplace": Method(laplace.laplace, "a Laplace approximation"),
     "map": Method(laplace.point, "a MAP estimate", spread=False),

@@ -2,74 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables.grouped import Rows
-from bayes_transfer.invariance.fitted import Fitted
-from bayes_transfer.invariance.pointwise import new_targets
+from bayes_transfer.diagnostics.site_validation import covered
+from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.members import ModelOf
+from bayes_transfer.regression.prediction import Mixture
 
-_SIMULATIONS = 1000
-
-
-def check_environments(fitted: Fitted, prob: float) -> pd.DataFrame:
-    """See `InvariantEstimator.check_environments`."""
-    predictive, rng = fitted.arrays.predictive, np.random.default_rng(fitted.seed + 2)
-    records = []
-    for count, (rows, held_out) in zip(fitted.arrays.counts, held_out_rows(fitted), strict=True):
-        none = np.zeros(len(held_out))
-        expected = predictive.expected(rows.values)
-        if fitted.classes is not None:
-            expected = predictive.chances(expected, rows.values, none)
-        simulated = new_targets(fitted, rows.values, none, _SIMULATIONS, rng) - expected
-        residuals = rows.target - held_out
-        bias, error = residuals.mean(), np.sqrt(np.mean(residuals**2))
-        record = {
-            "rows": count,
-            "bias": bias,
-            "bias_p": np.mean(np.abs(simulated.mean(axis=1)) >= abs(bias)),
-            "error": error,
-            "error_p": np.mean(np.mean(simulated**2, axis=1) >= error**2),
-        }
-        if fitted.classes is None:
-            half = predictive.half_width(rows.values, none, prob)
-            record["coverage"] = np.mean(np.abs(residuals) <= half)
-        records.append(record)
-    return pd.DataFrame(records, pd.Index(fitted.environments, name="environment"))
+_DRAWS, _ROWS, _BINS = 600, 5000, 8
+LEVELS = np.linspace(0, 1, 101)
 
 
-def calibration_curves(fitted: Fitted) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each environment, stated probabilities and how often they came true.
+@dataclass(frozen=True)
+class Checks:
+    """By environment. The last two are a calibration curve, padded with NaN.
 
-    They are those of intervals or, for a binary target, of the second class in bins of equal size.
+    For a number they are the probabilities of intervals and their coverage. For classes they are
+    the mean probability in bins of equal size, and how often the class occurred.
     """
-    curves = {}
-    for name, (rows, held_out) in zip(fitted.environments, held_out_rows(fitted), strict=True):
+
+    bias: np.ndarray
+    bias_p: np.ndarray
+    error: np.ndarray
+    error_p: np.ndarray
+    stated: np.ndarray
+    observed: np.ndarray
+
+    @classmethod
+    def of(cls, fitted: Fitted[Any], model_of: ModelOf | None) -> Checks:
+        mixture = Mixture.of(fitted, model_of, _DRAWS)
+        rows, found = fitted.training_rows("The checks").thinned(_ROWS), []
+        for e in range(fitted.new_site):
+            own = rows[rows.site == e].at(fitted.new_site)
+            expected, outcome = mixture.without_site(e).draws(own, fitted.seed + 2)
+            found.append(_check(own.target, expected.mean(axis=1), outcome))
+        return cls(*map(np.array, zip(*found, strict=True)))
+
+    def table(self, fitted: Fitted[Any], prob: float) -> pd.DataFrame:
+        """See ``check_environments``."""
+        columns = {"rows": fitted.facts.counts[:, 0]}
+        columns |= {name: getattr(self, name) for name in ("bias", "bias_p", "error", "error_p")}
         if fitted.classes is None:
-            needed = np.abs(rows.target - held_out)
-            batches = fitted.arrays.predictive.scatter(rows.values, np.zeros(len(needed)))
-            levels = np.concatenate(
-                [(np.abs(draws) < needed[part, None]).mean(axis=1) for part, draws in batches]
-            )
-            stated = np.linspace(0, 1, 21)
-            curves[name] = stated, (levels < stated[:, None]).mean(axis=1)
-        else:
-            bins = np.array_split(np.argsort(held_out), np.clip(len(held_out) // 40, 1, 8))
-            stated, observed = np.array(
-                [(held_out[b].mean(), rows.target[b].mean()) for b in bins]
-            ).T
-            curves[name] = stated, observed
-    return curves
+            curves = zip(self.stated, self.observed, strict=True)
+            columns["coverage"] = np.array([np.interp(prob, *curve) for curve in curves])
+        return pd.DataFrame(columns, pd.Index(fitted.labels.sites, name="environment"))
 
 
-def held_out_rows(fitted: Fitted) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Each environment's kept rows, and their expected targets under a fit to the others."""
-    arrays = fitted.arrays
-    for e, coefficients in enumerate(arrays.held_out):
-        rows = arrays.rows[arrays.rows.group == e]
-        expected = rows.values @ coefficients
-        if fitted.classes is not None:
-            expected = arrays.predictive.chances(expected, rows.values, np.zeros(len(expected)))
-        yield rows, expected
+def _check(target: np.ndarray, mean: np.ndarray, outcome: np.ndarray) -> tuple[Any, ...]:
+    """With several classes, the bias is that of the class that is furthest off."""
+    values = np.c_[target, outcome][..., None]
+    if not len(target):
+        return (np.nan,) * 4 + (np.full(len(LEVELS) if mean.ndim == 1 else _BINS, np.nan),) * 2
+    if mean.ndim == 1:
+        ranks = (outcome < target[:, None]).mean(axis=1), (outcome <= target[:, None]).mean(axis=1)
+        curve = np.array([LEVELS, covered(*ranks, LEVELS[:, None]).mean(axis=1)])
+        mean = mean[:, None]
+    else:
+        events = np.arange(mean.shape[1])[int(mean.shape[1] == 2) :]
+        values, mean, curve = values == events, mean[:, events], np.full((2, _BINS), np.nan)
+        bins = np.array_split(np.argsort(mean, axis=None), np.clip(mean.size // 40, 1, _BINS))
+        curve[:, : len(bins)] = [[x.ravel()[b].mean() for b in bins] for x in (mean, values[:, 0])]
+    residuals = values - mean[:, None]
+    biases, errors = residuals.mean(axis=0), np.sqrt((residuals**2).sum(axis=2).mean(axis=0))
+    sizes = np.abs(biases).max(axis=1)
+    bias = biases[0, np.abs(biases[0]).argmax()]
+    return bias, np.mean(sizes[1:] >= sizes[0]), errors[0], np.mean(errors[1:] >= errors[0]), *curve

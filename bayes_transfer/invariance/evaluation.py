@@ -9,18 +9,27 @@ import pandas as pd
 from scipy import stats
 from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
 
 from bayes_transfer.data import validation
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables import columns, grouped
 from bayes_transfer.data.tables.encoding import Encoding, informative
-from bayes_transfer.invariance.estimator import InvariantEstimator
+from bayes_transfer.data.tables.partitions import per_row
+from bayes_transfer.diagnostics.site_validation import Validation, scores
+from bayes_transfer.invariance.estimators import InvariantEstimator
 from bayes_transfer.runtime.progress import progress
 
 
 def leave_one_environment_out(
-    estimator: InvariantEstimator, X: Any, y: Any, environment: Any, *, prob: float = 0.9
-) -> pd.DataFrame:
+    estimator: InvariantEstimator,
+    X: Any,
+    y: Any,
+    environment: Any,
+    *,
+    group: Any = None,
+    exposure: Any = None,
+    prob: float = 0.9,
+) -> Validation:
     """Refit without each environment in turn, and score the predictions for it.
 
     The table must be in memory and have at least three environments. The arguments are those of
@@ -29,9 +38,8 @@ def leave_one_environment_out(
     Returns
     -------
     pandas.DataFrame
-        By environment: its ``rows`` and the ``verdict`` without it. For a regressor ``mse``,
-        ``coverage`` and ``interval_score`` (Gneiting and Raftery's; lower is better); for a
-        classifier ``log_loss`` and ``accuracy``. Columns named ``pooled_...`` score least squares
+        The table of the estimator's ``validate``, with its ``next_site`` and ``plot_forest``, and
+        the ``verdict`` without each environment. Columns named ``pooled_...`` score least squares
         or logistic regression on all predictors, with gaps filled by means.
     """
     if not isinstance(estimator, InvariantEstimator):
@@ -41,33 +49,46 @@ def leave_one_environment_out(
         )
     if columns.is_dask(X):
         raise TypeError("The table must be in memory. Pass X.compute(), or a sample of it.")
-    prob, binary = validation.probability("prob", prob), is_classifier(estimator)
-    table = grouped.GroupedTable.read(X, y, environment, categorical=binary)
+    prob, classify = validation.probability("prob", prob), is_classifier(estimator)
+    frame, given = columns.as_frame(X)[0], {"group": group, "exposure": exposure}
+    extras = {k: per_row(frame, paired(v, X, k), k) for k, v in given.items() if v is not None}
+    if taken := [value for value in given.values() if isinstance(value, str)]:
+        X = frame.drop(columns=taken)
+    table = grouped.GroupedTable.read(X, y, environment, categorical=classify)
     if len(table.groups) < 3:
         raise ValueError(
             f"Leaving one environment out needs at least three, but there are {table.groups}."
         )
     (part,) = table.parts
     labelled, rows = table.numbers(part)
-    records = []
-    left_out = range(len(table.groups))
-    for e in progress(left_out, "Refitting", "environment", estimator.progressbar):
-        seen, unseen = labelled[rows.group != e], labelled[rows.group == e]
-        fitted = clone(estimator).fit(*(values.iloc[seen] for values in part))
-        new, train, test = part.X.iloc[unseen], rows[rows.group != e], rows[rows.group == e]
-        if binary:
-            ours = _classified(test.target, fitted.predict_proba(new)[:, 1])
-            pooled = _classified(test.target, pooled_chances(table.schema, train, test))
-        else:
-            interval = fitted.predict_interval(new, prob)
-            mean, half = interval["mean"].to_numpy(), (interval["upper"] - interval["mean"]).values
-            ours = _regressed(test.target, mean, half, prob)
-            pooled = _regressed(
-                test.target, *pooled_interval(table.schema, train, test, prob), prob
+    found = []
+    for e in progress(range(len(table.groups)), "Refitting", "environment", estimator.progressbar):
+        seen, unseen = (
+            ([x.iloc[places] for x in part], {k: v.iloc[places] for k, v in extras.items()})
+            for places in (labelled[rows.group != e], labelled[rows.group == e])
+        )
+        fitted = clone(estimator).fit(*seen[0], **seen[1])
+        train, test = rows[rows.group != e], rows[rows.group == e]
+        if unknown := set(test.target.tolist()) - set(train.target.tolist()) if classify else None:
+            raise ValueError(
+                f"The class {(table.classes or [])[int(min(unknown))]!r} occurs only in "
+                f"{table.groups[e]}, so no fit to the others can predict it. Merge it with another "
+                "class, or leave out its rows."
             )
-        others = {f"pooled_{name}": value for name, value in pooled.items()}
-        records.append({"rows": len(unseen), "verdict": fitted.verdict_, **ours, **others})
-    return pd.DataFrame(records, pd.Index(table.groups, name="environment"))
+        if classify:
+            pooled = scores(
+                test.target, pooled_chances(table.schema, train, test), None, None, prob
+            )
+        else:
+            mean, half = pooled_interval(table.schema, train, test, prob)
+            pooled = scores(test.target, mean, mean - half, mean + half, prob)
+            pooled["coverage"] = np.mean(np.abs(test.target - mean) <= half)
+        own = fitted.validate(*unseen[0][:2], **unseen[1], prob=prob)
+        own.insert(1, "verdict", fitted.verdict_)
+        found.append(own.assign(**{f"pooled_{name}": value for name, value in pooled.items()}))
+    result = Validation(pd.concat(found).set_axis(pd.Index(table.groups, name="environment")))
+    result.attrs["prob"] = prob
+    return result
 
 
 def pooled_interval(
@@ -87,26 +108,10 @@ def pooled_interval(
 def pooled_chances(schema: columns.Schema, train: grouped.Rows, test: grouped.Rows) -> np.ndarray:
     """scikit-learn's logistic regression, on standardised predictors."""
     old, new = _terms(schema, train, test)
-    return LogisticRegression(max_iter=1000).fit(old, train.target).predict_proba(new)[:, 1]
+    return LogisticRegression(max_iter=1000).fit(old, train.target).predict_proba(new)
 
 
 def _terms(schema: columns.Schema, train: grouped.Rows, test: grouped.Rows) -> list[np.ndarray]:
     kept = np.flatnonzero(informative(train.values))
     encoding = Encoding.learn(train.values[:, kept], schema.select(kept))
     return [np.nan_to_num(encoding.terms(rows.values[:, kept])) for rows in (train, test)]
-
-
-def _regressed(y: np.ndarray, mean: np.ndarray, half: np.ndarray, prob: float) -> dict[str, float]:
-    beyond = np.maximum(np.abs(y - mean) - half, 0)
-    return {
-        "mse": np.mean((y - mean) ** 2),
-        "coverage": np.mean(beyond == 0),
-        "interval_score": np.mean(2 * half + 2 / (1 - prob) * beyond),
-    }
-
-
-def _classified(y: np.ndarray, chances: np.ndarray) -> dict[str, float]:
-    return {
-        "log_loss": log_loss(y, chances, labels=[0, 1]),
-        "accuracy": np.mean((chances > 0.5) == y),
-    }

@@ -1,31 +1,136 @@
-"""Weights for candidate predictors, from how they do in left-out environments."""
+"""The members of the stack, and their weights from how they do in left-out environments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 from scipy.special import gammaln, logsumexp
 
-_STEPS = 20
-# How many independent observations a left-out environment's mean deviance counts for, halved.
+from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.invariance.verdict import Findings, Search
+from bayes_transfer.regression.approximation import Approximation, Problem
+from bayes_transfer.regression.estimator import Candidate
+from bayes_transfer.regression.expansion import Estimate, locate, widened
+from bayes_transfer.regression.families import Normal
+from bayes_transfer.regression.observations import Observations
+
+ALL, SETS, POOLED, STRAIGHT = "all predictors", "invariant set", "pooled", "pooled straight lines"
+# An exact set predicts alone once the median environment has this many rows. With fewer, it may
+# have passed by luck.
+_FIRM_ROWS = 250
+# The Dirichlet prior of the weights. It favours an exact set if three environments clearly agree
+# on it, or if the slopes that the other members share are in conflict.
+_PRIOR = {SETS: 0.2, ALL: 1.0, POOLED: 1.2, STRAIGHT: 1.0}
+_PRIOR_FOR_SETS = {SETS: 5.0, ALL: 0.1, POOLED: 1.5, STRAIGHT: 0.3}
+_CLEAR_ROWS, _CLEAR_P_VALUE = 60, 0.02
+# An approximate set's log error in left-out environments is at most this much above the stack's.
+_MAX_REGRET = 0.15
+# At most so many sets are members, and a member with less weight than this is not worth sampling.
+_MOST_SETS, _LEAST_WEIGHT = 3, 0.04
+# How far a fair family's log score per row may fall short of the chosen one's.
+_FAIR = 0.3
+_STEPS, _SCORED_ROWS = 20, 6000
+# How many independent observations a left-out environment's log error counts for, halved.
 _SHARPNESS = 1.5
 # An environment with this many rows counts half.
 _FEW_ROWS = 10
 
 
 def stack(
-    deviance: Callable[[np.ndarray], np.ndarray], prior: np.ndarray, counts: np.ndarray
-) -> np.ndarray:
+    search: Search, found: Findings, scores: dict[str, np.ndarray]
+) -> tuple[list[Candidate], Findings]:
+    """The members, and the findings with their final verdict. ``scores`` are the families'."""
+    problem, terms = search.problem, search.problem.design.terms
+    masks, chances = found.sets.leading(_MOST_SETS)
+    likely = chances >= min(0.15, chances[0])
+    sets, chances = (
+        [search.fit(chosen) for chosen in masks[likely]],
+        chances[likely] / chances[likely].sum(),
+    )
+    counts = np.bincount(problem.rows.site, minlength=problem.design.sites)
+    holds = found.exact and not search.uninformative
+    others, weights = {ALL: search.full}, {SETS: 1.0, ALL: 0.0}
+    if not (holds and np.median(counts) >= _FIRM_ROWS):
+        others[POOLED] = problem.fit(variation="none")
+        plain = _with_normal_noise(problem, scores)
+        if len(terms.block) > terms.n_straight or plain.family != problem.family:
+            others[STRAIGHT] = plain.fit(np.arange(terms.n_straight), "none")
+        rows = problem.rows.thinned(_SCORED_ROWS)
+        residuals = [
+            sum(p * _residuals(problem, fit, rows) for p, fit in zip(chances, sets, strict=True))
+        ]
+        residuals = np.array(
+            residuals + [_residuals(problem, fit, rows) for fit in others.values()]
+        )
+        own = [
+            residuals[:, rows.site == e].reshape(len(residuals), -1) for e in np.flatnonzero(counts)
+        ]
+        products = np.array([x @ x.T / x.shape[1] for x in own])
+        tested = len(counts) > 2 and np.median(counts) >= _CLEAR_ROWS
+        favoured = holds and (search.conflict or (tested and found.check.p_value > _CLEAR_P_VALUE))
+        prior = np.array(
+            [(_PRIOR_FOR_SETS if favoured else _PRIOR)[name] for name in (SETS, *others)]
+        )
+        shares = _posterior_weights(products, prior, counts[counts > 0])
+        weights = dict(zip((SETS, *others), shares.tolist(), strict=True))
+        alone, stacked = _log_errors(products, np.array([np.eye(len(shares))[0], shares]))
+        if found.verdict == "approximate" and np.mean(alone - stacked) > _MAX_REGRET:
+            found = replace(found, verdict="none")
+
+    names = np.array(problem.labels.schema.names, object)[found.searched]
+    members = []
+    for chosen, chance, fit in zip(masks[likely], chances, sets, strict=True):
+        if fit is search.full:
+            weights[ALL] += weights[SETS] * chance
+        else:
+            members.append(
+                (f"{SETS}: {listed(names[chosen]) or 'no predictor'}", weights[SETS] * chance, fit)
+            )
+    members = [(name, weights[name], fit) for name, fit in others.items()] + members
+    members = [members[0], *(member for member in members[1:] if member[1] >= _LEAST_WEIGHT)]
+    total = sum(weight for _, weight, _ in members)
+    return [(name, weight / total, fit) for name, weight, fit in members], found
+
+
+def _with_normal_noise(problem: Problem, scores: dict[str, np.ndarray]) -> Problem:
+    """If that is a fair description of the target, so that least squares is in the stack."""
+    family, rows = problem.family, problem.rows
+    if family.discrete or scores.get("normal", -np.inf) < scores.get(family.name, 0) - _FAIR:
+        return problem
+    return replace(problem, family=Normal.of(rows.target, rows.exposure))
+
+
+def _residuals(problem: Problem, fit: Approximation, rows: Observations) -> np.ndarray:
+    """Of each row, as at a new environment under a fit to the others than its own."""
+    regression, estimate = fit.regression, fit.estimate
+    mean = estimate.mean[-1] + fit.conditional.without_each_site()
+    new = Estimate(mean, np.broadcast_to(estimate.covariance[-1], estimate.covariance.shape))
+    batch = replace(
+        problem.design.batch(rows.at(problem.design.sites), regression.columns), rows=rows
+    )
+    local, covariance = locate(regression, batch, new)
+    if estimate.groups is not None:
+        covariance += estimate.groups.spread**2 * np.eye(regression.outputs)
+    expected = regression.family.mean(widened(local, covariance))
+    classes = np.arange(regression.family.classes)
+    return (rows.target[:, None] == classes if len(classes) else rows.target) - expected
+
+
+def _log_errors(products: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Weighting x environment, from each environment's mean products of the members' residuals."""
+    return np.log(np.einsum("bi,eij,bj->be", weights, products, weights, optimize=True) + 1e-300)
+
+
+def _posterior_weights(products: np.ndarray, prior: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The posterior mean of the weights, which have a Dirichlet ``prior``.
 
-    ``deviance`` scores blends (blend x candidate) in each environment. A handful of environments
-    cannot pin down the best blend, so this averages over blends rather than pick one.
+    A handful of environments cannot pin down the best weights, so this averages rather than picks.
     """
     heads = np.array([*product(range(_STEPS + 1), repeat=len(prior) - 1)])
     grid = np.c_[heads, _STEPS - heads.sum(axis=1)]
     grid = grid[grid[:, -1] >= 0]
     heights = (gammaln(grid + prior) - gammaln(grid + 1)).sum(axis=1)
-    heights -= _SHARPNESS * deviance(grid / _STEPS) @ (counts / (counts + _FEW_ROWS))
+    heights -= _SHARPNESS * _log_errors(products, grid / _STEPS) @ (counts / (counts + _FEW_ROWS))
     return np.exp(heights - logsumexp(heights)) @ grid / _STEPS

@@ -17,19 +17,22 @@ type Score = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 _BLOCK = 2**18
 
 
-def score_all_subsets(matrices: np.ndarray, owner: np.ndarray, score: Score) -> np.ndarray:
+def score_all_subsets(matrices: np.ndarray, parents: np.ndarray, score: Score) -> np.ndarray:
     """``score(log_determinants, residuals, columns)`` for every subset of the predictors.
 
-    ``owner`` gives the predictor of each column of ``X``. Predictor ``j`` is in subset ``i`` if bit
-    ``j`` of ``i`` is set. The first two arguments of ``score`` are matrix x subset.
+    ``parents`` gives the two predictors that each column of ``X`` needs, as in `columns_of`.
+    Predictor ``j`` is in subset ``i`` if bit ``j`` of ``i`` is set. The first two arguments of
+    ``score`` are matrix x subset.
 
     The walk decides on one predictor at a time. Leaving it out drops its rows and columns, and
     taking it in sweeps them out, so the matrices shrink as the subsets multiply and a subset costs
-    a few operations, however large it is.
+    a few operations, however large it is. An interaction goes with the later of its predictors.
     """
-    widths = np.bincount(owner)
+    widths = np.bincount(parents[(parents[:, 0] == parents[:, 1]) & (parents[:, 0] >= 0), 0])
     order = np.argsort(-widths, kind="stable")  # Wide factors go while the subsets are few.
-    columns = np.concatenate([[0], *(1 + np.flatnonzero(owner == j) for j in order), [-1]])
+    depths = np.sort(np.r_[np.argsort(order), -1][parents], axis=1)
+    columns = np.r_[0, 1 + np.argsort(depths[:, 1], kind="stable"), -1]
+    needs = [order[depths[depths[:, 1] == depth, 0]] for depth in range(len(order))]
     scores = np.empty(2 ** len(widths))
 
     def walk(
@@ -38,10 +41,11 @@ def score_all_subsets(matrices: np.ndarray, owner: np.ndarray, score: Score) -> 
         if depth == len(order):
             scores[subset] = score(log_det, state[0, 0], size)
             return
-        width = widths[order[depth]]
-        swept, gain = _sweep(state, width)
+        width, larger = len(needs[depth]), subset + 2 ** order[depth]
+        live = larger >> needs[depth][:, None] & 1
+        swept, gain = _sweep(state, live)
         without = (state[width:, width:], log_det, size, subset)
-        within = (swept, log_det + gain, size + width, subset + 2 ** order[depth])
+        within = (swept, log_det + gain, size + live.sum(axis=0), larger)
         if 2 * swept.size > _BLOCK:
             walk(*without, depth + 1)
             walk(*within, depth + 1)
@@ -52,8 +56,14 @@ def score_all_subsets(matrices: np.ndarray, owner: np.ndarray, score: Score) -> 
             walk(state, log_det, size, subset, depth + 1)
 
     stack = matrices[:, columns][:, :, columns].transpose(1, 2, 0)[..., None]
-    walk(*_sweep(stack, 1), np.zeros(1, int), np.zeros(1, int), 0)
+    always = np.count_nonzero(depths[:, 1] < 0)
+    walk(*_sweep(stack, np.ones((1 + always, 1))), np.full(1, always), np.zeros(1, int), 0)
     return scores
+
+
+def columns_of(chosen: np.ndarray, parents: np.ndarray) -> np.ndarray:
+    """A mask of the columns whose two predictors are both chosen. A parent of -1 always is."""
+    return np.append(chosen, True)[parents].all(axis=1)
 
 
 def score_subset(matrices: np.ndarray, columns: np.ndarray, score: Score) -> float:
@@ -64,10 +74,13 @@ def score_subset(matrices: np.ndarray, columns: np.ndarray, score: Score) -> flo
     return float(score(log_det, roots[:, -1:] ** 2, np.array([len(kept) - 2]))[0])
 
 
-def _sweep(state: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """The Schur complement of the first ``width`` rows, and their block's log determinant."""
+def _sweep(state: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The Schur complement of the first rows, and their block's log determinant.
+
+    ``live`` is row x subset, and a row is dropped in the subsets where it is zero.
+    """
     log_det = np.zeros(state.shape[2:])
-    for _ in range(width):
-        log_det += np.log(state[0, 0])
-        state = state[1:, 1:] - state[1:, :1] * (state[:1, 1:] / state[0, 0])
+    for used in live:
+        log_det += used * np.log(state[0, 0])
+        state = state[1:, 1:] - state[1:, :1] * (state[:1, 1:] * (used / state[0, 0]))
     return state, log_det

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bayes_transfer.data.tables.grouped import Rows, sample_ranks
-from bayes_transfer.inference.convergence import ConvergenceWarning
-from bayes_transfer.invariance.gaussian import Check, LinearFits, pooled_error, slope_conflict
-from bayes_transfer.invariance.logistic import LogisticFits
+from bayes_transfer.inference.convergence import warn
+from bayes_transfer.invariance.evidence import Check, SetFits, slope_conflict
 from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
 from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
-from bayes_transfer.invariance.weighting import Design, Weighted
-
-type Fits = LinearFits | LogisticFits
+from bayes_transfer.invariance.working import set_columns, set_fits
+from bayes_transfer.regression import screening
+from bayes_transfer.regression.approximation import Approximation, Problem
+from bayes_transfer.regression.families import Normal, Skewed, Student
+from bayes_transfer.regression.family_choice import choose_family
 
 # The most probable set is exactly invariant unless its check's p-value is below this.
 LEVEL = 0.005
@@ -29,128 +26,129 @@ MAX_DRIFT = 0.15
 _CONFLICT = 0.5
 # A set may hold only because its noise hides the differences. Suspect that if it explains under
 # this share of what all predictors do, or has this many times their error when they nearly hold.
-_WEAK = 0.25
-_COSTLY = 3.0
-LOGISTIC_ROWS = 20_000
-_REWEIGHTINGS = 3
+_WEAK, _COSTLY = 0.25, 3.0
+_REFITS, _FEW = 3, 10
 
 
 @dataclass(frozen=True)
-class Finding:
-    """A posterior over sets, the check of its best one, and what both were computed from.
-
-    ``conflict`` says if the slopes on all predictors differ greatly between environments, and
-    ``hollow`` if the best set predicts poorly although they do not.
+class Findings:
+    """
+    Attributes
+    ----------
+    searched : the positions in the schema of the predictors that ``sets`` covers
+    check : of the most probable set
+    exact : whether ``sets`` is the posterior of exact invariance, and not of approximate
     """
 
-    posterior: SetPosterior
+    searched: np.ndarray
+    sets: SetPosterior
     check: Check
     exact: bool
-    conflict: bool
-    hollow: bool
-    design: Design
-    fits: Fits
+    verdict: str
 
 
-def find_sets(design: Design, full: Weighted, rng: np.random.Generator) -> Finding:
-    """``full`` is the sample, weighted by a pilot fit on all terms."""
-    everything = np.ones(len(design.owner), bool)
-    if (complete := _complete_rows(design)) is not design:
-        design, full = complete, complete.weigh(everything)
-    weighted, terms = full, everything
-    infer = partial(_infer, rng=rng, progressbar=design.progressbar)
-    fits = fits_of(design, weighted)
-    posterior = _exact_sets(fits, infer)
-    # An effect of the target explains its outliers away, so the weights must come from the set's
-    # own residuals.
-    for _ in range(0 if design.binary else _REWEIGHTINGS):
-        best = posterior.members[0][design.owner]
-        if (best == terms).all():
-            break
-        before, weighted, terms = weighted, design.weigh(best), best
-        if before.pilot.normal and weighted.pilot.normal:
-            break
-        fits = fits_of(design, weighted)
-        posterior = _exact_sets(fits, infer)
-    if not design.whole and not design.binary:
-        weighted = design.extend(weighted, terms)
-        fits = fits_of(design, weighted)
-        posterior = _exact_sets(fits, infer)
+@dataclass
+class Search:
+    """The posterior over sets, and the regressions on single sets that were fitted for it.
 
-    exact = _holds(fits, posterior)
-    conflict = slope_conflict(full.moments) > _CONFLICT
+    Attributes
+    ----------
+    choose_noise : whether a set may have another law of noise than the regression on all predictors
+    conflict : whether the slopes on all predictors differ greatly between environments
+    uninformative : whether the best set predicts poorly although they do not
+    """
 
-    def hollow(sets: SetPosterior) -> bool:
-        masks = (~everything, sets.members[0][design.owner], everything)
-        none, some, every = (pooled_error(full.moments, mask) for mask in masks)
-        weak = none - some < _WEAK * (none - every)
-        costly = some > _COSTLY * every and fits.check(sets.members[0] | True).drift <= MAX_DRIFT
-        return not conflict and sets.rejects_some and (weak or costly)
+    problem: Problem
+    full: Approximation
+    choose_noise: bool
+    rng: np.random.Generator
+    progressbar: bool
+    conflict: bool = False
+    uninformative: bool = False
+    _fits: dict[bytes, Approximation] = field(default_factory=dict)
 
-    if not exact or hollow(posterior):
-        tolerant = infer(fits.evidence(TOLERANCE_ROWS))
-        if not exact or (
-            not hollow(tolerant) and fits.check(tolerant.members[0]).drift <= MAX_DRIFT
-        ):
-            posterior, exact = tolerant, False
-    if posterior.disagreement > MAX_DISAGREEMENT:
-        warnings.warn(
-            f"Two independent searches over sets differ by {posterior.disagreement:.2f} in a "
-            f"predictor's probability (needed: at most {MAX_DISAGREEMENT}), so `inclusion_` is "
-            "unreliable. Leave out some predictors, so that all sets can be enumerated.",
-            ConvergenceWarning,
-            stacklevel=5,
-        )
-    check = fits.check(posterior.members[0])
-    return Finding(posterior, check, exact, conflict, hollow(posterior), design, fits)
+    def __post_init__(self) -> None:
+        problem, kept = self.problem, self.problem.design.terms.kept
+        affordable = min(screening.MAX_KEPT, np.median(np.bincount(problem.rows.site)) / 2)
+        self.searched = np.arange(len(kept))
+        if len(kept) > max(affordable, _FEW):
+            screened = screening.screen(problem.rows, problem.labels.schema, kept)
+            self.searched = np.searchsorted(kept, screened)
 
+    def fit(self, chosen: np.ndarray) -> Approximation:
+        """The hierarchical regression on a set."""
+        problem, terms = self.problem, self.problem.design.terms
+        columns = terms.columns(np.isin(np.arange(len(terms.kept)), self.searched[chosen]))
+        if len(columns) == len(terms.block):
+            return self.full
+        if (key := chosen.tobytes()) not in self._fits:
+            # An effect of the target explains its outliers away, so a set may need heavier tails.
+            if (
+                self.choose_noise
+                and problem.family.link == "identity"
+                and problem.family.continuous
+            ):
+                best = choose_family(problem, [Normal, Student, Skewed], columns)[0]
+                problem = replace(problem, family=best.regression.family)
+            self._fits[key] = problem.fit(columns)
+        return self._fits[key]
 
-def fits_of(design: Design, weighted: Weighted) -> Fits:
-    """The regressions that suit the target."""
-    if not design.binary:
-        # Student-t noise tells less about its scale than normal noise does.
-        moments = weighted.moments.scaled(1 - 3 / (weighted.pilot.degrees + 3))
-        return LinearFits(moments, weighted.trimmed, design.owner)
-    rows = thin(design.rows, LOGISTIC_ROWS)
-    return LogisticFits(
-        rows.values,
-        rows.target,
-        rows.group,
-        np.ones(len(rows.group)),
-        design.owner,
-        progressbar=design.progressbar,
-    )
+    def run(self) -> Findings:
+        """With a provisional verdict: whether an approximate set is useful depends on the stack."""
+        x, parents = set_columns(self.problem, self.full, self.searched)
+        used, near = self._judged_rows(), self.full
+        fits = whole = set_fits(near, x, parents, used)
+        posterior = self._exact(fits)
+        # The working response is closest to the truth near the set that it was made for.
+        for _ in range(_REFITS):
+            if (best := self.fit(posterior.members[0])) is near:
+                break
+            near, fits = best, set_fits(best, x, parents, used)
+            posterior = self._exact(fits)
+        exact = fits.check(posterior.members[0]).p_value >= LEVEL
+        self.conflict = slope_conflict(whole.moments) > _CONFLICT
 
+        def uninformative(sets: SetPosterior) -> bool:
+            every = np.ones(len(self.searched), bool)
+            none, some, least = map(whole.error, (~every, sets.members[0], every))
+            weak = none - some < _WEAK * (none - least)
+            costly = some > _COSTLY * least and whole.check(every).drift <= MAX_DRIFT
+            return not self.conflict and sets.rejects_some and (weak or costly)
 
-def thin(rows: Rows, limit: int) -> Rows:
-    """At most ``limit`` of some rows that are sorted by group, keeping small groups whole."""
-    sizes = np.bincount(rows.group)
-    ranks = sample_ranks(sizes, limit)
-    return rows[np.concatenate([s + r for s, r in zip(sizes.cumsum() - sizes, ranks, strict=True)])]
+        if not exact or uninformative(posterior):
+            tolerant = self._infer(fits.evidence(TOLERANCE_ROWS))
+            close = fits.check(tolerant.members[0]).drift <= MAX_DRIFT
+            if not exact or (close and not uninformative(tolerant)):
+                posterior, exact = tolerant, False
+        if posterior.disagreement > MAX_DISAGREEMENT:
+            warn(
+                f"Two independent searches over sets differ by {posterior.disagreement:.2f} in a "
+                f"predictor's probability (needed: at most {MAX_DISAGREEMENT}), so `inclusion_` is "
+                "unreliable. Leave out some predictors, so that all sets can be enumerated."
+            )
+        self.uninformative, check = uninformative(posterior), fits.check(posterior.members[0])
+        verdict = "invariant" if exact else "approximate" if check.drift <= MAX_DRIFT else "none"
+        # That the empty set holds is no finding, unless there is nothing to predict from.
+        if not posterior.members[0].any() and posterior.rejects_some:
+            verdict = "none"
+        searched = self.problem.design.terms.kept[self.searched]
+        return Findings(searched, posterior, check, bool(exact), verdict)
 
+    def _exact(self, fits: SetFits) -> SetPosterior:
+        """If the best set fails its check, the prior overlooked a difference: try a strict one."""
+        posterior = self._infer(fits.evidence())
+        if fits.check(posterior.members[0]).p_value >= LEVEL:
+            return posterior
+        return self._infer(fits.evidence(strict=True))
 
-def _holds(fits: Fits, posterior: SetPosterior) -> bool:
-    return fits.check(posterior.members[0]).p_value >= LEVEL
+    def _infer(self, evidence: Evidence) -> SetPosterior:
+        if evidence.enumerable:
+            return enumerate_sets(evidence)
+        return search_sets(evidence, self.rng, self.progressbar)
 
-
-def _exact_sets(fits: Fits, infer: Callable[[Evidence], SetPosterior]) -> SetPosterior:
-    """If the best set fails its check, the prior overlooked a real difference: try a strict one."""
-    posterior = infer(fits.evidence())
-    return posterior if _holds(fits, posterior) else infer(fits.evidence(strict=True))
-
-
-def _infer(evidence: Evidence, rng: np.random.Generator, progressbar: bool) -> SetPosterior:
-    if evidence.enumerable:
-        return enumerate_sets(evidence)
-    return search_sets(evidence, rng, progressbar)
-
-
-def _complete_rows(design: Design) -> Design:
-    """The rows without gaps, if every environment has enough: a filled gap can break invariance."""
-    sample = design.sample
-    complete = ~np.isnan(sample.values).any(axis=1)
-    enough = np.minimum(0.8 * np.bincount(sample.group), max(30, 3 * len(design.owner)))
-    if complete.all() or (np.bincount(sample.group, complete) < enough).any():
-        return design
-    preparation = replace(design.preparation, complete_only=True)
-    return Design(design.table, sample, preparation, design.progressbar)
+    def _judged_rows(self) -> np.ndarray:
+        """Those without gaps, if all environments have enough: a filled gap can break invariance."""
+        rows, kept = self.problem.rows, self.problem.design.terms.kept[self.searched]
+        complete = ~np.isnan(rows.values[:, kept]).any(axis=1)
+        enough = np.minimum(0.8 * np.bincount(rows.site), max(30, 3 * self.full.regression.width))
+        return complete | (np.bincount(rows.site, complete) < enough).any()

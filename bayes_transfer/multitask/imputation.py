@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.multitask.fitted import Fitted
-from bayes_transfer.multitask.inputs import NewRows
-from bayes_transfer.multitask.patterns import complete_rows
-from bayes_transfer.multitask.predictive import chunks
+from bayes_transfer.data.tables.patterns import complete_rows
+from bayes_transfer.regression.estimator import Query
+from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.observations import Observations
+from bayes_transfer.regression.prediction import Mixture, Predictor
 
 # The Gaussian's linear estimate of a level's probability can be negative.
 _LEAST_CHANCE = 0.005
 
 
 def impute(
-    fitted: Fitted, new: NewRows, prob: float, draws: int, rng: np.random.Generator
+    fitted: Fitted[Any], query: Query, prob: float, draws: int, rng: np.random.Generator
 ) -> xr.Dataset:
     """See `MultiTaskRegressor.impute`."""
-    design, schema, terms, samples = fitted.arrays.design, fitted.schema, new.terms, new.samples
-    encoding, values = design.encoding, new.values.copy()
+    design, schema, samples = fitted.design.terms, fitted.schema, query.given.coords["sample"]
+    encoding, values = design.encoding, query.rows.values.copy()
+    terms = design.design(values)[:, : design.n_main]
     unused = np.setdiff1d(np.arange(len(schema.names)), design.kept)
-    values[:, unused] = schema.select(unused).values(new.frame)
-    means, drawn = _gaps(fitted, terms, new.target, new.task, draws, rng)
+    values[:, unused] = schema.select(unused).values(query.given.frame)
+    predictors, parts = Mixture.of(fitted, None, draws).predictors, []
+    for rows in query.rows.chunks(max(2**22 // (terms.shape[1] * max(draws, terms.shape[1])), 1)):
+        parts.append(np.concatenate([_gaps(each, rows, rng) for each in predictors], axis=2))
+    means, drawn = np.concatenate(parts, axis=1)
+    means, drawn = means.mean(axis=1), drawn.T[rng.permutation(draws)]
     cell = np.cumsum(np.isnan(terms)).reshape(terms.shape) - 1
 
     names: list[str] = []
@@ -33,10 +41,10 @@ def impute(
         places, scale, centre = cell[gaps][:, 1 + own], encoding.scale[own], encoding.centre[own]
         known = values[:, j, None] == np.arange(len(levels)) if levels else values[:, j, None]
         if not len(own):
-            mean = np.full((len(gaps), 1), 1.0 if levels else design.constants[j])
+            mean = np.full((len(gaps), 1), 1.0 if levels else _constant(schema.details[j]))
             filled = np.repeat(mean[None], draws, axis=0)
         elif levels:
-            mean, filled = _levels(centre + scale * means[places], draws, rng)
+            mean, filled = _levels(centre + scale * means[places], len(levels), draws, rng)
         else:
             mean, filled = (centre + scale * x[..., places] for x in (means, drawn))
         table = np.repeat(known[None].astype(float), 3, axis=0)
@@ -62,51 +70,72 @@ def impute(
     )
 
 
-def _gaps(
-    fitted: Fitted,
-    terms: np.ndarray,
-    target: np.ndarray,
-    task: np.ndarray,
-    draws: int,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each NaN in ``terms``, row by row, and its draws (draw x gap).
+def _constant(details: dict[str, Any]) -> float:
+    """The value of a column that had only one in training, or NaN."""
+    return (details.get("range") or [np.nan])[0]
 
-    A draw from the predictors' Gaussian is moved to fit the target, by Matheron's rule.
+
+def _gaps(drawn: Predictor, rows: Observations, rng: np.random.Generator) -> np.ndarray:
+    """For each missing main term, row by row, its mean and a value in each draw (2 x gap x draw).
+
+    The target moves the mean by Tweedie's formula and narrows the Gaussian by Matheron's rule. With
+    normal noise that is exact.
     """
-    joint, missing = fitted.arrays.joint, np.isnan(terms)
-    cell = np.cumsum(missing).reshape(terms.shape) - 1
-    coefficients, noise = fitted.draws()
-    picked = rng.choice(noise.shape[1], draws, replace=draws > noise.shape[1])
-    coefficients, noise = coefficients[..., picked], noise[:, picked]
-    shifts = np.sqrt(joint.doubt[:, :-1, None]) * rng.normal(size=coefficients.shape)
-    means, drawn = np.empty(missing.sum()), np.empty((missing.sum(), draws))
-    for chunk in chunks(len(terms), terms.shape[1] * max(draws, terms.shape[1])):
-        rows, order = complete_rows(terms[chunk], task[chunk], joint.predictors)
-        for batch in rows.batches:
-            found = np.flatnonzero(np.isin(rows.patterns.owner, batch.patterns))
-            which = np.searchsorted(batch.patterns, rows.patterns.owner[found])
-            where, places = chunk[order[found]], batch.places[which]
-            x, k, covariance = rows.filled[found], task[where], batch.covariance[which]
-
-            slopes = coefficients[k[:, None], places]
-            steps = np.linalg.cholesky(covariance) @ rng.normal(size=slopes.shape)
+    design, regression = drawn.fitted.design, drawn.member.regression
+    terms, count = (
+        design.terms.design(rows.values)[:, : design.terms.n_main],
+        drawn.coefficients.shape[2],
+    )
+    cell = np.cumsum(np.isnan(terms)).reshape(terms.shape) - 1
+    result = np.empty((2, np.isnan(terms).sum(), count))
+    if not result.size:
+        return result
+    scores, precisions = _evidence(drawn, rows)
+    shifts = np.sqrt(design.joint.mean_variance)[..., None]
+    shifts = shifts * np.random.default_rng(drawn.fitted.seed).normal(
+        size=(*shifts.shape[:2], count)
+    )
+    completion, order = complete_rows(terms, rows.site, design.joint.moments)
+    for batch in completion.batches:
+        found = np.flatnonzero(np.isin(completion.patterns.owner, batch.patterns))
+        which = np.searchsorted(batch.patterns, completion.patterns.owner[found])
+        where, places, covariance = order[found], batch.places[which], batch.covariance[which]
+        site = rows.site[where, None]
+        mean = np.take_along_axis(completion.filled[found], places, 1)[..., None] + np.zeros(count)
+        steps = np.linalg.cholesky(covariance) @ rng.normal(size=mean.shape)
+        for j, (score, precision) in enumerate(zip(scores, precisions, strict=True)):
+            slopes = drawn.coefficients[site, places + j * regression.width]
             pull = covariance @ slopes
-            pull /= (noise[k] ** 2 + (slopes * pull).sum(axis=1))[:, None]
-            pull[np.isnan(target[where])] = 0
-            residual = np.nan_to_num(target[where, None] - np.vecmat(x, coefficients[k]))
-            mean = np.take_along_axis(x, places, 1)[..., None] + pull * residual[:, None]
-            steps -= pull * rng.normal((slopes * steps).sum(axis=1), noise[k])[:, None]
-            means[cell[where[:, None], places]] = mean.mean(axis=2)
-            drawn[cell[where[:, None], places]] = mean + steps + shifts[k[:, None], places]
-    return means, drawn.T
+            mean += pull * score[where, None]
+            explained = (precision[where] * (slopes * pull).sum(axis=1)).clip(0, 1)
+            error = np.sqrt(precision[where] * (1 - explained)) * rng.normal(size=explained.shape)
+            steps -= pull * (precision[where] * (slopes * steps).sum(axis=1) + error)[:, None]
+        result[:, cell[where[:, None], places]] = mean, mean + steps + shifts[site, places]
+    return result
+
+
+def _evidence(drawn: Predictor, rows: Observations) -> np.ndarray:
+    """The log likelihood's slope and curvature in the linear predictors, by row and draw."""
+    regression, local = drawn.member.regression, drawn.local(drawn.batch(rows))
+    family, step = regression.family, 1e-3 * regression.unit
+    known = (~np.isnan(rows.target) & family.in_support(np.nan_to_num(rows.target)))[:, None]
+
+    def log_density(output: int, shift: float) -> np.ndarray:
+        linear = [value + shift * (j == output) for j, value in enumerate(local.linear)]
+        parameters = family.parameters(local._replace(linear=linear))
+        return known * family.log_density(np.where(known, rows.target[:, None], 0.5), *parameters)
+
+    logs = [[log_density(j, x) for j in range(regression.outputs)] for x in (-step, 0, step)]
+    below, here, above = np.array(logs)
+    return np.array(
+        [(above - below) / (2 * step), np.maximum(2 * here - above - below, 0) / step**2]
+    )
 
 
 def _levels(
-    expected: np.ndarray, draws: int, rng: np.random.Generator
+    expected: np.ndarray, levels: int, draws: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """From the expected indicators of a factor, its levels' probabilities and one-hot draws."""
-    chances = np.c_[1 - expected, expected] if expected.shape[1] == 1 else expected
-    chances = np.maximum(chances, _LEAST_CHANCE)
+    chances = np.maximum(np.c_[1 - expected.sum(axis=1), expected][:, -levels:], _LEAST_CHANCE)
     chances /= chances.sum(axis=1, keepdims=True)
     return chances, rng.multinomial(1, chances, (draws, len(chances))).astype(float)

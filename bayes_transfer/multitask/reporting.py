@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from bayes_transfer.diagnostics.environment_plots import plot_calibration_curves
 from bayes_transfer.diagnostics.figures import BLUE, ORANGE, new_axes, short_label
-from bayes_transfer.diagnostics.pages import png, write_page
+from bayes_transfer.diagnostics.pages import png
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.multitask import summary
-from bayes_transfer.multitask.fitted import Fitted
+from bayes_transfer.multitask.checks import LEVELS, Checks, Findings
+from bayes_transfer.regression import reporting
+from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.runtime.files import PathLike
 
 
 def plot_gain(errors: pd.DataFrame, ax: Axes | None, shown: bool = True) -> Axes:
-    """``errors`` has the columns of `summary.errors`."""
+    """``errors`` has the columns of ``check_tasks``."""
     table = summary.smallest(errors.dropna(subset="error"))
     ax = ax or new_axes(6.5, 1.4 + 0.3 * len(table), shown=shown)
     places = np.arange(len(table))
@@ -35,38 +39,33 @@ def plot_gain(errors: pd.DataFrame, ax: Axes | None, shown: bool = True) -> Axes
     return ax
 
 
-def plot_coverage(fitted: Fitted, ax: Axes | None, shown: bool = True) -> Axes:
-    ax, task = ax or new_axes(6, 4.2, shown=shown), fitted.arrays.task
-    stated, needed = np.linspace(0, 1, 41), 2 * np.abs(fitted.arrays.left_out.rank - 0.5)
-    curves = {
-        fitted.tasks[k]: (stated, (needed[task == k, None] <= stated).mean(axis=0))
-        for k in np.unique(task)
-    }
+def plot_coverage(
+    fitted: Fitted[Findings], checks: Checks, ax: Axes | None, shown: bool = True
+) -> Axes:
+    ax = ax or new_axes(6, 4.2, shown=shown)
+    named = zip(fitted.labels.sites, checks.coverage, strict=True)
+    curves = {name: (LEVELS, curve) for name, curve in named if not np.isnan(curve[0])}
     plot_calibration_curves(ax, curves, points=False, legend="Task")
     ax.set(xlabel="Probability of the interval", ylabel="Share of left-out rows that it covered")
     return ax
 
 
-def write_report(path: PathLike, fitted: Fitted, prob: float) -> None:
-    """Write the page."""
-    checks = summary.check_tasks(fitted, prob)
-    explained, table = summary.summarise(fitted, checks), summary.sets(fitted)
-    write_page(
+def write_report(
+    path: PathLike, fitted: Fitted[Findings], checks: Checks, drawn: Any, prob: float
+) -> None:
+    checked, sets = checks.table(fitted, prob), summary.sets(fitted)
+    explained = summary.summarise(fitted, checks, None)
+    reporting.write_report(
         path,
         "multitask.html",
-        fitted.idata,
-        title="Multi-task regression",
-        facts={
-            "Rows": f"{fitted.arrays.seen[:, 0].sum():,.0f}",
-            "With a target": f"{fitted.arrays.seen[:, -1].sum():,.0f}",
-            "Tasks": listed(fitted.tasks),
-            "Predictors": listed(fitted.schema.names),
-        },
+        fitted,
+        drawn,
+        prob,
+        title=f"Multi-task {'regression' if fitted.classes is None else 'classification'}",
+        favourable=not summary.smallest(checked.dropna(subset="gain"))["gain"].head(1).lt(0).any(),
         paragraphs=explained.paragraphs,
-        sets=table.assign(predictors=[listed(names) or "none" for names in table["predictors"]]),
-        tasks=explained.tasks.join(checks[["coverage", "log_score", "pvalue"]]),
-        coefficients=explained.coefficients.groupby("task", sort=False),
-        prob=prob,
-        gain=png(plot_gain(checks, None, shown=False).figure),
-        coverage=png(plot_coverage(fitted, None, shown=False).figure),
+        sets=sets.assign(predictors=[listed(names) or "none" for names in sets["predictors"]]),
+        tasks=explained.tasks.join(checked[["coverage", "log_score", "pvalue"]]),
+        gain=png(plot_gain(checked, None, shown=False).figure),
+        coverage=png(plot_coverage(fitted, checks, None, shown=False).figure),
     )

@@ -18,70 +18,90 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import softmax
 
 from bayes_transfer.data.tables.moments import Moments
-from bayes_transfer.invariance.gaussian import GaussianEvidence
+from bayes_transfer.invariance.evidence import GaussianEvidence
 from bayes_transfer.invariance.sets import masks
-from bayes_transfer.multitask.evidence import Prior, Shape, Tuned, tune
-from bayes_transfer.multitask.likelihood import Measurements
+from bayes_transfer.invariance.working import set_columns, set_fits
+from bayes_transfer.regression.approximation import ROUGH, Approximation, Problem
+from bayes_transfer.regression.families.additive import Additive
+from bayes_transfer.regression.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
+from bayes_transfer.regression.marginal import Conditional, Marginal
 
-_MAX_ENUMERATED = 16
+_MAX_ENUMERATED, _MAX_COLUMNS = 16, 64
 _RIDGE = 0.05
 # One proposal overlooks the differences that this many rows per task would not show.
 _TOLERANT_ROWS = 100
+_LEAST_PROBABILITY = 0.05
+# The median and the width of the log-normal priors of two scales that only a set's model has.
+_PRIVATE_SCALE, _DRIFT_SCALE = (0.3, 1.0), (1.0, 0.3)
 
 
 @dataclass(frozen=True)
-class Problem:
-    """What the priors of all sets are made from.
-
-    Attributes
-    ----------
-    seen : the likelihood
-    labelled : the expected cross-products of the labelled rows, and what they are worth in rows
-    predictors : those of ``[1, terms]`` in all rows
-    numeric : which of those are numbers, not indicators or curves
-    scale : the target's standard deviation
-    shape, everything : the priors and the fit in which all predictors are shared
-    """
-
-    seen: Measurements
-    labelled: Moments
-    predictors: np.ndarray
-    numeric: np.ndarray
-    scale: float
-    shape: Shape
-    everything: Tuned
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A set, as a mask over the predictors, and the fit under it.
+class Sets:
+    """Masks over the predictors that vary, the most probable first.
 
     ``drift`` is how far a task's regression on the set typically lies from the shared one, apart
-    from its level, as a share of that regression's noise. ``log_prior`` is that of the set and
-    of the spreads that were tuned for it.
+    from its level, as a share of that regression's noise.
     """
 
     members: np.ndarray
-    tuned: Tuned
-    drift: float
-    log_prior: float
+    probability: np.ndarray
+    drift: np.ndarray
+    given: bool
 
 
-def propose(problem: Problem) -> list[np.ndarray]:
-    """All the predictors, and the few smaller sets whose slopes and noise agree best."""
-    moments, owner = problem.labelled, problem.shape.owner
-    found = [np.ones(owner.max() + 1, bool)]
-    if (usable := moments.count >= 2).sum() >= 2:
-        moments = Moments(moments.gram[usable], moments.count[usable])
-        gram = np.pad(moments.centred().gram, [(0, 0), (1, 0), (1, 0)])
-        gram[:, 0, 0] = moments.count
-        levelled = Moments(gram, moments.count).settled()
-        tolerant = levelled.scaled(1 / (1 + moments.count / _TOLERANT_ROWS))
-        found += _best_sets(GaussianEvidence.default(levelled, owner), 2)
-        found += _best_sets(GaussianEvidence.default(tolerant, owner), 1)
-    return list({chosen.tobytes(): chosen for chosen in found if chosen.any()}.values())
+def weigh_sets(
+    problem: Problem, full: Approximation, rows: np.ndarray, given: np.ndarray | None
+) -> tuple[Sets, list[Approximation]]:
+    """The sets that matter, and the fit under each. ``rows`` counts all rows of each task."""
+    additive = isinstance(problem.family, Additive) and problem.family.continuous
+    additive = additive and problem.design.terms.n_main <= _MAX_COLUMNS
+    everything = np.ones(len(problem.design.terms.kept), bool)
+    proposed = (
+        [given]
+        if given is not None
+        else [everything, *(_propose(problem, full) if additive else ())]
+    )
+    found = []
+    for chosen in {chosen.tobytes(): chosen for chosen in proposed}.values():
+        hierarchy, evidence, shared = full.regression.hierarchy, full.conditional.value[0], full
+        if not chosen.all():
+            shared = problem.fit(problem.design.terms.columns(chosen), tolerance=ROUGH)
+            if additive:
+                hierarchy, evidence = _tied(problem, full, shared, rows)
+            else:
+                moved = np.isin(hierarchy.predictor, [LEVEL, *np.flatnonzero(~chosen)])
+                hierarchy = replace(hierarchy, loadings=hierarchy.loadings * moved[:, None])
+            # Half the prior is on the set of all predictors, and the other sets share the rest.
+            evidence -= len(chosen) * np.log(2)
+        found.append((chosen, _drift(problem, shared), hierarchy, evidence))
+    chances = softmax([evidence for *_, evidence in found])
+    kept = [i for i in np.argsort(-chances, kind="stable") if chances[i] >= _LEAST_PROBABILITY]
+    members, drifts, hierarchies, _ = zip(*(found[i] for i in kept), strict=True)
+    fits = [
+        full if chosen.all() else full.refined(replace(full.regression, hierarchy=hierarchy))
+        for chosen, hierarchy in zip(members, hierarchies, strict=True)
+    ]
+    chances = chances[kept] / chances[kept].sum()
+    return Sets(np.array(members), chances, np.array(drifts), given is not None), fits
+
+
+def _propose(problem: Problem, full: Approximation) -> list[np.ndarray]:
+    """The few sets whose slopes and noise agree best."""
+    x, parents = set_columns(problem, full, np.arange(len(problem.design.terms.kept)))
+    moments = set_fits(full, x, parents, np.ones(len(x), bool)).moments
+    if (usable := moments.count >= 2).sum() < 2:
+        return []
+    moments = Moments(moments.gram[usable], moments.count[usable])
+    gram = np.pad(moments.centred().gram, [(0, 0), (1, 0), (1, 0)])
+    gram[:, 0, 0] = moments.count
+    levelled = Moments(gram, moments.count).settled()
+    tolerant = levelled.scaled(1 / (1 + moments.count / _TOLERANT_ROWS))
+    found = _best_sets(GaussianEvidence.default(levelled, parents), 2)
+    found += _best_sets(GaussianEvidence.default(tolerant, parents), 1)
+    return [chosen for chosen in found if chosen.any()]
 
 
 def _best_sets(evidence: GaussianEvidence, count: int) -> list[np.ndarray]:
@@ -103,58 +123,92 @@ def _best_sets(evidence: GaussianEvidence, count: int) -> list[np.ndarray]:
     return sorted(path, key=loss)[:count]
 
 
-def candidate(problem: Problem, members: np.ndarray) -> Candidate:
-    """Tune the prior of one set."""
-    shape, everything, moments = problem.shape, problem.everything, problem.labelled
-    inside = np.r_[True, members[shape.owner]]
-    if members.all():
-        drift = _drift(everything, problem.predictors)
-        return Candidate(members, everything, drift, everything.log_prior)
-    seen = Measurements.of(moments.select(inside[1:]).gram, moments.count)
-    shared = tune(seen, Shape.exchangeable(seen, shape.owner[inside[1:]], problem.scale))
-    picks = np.eye(len(inside))[inside]
-
-    variance = shared.estimate.noise**2
-    left = np.minimum(everything.estimate.noise**2 / variance, 1)
-    left_error = left * np.minimum(np.sqrt(2 / (problem.seen.spare + 2)), 1 - left)
-    wobble = left_error[:, None] * (shared.common @ picks)
-    mapping = np.where(inside, left[:, None], 1)[:, :, None] * np.eye(len(inside))
-    explained = (variance * np.maximum(1 - left, 0.05))[:, None, None]
-    centred = replace(
-        shape,
-        mapping=mapping,
-        private=explained * _per_variance(problem.predictors, ~inside & problem.numeric),
-        known=wobble[:, :, None] * wobble[:, None],
+def _tied(
+    problem: Problem, full: Approximation, shared: Approximation, rows: np.ndarray
+) -> tuple[Hierarchy, float]:
+    """The prior under the set that ``shared`` was fitted to, and its log evidence."""
+    terms, regression, quadratic = (
+        problem.design.terms,
+        full.regression,
+        full.conditional.marginal.quadratic,
     )
-    first = tune(problem.seen, centred.along(problem.seen, problem.scale))
+    size, main = len(regression.hierarchy.mean), terms.n_main
+    own = shared.regression.columns[shared.regression.columns < main]
+    picks, inside = np.eye(size)[own], np.isin(np.arange(size), shared.regression.columns)
+    grams = problem.design.joint.moments * np.append(rows, rows.mean())[:, None, None]
+    labelled = np.bincount(problem.rows.site, minlength=len(grams))
 
-    gram = picks @ problem.predictors
-    inverse = np.linalg.inv(gram @ picks.T + 1e-4 * np.eye(len(picks)))
-    implied = np.where(inside, picks, inverse @ gram)
-    slack = shared.prior.covariance + explained * inverse
-    final = tune(problem.seen, _conditioned(first.prior, implied, picks, slack))
-    # Half the prior is on the set of all predictors, and the other sets share the rest equally.
-    log_prior = first.log_prior - len(members) * np.log(2)
-    return Candidate(members, final, _drift(shared, gram @ picks.T), log_prior)
+    noise, variance = (
+        np.exp(2 * x.estimate.mean[:, x.regression.n_linear]) for x in (full, shared)
+    )
+    left = np.minimum(noise / variance, 1)
+    explained = (variance * np.maximum(1 - left, 0.05))[:, None, None]
+    mapping = np.where(inside, left[:, None], 1)[:, :, None] * np.eye(size)
+    hierarchy = replace(regression.hierarchy, mapping=mapping)
+    start = Marginal(hierarchy, quadratic).at(full.conditional.positions)
+    slopes = start.common[0] * (np.arange(size) < regression.width) * (np.arange(size) > 0)
+    loadings = np.repeat(hierarchy.loadings, len(grams), axis=0)
+    loadings[:, hierarchy.predictor == ALL_SLOPES] = (mapping @ slopes)[:, None]
+    hierarchy = replace(hierarchy, loadings=loadings)
 
+    error = left * np.minimum(np.sqrt(2 / (np.maximum(labelled - main, 0) + 2)), 1 - left)
+    unsure = error[:, None, None] * (shared.conditional.common[0, : len(own)] @ picks)
+    hierarchy = hierarchy.with_components(["(share)"], unsure, ALL_SLOPES, (NONE, NONE))
+    if len(free := np.setdiff1d(1 + np.flatnonzero(terms.encoding.level < 0), own)):
+        precision = np.linalg.inv(grams + _RIDGE * np.eye(main))[:, free[:, None], free]
+        precision *= explained * np.maximum(grams[:, :1, :1] - main, 1) / len(free)
+        private = np.linalg.cholesky(precision).mT @ np.eye(size)[free]
+        hierarchy = hierarchy.with_variable("private_scale", _PRIVATE_SCALE)
+        scales = (hierarchy.places("private_scale"), NONE)
+        hierarchy = hierarchy.with_components(
+            ["(private)"] * len(free), private, ALL_SLOPES, scales
+        )
+    first = Marginal(hierarchy, quadratic).mode(np.zeros(len(hierarchy.name)), tolerance=0.01)
 
-def _per_variance(gram: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """The covariance of ``chosen`` coefficients that adds a variance of one to the predictions."""
-    width = len(chosen)
-    precision = np.linalg.inv(gram + _RIDGE * np.eye(width)) * np.outer(chosen, chosen)
-    return precision * np.maximum(gram[:, :1, :1] - width, 1) / max(chosen.sum(), 1)
-
-
-def _conditioned(prior: Prior, implied: np.ndarray, picks: np.ndarray, slack: np.ndarray) -> Prior:
-    """The prior given that ``implied @ b - picks @ common``, plus Normal(0, slack), is zero."""
-    cross = implied @ prior.covariance
+    # Condition on the tasks' regressions implying the shared one, up to ``slack``.
+    inverse = np.linalg.inv(grams[:, own[:, None], own] + 1e-4 * np.eye(len(own)))
+    implied = np.where(inside, picks, inverse @ grams[:, own] @ np.eye(main, size))
+    slack = _covariance(shared.conditional)[:, : len(own), : len(own)] + explained * inverse
+    covariance = _covariance(first)
+    cross = implied @ covariance
     gain = np.linalg.solve(cross @ implied.mT + slack, cross).mT
-    kept = np.eye(picks.shape[1]) - gain @ implied
-    covariance = kept @ prior.covariance @ kept.mT + gain @ slack @ gain.mT
-    return Prior(prior.size, kept @ prior.mapping + gain @ picks, (covariance + covariance.mT) / 2)
+    kept = np.eye(size) - gain @ implied
+    values, vectors = np.linalg.eigh(kept @ covariance @ kept.mT + gain @ slack @ gain.mT)
+    rank = min(main + 1, regression.width)
+    roots = (vectors * np.sqrt(np.maximum(values, 0))[:, None]).mT[:, -rank:]
+
+    tied = _with_roots(regression.hierarchy, kept @ mapping + gain @ picks, roots)
+    final = Marginal(tied, quadratic).mode(np.zeros(len(tied.name)), tolerance=0.01)
+    fixed = first.positions[0, ~np.isin(hierarchy.name, tied.name)]
+    return tied, float(final.value[0] - fixed @ fixed / 2)
 
 
-def _drift(tuned: Tuned, gram: np.ndarray) -> float:
-    scatter = Moments(gram, gram[:, 0, 0]).centred().gram / gram[:, :1, :1]
-    variance = (tuned.prior.covariance[:, 1:, 1:] * scatter).sum(axis=(1, 2))
-    return float(np.sqrt(variance.mean() / np.mean(tuned.estimate.noise**2)))
+def _with_roots(before: Hierarchy, mapping: np.ndarray, roots: np.ndarray) -> Hierarchy:
+    """With the tasks' coefficients departing along ``roots``, and all else as ``before``."""
+    tied = Hierarchy.of(before.mean, before.deviation)
+    for name in ("slope_scale", "basis_scale", "noise_spread", "departure"):
+        if len(places := before.places(name)):
+            prior = before.median[places[0]], before.width[places[0]]
+            tied = tied.with_variable(name, prior, before.label[places].tolist())
+    tied = replace(tied.with_variable("drift_scale", _DRIFT_SCALE), shrunk_by=before.shrunk_by)
+    names = [f"direction {i + 1}" for i in range(roots.shape[1])]
+    tied = tied.with_components(names, roots, ALL_SLOPES, (tied.places("drift_scale"), NONE))
+    noise, scales = before.loadings[:, ~before.distant], (tied.places("noise_spread"), NONE)
+    return replace(tied.with_components(["(noise)"], noise, LEVEL, scales, False), mapping=mapping)
+
+
+def _covariance(mode: Conditional) -> np.ndarray:
+    """The prior covariance of the coefficients of a task at a distance of one."""
+    hierarchy = mode.marginal.hierarchy
+    scale = np.exp(hierarchy.incidence[1] @ mode.logs[0]) * hierarchy.distant
+    loadings = scale[:, None] * hierarchy.loadings
+    return loadings.mT @ loadings
+
+
+def _drift(problem: Problem, fit: Approximation) -> float:
+    columns = fit.regression.columns[fit.regression.columns < problem.design.terms.n_main]
+    moments = problem.design.joint.moments[:-1, columns[:, None], columns]
+    scatter = moments - moments[:, :, :1] * moments[:, :1]
+    covariance = _covariance(fit.conditional)[:, : len(columns), : len(columns)]
+    noise = 1 / np.median(fit.expansion.information[:, 0, 0].clip(1e-300))
+    return float(np.sqrt((covariance * scatter).sum(axis=(1, 2)).mean() / noise))

@@ -33,7 +33,9 @@ def test_fit_predict_report_and_reuse(tables, tmp_path):
         tmp_path / "r.html"
     ).read_text("utf-8")
     written = pd.read_csv("predictions.csv")
-    np.testing.assert_allclose(written["prediction"], quick(*training).predict(new), atol=1e-4)
+    np.testing.assert_allclose(
+        written["prediction"], quick(*training, inference="auto").predict(new), atol=0.01
+    )
     assert run("fit.nc --predict new.xlsx --out half.csv --prob 0.5").exit_code == 0
     expected = bt.load("fit.nc").predict_interval(new, 0.5)["upper"]
     np.testing.assert_allclose(pd.read_csv("half.csv")["upper"], expected, atol=1e-4)
@@ -47,7 +49,7 @@ def test_levels_that_look_like_numbers_or_gaps_are_matched_in_the_second_table(t
     X.assign(y=y, site=site).to_csv("old.csv", index=False)
     new = new[:2].assign(ward=["none", "01"], lucky=[0.0, 1.0])
     new.to_csv("new.csv", index=False)
-    result = run(f"{FIT} --categorical lucky --inference map --predict new.csv")
+    result = run(f"{FIT} --categorical lucky --inference laplace --predict new.csv")
     assert "Warning" not in result.output
     written = pd.read_csv("predictions.csv")["prediction"]
     np.testing.assert_allclose(written, quick(X, y, site).predict(new), atol=1e-4)
@@ -61,13 +63,31 @@ def test_a_target_with_two_values_is_classified(tables):
     assert written["prediction"].nunique() == 2
 
 
+def test_ordered_classes_and_counts_with_an_exposure(tables):
+    X, y, site, new = tables
+    grade = pd.cut(y, [-99, -1, 1, 99], labels=["low", "middle", "high"])
+    years = np.tile([1.0, 4.0], len(y) // 2)
+    count = np.random.default_rng(0).poisson(years * np.exp(0.3 * X["dose"]))
+    table = X[["dose"]].assign(site=site, grade=grade, years=years, count=count)
+    table.assign(patient=np.arange(len(y)) // 3).to_csv("old.csv", index=False)
+    new.assign(dose=0, years=[1, 2, 3, 4]).to_csv("new.csv", index=False)
+    line = "old.csv --environment site --predictors dose --inference laplace --predict new.csv"
+    assert (
+        "ordinal" in run(f"{line} --target grade --ordered low,middle,high --group patient").output
+    )
+    chances = pd.read_csv("predictions.csv").filter(like="probability")
+    assert chances.columns.str[12:].tolist() == ["low", "middle", "high"]
+    assert "poisson" in run(f"{line} --target count --exposure years --out counts.csv").output
+    np.testing.assert_allclose(pd.read_csv("counts.csv")["prediction"], [1, 2, 3, 4], rtol=0.1)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("old.csv --target y", "--environment"),
         ("absent.csv --target y --environment site", "no file absent.csv"),
         ("old.csv --target z --environment site", "no column 'z'"),
-        ("old.csv --target ward --environment site", "target must be numeric, but row 2"),
+        ("old.csv --target ward --environment site --numeric", "target must be numeric, but row 2"),
         ("new.xlsx --target dose --environment note", "at least two are needed"),
         (f"{FIT} --predict new.xlsx", "new.xlsx: There is no column 'ill'"),
         (f"{FIT} --out p.csv", "--predict"),

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayes_transfer.data.tables import gaps
 from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.data.tables.encoding import Encoding
+from bayes_transfer.data.tables.gaps import Joint
 from bayes_transfer.data.tables.grouped import GroupedTable, sample_ranks
 from bayes_transfer.data.tables.moments import Moments
+from bayes_transfer.data.tables.patterns import Patterns, complete_rows
 
 COVARIANCE = np.array([[1, 0.8, 0.3], [0.8, 1, 0.1], [0.3, 0.1, 1]])
 
@@ -32,24 +33,23 @@ def test_labels_match_however_they_are_typed():
 
 
 def test_gaps_get_the_gaussian_conditional():
-    mean, precision, weights = (
-        np.array([1.0, 2, 3]),
-        np.linalg.inv(COVARIANCE),
-        np.array([2, -1, 5]),
-    )
-    X = np.array([[np.nan, np.nan, 5.0], [0, 0, 0], [np.nan] * 3])
-    np.testing.assert_allclose(gaps.fill(X, mean, precision), [[1.6, 2.2, 5], [0, 0, 0], mean])
+    mean = np.array([1.0, 1, 2, 3])
+    moments = np.outer(mean, mean) + np.pad(COVARIANCE, (1, 0))
+    X = np.array([[1, np.nan, np.nan, 5.0], [1, 0, 0, 0], [1, *[np.nan] * 3]])
+    completion, order = complete_rows(X, np.zeros(3, int), moments[None])
+    expected = np.array([[1, 1.6, 2.2, 5], [1, 0, 0, 0], mean])
+    np.testing.assert_allclose(completion.filled, expected[order])
     left = COVARIANCE[:2, :2] - np.outer(COVARIANCE[:2, 2], COVARIANCE[:2, 2])
-    expected = [weights[:2] @ left @ weights[:2], 0, weights @ COVARIANCE @ weights]
-    np.testing.assert_allclose(gaps.variance(np.isnan(X), precision, weights), expected)
+    for batch, covariance in zip(completion.batches, (left, COVARIANCE), strict=True):
+        np.testing.assert_allclose(batch.covariance[0], covariance)
 
 
 def test_em_recovers_the_gaussian_when_gaps_depend_on_other_columns():
     X = np.random.default_rng(0).multivariate_normal(np.zeros(3), COVARIANCE, 4000)
     X[X[:, 1] > 0.5, 0] = np.nan
-    mean, precision = gaps.fit_gaussian(X)
-    np.testing.assert_allclose(mean, 0, atol=0.05)
-    np.testing.assert_allclose(np.linalg.inv(precision), COVARIANCE, atol=0.07)
+    (moments,) = Joint.fit(Patterns.of(np.c_[np.ones(4000), X], np.zeros(4000, int)), 1).moments
+    np.testing.assert_allclose(moments[0, 1:], 0, atol=0.05)
+    np.testing.assert_allclose(moments[1:, 1:], COVARIANCE, atol=0.07)
 
 
 def test_curves_fit_a_smooth_bend_and_stay_level_beyond_the_data():

@@ -1,17 +1,12 @@
 """Tables with a known truth, and draws from the models' priors."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
 import bayes_transfer as bt
 from bayes_transfer.data.tables.moments import Moments
-from bayes_transfer.invariance.gaussian import PRIOR_DEGREES, GaussianEvidence
-from bayes_transfer.invariance.hierarchy import COEFFICIENT_SCALE, PRIORS
+from bayes_transfer.invariance.evidence import PRIOR_DEGREES, GaussianEvidence
 from bayes_transfer.invariance.sets import enumerate_sets
-from bayes_transfer.invariance.varying import Varying
-from bayes_transfer.invariance.weighting import Pilot
 
 
 def clinic(seed=0, rows=300, gains=(1.5, 0.4, -0.8), noise=None, binary=False):
@@ -39,9 +34,14 @@ def clinic(seed=0, rows=300, gains=(1.5, 0.4, -0.8), noise=None, binary=False):
 
 
 def quick(X, y, environment, kind=bt.InvariantRegressor, **settings):
-    """A fit whose sets and point predictions are those of the default one."""
-    settings = {"inference": "map", "random_state": 0} | settings
+    """A fit whose sets and weights are those of the default one."""
+    settings = {"inference": "laplace", "random_state": 0} | settings
     return kind(**settings).fit(X, y, environment=environment)
+
+
+def own(owner):
+    """The parents of main terms."""
+    return np.c_[owner, owner]
 
 
 def roles_from_the_prior(rng, predictors=3, environments=3, rows=8):
@@ -61,33 +61,5 @@ def roles_from_the_prior(rng, predictors=3, environments=3, rows=8):
             z[:, column] = (shared if column == -1 else mechanism(order[:i], PRIOR_DEGREES + i))(z)
         blocks.append(z.T @ z)
     moments = Moments(np.array(blocks), np.full(environments, float(rows)))
-    evidence = GaussianEvidence(moments, np.arange(predictors), np.eye(predictors + 2), 1.0)
+    evidence = GaussianEvidence(moments, own(np.arange(predictors)), np.eye(predictors + 2), 1.0)
     return np.eye(3)[roles], enumerate_sets(evidence).roles
-
-
-def ranks_from_the_prior(rng, sizes=(2, 12, 40), terms=2):
-    """One round of simulation-based calibration: each true value's quantile in its posterior."""
-    count, group = len(sizes), np.repeat(np.arange(len(sizes)), sizes)
-    truth = {name: rng.lognormal(np.log(median), width) for name, (median, width) in PRIORS.items()}
-    truth["intercept"] = rng.normal(0, COEFFICIENT_SCALE)
-    truth["slope"] = rng.normal(0, COEFFICIENT_SCALE, terms)
-    truth["environment_intercept"] = rng.normal(
-        truth["intercept"], truth["intercept_spread"], count
-    )
-    truth["environment_slope"] = rng.normal(truth["slope"], truth["slope_spread"], (count, terms))
-    truth["environment_noise"] = rng.lognormal(np.log(truth["noise"]), truth["noise_spread"], count)
-    X = rng.normal(size=(len(group), terms)) + rng.normal(size=(count, terms))[group]
-    mean = truth["environment_intercept"][group] + (X * truth["environment_slope"][group]).sum(1)
-    y = rng.normal(mean, truth["environment_noise"][group])
-
-    moments = Moments.of(np.c_[np.ones(len(y)), X], y, group, count).settled()
-    pilot = Pilot(np.zeros((count, terms + 1)), np.ones(count), np.inf, binary=False)
-    varying = Varying.of(moments, pilot.refitted(moments, np.ones(terms, bool)), unit=1.0)
-    coords = {"term": np.arange(terms), "environment": np.arange(count)}
-    with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
-        posterior = varying.sample(coords, 0.0, 1.0, rng, draws=250, progressbar=False)["posterior"]
-    return {
-        f"{name} {i}": rank
-        for name, value in truth.items()
-        for i, rank in enumerate((posterior[name].to_numpy() < value).mean(axis=(0, 1)).flat)
-    }

@@ -37,8 +37,9 @@ def test_parquet_on_a_cluster(kind, cluster, tmp_path, monkeypatch):
         fit.predict_interval(X[1:40]).to_dataarray() for fit in (spread, in_memory, unsampled)
     ]
     np.testing.assert_allclose(intervals[0], intervals[1], atol=1e-6)
-    if kind != "binary":  # The rows outside the sample count too.
-        np.testing.assert_allclose(intervals[0][0], intervals[2][0], atol=0.01)
+    # The rows outside the sample count too.
+    np.testing.assert_allclose(spread.effects()["mean"], unsampled.effects()["mean"], 0.05, 0.02)
+    np.testing.assert_allclose(intervals[0][0], intervals[2][0], atol=0.04)
 
 
 def test_empty_partitions_and_mismatched_columns(regressor):

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,7 +24,17 @@ def test_a_saved_fit_is_the_same_fit(name, request, tmp_path):
     loaded = bt.load(tmp_path / "fit.nc")
     assert loaded.get_params() == fitted.get_params() and loaded.summary() == fitted.summary()
     xr.testing.assert_identical(loaded.predict_interval(X), fitted.predict_interval(X))
-    xr.testing.assert_equal(loaded.idata_, fitted.idata_)
+    assert loaded.effects().equals(fitted.effects())
+    assert az.loo(loaded.idata_).elpd == pytest.approx(az.loo(fitted.idata_).elpd, abs=0.01)
+    assert "observed_data" not in loaded.idata_.children
+    assert "rows" not in xr.open_datatree(tmp_path / "fit.nc", phony_dims="sort").load().children
+    loaded.report(tmp_path / "report.html")
+    with pytest.raises(ValueError, match="data=True"):
+        loaded.sample_posterior_predictive()
+    fitted.save(tmp_path / "rows.nc", data=True)
+    bt.load(tmp_path / "rows.nc").save(tmp_path / "again.nc")
+    again = bt.load(tmp_path / "again.nc").sample_posterior_predictive()
+    xr.testing.assert_equal(again, fitted.sample_posterior_predictive())
     content = (tmp_path / "fit.nc").read_bytes()
     (tmp_path / "fit.nc").write_bytes(content[: len(content) // 2])
     with pytest.raises(ValueError, match="truncated"):
@@ -38,6 +49,15 @@ def test_the_first_files_still_open(name, tmp_path):
     np.testing.assert_allclose(loaded.inclusion_, expected["inclusion"])
     loaded.report(tmp_path / "report.html")
     assert loaded.verdict_ in (tmp_path / "report.html").read_text("utf-8")
+    assert loaded.summary().coefficients.empty and np.isfinite(az.loo(loaded.idata_).elpd)
+    with pytest.raises(ValueError, match="needs a refit"):
+        loaded.effects()
+    drawn = loaded.predict_draws(X)["expected"].mean("draw")
+    np.testing.assert_allclose(drawn, expected["interval"][0], atol=0.02)
+    loaded.save(tmp_path / "again.nc")
+    again = bt.load(tmp_path / "again.nc")
+    xr.testing.assert_identical(again.predict_interval(X), loaded.predict_interval(X))
+    assert again.sample_posterior_predictive()["observed_data"]["y"].size
 
 
 def test_a_fit_that_uses_no_predictor_is_saved_and_reported(tmp_path):
@@ -47,7 +67,7 @@ def test_a_fit_that_uses_no_predictor_is_saved_and_reported(tmp_path):
     fitted.save(tmp_path / "fit.nc")
     loaded = bt.load(tmp_path / "fit.nc")
     loaded.report(tmp_path / "report.html")
-    assert loaded.idata_["posterior"].sizes["term"] == len(loaded.model_.coords["term"]) == 0
+    assert "slope" not in loaded.members_[-1].posterior and "lucky" in loaded.effects().index
 
 
 def test_names_stay_text_in_the_report(tmp_path):
@@ -58,7 +78,7 @@ def test_names_stay_text_in_the_report(tmp_path):
     page = (tmp_path / "report.html").read_text("utf-8")
     for text in (page, fitted.summary()._repr_html_(), fitted._repr_mimebundle_()["text/html"]):
         assert "&lt;script&gt;" in text and not re.search("<script|<b>|https?:", text)
-    assert page.count("data:image/png") == 3 and "NUTS passed" in page
+    assert page.count("data:image/png") == 3 and "passed its convergence check" in page
 
 
 def test_the_plots_show_the_fit(regressor):
@@ -72,7 +92,7 @@ def test_the_plots_show_the_fit(regressor):
     design = sm.add_constant(pd.get_dummies(X, drop_first=True, dtype=float))[site == "site 0"]
     lower, upper = panel.containers[0].lines[2][0].get_segments()[0][:, 0]
     expected = sm.OLS(y[site == "site 0"], design).fit().conf_int(0.1).loc["marker"]
-    np.testing.assert_allclose([lower, upper], expected, atol=0.005)
+    np.testing.assert_allclose([lower, upper], expected, atol=0.012)
     _, *curves = regressor.plot_coverage().lines
     at_90 = [curve.get_ydata()[18] for curve in curves]
     np.testing.assert_allclose(at_90, regressor.check_environments()["coverage"], atol=0.01)

@@ -1,4 +1,4 @@
-"""Tables for the tests. All have at most 8 tasks and 7 terms, so that one compilation serves."""
+"""Tables for the tests."""
 
 import numpy as np
 import pandas as pd

@@ -94,12 +94,12 @@ def test_unknown_tasks(regressor, task, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"task": ["Bern"] * 1220}, "at least two tasks"),
+        ({"task": ["Bern"] * 1220}, "at least two are needed"),
         ({"task": None}, "`task` is needed"),
         ({"y": np.full(1220, np.nan)}, "Only 0 row"),
-        ({"y": np.ones(1220)}, "is 1 in every labelled row"),
+        ({"y": np.ones(1220)}, "same value in every row"),
         ({"X": np.ones((1220, 2))}, "constant or empty"),
-        ({"X": np.eye(1220, 301)}, "limits are 300 terms"),
+        ({"X": np.eye(1220, 501)}, "limits are 500 terms"),
         ({"invariant": ["doze"]}, "'doze', which is no predictor"),
         ({"invariant": "dose"}, "a list of predictors"),
         ({"nonlinear": "yes"}, "nonlinear must be"),

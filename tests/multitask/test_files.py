@@ -17,7 +17,7 @@ HOSTILE = "=<script>$x^$"
 
 
 def test_a_saved_fit_is_the_same_fit(regressor, table, tmp_path):
-    regressor.save(tmp_path / "fit.nc")
+    regressor.save(tmp_path / "fit.nc", data=True)
     loaded, (X, y, task) = bt.load(tmp_path / "fit.nc"), table
     assert loaded.get_params() == regressor.get_params()
     assert loaded.summary() == regressor.summary()
@@ -68,7 +68,7 @@ def test_the_command_predicts_reports_and_reuses(files):
     page = Path("report.html").read_text("utf-8")
     assert "<script" not in page + model.summary()._repr_html_()
     assert "&lt;script&gt;" in page
-    assert page.count("data:image/png") == 2
+    assert page.count("data:image/png") == 3
 
     for options, tasks in [("new.csv --in-task NA", "NA"), ("mixed.csv", ["NA", "Chur"] * 2)]:
         assert run(f"fit.nc --predict {options} --out later.csv").exit_code == 0

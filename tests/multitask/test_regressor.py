@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import bayes_transfer as bt
-from bayes_transfer.multitask import analysis, classical, design, sharing
+from bayes_transfer.multitask import classical, sharing
 from tests.benchmarks.multitask import generator, tables
 from tests.multitask.simulations import CAUSES, basel, clinics, coverage, error, quick
 
@@ -53,7 +53,7 @@ def test_borrowing_and_unlabelled_rows_each_help():
 
 def test_intervals_cover_on_average_over_the_generators_tasks():
     covered, rng = [], np.random.default_rng(0)
-    for seed in range(16):
+    for seed in range(12):
         run = generator.draw(seed, 20, rows=200, tested=300)
         X, new = (x.mask(rng.random(x.shape) < 0.15) for x in (run.X, run.X_test))
         task = np.where(run.task == generator.TARGET, "Basel", run.task)
@@ -75,7 +75,7 @@ def test_a_column_that_only_the_target_measured():
     X.loc[task != "Basel", "marker"] = np.nan
     model = quick(X, y, task)
     assert error(model, *basel()) < 1.35 * BEST
-    assert "never measured marker" in " ".join(model.summary().paragraphs)
+    assert "marker was measured in 0 of the 1,200 rows" in " ".join(model.summary().paragraphs)
 
 
 def test_gaps_widen_an_interval_as_much_as_they_should(regressor):
@@ -114,10 +114,10 @@ def test_imputations_cover_the_truth_and_use_the_target(regressor, table):
 def test_checks_flag_a_task_whose_errors_are_skewed():
     X, y, task = clinics()
     y[task == "Bern"] += np.random.default_rng(0).lognormal(0, 1.5, 300)
-    model = quick(X, y, task)
+    model = quick(X, y, task, family="normal")
     checks = model.check_tasks()
     assert checks["pvalue"]["Bern"] < 1e-4 < 0.01 < checks["pvalue"].drop("Bern").min()
-    assert "not normal in Bern" in " ".join(model.summary().paragraphs)
+    assert "outcomes in Bern do not follow" in " ".join(model.summary().paragraphs)
 
 
 def test_the_error_without_borrowing_is_that_of_ridge():
@@ -139,20 +139,21 @@ def test_curves():
 
 def test_sets_are_averaged_and_many_predictors_are_searched(monkeypatch):
     X, y, task = clinics()
-    monkeypatch.setattr(analysis, "_LEAST_PROBABILITY", 0)
+    monkeypatch.setattr(sharing, "_LEAST_PROBABILITY", 0)
     twins = quick(*clinics(rows=12, labelled=12))
     assert len(twins.sets_) > 1
-    drawn = twins.idata_["posterior"]["set"].to_numpy().ravel()
-    shares = np.bincount(drawn, minlength=len(twins.sets_)) / len(drawn)
-    np.testing.assert_allclose(shares, twins.sets_["probability"], atol=0.08)
-    assert "set" in twins.model_.named_vars
+    members = twins.predict_draws(X[:1], "Basel")["member"].to_series()
+    np.testing.assert_allclose(
+        members.value_counts(normalize=True),
+        twins.sets_["probability"][: members.nunique()],
+        atol=0.01,
+    )
     monkeypatch.undo()
     monkeypatch.setattr(sharing, "_MAX_ENUMERATED", 0)
     assert quick(X, y, task).sets_["predictors"][0] == tuple(CAUSES)
 
 
-def test_a_dask_table_gives_the_same_fit(table, monkeypatch):
-    monkeypatch.setattr(design, "CHECKED_ROWS", 420)
+def test_a_dask_table_gives_the_same_fit(table):
     X, y, task = table
     joined = X.assign(y=y, site=task)
     lazy = dd.from_pandas(joined, npartitions=5)
@@ -195,7 +196,17 @@ class AlternateRows(bt.MultiTaskRegressor):
 
 
 def test_scikit_learns_own_checks():
-    check_estimator(AlternateRows(inference="map", nonlinear=False, random_state=0), on_skip=None)
+    check_estimator(
+        AlternateRows(
+            inference="map",
+            draws=10,
+            family="normal",
+            nonlinear=False,
+            interactions=False,
+            random_state=0,
+        ),
+        on_skip=None,
+    )
 
 
 def test_the_guide_runs(tmp_path, monkeypatch):

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-from bayes_transfer.data.tables import gaps
 from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.tables.gaps import Joint
+from bayes_transfer.data.tables.patterns import Patterns, complete_rows
 
 _MIN_DISTINCT = 6
+_GAUSSIAN_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,16 @@ class Encoding:
         straight, curves = self._straight(values), {}
         for column in np.flatnonzero(self.level < 0):
             wanted = predictors is None or self.source[column] in predictors
-            if wanted and (table := _spline_table(straight[:, column])) is not None:
+            if wanted and (table := spline_table(straight[:, column])) is not None:
                 curves[str(column)] = table
         return replace(self, curves=curves)
 
     def with_gaps(self, values: np.ndarray) -> Encoding:
         """Learn how the terms go together, which `design` needs to fill gaps."""
-        mean, precision = gaps.fit_gaussian(self.terms(values))
+        terms = self.terms(values[:: -(-len(values) // _GAUSSIAN_ROWS)])
+        patterns = Patterns.of(np.c_[np.ones(len(terms)), terms], np.zeros(len(terms), int))
+        (moments,) = Joint.fit(patterns, 1).moments
+        mean, precision = moments[0, 1:], np.linalg.inv(moments)[1:, 1:]
         return replace(self, mean=mean, precision=precision)
 
     @property
@@ -72,12 +77,11 @@ class Encoding:
         bent = [self.source[column] for column, table in self._tables() for _ in table.T[1:]]
         return np.r_[self.source, bent].astype(int)
 
-    def contrasts(self) -> np.ndarray:
-        """The matrix that centres the coefficients of each factor's levels, and keeps the rest."""
-        owner = self.owner
-        indicator = np.pad(self.level >= 0, (0, len(owner) - len(self.level)))
-        siblings = (owner[:, None] == owner) & indicator
-        return np.eye(len(owner)) - siblings / np.maximum(siblings.sum(axis=0), 1)
+    def without_first_levels(self) -> Encoding:
+        """With each factor's first level as the reference, so that slopes are identified."""
+        kept = self.level != 0
+        parts = {name: getattr(self, name)[kept] for name in ("source", "level", "centre", "scale")}
+        return replace(self, **parts)
 
     def names(self, schema: Schema) -> list[str]:
         """The name of each term: ``age``, ``sex[male]``, ``age[curve 1]``."""
@@ -97,12 +101,18 @@ class Encoding:
     def terms(self, values: np.ndarray) -> np.ndarray:
         """Row x term, with NaN wherever the predictor is missing."""
         straight = self._straight(values)
-        bent = [_spline(table, straight[:, column]) for column, table in self._tables()]
+        bent = [spline(table, straight[:, column]) for column, table in self._tables()]
         return np.hstack([straight, *bent])
 
     def design(self, terms: np.ndarray) -> np.ndarray:
         """A column of ones beside the terms, with their gaps filled."""
-        return np.c_[np.ones(len(terms)), gaps.fill(terms, self.mean, self.precision)]
+        design = np.c_[np.ones(len(terms)), terms]
+        if np.isnan(terms).any():
+            mean = np.r_[1, self.mean]
+            moments = np.outer(mean, mean) + np.pad(np.linalg.inv(self.precision), (1, 0))
+            completion, order = complete_rows(design, np.zeros(len(terms), int), moments[None])
+            design[order] = completion.filled
+        return design
 
     def _straight(self, values: np.ndarray) -> np.ndarray:
         return (_indicators(values, self.source, self.level) - self.centre) / self.scale
@@ -122,7 +132,7 @@ def _indicators(values: np.ndarray, source: np.ndarray, level: np.ndarray) -> np
     return np.where((level < 0) | np.isnan(raw), raw, raw == level) if level.max() >= 0 else raw
 
 
-def _spline_table(x: np.ndarray) -> np.ndarray | None:
+def spline_table(x: np.ndarray) -> np.ndarray | None:
     """Natural cubic splines that are uncorrelated with each other and with a straight line.
 
     They come in order of wiggliness, with standard deviations 1/2, 1/3, ..., so that one prior
@@ -138,14 +148,14 @@ def _spline_table(x: np.ndarray) -> np.ndarray | None:
         return None
     polynomials = np.polynomial.legendre.legvander(np.linspace(-1, 1, len(knots)), len(knots) - 1)
     polynomials[:, 1] = knots
-    triangle = np.linalg.qr(_spline(np.c_[knots, polynomials], x) / np.sqrt(len(x)), mode="r")
+    triangle = np.linalg.qr(spline(np.c_[knots, polynomials], x) / np.sqrt(len(x)), mode="r")
     if np.abs(triangle.diagonal()).min() < 1e-6:
         return None
     orthonormal = polynomials @ np.linalg.inv(triangle) * np.sign(triangle.diagonal())
     return np.c_[knots, orthonormal[:, 2:] / np.arange(2, len(knots))]
 
 
-def _spline(table: np.ndarray, x: np.ndarray) -> np.ndarray:
+def spline(table: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Beyond the outer knots a curve stays level, and only the straight term goes on."""
     knots = table[:, 0]
     return CubicSpline(knots, table[:, 1:], bc_type="natural")(np.clip(x, knots[0], knots[-1]))

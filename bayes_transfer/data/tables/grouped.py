@@ -161,6 +161,10 @@ class GroupedTable:
         sums = map_parts(partial(_total, self._reader(), statistic), self.parts)
         return reduce(add, (value for value in sums if value is not None))
 
+    def targets(self, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The positions of the rows that `numbers` gives, their targets and their groups."""
+        return self._reader().labelled(part)
+
     def numbers(self, part: Part) -> tuple[np.ndarray, Rows]:
         """The positions of a partition's rows that have a target, and those rows."""
         reader = self._reader()
@@ -192,6 +196,7 @@ def _survey(
         labelled = columns.factorize(part.y)[0] >= 0
         found = part.y[labelled].drop_duplicates().head(MAX_LEVELS).tolist()
         classes = {columns.label(x): columns.label(x) if isinstance(x, str) else x for x in found}
+        labelled = labelled | keep_unlabelled
     elif part.y.dtype.kind == "M":
         raise ValueError("The target must be numeric, but holds dates. Subtract a starting date.")
     else:

@@ -119,7 +119,7 @@ class _Search(ScoredRegressor):
         among them with probability ``1 - level``, so coverage in a new environment is at least
         about ``prob - level``.
         """
-        from bayes_transfer.invariance.base import labelled_interval
+        import xarray as xr
 
         check_is_fitted(self)
         prob = probability("prob", prob)
@@ -137,7 +137,8 @@ class _Search(ScoredRegressor):
         candidates = values[:, self._names().get_indexer(self.candidates_)]
         parts = self._fitted.predict(values), *self._moments.union(masks, candidates, prob)
         samples = X.index.to_numpy() if isinstance(X, pd.DataFrame) else np.arange(len(values))
-        return labelled_interval(parts, {"sample": samples}, prob)
+        named = zip(("mean", "lower", "upper"), parts, strict=True)
+        return xr.Dataset({k: ("sample", v) for k, v in named}, {"sample": samples}, {"prob": prob})
 
     def _target_rows(self, codes: np.ndarray, names: list[Any]) -> np.ndarray | None:
         if self.target_environment is None:

@@ -8,12 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from bayes_transfer.storage.migrations import tables
 from bayes_transfer.storage.records import Saved
 
 # For each format, the steps that lead to it from the one before, by kind. Others are unchanged.
 STEPS: dict[int, dict[str, Callable[[Saved], Saved]]] = {
     2: {},
-    3: {},
+    3: {
+        "InvariantClassifier": tables.invariant,
+        "InvariantRegressor": tables.invariant,
+        "MultiTaskRegressor": tables.multitask,
+    },
 }
 
 

@@ -46,7 +46,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=40)
     parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--inference", default="nuts")
+    parser.add_argument("--inference", default="auto")
     parser.add_argument("--noise-df", type=float)
     parser.add_argument("--shift", type=float, default=0.5)
     for name, default in {"--n-causes": 3, "--n-effects": 3, "--n-irrelevant": 0}.items():

@@ -14,7 +14,7 @@ import numpy as np
 
 import bayes_transfer as bt
 from bayes_transfer.data.tables.moments import Moments
-from bayes_transfer.invariance.gaussian import GaussianEvidence
+from bayes_transfer.invariance.evidence import GaussianEvidence
 from bayes_transfer.invariance.search import search_sets
 from bayes_transfer.invariance.sets import enumerate_sets
 
@@ -41,7 +41,7 @@ def evidence_of(data):
     X, y = (((part - part.mean()) / part.std()).to_numpy() for part in (data.X, data.y))
     group, names = data.environment.factorize()
     moments = Moments.of(np.c_[np.ones(len(y)), X], y, group, len(names)).settled()
-    return GaussianEvidence.default(moments, np.arange(X.shape[1]))
+    return GaussianEvidence.default(moments, np.arange(X.shape[1]).repeat(2).reshape(-1, 2))
 
 
 def fit(*table):

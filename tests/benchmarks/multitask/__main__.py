@@ -2,16 +2,13 @@
 
 import typer
 
-from tests.benchmarks.multitask import calibration, figures, generator, speed, tables
+from tests.benchmarks.multitask import figures, generator, tables
 
 app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
     generator.generator,
     tables.tables,
     tables.bambi,
-    speed.speed,
-    speed.rows,
-    calibration.calibration,
     figures.figures,
 ):
     app.command()(command)

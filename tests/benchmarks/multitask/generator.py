@@ -65,12 +65,12 @@ def converged(estimator, *table):
     return not any(issubclass(warning.category, bt.ConvergenceWarning) for warning in caught)
 
 
-def generator(runs: int = 100, unlabelled: int = 0, first_seed: int = 0):
+def generator(runs: int = 100, unlabelled: int = 0, first_seed: int = 0, inference: str = "auto"):
     """RUNS for each of 10, 20, 50 and 100 labelled rows, with 6 tasks in all."""
     records = []
     for i, labelled in enumerate(np.repeat([10, 20, 50, 100], runs)):
         run = draw(first_seed + i, int(labelled), unlabelled)
-        model = bt.MultiTaskRegressor(progressbar=False, random_state=i)
+        model = bt.MultiTaskRegressor(inference=inference, progressbar=False, random_state=i)
         record = {"labelled": labelled, "converged": converged(model, run.X, run.y, run.task)}
         peers = {
             "least squares": classical.TargetOnlyRegressor(TARGET),

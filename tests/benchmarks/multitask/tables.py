@@ -12,9 +12,9 @@ import pandas as pd
 from sklearn.impute import IterativeImputer
 
 import bayes_transfer as bt
-from tests.benchmarks.invariance_bayes.tables import GROUPS
-from tests.benchmarks.invariance_bayes.tables import task as read
 from tests.benchmarks.multitask.generator import converged, ridge
+from tests.benchmarks.regression.tables import GROUPS
+from tests.benchmarks.regression.tables import task as read
 
 LABELLED = 20
 LEAST_TESTED = 4
@@ -71,7 +71,12 @@ def ours(train, test, **options):
 
 
 def tables(
-    group: str = "shared", repeats: int = 1, removed: float = 0.0, rows: int = 1000, fits: int = 100
+    group: str = "shared",
+    repeats: int = 1,
+    removed: float = 0.0,
+    rows: int = 1000,
+    fits: int = 100,
+    inference: str = "auto",
 ):
     """Against ridge, after iterative imputation if there are gaps. REMOVED is a share of cells."""
     records = []
@@ -84,7 +89,9 @@ def tables(
                     ridge().fit(X[task == k], y[task == k]).predict(new[test[2] == k])
                 )
             errors = {"pooled": (pooled - test[1]) ** 2, "own": (own - test[1]) ** 2}
-            records.append({"table": name, "task": test[2], **errors, **ours(train, test)})
+            records.append(
+                {"table": name, "task": test[2], **errors, **ours(train, test, inference=inference)}
+            )
         print(name, end=" ", flush=True)
     by_task = _by_task(records)
     logs = np.log(by_task[["pooled", "own"]].rdiv(by_task["Bayes"], axis=0))

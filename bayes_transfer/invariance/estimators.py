@@ -1,0 +1,276 @@
+"""The invariant regressor and classifier."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_transfer.data import validation
+from bayes_transfer.data.tables import columns
+from bayes_transfer.diagnostics.site_validation import Validation
+from bayes_transfer.inference.changes import Changes
+from bayes_transfer.invariance import summary
+from bayes_transfer.invariance.checks import Checks
+from bayes_transfer.invariance.stacking import stack
+from bayes_transfer.invariance.verdict import Findings, Search
+from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
+from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.preparation import Prepared
+from bayes_transfer.regression.reporting import plot_by_site
+from bayes_transfer.runtime.files import PathLike, writable_path
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+class InvariantEstimator(TableEstimator[Findings]):
+    """The base of `InvariantRegressor` and `InvariantClassifier`, which document it."""
+
+    _role, _variation, _findings = "environment", "sites", Findings
+
+    def fit(
+        self, X: Any, y: Any, environment: Any = None, *, group: Any = None, exposure: Any = None
+    ) -> Self:
+        """Learn from rows of two or more environments.
+
+        Parameters
+        ----------
+        X
+            A pandas or Dask DataFrame, or an array. Text and categorical columns are factors, and
+            NaN is a missing value.
+        y, environment
+            The target and where each row comes from: one value per row, or the name of a column
+            of ``X``, which is then no predictor. Rows without a target are left out.
+        group
+            Likewise, the individual that each row measures, if some were measured repeatedly.
+        exposure
+            Likewise, the time at risk or the size to which a count or an amount is proportional.
+        """
+        return self._fit(X, y, environment, group, exposure)
+
+    def predict(self, X: Any, *, exposure: Any = None) -> np.ndarray:
+        """The expected target at a new environment, or the most probable class."""
+        return self._predicted(self._query(X, exposure=exposure))
+
+    def predict_interval(self, X: Any, prob: float = 0.9, *, exposure: Any = None) -> xr.Dataset:
+        """``mean``, ``lower`` and ``upper`` over ``sample``, from `predict_draws`.
+
+        A regressor's interval is for the target of a new row at a new environment. A classifier's
+        is for each class's probability there, and is also over ``class``.
+        """
+        return self._interval(self._query(X, exposure=exposure), prob)
+
+    def predict_draws(self, X: Any, *, exposure: Any = None) -> xr.Dataset:
+        """``expected`` and ``outcome`` over ``(draw, sample)``; a classifier's also over ``class``.
+
+        One draw is one new environment for all rows, under the ``member`` that it names. So
+        ``draws["outcome"].mean("sample")`` is the distribution of a new environment's mean.
+        """
+        return self._draws(self._query(X, exposure=exposure))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
+        """R², or the share of classes predicted rightly, over the rows that have a target."""
+        return self._score(self._query(X, exposure=exposure), y, sample_weight)
+
+    def validate(
+        self,
+        X: Any,
+        y: Any,
+        environment: Any = None,
+        *,
+        group: Any = None,
+        exposure: Any = None,
+        prob: float = 0.9,
+    ) -> Validation:
+        """The quality of predictions for rows that the fit has not seen, by their environment.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Each environment's error or AUC, calibration slope, observed over expected and coverage,
+            with intervals. Its ``next_site`` is the range for the next, and it has `plot_forest`.
+        """
+        query, sites = self._query(X, exposure=exposure), np.array("all")
+        if environment is None and self._state.named.get("site") in query.given.frame.columns:
+            environment = self._state.named["site"]
+        if environment is not None:
+            given = query.given.column(environment, "environment")
+            codes, names = columns.encode(given, "The environment")
+            sites = np.array([*names, "(unknown)"])[codes]
+        return self._validate(query, y, sites, group, prob)
+
+    def model_data(self, X: Any, *, exposure: Any = None, member: int = 0) -> dict[str, np.ndarray]:
+        """What ``pm.set_data`` needs to put these rows at a new environment of `model_`.
+
+        It serves every member too, unless values are missing: each fills them in from its own
+        predictors, so pass its position in `members_`.
+        """
+        return self._model_data(self._query(X, exposure=exposure), member)
+
+    def sample_prior_predictive(
+        self,
+        X: Any,
+        y: Any,
+        environment: Any = None,
+        *,
+        group: Any = None,
+        exposure: Any = None,
+        draws: int = 500,
+        random_state: Any = None,
+    ) -> xr.DataTree:
+        """Draws of the parameters and of ``y`` from the priors that `fit` would use."""
+        return self._prior_predictive((X, y, environment, group, exposure), draws, random_state)
+
+    def sample_posterior_predictive(
+        self, X: Any = None, *, exposure: Any = None, random_state: Any = None
+    ) -> xr.DataTree:
+        """Simulate ``y`` over ``row`` from the stack: at a new environment, or as in training.
+
+        Without ``X``, ``observed_data`` is there too. A classifier's ``y`` is the position in
+        ``classes_``. By default the draws follow from the fit's seed.
+        """
+        return self._simulate(None if X is None else self._query(X, None, exposure), random_state)
+
+    def summary(self) -> summary.Summary:
+        """The verdict and its reasons in plain words: a string, with its tables as attributes."""
+        return summary.summarise(self._state, None if self._state.frozen else self._effects())
+
+    def check_environments(self, prob: float = 0.9) -> pd.DataFrame:
+        """Predictive checks of each environment against a fit to the others.
+
+        ``bias`` is the mean residual and ``error`` its root mean square. ``bias_p`` and ``error_p``
+        are the chances that a simulated new environment is as extreme. A regressor also has the
+        ``coverage`` of its intervals. The sets, terms, weights and spreads were learnt from all
+        environments, so this flatters a little; `leave_one_environment_out` does not.
+        """
+        return self._site_checks().table(self._state, validation.probability("prob", prob))
+
+    def plot_inclusion(self, ax: Axes | None = None) -> Axes:
+        """Each predictor's probability of being invariant, irrelevant or unstable."""
+        from bayes_transfer.invariance import reporting
+
+        return reporting.plot_inclusion(self._state, ax)
+
+    def plot_coefficients(self, terms: list[str] | None = None) -> Figure:
+        """Each environment's effect of some ``terms``; by default, of the 12 clearest."""
+        return plot_by_site(self._state, self._effects(), self._profiles(), terms)
+
+    def plot_coverage(self, ax: Axes | None = None) -> Axes:
+        """Stated against observed probabilities, for each environment as `check_environments`."""
+        from bayes_transfer.invariance import reporting
+
+        return reporting.plot_coverage(self._state, self._site_checks(), ax)
+
+    def report(self, path: PathLike, *, prob: float = 0.9) -> None:
+        """Write one self-contained HTML page: the verdict, effects, plots and checks."""
+        from bayes_transfer.invariance import reporting
+
+        fitted, prob = self._state, validation.probability("prob", prob)
+        writable_path(path)
+        drawn = None if fitted.frozen else (self._effects(), self._profiles())
+        reporting.write_report(path, fitted, self._site_checks(), drawn, prob)
+
+    def _candidates(
+        self, prepared: Prepared, rng: np.random.Generator
+    ) -> tuple[list[Candidate], Findings]:
+        problem = prepared.problem
+        search = Search(problem, problem.fit(), self.family == "auto", rng, self.progressbar)
+        return stack(search, search.run(), prepared.facts.scores)
+
+    def _site_checks(self) -> Checks:
+        return self._stored("checks", Checks, Checks.of)
+
+    def _adopt(self, fitted: Fitted[Findings], changes: Changes | None = None) -> Self:
+        super()._adopt(fitted, changes)
+        self.verdict_, self.environments_ = fitted.findings.verdict, list(fitted.labels.sites)
+        self.inclusion_ = summary.roles(fitted)["invariant"].rename("inclusion")
+        self.sets_ = summary.sets(fitted)
+        return self
+
+    def _overview(self) -> tuple[str, pd.DataFrame]:
+        return summary.overview(self._state)
+
+
+class InvariantRegressor(InvariantEstimator, Regressor):
+    """Predict a number at a site, period or condition that is not in the data.
+
+    It infers which sets of predictors relate to the target in the same way in every environment.
+    Predictions come from a stack of PyMC models: the hierarchical regression on all predictors,
+    the same on the probable sets, and pooled regressions. A firmly established set predicts alone.
+    Otherwise the weights follow from how each model does in environments that it was not fitted to.
+
+    Parameters
+    ----------
+    family
+        The distribution of the target. ``"auto"`` chooses among those that suit its values, by
+        leave-one-out log score: ``"normal"``, ``"student"``, ``"skewed"``, ``"lognormal"``,
+        ``"gamma"``, ``"logskewed"``, the last three after ``"hurdle_"`` for amounts with zeros,
+        ``"poisson"``, ``"negative_binomial"``, ``"beta"`` and ``"bernoulli"``.
+    nonlinear
+        ``"auto"`` gives a smooth curve to each numeric predictor that bends within environments,
+        True gives one to all, and False to none.
+    interactions
+        ``"auto"`` adds those that the data support, False adds none, and a list such as
+        ``[("age", "sex")]`` adds exactly those. All have shrinkage priors.
+    priors
+        Other priors by the names of the variables in ``model_``, such as
+        ``{"slope_spread": pm.HalfNormal.dist(0.1)}``.
+    model
+        A function from the default `pm.Model` to the one to fit and predict from.
+    inference
+        ``"auto"`` samples a reduced form of the model, by ``"hmc"`` or, if it is very large, by
+        ``"laplace"``. ``"map"`` leaves out the uncertainty about the parameters. ``"pymc"``
+        samples the PyMC model itself with ``pm.sample``, and takes much longer. ``"nuts"`` is
+        ``"hmc"`` on the reduced form, and NUTS on a model that the user has changed.
+    draws, tune, chains, target_accept, device
+        As in `bayes_transfer.sample`. The reduced form always runs on the CPU.
+    progressbar
+        Show progress on steps that take more than a moment.
+    random_state
+        An int makes the fit repeatable.
+
+    Attributes
+    ----------
+    verdict_ : str
+        ``"invariant"``, ``"approximate"`` or ``"none"``; `summary` explains it.
+    inclusion_ : pandas.Series
+        Each predictor's probability of being in the invariant set.
+    sets_ : pandas.DataFrame
+        The most probable sets: ``predictors`` and ``probability``.
+    family_ : str
+    environments_ : list of str
+    members_ : list
+        Each has a ``name``, a ``weight``, a ``model`` and its ``idata``.
+    model_ : pymc.Model
+    idata_ : xarray.DataTree
+    n_features_in_ : int
+    feature_names_in_ : ndarray
+        Only after a fit to a DataFrame with named columns.
+
+    Examples
+    --------
+    >>> reg = InvariantRegressor(random_state=0).fit(X, y, environment=site)  # doctest: +SKIP
+    >>> reg.predict_interval(X_new, prob=0.9)  # doctest: +SKIP
+    """
+
+
+class InvariantClassifier(InvariantEstimator, Classifier):
+    """Predict a class at a site, period or condition that is not in the data.
+
+    It is `InvariantRegressor` for two classes, several, or an ordered Categorical, whose families
+    are ``"bernoulli"``, ``"categorical"`` and ``"ordinal"``. It has the same parameters and
+    attributes, and ``classes_``. Of two classes, the second is the event.
+
+    Examples
+    --------
+    >>> clf = InvariantClassifier(random_state=0).fit(X, ill, environment=site)  # doctest: +SKIP
+    >>> clf.predict_proba(X_new)  # doctest: +SKIP
+    """
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Probabilities (sample x class) at a new environment; columns follow ``classes_``."""
+        return self._mean(self._query(X))

@@ -1,0 +1,68 @@
+"""Any family as least squares, so that the posterior over sets stays in closed form."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import special
+
+from bayes_transfer.data.tables.moments import Moments
+from bayes_transfer.invariance.evidence import SetFits
+from bayes_transfer.regression.approximation import Approximation, Problem
+from bayes_transfer.regression.expansion import Block
+
+
+def set_columns(
+    problem: Problem, full: Approximation, searched: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The design of the ``searched`` predictors, and its columns' parents as positions among them.
+
+    Each interaction is one column: the function that the fit on all predictors found.
+    """
+    terms, x = problem.design.terms, full.batch.x
+    coefficients = full.common[: full.regression.n_linear].reshape(-1, x.shape[1])
+    columns, parents = [x[:, : terms.n_main]], terms.parents[: terms.n_main - 1]
+    pairs = np.unique(terms.pairs[:, :2], axis=0)
+    for pair in pairs:
+        own = 1 + np.flatnonzero((terms.parents == pair).all(axis=1))
+        function = x[:, own] @ np.linalg.svd(coefficients[:, own])[2][0]
+        columns.append(function[:, None] / (function.std() or 1))
+    parents = np.r_[parents, pairs]
+    kept = np.isin(parents, searched).all(axis=1)
+    return np.hstack(columns)[:, np.r_[True, kept]], np.searchsorted(searched, parents[kept])
+
+
+def set_fits(near: Approximation, x: np.ndarray, parents: np.ndarray, used: np.ndarray) -> SetFits:
+    """The cross-products of the ``used`` rows of ``x`` and a working response ``near`` a fit.
+
+    A continuous target is replaced by its fitted value plus the normal score of its residual. Any
+    other gets the working response of iteratively reweighted least squares. Repeated measures are
+    decorrelated.
+    """
+    regression, expansion, estimate = near.regression, near.expansion, near.estimate
+    family, outputs, rows = regression.family, regression.outputs, near.batch.rows
+    weights = expansion.information[:, :outputs, :outputs] * used[:, None, None]
+    linear = np.transpose(expansion.local.linear) - np.eye(outputs)[0] * family.centre
+    count = np.bincount(rows.site, used, len(estimate.mean) - 1)
+    groups = estimate.groups and replace(estimate.groups, mean=0 * estimate.groups.mean)
+    expansion = replace(expansion, estimate=replace(estimate, groups=groups), information=weights)
+    if family.continuous:
+        ranks = family.cdf(rows.target, *family.parameters(expansion.local))
+        residual = special.ndtri(ranks.clip(1e-9, 1 - 1e-9)) / np.sqrt(
+            near.expansion.information[:, 0, 0]
+        )
+        z = np.c_[x, (linear[:, 0] + residual) / family.scale]
+        expansion = replace(expansion, gradient=0 * linear, blocks=[Block(0, z, 0)])
+        gram = expansion.quadratic()[0].information[:-1]
+        gram *= np.exp(2 * estimate.mean[:-1, regression.n_linear, None, None])
+        return SetFits(Moments(gram[count > 0], count[count > 0]).settled(), parents)
+
+    pull = np.matvec(weights, linear) + expansion.gradient[:, :outputs] * used[:, None]
+    blocks = [Block(j, x * family.scale, j * x.shape[1]) for j in range(outputs)]
+    quadratic = replace(expansion, gradient=pull, blocks=blocks).quadratic()[0]
+    xx, xy = quadratic.information[:-1], quadratic.gradient[:-1]
+    yy = np.vecdot(xy, np.matvec(np.linalg.pinv(xx, 1e-12, hermitian=True), xy)) + count
+    gram = np.block([[xx, xy[..., None]], [xy[:, None], yy[:, None, None]]])
+    parents = np.tile(np.r_[[[-1, -1]], parents], (outputs, 1))[1:]
+    return SetFits(Moments(gram[count > 0], count[count > 0]).settled(), parents, unit_noise=True)

@@ -1,0 +1,353 @@
+"""The multi-task regressor and classifier."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_transfer.data import validation
+from bayes_transfer.diagnostics.site_validation import Validation
+from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.deferred import pm
+from bayes_transfer.multitask import imputation, inputs, summary
+from bayes_transfer.multitask.checks import Checks, Findings
+from bayes_transfer.multitask.sharing import weigh_sets
+from bayes_transfer.regression import effects
+from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
+from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.preparation import Prepared
+from bayes_transfer.runtime.files import PathLike, writable_path
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class MultiTaskEstimator(TableEstimator[Findings]):
+    """The base of `MultiTaskRegressor` and `MultiTaskClassifier`, which document it."""
+
+    _role, _variation, _findings = "task", "tasks", Findings
+
+    def __init__(
+        self,
+        *,
+        invariant: Any = None,
+        family: str = "auto",
+        nonlinear: bool | str = "auto",
+        interactions: Any = "auto",
+        priors: Mapping[str, Any] | None = None,
+        model: Callable[[pm.Model], pm.Model] | None = None,
+        inference: str = "auto",
+        draws: int = 1000,
+        tune: int | None = None,
+        chains: int | None = None,
+        target_accept: float | None = None,
+        device: str | None = None,
+        progressbar: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            family=family,
+            nonlinear=nonlinear,
+            interactions=interactions,
+            priors=priors,
+            model=model,
+            inference=inference,
+            draws=draws,
+            tune=tune,
+            chains=chains,
+            target_accept=target_accept,
+            device=device,
+            progressbar=progressbar,
+            random_state=random_state,
+        )
+        self.invariant = invariant
+
+    def fit(
+        self, X: Any, y: Any, task: Any = None, *, group: Any = None, exposure: Any = None
+    ) -> Self:
+        """Learn from the rows of two or more tasks, the one of interest among them.
+
+        Parameters
+        ----------
+        X
+            A pandas or Dask DataFrame, or an array. Text and categorical columns are factors, and
+            NaN is a missing value.
+        y, task
+            The target, missing in unlabelled rows, and each row's task: one value per row, or the
+            name of a column of ``X``, which is then no predictor.
+        group
+            Likewise, the individual that each row measures, if some were measured repeatedly.
+        exposure
+            Likewise, the time at risk or the size to which a count or an amount is proportional.
+        """
+        return self._fit(X, y, task, group, exposure)
+
+    def predict(self, X: Any, task: Any = None, *, exposure: Any = None) -> np.ndarray:
+        """The expected target of each row, or its most probable class.
+
+        ``task`` is one task's name, one name per row, or a column of ``X`` that holds them. It may
+        be left out if ``fit`` took the tasks from a column that ``X`` has too.
+        """
+        return self._predicted(self._query(X, task, exposure))
+
+    def predict_interval(
+        self, X: Any, task: Any = None, prob: float = 0.9, *, exposure: Any = None
+    ) -> xr.Dataset:
+        """``mean``, ``lower`` and ``upper`` over ``sample``, from `predict_draws`.
+
+        A regressor's interval is for each row's target, with its noise and its gaps. A classifier's
+        is for each class's probability, and is also over ``class``.
+        """
+        return self._interval(self._query(X, task, exposure), prob)
+
+    def predict_draws(self, X: Any, task: Any = None, *, exposure: Any = None) -> xr.Dataset:
+        """``expected`` and ``outcome`` over ``(draw, sample)``; a classifier's also over ``class``.
+
+        One draw is one state of the world for all rows, under the ``member`` that it names.
+        """
+        return self._draws(self._query(X, task, exposure))
+
+    def score(
+        self, X: Any, y: Any, task: Any = None, sample_weight: Any = None, *, exposure: Any = None
+    ) -> float:
+        """R², or the share of classes predicted rightly, over the rows that have a target."""
+        return self._score(self._query(X, task, exposure), y, sample_weight)
+
+    def validate(
+        self,
+        X: Any,
+        y: Any,
+        task: Any = None,
+        *,
+        group: Any = None,
+        exposure: Any = None,
+        prob: float = 0.9,
+    ) -> Validation:
+        """By task, the quality of predictions for rows that the fit has not seen.
+
+        The table is that of `InvariantRegressor.validate`.
+        """
+        query = self._query(X, task, exposure)
+        return self._validate(query, y, np.array(self.tasks_)[query.rows.site], group, prob)
+
+    def effects(self, prob: float = 0.9, task: Any = None) -> pd.DataFrame:
+        """As `InvariantRegressor.effects`, or with ``task`` those in that task alone."""
+        if task is None:
+            return super().effects(prob)
+        if (name := str(task)) not in self.tasks_:
+            raise ValueError(f"task must be one of {self.tasks_[:30]}; got {task!r}.")
+        own = self._profiles().by_site[self.tasks_.index(name)]
+        return effects.table(
+            self._state, self._effects(), validation.probability("prob", prob), own
+        )
+
+    def impute(
+        self,
+        X: Any,
+        y: Any = None,
+        task: Any = None,
+        *,
+        exposure: Any = None,
+        prob: float = 0.9,
+        draws: int = 400,
+        random_state: Any = None,
+    ) -> xr.Dataset:
+        """What the gaps in ``X`` may hold, given the rest of their rows and any known targets.
+
+        Returns
+        -------
+        xarray.Dataset
+            ``mean``, ``lower`` and ``upper`` over ``sample`` and ``column``, in which measured
+            values stay as they are. ``draws`` is over ``draw`` and ``cell``: the gaps only, placed
+            by ``cell_sample`` and ``cell_column``. A factor has a column of zeros and ones for each
+            level, such as ``sex[male]``, whose mean is that level's probability.
+        """
+        if self._changes.structural:
+            raise ValueError("impute knows only the default model. Fit again without model=.")
+        query = self._query(X, task, exposure)
+        query = replace(query, rows=replace(query.rows, target=self._target(query, y)))
+        prob, draws = (
+            validation.probability("prob", prob),
+            validation.positive_integer("draws", draws),
+        )
+        return imputation.impute(self._state, query, prob, draws, self._generator(random_state))
+
+    def model_data(
+        self, X: Any, task: Any = None, *, exposure: Any = None
+    ) -> dict[str, np.ndarray]:
+        """What ``pm.set_data`` needs to put these rows into `model_`, or into any member."""
+        return self._model_data(self._query(X, task, exposure), 0)
+
+    def sample_prior_predictive(
+        self,
+        X: Any,
+        y: Any,
+        task: Any = None,
+        *,
+        group: Any = None,
+        exposure: Any = None,
+        draws: int = 500,
+        random_state: Any = None,
+    ) -> xr.DataTree:
+        """Draws of the parameters and of ``y`` from the priors that `fit` would use."""
+        return self._prior_predictive((X, y, task, group, exposure), draws, random_state)
+
+    def sample_posterior_predictive(
+        self, X: Any = None, task: Any = None, *, exposure: Any = None, random_state: Any = None
+    ) -> xr.DataTree:
+        """Simulate ``y`` over ``row``: for ``X`` in ``task``, or for the training rows.
+
+        Without ``X``, ``observed_data`` is there too. By default the draws follow from the fit's
+        seed.
+        """
+        if X is None and task is not None:
+            raise ValueError("`task` says where the rows of X belong. Pass X too, or neither.")
+        return self._simulate(None if X is None else self._query(X, task, exposure), random_state)
+
+    def summary(self) -> summary.Summary:
+        """What is shared and what that gained: a string, with its tables as attributes."""
+        found = None if self._state.frozen else self._effects()
+        return summary.summarise(self._state, self._site_checks(), found)
+
+    def check_tasks(self, prob: float = 0.9) -> pd.DataFrame:
+        """Leave-one-out predictive checks of each task.
+
+        ``error`` is the root mean square error, which for classes is the root of the Brier score.
+        ``own_error`` is that of a ridge regression on the task's own rows, and ``gain`` the share
+        of squared error that borrowing removed. Then come the ``log_score`` per row, the
+        ``coverage`` of intervals, and the ``pvalue`` of a test that the rows follow their
+        predictive distributions. A task without labels has NaN.
+        """
+        return self._site_checks().table(self._state, validation.probability("prob", prob))
+
+    def plot_gain(self, ax: Axes | None = None) -> Axes:
+        """The leave-one-out error of the smallest tasks, with and without borrowing."""
+        from bayes_transfer.multitask import reporting
+
+        return reporting.plot_gain(self.check_tasks(), ax)
+
+    def plot_coverage(self, ax: Axes | None = None) -> Axes:
+        """Each task's leave-one-out coverage, against the probability of the interval."""
+        from bayes_transfer.multitask import reporting
+
+        return reporting.plot_coverage(self._state, self._site_checks(), ax)
+
+    def report(self, path: PathLike, *, prob: float = 0.9) -> None:
+        """Write one self-contained HTML page: the summary, effects, plots and checks."""
+        from bayes_transfer.multitask import reporting
+
+        fitted, prob = self._state, validation.probability("prob", prob)
+        writable_path(path)
+        drawn = None if fitted.frozen else (self._effects(), self._profiles())
+        reporting.write_report(path, fitted, self._site_checks(), drawn, prob)
+
+    def _candidates(
+        self, prepared: Prepared, rng: np.random.Generator
+    ) -> tuple[list[Candidate], Findings]:
+        problem, counts = prepared.problem, prepared.facts.counts
+        schema, kept = problem.labels.schema, problem.design.terms.kept
+        given = None if self.invariant is None else inputs.members(self.invariant, schema)[kept]
+        if empty := np.array(problem.labels.sites)[counts[:, 0] == 0].tolist():
+            warnings.warn(
+                f"The task(s) {empty[:10]} have no labelled row. Predictions there rest on the "
+                "other tasks alone, with intervals that allow for how tasks differ.",
+                stacklevel=4,
+            )
+        if empty := np.array(schema.names, object)[~prepared.facts.measured.any(axis=0)].tolist():
+            warnings.warn(
+                f"The column(s) {empty[:10]} are empty in every task, so they are not used.",
+                stacklevel=4,
+            )
+        full, names = problem.fit(), np.array(schema.names, object)[kept]
+        sets, fits = weigh_sets(problem, full, counts.sum(axis=1), given)
+        members = [("all predictors", sets.probability @ sets.members.all(axis=1), full)]
+        for chosen, chance, fit in zip(sets.members, sets.probability, fits, strict=True):
+            if fit is not full:
+                members.append(
+                    (f"shared set: {listed(names[chosen]) or 'no predictor'}", chance, fit)
+                )
+        return members, Findings(sets, Checks.of(fits, sets.probability))
+
+    def _site_checks(self) -> Checks:
+        if self._changes:
+            return self._stored("checks", Checks, Checks.by_reweighting)
+        return self._state.findings.checks
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        invariant = None if self.invariant is None else list(self.invariant)
+        return super()._saved_parameters() | {"invariant": invariant}
+
+    def _adopt(self, fitted: Fitted[Findings], changes: Changes | None = None) -> Self:
+        super()._adopt(fitted, changes)
+        self.tasks_, self.sets_ = list(fitted.labels.sites), summary.sets(fitted)
+        return self
+
+    def _overview(self) -> tuple[str, pd.DataFrame]:
+        return summary.overview(self._state, self._site_checks())
+
+
+class MultiTaskRegressor(MultiTaskEstimator, Regressor):
+    """Predict in a task with few labelled rows, by borrowing from related tasks.
+
+    Each task, such as a site or a period, has its own regression. The tasks share the regression
+    on an invariant set of predictors, as far as the data allow; what the other predictors add is
+    each task's own. A task that disagrees with the rest borrows less.
+
+    Any cell may be missing, in ``fit`` and afterwards. Gaps are integrated out, on the assumption
+    that they are missing at random given the task and the rest of their row.
+
+    Parameters
+    ----------
+    invariant
+        The names of the predictors in the invariant set, or their positions in an array. By
+        default the set is uncertain, and the probable ones are averaged over.
+    family, nonlinear, interactions, priors, model, inference
+        As in `InvariantRegressor`.
+    draws, tune, chains, target_accept, device, progressbar, random_state
+        Likewise.
+
+    Attributes
+    ----------
+    tasks_ : list of str
+    sets_ : pandas.DataFrame
+        The sets that are averaged over: their ``predictors``, ``probability`` and ``drift``. The
+        last is how far the regression on the set differs between tasks, apart from its level, as
+        a share of its noise. Near zero, the set is invariant.
+    family_ : str
+    members_ : list
+        Each has a ``name``, a ``weight``, a ``model`` and its ``idata``.
+    model_ : pymc.Model
+    idata_ : xarray.DataTree
+    n_features_in_ : int
+    feature_names_in_ : ndarray
+        Only after a fit to a DataFrame with named columns.
+
+    Examples
+    --------
+    >>> mtl = MultiTaskRegressor(random_state=0).fit(X, y, task=site)  # doctest: +SKIP
+    >>> mtl.predict_interval(X_new, task="Basel", prob=0.9)  # doctest: +SKIP
+    """
+
+
+class MultiTaskClassifier(MultiTaskEstimator, Classifier):
+    """Predict a class in a task with few labelled rows, by borrowing from related tasks.
+
+    It is `MultiTaskRegressor` for two classes, several, or an ordered Categorical. It has the same
+    parameters and attributes, and ``classes_``. Of two classes, the second is the event.
+
+    Examples
+    --------
+    >>> clf = MultiTaskClassifier(random_state=0).fit(X, ill, task=site)  # doctest: +SKIP
+    >>> clf.predict_proba(X_new, task="Basel")  # doctest: +SKIP
+    """
+
+    def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
+        """Probabilities (sample x class); columns follow ``classes_``."""
+        return self._mean(self._query(X, task))

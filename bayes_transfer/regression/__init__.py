@@ -1,0 +1,1 @@
+"""The one hierarchical regression, on which `invariance` and `multitask` are built."""

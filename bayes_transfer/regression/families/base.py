@@ -1,0 +1,189 @@
+"""What a family of outcomes provides. Its formulas serve NumPy and PyTensor alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from scipy import special
+
+_SHARED = "abs clip concatenate exp log log1p logaddexp maximum minimum sign sqrt stack tanh where"
+# The functions that formulas may use, under the names that `pytensor.tensor` gives them.
+NUMPY = SimpleNamespace(
+    **{name: getattr(np, name) for name in _SHARED.split()},
+    sigmoid=special.expit,
+    erfc=special.erfc,
+    gammaln=special.gammaln,
+)
+
+# The entries on and above the diagonal of a Fisher information matrix, where they are not zero.
+type Information = dict[tuple[int, int], Any]
+
+
+class Local(NamedTuple):
+    """All that fixes one row's distribution, as arrays that broadcast together.
+
+    Attributes
+    ----------
+    linear : each linear predictor
+    variance : what the row's missing values, and an unknown group, add to the variance of each
+    shapes : the family's `Shape` parameters, on their unconstrained scales
+    xp : `NUMPY` or `pytensor.tensor`
+    """
+
+    linear: list[Any]
+    variance: list[Any]
+    log_noise: Any
+    shapes: list[Any]
+    exposure: Any
+    xp: Any = NUMPY
+
+
+class Shape(NamedTuple):
+    """A parameter that all sites share. Its ``link`` has the prior Normal(centre, width)."""
+
+    name: str
+    link: str
+    centre: float
+    width: float
+
+
+@dataclass(frozen=True)
+class Family:
+    """A subclass turns a `Local` into its distribution's `parameters`, which the rest take.
+
+    Attributes
+    ----------
+    centre, scale : of the target on the scale of the link. They set the coefficients' priors.
+    lower, upper : the bounds at which an identity link is censored
+    censored : whether any training target lies at one of them
+    ceiling : the logarithm above which a log link goes on as a straight line
+    classes : how many a classifier has, or 0
+    """
+
+    centre: float = 0.0
+    scale: float = 1.0
+    lower: float = -np.inf
+    upper: float = np.inf
+    censored: bool = False
+    ceiling: float = np.inf
+    classes: int = 0
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    support: ClassVar[str]
+    link: ClassVar[str]
+    # The name of the exponential of a difference on the scale of the link, if it has one.
+    ratio: ClassVar[str | None] = None
+    noisy: ClassVar[bool] = True
+    discrete: ClassVar[bool] = False
+    # The log score per row that it gives away when families are compared, for being less simple
+    # or less safe to extrapolate with than the normal.
+    margin: ClassVar[float] = 0.0
+
+    @classmethod
+    def accepts(cls, y: np.ndarray) -> np.ndarray:
+        """Which targets lie in its support."""
+        raise NotImplementedError
+
+    @classmethod
+    def of(cls, y: np.ndarray, exposure: np.ndarray, classes: int = 0) -> Self:
+        """The family with the constants that suit a target."""
+        family = cls(classes=classes)
+        linked = family.linked(y, exposure)[:, 0]
+        centre, scale = float(np.nanmean(linked)), float(np.nanstd(linked))
+        if cls.link != "log":
+            return replace(family, centre=centre, scale=scale if cls.noisy and scale else 1.0)
+        ceiling = np.log(2) * np.ceil(np.log2((y / exposure).max()))
+        return replace(family, centre=centre, scale=min(scale, 1) or 1.0, ceiling=float(ceiling))
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of the linear predictors."""
+        return ["mean"]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return []
+
+    @property
+    def continuous(self) -> bool:
+        """Whether no value has a probability of its own."""
+        return not (self.discrete or self.censored)
+
+    def in_support(self, y: np.ndarray) -> np.ndarray:
+        """Like `accepts`, for more rows of the target that its constants came from."""
+        return self.accepts(y)
+
+    def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        """Rough values of the linear predictors (row x output) to start from; NaN if unknown."""
+        raise NotImplementedError
+
+    def first_noise(self, residual: float) -> float:
+        """A first guess at the noise, given the deviation of `linked` about a regression."""
+        return residual
+
+    def parameters(self, local: Local) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def mean(self, local: Local) -> Any:
+        """The expected target. A classifier's has a last axis of classes."""
+        raise NotImplementedError
+
+    def log_density(self, y: Any, *parameters: Any) -> Any:
+        raise NotImplementedError
+
+    def information(self, y: Any, *parameters: Any) -> Information:
+        """The Fisher information of one row about the `parameters`."""
+        raise NotImplementedError
+
+    def cdf(self, y: Any, *parameters: Any) -> Any:
+        raise NotImplementedError
+
+    def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
+        """Targets, given parameters that all have one shape."""
+        raise NotImplementedError
+
+    def distribution(self, *parameters: Any) -> Any:
+        """The same distribution in PyMC, made with ``.dist``."""
+        raise NotImplementedError
+
+    def below(self, y: Any, *parameters: Any) -> Any:
+        """The probability of a target that is strictly smaller."""
+        if self.discrete:
+            return np.where(y > 0, self.cdf(np.maximum(y - 1, 0), *parameters), 0)
+        least = 0 if self.link == "log" else self.lower
+        return np.where(y > least, self.cdf(y, *parameters), 0)
+
+    def log_mean(self, local: Local) -> Any:
+        """Under a log link. Above the largest rate in training the mean grows only linearly.
+
+        An exponential would give a new site an infinite mean, since its spread is uncertain.
+        """
+        xp, linear = local.xp, local.linear[0] + local.variance[0] / 2
+        beyond = xp.maximum(linear - self.ceiling, 0)
+        return xp.maximum(linear - beyond, -300) + xp.log1p(beyond) + xp.log(local.exposure)
+
+
+def attenuated(local: Local, output: int = 0) -> Any:
+    """The log odds, with the row's variance integrated out by the probit approximation."""
+    return local.linear[output] / local.xp.sqrt(1 + 0.346 * local.variance[output])
+
+
+def squared_variation(local: Local) -> Any:
+    """The squared coefficient of variation of a multiplier with the row's noise and variance."""
+    xp = local.xp
+    return (1 + xp.exp(2 * local.log_noise)) * xp.exp(xp.minimum(local.variance[0], 20)) - 1 + 1e-6
+
+
+def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """The draws of one row are stratified, which steadies the ends of its interval."""
+    return rng.permutation(_quantiles(*shape)) if len(shape) == 1 else rng.normal(size=shape)
+
+
+@cache
+def _quantiles(count: int) -> np.ndarray:
+    return special.ndtri((np.arange(count) + 0.5) / count)

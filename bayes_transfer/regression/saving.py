@@ -1,0 +1,90 @@
+"""A fit as the settings and groups of a file, and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bayes_transfer import storage
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.estimator.base import Contents
+from bayes_transfer.regression.design import Design
+from bayes_transfer.regression.families import FAMILIES
+from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.frozen import Frozen
+from bayes_transfer.regression.members import Member
+from bayes_transfer.regression.model import Centring
+from bayes_transfer.regression.observations import Observations
+from bayes_transfer.regression.preparation import Facts
+from bayes_transfer.regression.specification import Labels, Regression
+
+# These have a value for each individual, so they go where the rows go.
+_INDIVIDUAL = ("group", "row")
+
+
+@dataclass(frozen=True)
+class _Structure:
+    regression: Regression
+    centring: Centring
+    held_out: np.ndarray
+
+
+def contents(fitted: Fitted[Any], stored: dict[str, xr.Dataset], data: bool) -> Contents:
+    """``stored`` holds the results that need the rows."""
+    labels, frozen = fitted.labels, fitted.frozen
+    rows = fitted.training_rows("data=True") if data and not (frozen and frozen.training) else None
+    fit = {
+        "sites": list(labels.sites),
+        "role": labels.role,
+        "classes": fitted.classes,
+        "named": fitted.named,
+        "exposed": fitted.exposed,
+        "members": [[m.name, m.weight, m.regression.family.name] for m in fitted.members],
+        "seed": fitted.seed,
+        "wild": fitted.wild if data else [],
+    }
+    records = {name: getattr(fitted, name) for name in ("design", "facts", "findings")}
+    records["frozen"] = replace(frozen, training=None) if frozen and not data else frozen
+    if rows is not None:
+        label = rows.label if rows.label.dtype.kind in "iuf" else np.array([*map(str, rows.label)])
+        records["rows"] = replace(rows, label=label)
+    groups = {name: storage.pack(record) for name, record in records.items() if record is not None}
+    groups |= {f"stored/{name}": group for name, group in stored.items()}
+    for i, member in enumerate(fitted.members):
+        structure = _Structure(member.regression, member.centring, member.held_out)
+        groups[f"members/{i}/structure"] = storage.pack(structure)
+        for name, group in storage.Saved.folder_of(member.idata, f"members/{i}/idata").items():
+            if len(kept := group if data else group.drop_dims(_INDIVIDUAL, errors="ignore")):
+                groups[name] = kept
+    return {"fit": fit, "schema": vars(labels.schema)}, groups
+
+
+def fitted_from[Findings](saved: storage.Saved, findings: type[Findings]) -> Fitted[Findings]:
+    fit, groups, members = saved.settings["fit"], saved.groups, []
+    for i, (name, weight, kind) in enumerate(fit["members"]):
+        structure = storage.unpack(_Structure, groups[f"members/{i}/structure"])
+        family = FAMILIES[kind](**vars(structure.regression.family))
+        parts = (
+            replace(structure.regression, family=family),
+            structure.centring,
+            structure.held_out,
+        )
+        members.append(Member(name, weight, *parts, saved.tree(f"members/{i}/idata")))
+    return Fitted(
+        Labels(Schema(**saved.settings["schema"]), fit["sites"], fit["role"]),
+        fit["classes"],
+        fit["named"],
+        fit["exposed"],
+        storage.unpack(Design, groups["design"]),
+        storage.unpack(Facts, groups["facts"]),
+        members,
+        storage.unpack(findings, groups["findings"]),
+        fit["seed"],
+        storage.unpack(Observations, groups["rows"]) if "rows" in groups else None,
+        fit["wild"],
+        saved.below("stored"),
+        storage.unpack(Frozen, groups["frozen"]) if "frozen" in groups else None,
+    )

@@ -1,0 +1,150 @@
+"""The columns of the regression: an intercept, straight terms, curves and interactions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.tables.encoding import Encoding, spline, spline_table
+
+PRODUCT, SURFACE = 0, 1
+# A surface has this many functions of each of two numbers, and at most so many columns.
+_SURFACE_SIDE, _MAX_COLUMNS = 4, 100
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The design is ``[1, encoding's terms, interactions]``. Predictors count among ``kept``.
+
+    An interaction multiplies functions of two predictors. A *product* takes each number as it is
+    and each factor's levels. A *surface* adds the numbers' curves, so that it is a curve for each
+    level or a smooth function of two numbers.
+
+    Attributes
+    ----------
+    kept : the positions in the schema of the predictors that are used
+    pairs : each interaction's two predictors, and whether it is a `PRODUCT` or a `SURFACE`
+    margins : by predictor, a number's `spline_table` with its bounded straight line first
+    reach : for each straight term, the range to which products hold it
+    centre, variance, pair : of each column of the interactions, and the interaction that it is in
+    """
+
+    kept: np.ndarray
+    encoding: Encoding
+    reach: np.ndarray
+    pairs: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), int))
+    margins: dict[str, np.ndarray] = field(default_factory=dict)
+    centre: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    variance: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    pair: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    @classmethod
+    def straight(cls, values: np.ndarray, schema: Schema, kept: np.ndarray) -> Terms:
+        encoding = Encoding.learn(values[:, kept], schema.select(kept)).without_first_levels()
+        terms = encoding.terms(values[:, kept])
+        low, high = np.nanquantile(terms, [0.01, 0.99], axis=0)
+        few = (encoding.level >= 0) | (low == high)
+        low, high = np.where(few, [np.fmin.reduce(terms), np.fmax.reduce(terms)], [low, high])
+        return cls(kept, encoding, np.array([low - (high - low) / 4, high + (high - low) / 4]))
+
+    def with_curves(self, values: np.ndarray, predictors: Iterable[int] | None = None) -> Terms:
+        chosen = None if predictors is None else set(predictors)
+        return replace(self, encoding=self.encoding.with_curves(values[:, self.kept], chosen))
+
+    def with_margins(self, values: np.ndarray) -> Terms:
+        """Ready for surfaces."""
+        margins, terms = {}, self.encoding.terms(values[:, self.kept])
+        for column in np.flatnonzero(self.encoding.level < 0):
+            if (table := spline_table(terms[:, column])) is not None:
+                margins[str(self.encoding.source[column])] = np.c_[table[:, 0], table]
+        return replace(self, margins=margins)
+
+    def with_pairs(self, values: np.ndarray, pairs: Iterable[Iterable[int]]) -> Terms:
+        """With these interactions in place of any others, less those that have no columns."""
+        main = self.encoding.terms(values[:, self.kept])
+        blocks = {(a, b, kind): self.interaction(main, a, b, kind) for a, b, kind in pairs}
+        blocks = {pair: x for pair, x in blocks.items() if x.size and not np.isnan(x).all()}
+        columns = np.hstack([main[:, :0], *blocks.values()])
+        return replace(
+            self,
+            pairs=np.array([*blocks], int).reshape(-1, 3),
+            centre=np.nanmean(columns, axis=0),
+            variance=np.nanvar(columns, axis=0),
+            pair=np.repeat(np.arange(len(blocks)), [x.shape[1] for x in blocks.values()] or 0),
+        )
+
+    @property
+    def n_straight(self) -> int:
+        """The columns up to the first curve, with the intercept."""
+        return 1 + len(self.encoding.source)
+
+    @property
+    def n_main(self) -> int:
+        """The columns up to the first interaction, with the intercept."""
+        return 1 + len(self.encoding.owner)
+
+    @property
+    def parents(self) -> np.ndarray:
+        """The two predictors of each column after the intercept. A main term has one, twice."""
+        return np.r_[np.c_[self.encoding.owner, self.encoding.owner], self.pairs[self.pair, :2]]
+
+    @property
+    def block(self) -> np.ndarray:
+        """For each column, the curve or interaction whose prior scale it shares, or -1."""
+        bent, curve = np.unique(self.encoding.owner[self.n_straight - 1 :], return_inverse=True)
+        return np.r_[np.full(self.n_straight, -1), curve, len(bent) + self.pair]
+
+    def columns(self, chosen: np.ndarray) -> np.ndarray:
+        """The positions of the columns that need no predictors but those in a mask."""
+        return np.flatnonzero(np.r_[True, chosen[self.parents].all(axis=1)])
+
+    def names(self, schema: Schema) -> list[str]:
+        """Of the columns."""
+        blocks = self.block_names(schema)
+        numbers = np.arange(len(self.pair)) - np.searchsorted(self.pair, self.pair) + 1
+        joint = zip(self.block[self.n_main :], numbers, strict=True)
+        main = self.encoding.names(schema.select(self.kept))
+        return ["(intercept)", *main, *(f"{blocks[block]}[{i}]" for block, i in joint)]
+
+    def block_names(self, schema: Schema) -> list[str]:
+        names = [str(schema.names[j]) for j in self.kept]
+        bent = np.unique(self.encoding.owner[self.n_straight - 1 :])
+        joint = [f"{names[a]}:{names[b]}{' curves' * kind}" for a, b, kind in self.pairs.tolist()]
+        return [*(f"{names[j]} curve" for j in bent), *joint]
+
+    def design(self, values: np.ndarray) -> np.ndarray:
+        """Row x column, with NaN wherever a predictor is missing."""
+        main = self.encoding.terms(values[:, self.kept])
+        design = np.hstack([np.ones((len(main), 1)), main, *self._interactions(main)])
+        design[:, self.n_main :] -= self.centre
+        return design
+
+    def interaction(self, main: np.ndarray, a: int, b: int, kind: int) -> np.ndarray:
+        """Its columns before centring, given the encoding's terms."""
+        first, second = (self.margin(main, j, kind) for j in (a, b))
+        curved = [kind == SURFACE and str(j) in self.margins for j in (a, b)]
+        if all(curved):
+            first, second = first[:, :_SURFACE_SIDE], second[:, :_SURFACE_SIDE]
+        elif curved[0]:
+            first = first[:, 1 : 1 + _MAX_COLUMNS // second.shape[1]]
+        elif curved[1]:
+            second = second[:, 1 : 1 + _MAX_COLUMNS // first.shape[1]]
+        width = first.shape[1] * second.shape[1]
+        if width > _MAX_COLUMNS or (kind == SURFACE and not any(curved)):
+            return main[:, :0]
+        return (first[:, :, None] * second[:, None]).reshape(len(main), width)[:, all(curved) :]
+
+    def margin(self, main: np.ndarray, predictor: int, kind: int) -> np.ndarray:
+        """The functions of one predictor that an interaction multiplies."""
+        own = np.flatnonzero(self.encoding.source == predictor)
+        if kind == SURFACE and str(predictor) in self.margins:
+            return spline(self.margins[str(predictor)], main[:, own[0]])
+        if len(own) == 1:
+            return main[:, own].clip(*self.reach[:, own])
+        return np.c_[-main[:, own].sum(axis=1), main[:, own]]
+
+    def _interactions(self, main: np.ndarray) -> list[np.ndarray]:
+        return [self.interaction(main, *pair) for pair in self.pairs.tolist()]

@@ -1,0 +1,21 @@
+"""Benchmarks of the regression behind the table estimators: one subcommand each."""
+
+import typer
+
+from tests.benchmarks.regression import calibration, local_rows, new_site, peer
+
+app = typer.Typer(help=__doc__, add_completion=False)
+for command in (
+    calibration.effects,
+    calibration.sbc,
+    new_site.new_site,
+    local_rows.local_rows,
+    peer.agreement,
+    peer.speed,
+    peer.timed,
+    peer.memory,
+):
+    app.command()(command)
+
+if __name__ == "__main__":
+    app()
