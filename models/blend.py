@@ -97,7 +97,7 @@ def main(images: Path, stamps: Path = STAMPS, steps: int = 150, batch: int = 48)
     sets = [
         level for s in fitting_features("resnet18", images, stamps).values() for level in s.levels()
     ]
-    sets = [data for data in sets if len(np.unique(data.labels)) > 5]
+    sets = [data for data in sets if len(np.unique(data.labels)) > 5 and data.later is None]
     priors = [shipped_priors("resnet18"), shipped_priors(None)]
     position, scales = (np.hstack(astuple(blend)) for blend in (_START, _SCALES))
     first, second = np.zeros((2, len(position)))
@@ -110,7 +110,10 @@ def main(images: Path, stamps: Path = STAMPS, steps: int = 150, batch: int = 48)
             direction = first / (1 - 0.9**step) / np.sqrt(second / (1 - 0.99**step))
             position -= 0.08 * (1 - step / steps) * scales * direction
             position[:_MAPPING] = np.maximum(position[:_MAPPING], 0.01)
-    print(_blend(position.round(2)))
+    print(
+        *(f"{k} = {np.array(v).tolist()}" for k, v in vars(_blend(position.round(2))).items()),
+        sep="\n",
+    )
 
 
 def _gradient(episode: Episode, position: np.ndarray, scales: np.ndarray) -> np.ndarray:

@@ -13,11 +13,13 @@ from threadpoolctl import threadpool_limits
 import bayes_transfer as bt
 from bayes_transfer.data.validation import one_of
 from bayes_transfer.fewshot import zoo
-from bayes_transfer.fewshot.backbones import load_backbone
-from bayes_transfer.fewshot.priors import IsotropicPrior, Priors
+from bayes_transfer.fewshot.priors import Hyperprior, Priors
 from bayes_transfer.runtime.files import MODELS
-from models.fitting import Episode, FeatureSet, episodes, fit_hyperprior, fit_nuisance, simulate
+from models.fitting import FeatureSet, episodes, fit_hyperprior, fit_nuisance, simulate
 from models.image_sets import STAMPS, fitting_sets
+
+# A set of features, the nuisance directions to read it with, and how often to draw each design.
+type Case = tuple[FeatureSet, np.ndarray | None, int]
 
 
 def build(name: str, images: Path, stamps: Path = STAMPS) -> None:
@@ -31,11 +33,7 @@ def build(name: str, images: Path, stamps: Path = STAMPS) -> None:
     with threadpool_limits(1):
         priors = _card(recipe, sets[name], rng) if name in sets else _generic(recipe, sets, rng)
     priors.save(MODELS / name / "prior.nc")
-    print(
-        priors.embeddings,
-        priors.tables or f"isotropic sd {priors.isotropic and priors.isotropic.sd}",
-        sep="\n",
-    )
+    print(priors.embeddings, priors.tables, priors.linear, sep="\n")
 
 
 def fitting_features(backbone: str, images: Path, stamps: Path) -> dict[str, FeatureSet]:
@@ -44,61 +42,64 @@ def fitting_features(backbone: str, images: Path, stamps: Path) -> dict[str, Fea
             bt.extract_features(data.images, backbone).to_numpy().astype(float),
             data.labels,
             data.groups,
+            data.later,
         )
         for data in fitting_sets(images, stamps)
     }
 
 
 def _card(recipe: dict[str, Any], sets: dict[str, FeatureSet], rng: np.random.Generator) -> Priors:
-    drawn: list[Episode] = []
+    one_occasion = [data for data in sets.values() if data.later is None]
+    cases: list[Case] = []
     for data in sets.values():
         # A user's classes had no part in the nuisance directions, so neither may these. The
         # directions may come from images of their kind, from other kinds, or be of no use at all.
-        others = [other for other in sets.values() if other is not data]
-        first, second = data.halves()
-        cases = [
-            (first, [*others, second], 1),
-            (second, [*others, first], 1),
-            (data, others, 2),
-            (data, [], 2),
-        ]
-        for tasks, base, share in cases:
+        others = [other for other in one_occasion if other is not data]
+        bases = [(data, others, 4), (data, [], 2)]
+        if data.later is None:
+            first, second = data.halves()
+            bases[:1] = [
+                (data, others, 2),
+                (first, [*others, second], 1),
+                (second, [*others, first], 1),
+            ]
+        for tasks, base, share in bases:
             nuisance = fit_nuisance(base, **recipe["nuisance"]) if base else None
-            for level in tasks.levels():
-                drawn += episodes(level, nuisance, share * recipe["repeats"], rng)
-    if layer := load_backbone(recipe["source"]).layer:
-        weights = layer.weights
-    else:
-        data = sets[recipe["softmax_head"]["set"]]
-        head = LogisticRegression(
-            alpha=1 / recipe["softmax_head"]["C"], fit_intercept=False, max_iter=2000
-        )
-        weights = head.fit(data.X, data.labels).coef_
-    return Priors(
-        fit_hyperprior(drawn, **recipe["embeddings"]),
-        nuisance=fit_nuisance(list(sets.values()), **recipe["nuisance"]),
-        isotropic=IsotropicPrior.fit(weights),
-    )
+            cases += [(level, nuisance, share * recipe["repeats"]) for level in tasks.levels()]
+    nuisance = fit_nuisance(one_occasion, **recipe["nuisance"])
+    hyperprior, weights = _with_pools(cases, recipe["embeddings"], rng), None
+    if head := recipe.get("softmax_head"):
+        layer = LogisticRegression(alpha=1 / head["C"], fit_intercept=False, max_iter=2000)
+        weights = layer.fit(sets[head["set"]].X, sets[head["set"]].labels).coef_.astype("f4")
+    return Priors(hyperprior, nuisance=nuisance.astype("f4"), base_weights=weights)
 
 
 def _generic(
     recipe: dict[str, Any], sets: dict[str, dict[str, FeatureSet]], rng: np.random.Generator
 ) -> Priors:
-    def simulated(kind: str) -> list[Episode]:
+    def simulated(kind: str) -> list[Case]:
         widths = recipe["simulated"][kind] * recipe["simulated"]["repeats"]
-        return [
-            episode for width in widths for episode in episodes(simulate(width, rng), None, 1, rng)
-        ]
+        return [(simulate(width, rng), None, 1) for width in widths]
 
-    drawn = simulated("embeddings")
-    for by_name in sets.values():
-        for data in by_name.values():
-            for level in data.levels():
-                drawn += episodes(level, None, recipe["repeats"], rng)
+    levels = [level for each in sets.values() for data in each.values() for level in data.levels()]
+    real: list[Case] = [(level, None, recipe["repeats"]) for level in levels]
+    linear = [episode for level in levels for episode in episodes(level, None, 2, rng, linear=True)]
     return Priors(
-        fit_hyperprior(drawn, **recipe["embeddings"]),
-        fit_hyperprior(simulated("tables"), **recipe["tables"]),
+        _with_pools(simulated("embeddings") + real, recipe["embeddings"], rng),
+        _with_pools(simulated("tables"), recipe["tables"], rng),
+        fit_hyperprior(linear, **recipe["linear"]),
     )
+
+
+def _with_pools(
+    cases: list[Case], settings: dict[str, float], rng: np.random.Generator
+) -> Hyperprior:
+    """Unlabelled rows are blended in by way of a first hyperprior, which is fitted without them."""
+    drawn = [episode for case in cases for episode in episodes(*case, rng)]
+    first = fit_hyperprior(drawn, **settings)
+    for data, nuisance, repeats in cases:
+        drawn += episodes(data, nuisance, rng.binomial(repeats, 0.2), rng, first)
+    return fit_hyperprior(drawn, **settings)
 
 
 if __name__ == "__main__":

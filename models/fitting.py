@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
+from scipy import ndimage, optimize, special
 from sklearn.utils.extmath import randomized_svd
 
 from bayes_transfer.fewshot.embedding import Embedding
-from bayes_transfer.fewshot.priors import Hyperprior
+from bayes_transfer.fewshot.pool import with_pool
+from bayes_transfer.fewshot.priors import Hyperprior, testable
 from bayes_transfer.fewshot.support import Support
+from bayes_transfer.fewshot.temperature import NULL, log_prior
+from bayes_transfer.fewshot.weights import centres
 
 # Examples per class of the episodes. One-shot tasks come twice: there the prior is all there is.
 DESIGNS = (
@@ -19,22 +22,32 @@ DESIGNS = (
     *([2] * 5, [3] * 3, [5] * 2, [5] * 5, [5] * 10, [5] * 20, [12] * 2, [12] * 5),
     *([12, 1, 1, 1, 1], [10, 6, 3, 2, 1]),
 )
+# The share of tasks whose labels are shuffled, among those with examples enough to show it.
+_MEANINGLESS = 0.15
 _QUERIES_PER_CLASS = 4
 _QUERIES_SCORED = 40
-_LOG_TEMPERATURES = np.linspace(np.log(0.5), np.log(600), 56)
+_LOG_TEMPERATURES = np.linspace(-3.5, 6.5, 67)
 
 
 @dataclass(frozen=True)
 class FeatureSet:
-    """Labelled features; ``groups`` joins classes that are hard to tell apart."""
+    """Labelled features; ``groups`` joins classes that are hard to tell apart.
+
+    Where ``later`` marks the rows of a second occasion, those are the ones to classify.
+    """
 
     X: np.ndarray
     labels: np.ndarray
     groups: np.ndarray | None = None
+    later: np.ndarray | None = None
 
     def levels(self) -> list[FeatureSet]:
         """This set, and the harder one whose classes are its groups."""
-        return [self] if self.groups is None else [self, FeatureSet(self.X, self.groups)]
+        return (
+            [self]
+            if self.groups is None or self.later is not None
+            else [self, FeatureSet(self.X, self.groups)]
+        )
 
     def halves(self) -> list[FeatureSet]:
         """Two sets that share no class, and no group."""
@@ -51,6 +64,8 @@ class Episode:
     """One task, evaluated at each temperature of a grid."""
 
     geometry: np.ndarray
+    held_out: float
+    testable: float
     support_log_likelihood: np.ndarray
     query_probability: np.ndarray
     one_shot_strangeness: np.ndarray
@@ -73,75 +88,115 @@ def fit_nuisance(sets: Sequence[FeatureSet], directions: int, floor: float) -> n
 
 
 def episodes(
-    data: FeatureSet, nuisance: np.ndarray | None, repeats: int, rng: np.random.Generator
+    data: FeatureSet,
+    nuisance: np.ndarray | None,
+    repeats: int,
+    rng: np.random.Generator,
+    pooled_with: Hyperprior | None = None,
+    linear: bool = False,
 ) -> Iterator[Episode]:
-    """``repeats`` episodes of each design that ``data`` has classes enough for."""
-    temperatures = np.exp(_LOG_TEMPERATURES)[:, None, None]
+    """``repeats`` episodes of each design that ``data`` has classes enough for.
+
+    With the hyperprior ``pooled_with``, other rows of the same classes are given as unlabelled.
+    With ``linear``, the scores are those of a weight prior whose scale is inferred.
+    """
+    temperatures = np.exp(_LOG_TEMPERATURES).astype("f4")[:, None, None]
 
     def log_probability(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return special.log_softmax(logits, axis=-1)[:, np.arange(len(labels)), labels]
+        return special.log_softmax(logits, axis=1)[:, labels, np.arange(len(labels))]
 
     for shots in DESIGNS * repeats:
         classes = np.unique(data.labels)
-        if data.groups is not None and len(shots) <= 5 and rng.random() < 0.25:
-            classes = np.unique(data.labels[data.groups == rng.choice(data.groups)])
+        if data.groups is not None and rng.random() < 0.25:
+            alike = np.unique(data.labels[data.groups == rng.choice(data.groups)])
+            classes = alike if len(alike) >= len(shots) else classes
         if len(classes) < len(shots):
             continue
-        chosen = rng.choice(classes, len(shots), replace=False)
-        members = [rng.permutation(np.flatnonzero(data.labels == label)) for label in chosen]
+        later = np.zeros(len(data.X), bool) if data.later is None else data.later
+        own = [np.flatnonzero(data.labels == c) for c in rng.choice(classes, len(shots), False)]
+        members = [rows[np.argsort(later[rows] + rng.random(len(rows)))] for rows in own]
+        if min(shots) >= 5 and rng.random() < _MEANINGLESS:
+            mixed = rng.permutation(np.concatenate(members))
+            members = np.split(mixed, np.cumsum([len(rows) for rows in members[:-1]]))
         X = data.X[np.concatenate([rows[:n] for rows, n in zip(members, shots, strict=True)])]
-        support = Support.fit(
-            X, np.repeat(np.arange(len(shots)), shots), Embedding.fit(X, nuisance)
-        )
+        labels = np.repeat(np.arange(len(shots)), shots)
+        support = Support.fit(X, labels, Embedding.fit(X, nuisance))
 
         picked = np.resize(rng.permutation(len(shots) * _QUERIES_PER_CLASS), _QUERIES_SCORED)
-        queries = np.concatenate([rows[-_QUERIES_PER_CLASS:] for rows in members])[picked]
-        embedded = support.embedding(data.X[queries])
-        scores = support.discriminant.scores(embedded)
+        queries = data.X[np.concatenate([rows[-_QUERIES_PER_CLASS:] for rows in members])[picked]]
+        embedded, geometry = support.embedding(queries), support.geometry()
+        scores, held_out = support.discriminant.scores(embedded), support.scores
+        if pooled_with is not None:
+            rest = [
+                rows[n:][-rng.integers(5, 16) :] for rows, n in zip(members, shots, strict=True)
+            ]
+            median = float(pooled_with.median_temperature(geometry))
+            pool, helped = with_pool(X, support, data.X[np.concatenate(rest)], median)
+            scores, held_out = pool.scores(embedded, scores), helped.scores
+            geometry = support.geometry(pool.clusters.share)
+        elif linear:
+            centre, held_out = centres.held_out_fits(X, labels, support.groups)
+            scores, geometry = queries @ centre.T, centres.geometry(support.groups.shots(labels))
+        offsets = np.log(support.groups.shots(labels), dtype="f4")[:, None]
+        likelihood = log_probability(temperatures * held_out.T.astype("f4") + offsets, labels)
         yield Episode(
-            support.geometry(),
-            log_probability(temperatures * support.scores + np.log(shots), support.labels).sum(
-                axis=1
+            geometry,
+            support.held_out.mean(),
+            testable(support.groups.held_out),
+            likelihood @ support.groups.weight,
+            np.exp(
+                log_probability(temperatures * scores.T.astype("f4"), picked // _QUERIES_PER_CLASS)
             ),
-            np.exp(log_probability(temperatures * scores, picked // _QUERIES_PER_CLASS)),
             support.strangeness(embedded, support.discriminant) if max(shots) == 1 else np.zeros(0),
         )
 
 
-def fit_hyperprior(drawn: Sequence[Episode], temperature_sd: float, penalty: float) -> Hyperprior:
+def fit_hyperprior(
+    drawn: Sequence[Episode], sd: float, null: float, deviation: float, penalty: float
+) -> Hyperprior:
     """Maximise the queries' posterior predictive likelihood, the temperature summed on its grid.
 
-    ``penalty`` is a ridge on the coefficients of the standardised geometry.
+    ``penalty`` is a ridge on the coefficients of the standardised geometry. The other arguments
+    are fields of the result that the recipe sets.
     """
     geometry = np.stack([episode.geometry for episode in drawn])
+    held_out, checked = np.array([(e.held_out, e.testable) for e in drawn]).T[..., None]
     likelihood = np.stack([episode.support_log_likelihood for episode in drawn])
-    probability = np.stack([episode.query_probability for episode in drawn]) + 1e-12
+    probability = np.stack([episode.query_probability for episode in drawn]) + np.float32(1e-12)
     shift, scale = geometry.mean(axis=0), geometry.std(axis=0)
     shift[0], scale[scale < 1e-9] = 0, 1
-    standard = (geometry - shift) / scale
+    standard, spacing = (geometry - shift) / scale, np.diff(_LOG_TEMPERATURES)[0]
 
-    def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-        distance = (_LOG_TEMPERATURES - (standard @ coefficients)[:, None]) / temperature_sd
-        posterior = special.softmax(likelihood - distance**2 / 2, axis=1)
-        predictive = np.einsum("et,etq->eq", posterior, probability)
-        after_query = (
-            posterior * np.einsum("etq,eq->et", probability, 1 / predictive) / _QUERIES_SCORED
+    def log_posterior(location: np.ndarray, optimism: np.ndarray) -> np.ndarray:
+        moved = np.arange(likelihood.shape[1]) + held_out * optimism / spacing
+        seen = ndimage.map_coordinates(
+            likelihood,
+            np.broadcast_arrays(np.arange(len(drawn))[:, None], moved),
+            order=1,
+            mode="nearest",
         )
-        slope = ((posterior - after_query) * distance).sum(axis=1) / temperature_sd
-        penalised = np.append(0, coefficients[1:])
-        value = -np.log(predictive).mean() + penalty * penalised @ penalised
-        return value, slope @ standard / len(drawn) + 2 * penalty * penalised
+        return seen + log_prior(_LOG_TEMPERATURES, location, sd, null * checked, NULL[0], np)
 
-    start = np.append(np.log(10), np.zeros(geometry.shape[1] - 1))
-    coefficients = optimize.minimize(loss, start, jac=True, method="L-BFGS-B").x / scale
-    coefficients[0] -= coefficients @ shift
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        coefficients = flat.reshape(2, -1)
+        point = (coefficients @ standard.T)[..., None]
+        posterior = special.softmax(logs := log_posterior(*point), axis=1)
+        predictive = np.vecmat(posterior.astype("f4"), probability).astype(float)
+        after_query = posterior * np.matvec(probability, 1 / predictive) / _QUERIES_SCORED
+        moved = (log_posterior(*(point + 1e-4 * step[:, None, None])) for step in np.eye(2))
+        slopes = np.array([np.vecdot(posterior - after_query, m - logs) / 1e-4 for m in moved])
+        penalised = coefficients * (np.arange(len(scale)) > 0)
+        value = -np.log(predictive).mean() + penalty * np.square(penalised).sum()
+        return value, (slopes @ standard / len(drawn) + 2 * penalty * penalised).ravel()
+
+    start = np.zeros(2 * len(scale))
+    start[0] = np.log(10)
+    found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options={"ftol": 1e-7})
+    coefficients = found.x.reshape(2, -1) / scale
+    coefficients[:, 0] -= coefficients @ shift
     strangeness = np.concatenate([episode.one_shot_strangeness for episode in drawn])
-    return Hyperprior(
-        coefficients.round(4).tolist(),
-        temperature_sd,
-        round(float(strangeness.mean()), 4),
-        round(float(strangeness.std()), 4),
-    )
+    median, optimism = coefficients.round(4)
+    return Hyperprior(median, sd, null, optimism, deviation, strangeness.mean(), strangeness.std())
 
 
 def simulate(width: int, rng: np.random.Generator) -> FeatureSet:

@@ -1,7 +1,8 @@
 """The public images that the shipped priors are fitted on, and those that they are scored on.
 
-No image is on both sides. CIFAR-100 is split by superclass and Omniglot by alphabet, so their
-classes are disjoint too. The flowers are never fitted on. README.md describes the files.
+No image is on both sides. CIFAR-100 is split by superclass, Omniglot by alphabet and the groceries
+by class, so their classes are disjoint too. The flowers and PACS are never fitted on. README.md
+describes the files.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ _STAMP_CLASSES = (
     *("animals/mammals", "animals/birds", "animals/insects", "food/fruit", "food/vegetables"),
     *("plants/flowers", "seasonal/christmas", "seasonal/halloween", "town/houses", "symbols/money"),
 )
+_BRANDS = ("Alpro", "Arla", "Bravo", "Garant", "God-Morgon", "Oatly", "Tropicana", "Valio", "Yoggi")
 _PHOTOGRAPHS = (
     *("astronaut", "brick", "camera", "chelsea", "coffee", "coins", "grass", "gravel"),
     *("hubble_deep_field", "immunohistochemistry", "moon", "rocket"),
@@ -32,12 +34,17 @@ _PHOTOGRAPHS = (
 
 @dataclass(frozen=True)
 class LabelledImages:
-    """Images with a class each; ``groups`` joins classes that are hard to tell apart."""
+    """Images with a class each; ``groups`` joins classes that are hard to tell apart.
+
+    ``later`` marks those of a second occasion, and ``domains`` names each one's kind of picture.
+    """
 
     name: str
     images: list[np.ndarray] | list[Image.Image] | list[Path]
     labels: np.ndarray
     groups: np.ndarray | None = None
+    later: np.ndarray | None = None
+    domains: np.ndarray | None = None
 
 
 def fitting_sets(folder: Path, stamps: Path) -> Iterator[LabelledImages]:
@@ -52,21 +59,42 @@ def fitting_sets(folder: Path, stamps: Path) -> Iterator[LabelledImages]:
     scans, digits = digit_images(for_priors=True)
     yield LabelledImages("digits", list(scans), digits)
     yield _photograph_patches(16)
+    yield groceries(folder, 0)
 
 
 def scoring_sets(folder: Path) -> Iterator[LabelledImages]:
     """The sets that priors are scored on."""
-    with zipfile.ZipFile(folder / "flowers.zip") as archive:
-        names = sorted(name for name in archive.namelist() if name.endswith(".jpg"))
-        photos = [Image.open(io.BytesIO(archive.read(name))).convert("RGB") for name in names]
-    yield LabelledImages("flowers", photos, np.array([name.split("/")[-2] for name in names]))
-    cifar = np.load(folder / "cifar100-test.npz")
-    yield subset("cifar100", cifar, 20, cifar["coarse_labels"] % 2 == 1)
-    yield subset("mnist", np.load(folder / "mnist-test.npz"), 30)
+    photos, parts = zipped(folder / "flowers.zip")
+    yield LabelledImages("flowers", photos, parts[:, 1])
+    yield groceries(folder, 1)
+    photos, parts = zipped(folder / "pacs.zip")
+    yield LabelledImages("pacs", photos, parts[:, 1], domains=parts[:, 2])
+    cifar = dict(np.load(folder / "cifar100-test.npz"))
+    rows = np.flatnonzero(cifar["coarse_labels"] % 2 == 1).reshape(50, -1)[:, :25].ravel()
+    yield LabelledImages("cifar100", list(cifar["images"][rows]), cifar["labels"][rows])
+    mnist = np.load(folder / "mnist-test.npz")
+    yield LabelledImages("mnist", list(mnist["images"][:400]), mnist["labels"][:400])
     omniglot = np.load(folder / "omniglot-28.npz")
     keep = omniglot["is_evaluation"].astype(bool)
     chosen = np.random.default_rng(0).choice(np.unique(omniglot["labels"][keep]), 30, replace=False)
     yield subset("omniglot", omniglot, 20, np.isin(omniglot["labels"], chosen))
+
+
+def zipped(path: Path) -> tuple[list[Image.Image], np.ndarray]:
+    """An archive's photos, and the parts of each one's path."""
+    with zipfile.ZipFile(path) as archive:
+        names = sorted(name for name in archive.namelist() if name.endswith(".jpg"))
+        photos = [Image.open(io.BytesIO(archive.read(name))).convert("RGB") for name in names]
+    return photos, np.array([name.split("/") for name in names])
+
+
+def groceries(folder: Path, half: int) -> LabelledImages:
+    """Every other class, with the cartons as one group and the vegetables as another."""
+    photos, parts = zipped(folder / "groceries.zip")
+    rows = np.flatnonzero(np.unique(parts[:, 2], return_inverse=True)[1] % 2 == half)
+    labels, later = parts[rows, 2], parts[rows, 1] == "test"
+    cartons = np.array([name.startswith(_BRANDS) for name in labels])
+    return LabelledImages("groceries", [photos[row] for row in rows], labels, cartons, later)
 
 
 def subset(

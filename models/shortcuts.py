@@ -25,15 +25,15 @@ from models.image_sets import STAMPS, fitting_sets
 app = typer.Typer(add_completion=False)
 _FAMILIES = [effects.cast, effects.frame] * 5 + [effects.exposure, effects.optics] * 2
 _FAMILIES += [effects.mark]
-_CUES, _IMAGES_PER_EFFECT = 24, 5
+_CUES, _IMAGES_PER_EFFECT = 24, 4
 
 type Embed = Callable[[list[np.ndarray]], np.ndarray]
 
 
 @app.command("cues")
-def build_cues(images: Path, backbone: str = "resnet18", stamps: Path = STAMPS) -> None:
+def build_cues(images: Path, backbone: str = "dinov2-small", stamps: Path = STAMPS) -> None:
     """Write models/BACKBONE/cues.nc."""
-    filters = fit_filters(embedder(backbone, backbone), images, stamps, 400)
+    filters = fit_filters(embedder(backbone, backbone), images, stamps, 300)
     cues.save(MODELS / backbone / cues.FILE, filters)
 
 
@@ -42,11 +42,11 @@ def print_odds(images: Path, stamps: Path = STAMPS, episodes: int = 1200) -> Non
     """Print the two logistic regressions of `fewshot.shortcuts.evidence`."""
     embed, rng = embedder(QuickResNet(), "resnet18"), np.random.default_rng(0)
     filters, groups = fit_filters(embed, images, stamps, 300), list(planted(embed, images))
-    for name, used in (("ODDS", filters[:, :0]), ("ODDS_WITH_CUES", filters)):
+    for name, used in (("odds", filters[:, :0]), ("odds_with_cues", filters)):
         cases = [judged(*episode(groups[i % len(groups)], rng), used) for i in range(episodes)]
         signs, real = (np.concatenate(part) for part in zip(*cases, strict=True))
         fit = LogisticRegression(alpha=3e-5, max_iter=5000).fit(signs[:, 1:], real)
-        print(name, "=", tuple(np.r_[fit.intercept_, fit.coef_[0]].round(1).tolist()))
+        print(name, "=", np.r_[fit.intercept_, fit.coef_[0]].round(1).tolist())
 
 
 class QuickResNet(torch.nn.Module):
@@ -76,11 +76,11 @@ def fit_filters(embed: Embed, folder: Path, stamps: Path, count: int) -> np.ndar
     """The directions in which ``count`` effects move images most, against their natural spread."""
     rng = np.random.default_rng(0)
     sets = [s for s in fitting_sets(folder, stamps) if s.name in ("stamps", "cifar100", "patches")]
-    sources: list[Any] = [image for images in sets for image in images.images]
+    sources: list[Any] = [image for images in sets for image in images.images[::2]]
     sides = [
         32 if images.name == "cifar100" and rng.random() < 0.7 else 160
         for images in sets
-        for _ in images.images
+        for _ in images.images[::2]
     ]
     plain = embed([effects.apply(None, *pair) for pair in zip(sources, sides, strict=True)])
     chosen = rng.integers(len(sources), size=(count, _IMAGES_PER_EFFECT))

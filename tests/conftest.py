@@ -31,14 +31,23 @@ def empty_cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture(scope="session")
-def resnet18():
+def pretrained(name):
     from bayes_transfer.fewshot.backbones import BackboneUnavailableError, load_backbone
 
     try:
-        return load_backbone("resnet18")
+        return load_backbone(name)
     except BackboneUnavailableError:
-        pytest.skip("the weights of resnet18 cannot be downloaded")
+        pytest.skip(f"the weights of {name} cannot be downloaded")
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    return pretrained("resnet18")
+
+
+@pytest.fixture(scope="session")
+def dinov2():
+    return pretrained("dinov2-small")
 
 
 @pytest.fixture(scope="session")

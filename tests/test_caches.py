@@ -20,7 +20,7 @@ PROGRAM = """
 import json, sys, warnings
 warnings.simplefilter("error", UserWarning)
 import bayes_transfer as bt
-clf = bt.FewShotClassifier(inference="laplace", random_state=0).fit(sys.argv[1])
+clf = bt.FewShotClassifier("resnet18", inference="laplace", random_state=0).fit(sys.argv[1])
 heavy = sorted({"torch", "pymc", "pytensor", "matplotlib"} & set(sys.modules))
 print(json.dumps([heavy, clf.predict_proba(sys.argv[1]).tolist()]))
 """
@@ -73,11 +73,11 @@ def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch)
     images, network, embed = [picture(i) for i in range(6)], tiny_network(), Backbone.embed
     expected, seen = bt.extract_features(images, network, cache=False), []
 
-    def counting(self, batch, device):
+    def counting(self, batch, device, half):
         seen.append(len(batch))
         if seen.count(2) == 2 and interrupt:
             raise KeyboardInterrupt
-        return embed(self, batch, device)
+        return embed(self, batch, device, half)
 
     monkeypatch.setattr(Backbone, "embed", counting)
     interrupt = True
@@ -93,9 +93,10 @@ def test_features_of_weights_that_have_changed_are_not_mixed_in(empty_cache, res
     from bayes_transfer.fewshot.feature_cache import FeatureCache
 
     images = [picture(0), picture(1)]
-    identity.remember("resnet18", identity.Identity("resnet18", "0" * 64, np.zeros(512)))
-    FeatureCache("0" * 64).put({content_key(images[0]): np.zeros(512)})
+    stale = identity.Identity("resnet18", "0" * 64, np.zeros(512), "cpu", "float32")
+    identity.remember("resnet18", None, stale)
+    FeatureCache("0" * 64 + " whole").put({content_key(images[0]): np.zeros(512)})
     np.testing.assert_allclose(
-        bt.extract_features(images), bt.extract_features(images, cache=False), atol=1e-5
+        *(bt.extract_features(images, "resnet18", cache=flag) for flag in (True, False)), atol=1e-5
     )
-    assert identity.recall("resnet18").fingerprint == resnet18.fingerprint
+    assert identity.recall("resnet18", None).fingerprint == resnet18.fingerprint

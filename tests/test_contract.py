@@ -18,6 +18,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import estimator_checks
 
 import bayes_transfer as bt
+from bayes_transfer.storage.schema import homes
 from tests.estimators import cases, name_of
 
 ROOT = Path(__file__).parents[1]
@@ -131,4 +132,4 @@ def test_the_others_survive_pickling(name):
 
 def test_every_kind_of_file_has_a_fixture_that_opens():
     files = sorted(ROOT.glob("tests/*/fixtures/*.nc"))
-    assert {type(bt.load(path)).__name__ for path in files} == set(bt._SAVED)
+    assert {type(bt.load(path)).__name__ for path in files} == set(homes())

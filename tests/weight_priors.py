@@ -8,8 +8,11 @@ import pymc as pm
 from scipy import special, stats
 
 import bayes_transfer as bt
-from bayes_transfer.fewshot.weights.densities import Examples
-from bayes_transfer.fewshot.weights.posterior import WeightPosterior
+from bayes_transfer.fewshot import fitting
+from bayes_transfer.fewshot.models import Task
+from bayes_transfer.fewshot.task import Posed
+from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.options import Options
 
 COVARIANCES = ("isotropic", "diagonal", "full")
 CLASSES, WIDTH = 3, 9
@@ -54,12 +57,14 @@ def log_likelihood(weights, X, labels):
 def calibration_p_values(prior, simulations):
     """Talts et al. (2018): tests of uniform ranks, plain and folded, of several quantities."""
     rng, ranks, (X, _, new) = np.random.default_rng(0), [], small_task()
-    options = {"coords": {}, "draws": 125, "progressbar": False, "frequencies": np.ones(CLASSES)}
+    options = Options(draws=125, progressbar=False)
     for truth in prior.sample(simulations * CLASSES, rng).reshape(simulations, CLASSES, WIDTH):
         labels = (truth @ X.T + rng.gumbel(size=(CLASSES, len(X)))).argmax(axis=0)
-        examples = Examples(X, np.zeros((len(X), CLASSES)), np.zeros((len(X), 0)), labels)
+        rows = {"design": X, "offsets": np.zeros((len(X), CLASSES)), "labels": labels}
         with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
-            drawn = WeightPosterior.infer(prior, examples, "nuts", rng=rng, **options).weights
+            drawn = fitting.fit(Posed(Task(rows), None, None, prior), {}, Changes(), options, rng)[
+                1
+            ]
         weights = np.concatenate([truth[None], drawn[::5]])
         quantities = [
             log_likelihood(weights, X, labels),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import photos, tables
+from bayes_transfer.cli import audits, photos, tables
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import (
     BACKBONE_HELP,
@@ -18,7 +18,7 @@ from bayes_transfer.cli.options import (
     read_prior,
 )
 from bayes_transfer.cli.outputs import check_outputs, save_fit, unused
-from bayes_transfer.runtime.files import printable
+from bayes_transfer.runtime.files import printable, writable_folder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,15 +50,29 @@ def classify(
         typer.Option("--keep-data", help="Keep thumbnails and file names in the file of --save."),
     ] = False,
     prob: Annotated[float, typer.Option(help="The probability of intervals and sets.")] = 0.9,
-    backbone: Annotated[str | None, fitting(BACKBONE_HELP, "resnet18")] = None,
+    class_frequencies: Annotated[
+        str | None,
+        typer.Option(
+            help="uniform, observed, batch (inferred from NEW), or a list such as cat=0.9,dog=0.1.",
+            show_default="uniform",
+        ),
+    ] = None,
+    counts: audits.Counts = None,
+    audit_sheet: audits.Sheet = None,
+    audit_size: audits.Size = 40,
+    audit: audits.Audit = None,
+    precision: audits.Precision = None,
+    sort_into: audits.Folders = None,
+    backbone: Annotated[str | None, fitting(BACKBONE_HELP, "dinov2-small")] = None,
+    framing: Annotated[str | None, fitting("whole, or crop for the centre alone.", "whole")] = None,
+    groups: Annotated[
+        Path | None, fitting("A table of file and group, for bursts or occasions.", "none")
+    ] = None,
     prior: Annotated[
         str | None,
         fitting("hierarchical, isotropic, or a saved prior's .nc file.", "hierarchical"),
     ] = None,
-    inference: Annotated[str | None, fitting("nuts, laplace or map.", "nuts")] = None,
-    class_frequencies: Annotated[
-        str | None, fitting("uniform, observed, or a list such as cat=0.9,dog=0.1.", "uniform")
-    ] = None,
+    inference: Annotated[str | None, fitting("nuts, hmc, laplace or map.", "auto")] = None,
     draws: Annotated[int | None, fitting("Draws per chain.", "1000")] = None,
     seed: Annotated[int | None, fitting("The random seed.", "0")] = None,
     unlabelled: Annotated[
@@ -77,20 +91,34 @@ def classify(
     separator: tables.Separator = None,
     sheet: tables.Sheet = None,
 ) -> None:
-    """Classify new images from a few labelled ones, with credible intervals."""
+    """Classify and count new images from a few labelled ones, with credible intervals."""
     with plain_messages():
         from bayes_transfer.data.tables.writing import write_table
         from bayes_transfer.data.validation import probability
 
         probability("--prob", prob)
-        inputs = [labelled, *new, labels, backbone, prior]
+        if precision is not None or audit or sort_into:
+            precision = probability("--precision", 0.95 if precision is None else precision)
+        if sort_into:
+            writable_folder(sort_into)
+        if audit_sheet and audit_sheet.exists():
+            raise ValueError(
+                f"--audit-sheet {audit_sheet} exists, and may have been filled in. Pass it as "
+                "--audit, or choose another name."
+            )
+        inputs = [labelled, *new, labels, backbone, prior, audit, groups]
         outputs = {"--out": out, "--report": report, "--save": save}
+        outputs |= {"--counts": counts, "--audit-sheet": audit_sheet}
         check_outputs(outputs, inputs, _KINDS)
+        reading = given(encoding=encoding, separator=separator, sheet=sheet)
+        shares = given(
+            class_frequencies=class_frequencies and _parse_frequencies(class_frequencies)
+        )
         settings = given(
             backbone=backbone,
             prior=prior and read_prior(prior),
             inference=inference,
-            class_frequencies=class_frequencies and _parse_frequencies(class_frequencies),
+            framing=framing,
             draws=draws,
             random_state=seed,
         )
@@ -98,35 +126,66 @@ def classify(
         faults = listed.faults() if skip_unreadable else {}
         images = listed.without(faults)
         if saved := labelled.is_file():
-            refused = any((settings, unlabelled, environments, labels))
-            classifier: Any = load_fit(labelled, _KINDS, refused)
+            refused = any((settings, unlabelled, environments, labels, groups))
+            classifier: Any = load_fit(labelled, _KINDS, refused).set_params(**shares)
         else:
-            reading = given(encoding=encoding, separator=separator, sheet=sheet)
+            group = groups and photos.read_by_file(groups, reading)
             examples = photos.read_labelled(labelled, labels, skip_unreadable, reading)
             pool = photos.find_all([unlabelled]) if unlabelled else None
             pool = pool.without(pool.faults()) if pool and skip_unreadable else pool
-            classifier = bt.FewShotClassifier(**{"random_state": 0, **settings})
+            classifier = bt.FewShotClassifier(**{"random_state": 0, **settings, **shares})
             classifier._check_parameters()
         out = outputs["--out"] = out or unused(tables.OUT, "--out")
         check_outputs(outputs, [], _KINDS)
+        checked = None if audit is None else photos.read_by_file(audit, reading)
         if not saved:
             # One pass over both folders names every unreadable file at once, and fills the cache.
-            bt.extract_features([*examples.sources, *images.sources], classifier.backbone)
-            _fit(classifier, examples, pool, environments)
+            reader = classifier._new_reader(examples)
+            reader.read([*examples.sources, *images.sources])
+            _fit(classifier, examples, group, pool, environments)
         if save:
             save_fit(classifier, save, keep_data)
 
+        found = classifier.count(images, checked, prob)
         table = _table(classifier, images, prob)
+        if precision is not None:
+            accepted = classifier.accept(images, precision, checked).to_numpy()
+            table.insert(table.columns.get_loc("novelty") + 1, "accepted", accepted)
         write_table(photos.with_faults(listed, faults, table) if skip_unreadable else table, out)
         count = f"{len(images)} image{'s' * (len(images) != 1)}"
         typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
+        numbers = found.to_dataframe().round(1).reset_index()
+        audits.show_counts(numbers, prob, found.attrs["assumes"])
+        if checked is not None or images.labels is not None:
+            _show_accuracy(classifier, images, checked, prob)
+        if precision is not None:
+            typer.echo(f"{accepted.sum()} can go unchecked at a precision of {precision:g}.")
+        if counts:
+            write_table(numbers, counts)
+        if audit_sheet:
+            write_table(audits.blank_sheet(images, audit_size, seed or 0), audit_sheet)
+            typer.echo(f"Fill in the labels of {printable(audit_sheet)}, and pass it as --audit.")
+        if sort_into:
+            audits.copy_into_folders(images, table, sort_into)
         if report:
-            classifier.report(report, images, prob=prob)
+            classifier.report(report, images, prob=prob, audit=checked)
             typer.echo(f"Wrote the report to {printable(report)}")
 
 
-def _fit(classifier: Any, examples: ImageSet, pool: ImageSet | None, environments: bool) -> None:
-    classifier.fit(examples, unlabelled=pool, environment="subfolders" if environments else None)
+def _show_accuracy(classifier: Any, images: ImageSet, audit: Any, prob: float) -> None:
+    from bayes_transfer.fewshot import reporting
+
+    batch = reporting.Batch.read(classifier, images, None, audit)
+    if (batch.truth >= 0).any():
+        probabilities = classifier.predict_proba(batch.table)
+        typer.echo(reporting.best_evidence(classifier, batch, probabilities, prob).verdict()[1])
+
+
+def _fit(
+    classifier: Any, examples: ImageSet, group: Any, pool: ImageSet | None, environments: bool
+) -> None:
+    environment = "subfolders" if environments else None
+    classifier.fit(examples, group=group, unlabelled=pool, environment=environment)
     if environments:
         sizes = classifier.shortcuts_.sizes
         typer.echo(f"Found {sizes['shortcut']} shortcut(s) in {sizes['environment']} environments.")

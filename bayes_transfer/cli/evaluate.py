@@ -38,7 +38,7 @@ def evaluate(
     ] = None,
     queries: Annotated[int, typer.Option(help="Scored images per class.")] = 15,
     episodes: Annotated[int, typer.Option(help="The number of episodes.")] = 600,
-    backbone: Annotated[str, typer.Option(help=BACKBONE_HELP)] = "resnet18",
+    backbone: Annotated[str, typer.Option(help=BACKBONE_HELP)] = "auto",
     inference: Annotated[str, typer.Option(help="map, laplace or nuts.")] = "map",
     prob: Annotated[float, typer.Option(help="The probability of the credible sets.")] = 0.9,
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,

@@ -9,7 +9,7 @@ import typer
 
 import bayes_transfer as bt
 
-BACKBONE_HELP = "resnet18, resnet50, dinov2-small, a timm name, or the .nc file that train wrote."
+BACKBONE_HELP = "dinov2-small, resnet18, resnet50, a timm name, or the .nc file that train wrote."
 
 
 def fitting(text: str, default: str) -> Any:

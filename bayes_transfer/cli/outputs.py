@@ -13,8 +13,9 @@ import typer
 from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable, writable_path
 
+_TABLES = ("--out", "--counts", "--audit-sheet")
 _SUFFIXES = {
-    "--out": (".csv", ".tsv", ".txt", ".xlsx", ".parquet"),
+    **dict.fromkeys(_TABLES, (".csv", ".tsv", ".txt", ".xlsx", ".parquet")),
     "--plot": (".png", ".svg", ".pdf"),
 }
 _FORMATS = {"--report": formats.REPORT, "--save": formats.FIT, "--checkpoint": formats.FIT}
@@ -59,14 +60,14 @@ def check_outputs(
         held = formats.saved_kind(target) if written == formats.FIT and target.exists() else None
         if option == "--save" and held and held not in kinds:
             raise ValueError(f"{option} {path} would overwrite a {held}. Choose another name.")
-        if option == "--out":
+        if option in _TABLES:
             from bayes_transfer.data.tables.writing import check_replaceable
 
             check_replaceable(target)
 
 
 def save_fit(fit: Any, path: Path, keep_data: bool) -> None:
-    fit.save(path, **({"data": True} if keep_data else {}))
+    fit.save(path, data=keep_data or None)
     typer.echo(f"Saved the fit to {printable(path)}")
 
 

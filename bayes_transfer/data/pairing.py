@@ -20,7 +20,9 @@ from bayes_transfer.runtime.files import printable
 _HEADINGS = {"y": ("label", "class", "y"), "audit": ("audit", "label", "class")}
 
 
-def paired(values: Any, rows: Any, what: str, *, optional: bool = False) -> Any:
+def paired(
+    values: Any, rows: Any, what: str, *, optional: bool = False, strict: bool = False
+) -> Any:
     """``values`` in the order of ``rows``. Plain arrays and lists come back as they are.
 
     Parameters
@@ -33,6 +35,8 @@ def paired(values: Any, rows: Any, what: str, *, optional: bool = False) -> Any:
         The argument's name, for messages.
     optional
         Whether a file that ``values`` does not name gets None, rather than being refused.
+    strict
+        Whether a name that is none of the files is refused, rather than warned of.
     """
     if values is None or isinstance(values, str):
         return values
@@ -43,7 +47,7 @@ def paired(values: Any, rows: Any, what: str, *, optional: bool = False) -> Any:
     elif isinstance(values, Mapping):
         values = pd.Series(list(values.values()), list(values), dtype=object)
         if (files := _files(rows)) is not None:
-            return _by_file(values, files, what, optional)
+            return _by_file(values, files, what, optional, strict)
         index = _index(rows)
         return _look_up(
             values, pd.RangeIndex(len(rows)) if index is None else index, what, optional
@@ -52,14 +56,14 @@ def paired(values: Any, rows: Any, what: str, *, optional: bool = False) -> Any:
     files, index = _files(rows), _index(rows)
     listed = isinstance(rows, ImageSet) and rows.listed
     if isinstance(values, pd.DataFrame) and values.shape[1] > 1 and files is not None:
-        return _by_file(_file_column(values, files, what), files, what, optional)
+        return _by_file(_file_column(values, files, what), files, what, optional, strict)
     if isinstance(values, pd.Series | pd.DataFrame) and values.shape[1:] in ((), (1,)):
         same = index is not None and values.index.equals(index)
         if files is not None and not same and not _is_default(values.index):
             column = values if values.ndim == 1 else values.iloc[:, 0]
             numbered = values.index.dtype.kind in "iu"
             if listed or (not numbered and (_match(values.index, files) >= 0).any()):
-                return _by_file(column, files, what, optional)
+                return _by_file(column, files, what, optional, strict)
         if index is not None:
             return by_index(values, index, what)
     if listed:
@@ -160,7 +164,9 @@ def _match(names: Any, files: list[str]) -> np.ndarray:
     return np.array([find(file) for file in files], int)
 
 
-def _by_file(values: pd.Series, files: list[str], what: str, optional: bool) -> pd.Series:
+def _by_file(
+    values: pd.Series, files: list[str], what: str, optional: bool, strict: bool
+) -> pd.Series:
     entries = pd.DataFrame({"file": [*map(_path, values.index)], "value": values.to_numpy()})
     if (twice := entries.drop_duplicates()["file"].loc[lambda file: file.duplicated()]).size:
         raise ValueError(f"{what} gives {twice.iloc[0]!r} two different values. Keep one of them.")
@@ -179,11 +185,11 @@ def _by_file(values: pd.Series, files: list[str], what: str, optional: bool) -> 
             "entries, or pass only the files that have one."
         )
     if unused := sorted(set(entries["file"]) - set(entries["file"].to_numpy()[claimed])):
-        warnings.warn(
-            f"{what} names {len(unused):,} file(s) that are not among the images, such as "
-            f"{unused[:5]}. Those entries are not used.",
-            stacklevel=4,
-        )
+        text = f"{what} names {len(unused):,} file(s) that are not among the images, such as "
+        text += f"{unused[:5]}."
+        if strict:
+            raise ValueError(f"{text} Correct those names, or remove their entries.")
+        warnings.warn(f"{text} Those entries are not used.", stacklevel=4)
     return _taken(values, places)
 
 

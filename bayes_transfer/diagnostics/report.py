@@ -41,14 +41,42 @@ class Gallery:
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """Predictions with known classes; ``source`` says which, and ``held_out`` if they are fair."""
+class Evidence:
+    """Predictions with known classes, and the ``quality`` that `validate` finds in them.
+
+    ``source`` says which they are, and ``fair`` whether the model had not seen them.
+    """
 
     probabilities: np.ndarray
     truth: np.ndarray
-    prob: float
+    quality: xr.Dataset
     source: str
-    held_out: bool
+    fair: bool
+
+    def verdict(self) -> tuple[bool, str]:
+        """Whether the classifier can be relied on, and why, in plain words."""
+        if not self.fair:
+            return False, (
+                "How often this classifier is right is unknown: no example could be held out. "
+                "Give the report labelled test images or an audit, or label more examples."
+            )
+        mean, lower, upper = self.quality["accuracy"].to_numpy()
+        chance = np.bincount(self.truth).max() / len(self.truth)
+        chance = chance if chance < 1 else 1 / self.probabilities.shape[1]
+        found = (
+            f"It is right about {mean:.0%} of the time ({100 * self.quality.attrs['prob']:g}% "
+            f"interval {lower:.0%} to {upper:.0%}), on {self.source}. Always naming one class "
+            f"would be right {chance:.0%} of the time."
+        )
+        if lower <= chance:
+            return False, f"Nothing shows that this classifier does better than guessing. {found}"
+        excess, least, _ = self.quality["overconfidence"].to_numpy()
+        if least > 0.02:
+            return False, (
+                f"This classifier is too sure of itself: its confidence exceeds its accuracy by "
+                f"{100 * excess:.0f} points. {found}"
+            )
+        return True, f"This classifier tells the classes apart. {found}"
 
 
 def write_classification_report(
@@ -57,30 +85,46 @@ def write_classification_report(
     title: str,
     facts: dict[str, str],
     idata: xr.DataTree,
-    calibration: Calibration,
+    evidence: Evidence,
+    counts: xr.Dataset | None,
+    accepted: tuple[int, int, float] | None,
     galleries: list[Gallery],
-    classes: pd.DataFrame,
+    examples: pd.DataFrame,
 ) -> None:
-    """Write the page."""
+    """``accepted`` says how many of how many can go unchecked, and at what precision."""
+    quality = evidence.quality
+    tested = quality["counts"].sum("predicted").to_series()
+    classes = (
+        pd.concat([examples, tested[tested > 0].rename("tested")], axis=1).fillna(0).astype(int)
+    )
+    for name in ("recall", "precision") if evidence.fair else ():
+        classes[name] = quality[name].to_pandas().loc[classes.index].apply(_with_interval, axis=1)  # type: ignore[union-attr]
     write_page(
         path,
         "classification.html",
         idata,
         title=title,
         facts=facts,
-        calibration=calibration,
-        measures=describe(calibration.probabilities, calibration.truth, calibration.prob),
-        diagram=_reliability_png(calibration),
+        evidence=evidence,
+        counts=counts and counts.to_dataframe(),
+        count_notes=counts and counts.attrs,
+        accepted=accepted,
+        measures=describe(evidence.probabilities, evidence.truth, quality.attrs["prob"]),
+        diagram=_reliability_png(evidence),
         galleries=galleries,
-        classes=classes.dropna(axis="columns", how="all"),
+        classes=classes,
     )
 
 
-def _reliability_png(calibration: Calibration) -> bytes:
+def _with_interval(estimate: pd.Series) -> str:
+    return "none" if estimate.isna().any() else "{:.2f} ({:.2f} to {:.2f})".format(*estimate)
+
+
+def _reliability_png(evidence: Evidence) -> bytes:
     # Every fit imports this module, and most draw nothing.
     from bayes_transfer.diagnostics.figures import new_figure
     from bayes_transfer.diagnostics.plots import plot_reliability
 
     figure = new_figure(4.2, 4.2, shown=False)
-    plot_reliability(figure.subplots(), calibration.probabilities, calibration.truth)
+    plot_reliability(figure.subplots(), evidence.probabilities, evidence.truth)
     return png(figure)

@@ -81,21 +81,22 @@ class Estimator[Fitted](Routed, Displayed, BaseEstimator):
             self._cache[name] = make(fitted)
         return self._cache[name]
 
+    @classmethod
+    def _ours(cls) -> Any:
+        """The class that a file names and has the parameters of, even for a user's subclass."""
+        return next(kind for kind in cls.__mro__ if kind.__module__.startswith("bayes_transfer."))
+
     def _to_saved(self, data: bool) -> storage.Saved:
-        """A file names our class, even if a user has subclassed it, and so only its parameters."""
-        ours = next(k for k in type(self).__mro__ if k.__module__.startswith("bayes_transfer."))
         settings, groups = self._contents(data)
-        known = ours._get_param_names()  # type: ignore[attr-defined]
-        parameters = {k: v for k, v in self._saved_parameters().items() if k in known}
-        header = {"parameters": parameters, "data": data}
-        return storage.Saved(ours.__name__, header | settings, groups)
+        header = {"parameters": self._saved_parameters(), "data": data}
+        return storage.Saved(self._ours().__name__, header | settings, groups)
 
     def _saved_parameters(self) -> dict[str, Any]:
         """The constructor's arguments as JSON, less those that belong to one machine.
 
         A ``random_state`` that is no number has been used up.
         """
-        given = self.get_params(deep=False)
+        given = {name: getattr(self, name) for name in self._ours()._get_param_names()}
         seeded = isinstance(given.get("random_state"), Integral)
         dropped = {"device", "checkpoint"} | (set() if seeded else {"random_state"})
         return {name: None if name in dropped else value for name, value in given.items()}

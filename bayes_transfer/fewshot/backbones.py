@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -16,10 +14,11 @@ import torch
 from PIL import Image
 
 from bayes_transfer import storage
+from bayes_transfer.data.images.decoding import ImageSource, decode
+from bayes_transfer.fewshot import framing as frames
 from bayes_transfer.fewshot import zoo
+from bayes_transfer.runtime.tensors import seeded
 
-# Networks crop the centre, so trimming a long strip first changes nothing but the memory used.
-_MAX_ASPECT_RATIO = 16
 _DINOV2 = "facebook/dinov2"
 
 
@@ -48,35 +47,23 @@ class Backbone:
     preprocessing: dict[str, Any]
     layer: SoftmaxLayer | None
 
-    @cached_property
-    def _transform(self) -> Callable[[Image.Image], np.ndarray]:
-        # Stops at uint8 arrays: Torch calls in the reading threads would slow the network's own.
-        return timm.data.create_transform(**self.preprocessing, use_prefetcher=True)
+    def prepare(self, source: ImageSource, framing: str) -> np.ndarray:
+        """Read one picture, as uint8 (view, height, width, channel)."""
+        side = max(self.preprocessing["input_size"][1:])
+        return frames.views(decode(source, least_side=side), framing, self.preprocessing)
 
-    def prepare(self, image: Image.Image) -> np.ndarray:
-        """Resize and crop one RGB image, to uint8 (channel, height, width)."""
-        if self.preprocessing["crop_mode"] == "center":
-            width, height = image.size
-            longest = _MAX_ASPECT_RATIO * min(width, height)
-            left, top = max(width - longest, 0) // 2, max(height - longest, 0) // 2
-            if left or top:
-                image = image.crop((left, top, width - left, height - top))
-        grey = self.preprocessing["input_size"][0] == 1
-        return self._transform(image.convert("L") if grey else image)
-
-    def embed(self, batch: list[np.ndarray], device: torch.device) -> np.ndarray:
-        """Features (image x feature) of prepared images; maps and tokens are averaged."""
+    def embed(self, batch: list[np.ndarray], device: torch.device, half: bool) -> np.ndarray:
+        """Features (image x feature) of prepared images; views, maps and tokens are averaged."""
         mean, std = (
-            torch.tensor(self.preprocessing[name], dtype=torch.float32, device=device).view(
-                -1, 1, 1
-            )
+            torch.tensor(self.preprocessing[name], dtype=torch.float32, device=device)
             for name in ("mean", "std")
         )
-        inputs = torch.from_numpy(np.stack(batch)).to(device).float().div_(255).sub_(mean).div_(std)
+        inputs = torch.from_numpy(np.concatenate(batch)).to(device).float()
+        inputs = inputs.div_(255).sub_(mean).div_(std).permute(0, 3, 1, 2)
         # Channels-last convolutions are faster, but they break a network that calls `view`.
         layout = torch.channels_last if _is_timm(self.network) else torch.contiguous_format
         self.network.to(device, memory_format=layout)
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.autocast(device.type, torch.float16, enabled=half):
             output = self.network(inputs.contiguous(memory_format=layout))
         output = getattr(output, "pooler_output", output)
         if not isinstance(output, torch.Tensor) or output.ndim not in (2, 3, 4):
@@ -85,17 +72,24 @@ class Backbone:
                 f"image, but returned {getattr(output, 'shape', type(output).__name__)}. "
                 "Wrap it in a module that does."
             )
+        output = output.float()
         if output.ndim > 2:
-            output = output.mean(dim=1 if output.ndim == 3 else (2, 3))
-        return output.float().cpu().numpy()
+            output = output.mean(dim=self._positions(output.shape))
+        counts = np.array([len(views) for views in batch], np.float32)
+        starts = (np.cumsum(counts) - counts).astype(int)
+        return np.add.reduceat(output.cpu().numpy(), starts) / counts[:, None]
+
+    def takes_half_precision(self, device: torch.device) -> bool:
+        """Whether half precision is quick on ``device``, and changes features by less than 1%."""
+        if device.type != "cuda":
+            return False
+        expected, found = self.signature, self.embed([self._test_picture], device, half=True)[0]
+        return bool(np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected))
 
     @cached_property
     def signature(self) -> np.ndarray:
         """The features of a fixed test picture: equal, up to rounding, for equal backbones."""
-        y, x = np.mgrid[:96, :128]
-        picture = np.stack([2 * x, (x * y) % 256, 255 * ((x // 16 + y // 12) % 2)], axis=-1)
-        prepared = self.prepare(Image.fromarray(picture.astype(np.uint8)))
-        return self.embed([prepared], torch.device("cpu"))[0]
+        return self.embed([self._test_picture], torch.device("cpu"), half=False)[0]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -109,24 +103,41 @@ class Backbone:
             digest.update(repr(self.network).encode() + self.signature.tobytes())
         return digest.hexdigest()
 
+    @cached_property
+    def _test_picture(self) -> np.ndarray:
+        y, x = np.mgrid[:96, :128]
+        picture = np.stack([2 * x, (x * y) % 256, 255 * ((x // 16 + y // 12) % 2)], axis=-1)
+        return self.prepare(picture.astype(np.uint8), "crop")
+
+    def _positions(self, shape: torch.Size) -> tuple[int, ...]:
+        """The axes of tokens or of a map. A map has the input's proportions, and its channels come
+        first unless that, or a timm module's ``output_fmt``, says otherwise."""
+        if len(shape) == 3:
+            return (1,)
+        _, height, width = self.preprocessing["input_size"]
+        first, last = (shape[i] * width == shape[i + 1] * height for i in (2, 1))
+        declared = any(getattr(m, "output_fmt", "") == "NHWC" for m in self.network.modules())
+        return (1, 2) if last and (declared or not first) else (2, 3)
+
 
 def load_backbone(backbone: Any) -> Backbone:
     """Load a named backbone, or wrap a copy of the user's module, which is left as it is."""
     check_backbone(backbone)
-    if is_saved_network(backbone):
+    name = str(zoo.tag_of(backbone))
+    if zoo.is_file(backbone):
         from bayes_transfer.fewshot.training.networks import BaseNetwork
 
         saved = storage.read(backbone, kinds=["BaseNetwork"])
         with storage.complete(backbone):
-            return _wrap("<BaseNetwork>", BaseNetwork._restore(saved))
+            return _wrap(name, BaseNetwork._restore(saved))
     if isinstance(backbone, str):
-        return _load_named(zoo.source_of(backbone))
-    return _wrap(f"<{type(backbone).__name__}>", copy.deepcopy(backbone).float())
+        return _load_named(name)
+    return _wrap(name, copy.deepcopy(backbone).float())
 
 
 def check_backbone(backbone: object) -> None:
     """Refuse what cannot be a backbone, without downloading anything."""
-    if is_saved_network(backbone):
+    if zoo.is_file(backbone):
         return
     if isinstance(backbone, str):
         source = zoo.source_of(backbone)
@@ -138,24 +149,18 @@ def check_backbone(backbone: object) -> None:
             )
     elif not isinstance(backbone, torch.nn.Module):
         raise TypeError(
-            "backbone must be a name such as 'resnet18' or a torch.nn.Module; "
+            "backbone must be a name such as 'dinov2-small' or a torch.nn.Module; "
             f"got {type(backbone).__name__}."
         )
-
-
-def is_saved_network(backbone: object) -> bool:
-    """Whether ``backbone`` names a file that `train_backbone` or its result wrote."""
-    return isinstance(backbone, os.PathLike) or (
-        isinstance(backbone, str) and backbone.lower().endswith(".nc")
-    )
 
 
 @lru_cache(maxsize=2)
 def _load_named(source: str) -> Backbone:
     try:
-        if source.startswith(_DINOV2):
-            return _load_dinov2(source)
-        return _wrap(source, timm.create_model(source, pretrained=True))
+        with seeded(0):  # A network draws weights before it loads its own.
+            if source.startswith(_DINOV2):
+                return _load_dinov2(source)
+            return _wrap(source, timm.create_model(source, pretrained=True))
     except Exception as error:  # The hub client's errors share no narrower base class.
         cause = str(error).strip().partition("\n")[0]
         raise BackboneUnavailableError(
@@ -167,6 +172,14 @@ def _load_named(source: str) -> Backbone:
 def _load_dinov2(source: str) -> Backbone:
     import transformers
 
+    logs = transformers.utils.logging
+    shows_bars = logs.is_progress_bar_enabled()
+    logs.disable_progress_bar()
+    try:
+        network = transformers.AutoModel.from_pretrained(source).eval()
+    finally:
+        if shows_bars:
+            logs.enable_progress_bar()
     settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
     side = settings["crop_size"]["height"]
     preprocessing = {
@@ -177,24 +190,34 @@ def _load_dinov2(source: str) -> Backbone:
         "crop_pct": side / settings["size"]["shortest_edge"],
         "crop_mode": "center",
     }
-    return Backbone(
-        source, transformers.AutoModel.from_pretrained(source).eval(), preprocessing, None
-    )
+    return Backbone(source, network, preprocessing, None)
 
 
 def _wrap(name: str, network: torch.nn.Module) -> Backbone:
-    layer = None
-    if _is_timm(network):
-        head = network.get_classifier()
-        if isinstance(head, torch.nn.Linear | torch.nn.Conv2d):
-            weights = head.weight.detach().cpu().flatten(1).numpy().astype(np.float64)
-            bias = np.zeros(len(weights)) if head.bias is None else head.bias.numpy(force=True)
-            layer = SoftmaxLayer(weights, bias.astype(float), _class_names(network, len(weights)))
-        if not isinstance(head, torch.nn.Identity):
-            network.reset_classifier(0)
+    head, layer = _take_off_classifier(network), None
+    if isinstance(head, torch.nn.Linear | torch.nn.Conv2d):
+        weights = head.weight.detach().cpu().flatten(1).numpy().astype(np.float64)
+        bias = np.zeros(len(weights)) if head.bias is None else head.bias.numpy(force=True)
+        layer = SoftmaxLayer(weights, bias.astype(float), _class_names(network, len(weights)))
     # Reads the module's `pretrained_cfg`; ImageNet's settings fill whatever it leaves out.
     preprocessing = timm.data.resolve_data_config(args={}, model=network)
     return Backbone(name, network.eval(), preprocessing, layer)
+
+
+def _take_off_classifier(network: torch.nn.Module) -> torch.nn.Module | None:
+    """Remove and return the softmax layer of one of timm's or torchvision's models."""
+    if _is_timm(network):
+        if not isinstance(head := network.get_classifier(), torch.nn.Identity):
+            network.reset_classifier(0)
+        return head
+    if not any(k.__module__.startswith("torchvision.models") for k in type(network).__mro__):
+        return None
+    tops = ("fc", "classifier", "head", "heads")
+    inside = [(k, part) for k, part in network.named_modules() if k.partition(".")[0] in tops]
+    if not inside or not isinstance((found := inside[-1])[1], torch.nn.Linear):
+        return None
+    network.set_submodule(found[0], torch.nn.Identity())
+    return found[1]
 
 
 def _class_names(network: torch.nn.Module, count: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 A class's softmax weights align with its mean activation (thesis, Remark 18). If features are
 Gaussian about the class means, with an inverse-Wishart covariance, the weights are those means
 times the inverse of ``scatter + ridge``. With one example per class they are the means alone.
+Embeddings lie on a sphere, where the same argument gives every class weights of one length.
 """
 
 from __future__ import annotations
@@ -14,11 +15,10 @@ import numpy as np
 from bayes_transfer.fewshot.embedding import unit_rows
 
 # The least ridge, in units of the total within-class variance.
-_RIDGE = 0.6
-# A mean of few examples is long because it is noisy, and its distance term would then hand its
-# images to the larger classes. This multiple of the noise variance is given back.
-_NOISE_REFUND = 0.2
-MAX_FOLDS = 10
+_RIDGE = 0.5
+# A mean of few examples is noisy, and would lose its images to the larger classes. So many times
+# its variance is given back: for a table, and for an embedding.
+_TABLE_REFUND, _EMBEDDING_REFUND = 0.2, 0.1
 
 
 @dataclass(frozen=True)
@@ -40,35 +40,47 @@ class Discriminant:
 
     @classmethod
     def fit(
-        cls, rows: np.ndarray, labels: np.ndarray, directional: bool, width: int | None = None
+        cls,
+        rows: np.ndarray,
+        labels: np.ndarray,
+        weight: np.ndarray,
+        directional: bool,
+        width: int | None = None,
     ) -> Discriminant:
-        """Fit to rows whose ``labels`` include each of 0 to C - 1.
+        """Fit to rows that count by their ``weight``, and whose ``labels`` include 0 to C - 1.
 
         ``width`` is the number of features, if the rows are given in a basis of their own span.
         """
-        counts = np.bincount(labels)
-        averaging = (labels == np.arange(len(counts))[:, None]) / counts[:, None]
+        counts = np.bincount(labels, weight)
+        averaging = (labels == np.arange(len(counts))[:, None]) * weight / counts[:, None]
         origin = averaging.mean(axis=0) @ rows
         offsets = rows - origin[..., None, :]
         radius = np.sqrt(np.vecdot(offsets, offsets) @ averaging.mean(axis=0))
         radius = np.where(radius > 0, radius, 1.0)
         centred = _centre(rows, origin, radius, directional)
         means = averaging @ centred
-        residuals = centred - means[..., labels, :]
-        freedom = len(labels) - len(counts)
-        within, length = _inner(residuals, residuals) / max(freedom, 1), _inner(means, means)
+        residuals = (centred - means[..., labels, :]) * np.sqrt(weight)[:, None]
+        degrees = round(counts.sum()) - len(counts)
+        within = _inner(residuals, residuals) * (degrees > 0) / max(degrees, 1)
+        within, length = np.asarray(within), _inner(means, means)
 
         weights, gain = means, np.ones_like(within)
         if (varied := (within > 1e-12) & (length > 1e-12)).any():
             weights = means.copy()
-            weights[varied] = _solve_scatter(residuals[varied], means[varied], freedom, width)
+            weights[varied] = solve_scatter(residuals[varied], means[varied], degrees, width)
             gain[varied] = length[varied] / _inner(weights, means)[varied]
             weights *= gain[..., None, None]
-        trust = counts / (counts + 1)
-        bias = _NOISE_REFUND * within[..., None] / counts
-        bias -= trust**2 * np.vecdot(weights, means) / (2 * trust.mean())
+        squares, noise = np.vecdot(weights, means), within[..., None] / counts
+        if directional:
+            lengths = np.sqrt(np.maximum(squares, 1e-12))
+            weights = weights * (lengths.mean(axis=-1, keepdims=True) / lengths)[..., None]
+            # The origin holds a share of each mean's noise, which lowers that class's scores too.
+            bias = (_EMBEDDING_REFUND + 1 / len(counts)) * noise
+        else:
+            trust = counts / (counts + 1)
+            bias = _TABLE_REFUND * noise - trust**2 * squares / (2 * trust.mean())
+            weights = weights * (trust / trust.mean())[:, None]
         bias -= bias.mean(axis=-1, keepdims=True)
-        weights = weights * (trust / trust.mean())[:, None]
         within = np.where(within > 1e-12, within, np.nan)
         return cls(directional, origin, radius, weights, bias, within, gain)
 
@@ -85,29 +97,6 @@ class Discriminant:
         return centred @ self.weights.mT + self.bias[..., None, :]
 
 
-def fold_order(embedded: np.ndarray) -> np.ndarray:
-    """The key by which a class's rows are dealt out to the folds."""
-    return np.abs(embedded).sum(axis=-1)
-
-
-def folds(X: np.ndarray, embedded: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The fold in which each row is held out, or -1 where its class has no other example.
-
-    A fold takes evenly from every class. It follows from the rows' content and not their order,
-    and copies of a row share it, so that none vouches for another.
-    """
-    assigned = np.full(len(labels), -1)
-    for label in np.unique(labels):
-        members = np.flatnonzero(labels == label)
-        copies: dict[bytes, list[int]] = {}
-        for row in members[np.argsort(fold_order(embedded[members]), kind="stable")]:
-            copies.setdefault(X[row].tobytes(), []).append(row)
-        if len(copies) > 1:
-            for rank, rows in enumerate(copies.values()):
-                assigned[rows] = rank % MAX_FOLDS
-    return assigned
-
-
 def _centre(
     rows: np.ndarray, origin: np.ndarray, radius: np.ndarray, directional: bool
 ) -> np.ndarray:
@@ -119,8 +108,8 @@ def _inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray(np.vecdot(a, b).sum(axis=-1))
 
 
-def _solve_scatter(
-    residuals: np.ndarray, means: np.ndarray, freedom: int, width: int | None = None
+def solve_scatter(
+    residuals: np.ndarray, means: np.ndarray, degrees: int, width: int | None = None
 ) -> np.ndarray:
     """``means @ inv(I + scatter / ridge)``, by way of the smaller Gram matrix."""
     wide, width = residuals.shape[-2] < residuals.shape[-1], width or residuals.shape[-1]
@@ -128,9 +117,9 @@ def _solve_scatter(
     trace, trace_of_square = np.linalg.trace(gram), _inner(gram, gram)
     # Where the scatter looks spherical, the oracle-approximating shrinkage of Chen et al. (2010)
     # asks for more ridge than the least, up to an infinite one that leaves the means as they are.
-    excess = (freedom + 1) * (trace_of_square - trace**2 / width) - (trace_of_square + trace**2)
+    excess = (degrees + 1) * (trace_of_square - trace**2 / width) - (trace_of_square + trace**2)
     inverse_ridge = np.clip(
-        excess * width / ((trace_of_square + trace**2) * trace), 0, freedom / (_RIDGE * trace)
+        excess * width / ((trace_of_square + trace**2) * trace), 0, degrees / (_RIDGE * trace)
     )[..., None, None]
     system = np.eye(gram.shape[-1]) + inverse_ridge * gram
     if wide:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import batched
+from functools import partial
+from itertools import batched, chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.data.images.decoding import ImageSource, UnreadableImageError, decode
+from bayes_transfer.data.images.decoding import ImageSource, UnreadableImageError
 from bayes_transfer.data.images.finding import ImageSet, content_key, find_images
-from bayes_transfer.data.validation import positive_integer
-from bayes_transfer.fewshot import identity
+from bayes_transfer.data.validation import one_of, positive_integer
+from bayes_transfer.fewshot import identity, zoo
 from bayes_transfer.fewshot.feature_cache import FeatureCache
+from bayes_transfer.fewshot.framing import FRAMINGS
 from bayes_transfer.fewshot.identity import Identity
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.workers import spread
@@ -27,15 +31,17 @@ if TYPE_CHECKING:
 
 def extract_features(
     images: Any,
-    backbone: str | torch.nn.Module = "resnet18",
+    backbone: str | torch.nn.Module = zoo.DEFAULT,
     *,
+    framing: str = "whole",
+    unreadable: str = "raise",
     batch_size: int | None = None,
     device: str | None = None,
     cache: bool = True,
     progressbar: bool = True,
     client: Any = None,
 ) -> xr.DataArray:
-    """Compute the activations that feed a pretrained network's softmax layer.
+    """Compute a pretrained network's features: the activations that feed its softmax layer.
 
     Parameters
     ----------
@@ -43,17 +49,22 @@ def extract_features(
         A folder (searched to any depth, sorted by name), a list of paths, arrays or Pillow
         images, or a uint8 array of shape N x H x W or N x H x W x 3.
     backbone
-        ``"resnet18"``, ``"resnet50"``, ``"dinov2-small"``, any timm model's name, a network
-        from `train_backbone` or its ``.nc`` file, or a ``torch.nn.Module``.
-        A module gets 224 x 224 crops with ImageNet's mean and deviation,
-        unless it has a dict ``pretrained_cfg`` with its own ``input_size``, ``mean``, ``std``
-        and ``crop_pct``, as timm's models do.
+        ``"dinov2-small"``, the quicker ``"resnet18"``, ``"resnet50"``, any timm model's name, a
+        network from `train_backbone` or its ``.nc`` file, or a ``torch.nn.Module``. A model from
+        timm or torchvision loses its classifier. A module gets 224 x 224 pixels with ImageNet's
+        mean and deviation, unless it has a dict ``pretrained_cfg`` with its own ``input_size``,
+        ``mean`` and ``std``, as timm's models do.
+    framing
+        ``"whole"`` shows the network the whole frame, and a long one in tiles whose features are
+        averaged. ``"crop"`` shows it the centre crop with which it was published.
+    unreadable
+        ``"raise"``, or ``"skip"`` to warn and give each unreadable image a row of NaN.
     batch_size
-        Images per forward pass; by default 8 on a CPU and 64 on a GPU.
+        Images per forward pass; by default 8 on a CPU and 128 on a GPU.
     device
         A Torch device; by default CUDA, else MPS, else the CPU.
     cache
-        Keep features on disk, keyed by image content and backbone.
+        Keep features on disk, keyed by image content, backbone, framing, device and precision.
     progressbar
         Show progress on jobs that take more than a second.
     client
@@ -64,19 +75,28 @@ def extract_features(
     -------
     xarray.DataArray
         float32 over ``(sample, feature)``. ``sample`` holds the file names, if there are any.
+        Its attributes name the ``backbone`` and the ``framing``, which a classifier checks.
 
     Raises
     ------
     ValueError
         If images cannot be read. All of them are named at once.
     """
+    skip = one_of("unreadable", unreadable, ("raise", "skip")) == "skip"
+    listed = find_images(images)
+    faults = listed.faults() if skip else {}
     options: dict[str, Any] = {"batch_size": batch_size, "device": device, "client": client}
-    return embed_images(
-        find_images(images), backbone, cache=cache, progressbar=progressbar, **options
-    )[0]
+    features, _ = embed_images(
+        listed.without(faults), backbone, framing, cache=cache, progressbar=progressbar, **options
+    )
+    if not faults:
+        return features
+    rows = np.arange(len(listed))
+    features = features.assign_coords(sample=np.delete(rows, list(faults))).reindex(sample=rows)
+    return features.assign_coords(sample=listed.names)
 
 
-def softmax_weights(backbone: Any = "resnet18") -> np.ndarray:
+def softmax_weights(backbone: Any = zoo.WITH_SOFTMAX) -> np.ndarray:
     """The weights (base class, feature) of a backbone's own softmax layer, to fit a prior to."""
     return softmax_layer(backbone).weights.copy()
 
@@ -88,7 +108,7 @@ def softmax_layer(backbone: Any) -> SoftmaxLayer:
         name = backbone if isinstance(backbone, str | None) else type(backbone).__name__
         raise ValueError(
             f"This needs the backbone's softmax weights, and backbone={name} offers none. Use a "
-            "timm model that has its classifier, or bring base weights of your own, as in "
+            "model that has its classifier, or bring base weights of your own, as in "
             "prior=bt.fewshot.GaussianPrior().fit(weights). The default prior needs none."
         )
     return layer
@@ -97,6 +117,7 @@ def softmax_layer(backbone: Any) -> SoftmaxLayer:
 def embed_images(
     images: ImageSet,
     backbone: Any,
+    framing: str,
     *,
     expected: np.ndarray | None = None,
     batch_size: int | None = None,
@@ -109,7 +130,13 @@ def embed_images(
     ``expected``. If the cache has all the features, the network is not loaded."""
     if batch_size is not None:
         batch_size = positive_integer("batch_size", batch_size)
+    framing = one_of("framing", framing, FRAMINGS)
     faults: dict[int, str] = {}
+
+    def cache_of(known: Identity | None) -> FeatureCache:
+        if known is None or not cache:
+            return FeatureCache(None)
+        return FeatureCache(f"{known.fingerprint} {framing}", known.device, known.precision)
 
     def attempt[T](step: Callable[[ImageSource], T], index: int) -> T | None:
         try:
@@ -118,36 +145,34 @@ def embed_images(
             faults[index] = str(error)
             return None
 
-    rows = progress(range(len(images)), "Reading", "image", progressbar)
-    keys = [attempt(content_key, index) for index in rows]
+    hashed = _read_ahead(partial(attempt, content_key), batched(range(len(images)), 64))
+    each = chain.from_iterable(hashed)
+    keys = list(progress(each, "Reading", "image", progressbar, total=len(images)))
     index_of = {key: index for index, key in enumerate(keys) if key is not None}
-    known = identity.recall(backbone) if cache and device is None else None
-    store = FeatureCache(None if known is None else known.fingerprint)
-    vectors = store.get(list(index_of))
+    known = identity.recall(backbone, device) if client is None else None
+    vectors = cache_of(known).get(list(index_of))
     if known is not None and len(vectors) == len(index_of):
         _check_signature(known, expected)
     else:
         from bayes_transfer.fewshot.backbones import load_backbone
         from bayes_transfer.runtime.tensors import choose_device
 
-        network = load_backbone(backbone)
-        recalled, known = known, Identity(network.name, network.fingerprint, network.signature)
+        network, place = load_backbone(backbone), choose_device("cpu" if client else device)
+        half = network.takes_half_precision(place)
+        how = f"workers {device}" if client else place.type, "float16" if half else "float32"
+        known = Identity(network.name, network.fingerprint, network.signature, *how)
         _check_signature(known, expected)
-        if cache:
-            identity.remember(backbone, known)
-            if recalled is None or recalled.fingerprint != known.fingerprint:
-                store = FeatureCache(known.fingerprint)
-                vectors = store.get(list(index_of))
+        if cache and client is None:
+            identity.remember(backbone, device, known)
+        vectors = (store := cache_of(known)).get(list(index_of))
 
-        def prepare(index: int) -> np.ndarray | None:
-            return attempt(lambda source: network.prepare(decode(source)), index)
-
-        on_cpu = client is not None or choose_device(device).type == "cpu"
         missing = [key for key in index_of if key not in vectors]
-        batches = list(batched(missing, batch_size or (8 if on_cpu else 64)))
-        prepared = _read_ahead(prepare, [[index_of[key] for key in batch] for batch in batches])
+        batches = list(batched(missing, batch_size or (8 if place.type == "cpu" else 128)))
+        prepare = partial(attempt, partial(network.prepare, framing=framing))
+        prepared = _read_ahead(prepare, ([index_of[key] for key in batch] for batch in batches))
         # After a fault, the rest are only read, to name every other one.
-        results = spread(_embed, (network, device), (p for p in prepared if not faults), client)
+        wanted = (pixels for pixels in prepared if not faults)
+        results = spread(_embed, (network, device, half), wanted, client)
         # Small arrays that outlive their batches would fragment the heap, by 0.5 MB an image.
         block = np.empty((len(missing), len(known.signature)), np.float32)
         vectors.update(zip(missing, block, strict=True))
@@ -166,7 +191,7 @@ def embed_images(
         dims=("sample", "feature"),
         coords={"sample": images.names},
         name="features",
-        attrs={"backbone": known.name},
+        attrs={"backbone": known.name, "framing": framing},
     )
     return table, known.signature
 
@@ -179,21 +204,19 @@ def _check_signature(known: Identity, expected: np.ndarray | None) -> None:
         )
 
 
-def _embed(network: tuple[Backbone, str | None], pixels: list[Any]) -> np.ndarray:
+def _embed(network: tuple[Backbone, str | None, bool], pixels: list[Any]) -> np.ndarray:
     from bayes_transfer.runtime.tensors import choose_device
 
-    backbone, device = network
-    return backbone.embed(pixels, choose_device(device))
+    backbone, device, half = network
+    return backbone.embed(pixels, choose_device(device), half)
 
 
-def _read_ahead[T](read: Callable[[int], T], batches: list[list[int]]) -> Iterator[list[T]]:
-    """Yield each batch while threads read the next. Threads, since forking after JAX hangs."""
-    with ThreadPoolExecutor(max_workers=4) as pool:
-        current = None
+def _read_ahead[T](read: Callable[[int], T], batches: Iterable[Iterable[int]]) -> Iterator[list[T]]:
+    """Yield each batch while threads read the next two. Threads, since forking after JAX hangs."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        waiting: deque[Iterator[T]] = deque()
         for batch in batches:
-            following = pool.map(read, batch)
-            if current is not None:
-                yield list(current)
-            current = following
-        if current is not None:
-            yield list(current)
+            waiting.append(pool.map(read, batch))
+            if len(waiting) > 2:
+                yield list(waiting.popleft())
+        yield from map(list, waiting)

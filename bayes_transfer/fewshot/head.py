@@ -1,86 +1,109 @@
-"""The map between the few coordinates that are sampled and the logits of any image."""
+"""Draws of the probabilities of new rows: from NumPy, or from a model that the user has changed."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
-from scipy import linalg, special
+
+from bayes_transfer.inference import forward
+from bayes_transfer.inference.deferred import pm, pt
+
+PREDICTIVE_DRAWS = 1000
+# A block of logits of this size stays in a processor's cache through the steps of a softmax.
+_BLOCK = 2**17
 
 
 @dataclass(frozen=True)
 class Head:
-    """An exact reduction of weights that are Gaussian about their centre.
+    """The draws of `softmax_model` as float32 weights.
 
     Attributes
     ----------
-    basis : (feature, component), orthonormal where not zero, spanning the labelled rows
-    weight_sd : (class,), the prior standard deviation of each class's weights
-    rank : (class,), an order of the classes that does not depend on their names
+    temperature : (draw,), or None if the model has none
+    weights : (draw, class, column), for the columns of ``design`` and then of ``unseen_design``
     """
 
-    basis: np.ndarray
-    weight_sd: np.ndarray
-    rank: np.ndarray
+    draws: int
+    temperature: np.ndarray | None
+    weights: np.ndarray | None
 
     @classmethod
-    def fit(
-        cls, rows: np.ndarray, labels: np.ndarray, weight_sd: np.ndarray, components: int
-    ) -> Head:
-        """Span the leading ``components`` principal directions of ``rows``."""
-        left, lengths, right = linalg.svd(rows, full_matrices=False)
-        # Signs and ranks that follow from the data make a seed's result independent of the
-        # order of the rows and the names of the classes. The weighting breaks symmetric ties.
-        size = np.abs(rows).sum(axis=1) + np.abs(rows - rows.min()).sum(axis=1)
-        sign = np.where(size @ left >= 0, 1.0, -1.0) * (lengths > 1e-9 * lengths[0])
-        rank = np.argsort(np.argsort(np.bincount(labels, size), kind="stable"))
-        return cls((right.T * sign)[:, :components], weight_sd, rank)
+    def of(cls, posterior: xr.Dataset, loadings: np.ndarray | None) -> Head:
+        def flat(name: str) -> np.ndarray | None:
+            values = posterior[name].to_numpy() if name in posterior else None
+            return None if values is None else values.reshape(-1, *values.shape[2:]).astype("f4")
 
-    @property
-    def loadings(self) -> np.ndarray:
-        """(class, contrast): a factor of the weights' covariance, less their mean over classes."""
-        contrasts = linalg.helmert(len(self.rank)).T[self.rank]
-        return contrasts @ np.linalg.cholesky(contrasts.T * self.weight_sd**2 @ contrasts)
+        weights = flat("deviation")
+        if loadings is not None:
+            both = np.concatenate([weights, flat("unseen")], axis=1)  # type: ignore[arg-type]
+            weights = loadings.astype("f4") @ both.mT
+        draws = posterior.sizes["chain"] * posterior.sizes["draw"]
+        return cls(draws, flat("temperature"), weights)
 
-    def unseen_length(self, rows: np.ndarray) -> np.ndarray:
-        """The length of each row outside the basis, where the weights keep their prior."""
-        squared = np.square(rows).sum(axis=1) - np.square(rows @ self.basis).sum(axis=1)
-        return np.sqrt(np.maximum(squared, 0))
+    def __call__(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
+        """float32 (draw, outcome, row), for the rows of the model's ``data``."""
+        given = {name: np.ascontiguousarray(x.T, np.float32) for name, x in data.items()}
+        (classes, rows), rivals = given["offsets"].shape, given.get("rivals")
+        result = np.zeros(
+            (self.draws, classes + (0 if rivals is None else len(rivals)), rows), "f4"
+        )
+        if self.weights is not None:
+            design = np.concatenate([given[k] for k in ("design", "unseen_design") if k in given])
+            flat = self.weights.reshape(-1, len(design))
+            if rivals is None:
+                np.matmul(flat, design, out=result.reshape(len(flat), rows))
+            else:
+                result[:, :classes] = (flat @ design).reshape(self.draws, classes, rows)
+        step = max(_BLOCK // max(result[0].size, 1), 1)
+        for start in range(0, self.draws, step):
+            logits = result[start : start + step]
+            logits[:, :classes] += given["offsets"]
+            if self.temperature is not None:
+                temperature = self.temperature[start : start + step, None, None]
+                logits[:, :classes] += temperature * given["scores"]
+            if rivals is not None:
+                logits[:, classes:] = rivals
+            softmax(logits)
+        return result
 
 
-class LogitSampler:
-    """Posterior draws of the logits of new rows.
+class ModelHead:
+    """The same from the model's own graph: the probability that ``label`` gives to each outcome."""
 
-    Outside the basis, a class's weights add to a row's logit a normal variable whose standard
-    deviation is ``weight_sd`` times the row's length there. One number per draw and class gives
-    every row that exact distribution. It is shared by all rows, so a row's prediction does not
-    depend on which others come with it.
-    """
+    def __init__(self, model: pm.Model, posterior: xr.Dataset, outcomes: int, seed: int) -> None:
+        self._model, self._posterior, self._seed = model, posterior, seed
+        self.draws = posterior.sizes["chain"] * posterior.sizes["draw"]
+        label = model["label"]
+        values = pt.arange(outcomes)[:, None] + pt.zeros(label.shape, "int64")
+        with model:
+            pm.Deterministic("each_outcome", pt.exp(pm.logp(label, values, warn_rvs=False)))
 
-    def __init__(self, head: Head, posterior: xr.Dataset, draws: int, seed: int) -> None:
-        """Use at most ``draws`` evenly spaced draws; a single one is taken as a point estimate."""
-        deviation = posterior["deviation"].to_numpy()
-        deviation = deviation.reshape(-1, *deviation.shape[2:])
-        chosen = np.linspace(0, len(deviation) - 1, min(draws, len(deviation))).astype(int)
-        self.head, self.draws = head, len(chosen)
-        self.temperature = np.zeros(self.draws)
-        if "temperature" in posterior:
-            self.temperature = posterior["temperature"].to_numpy().ravel()[chosen]
+    def __call__(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
+        drawn = forward.evaluate(self._model, self._posterior, ["each_outcome"], data, self._seed)
+        probabilities = drawn["each_outcome"].astype("f4")
+        if not np.allclose(probabilities.sum(axis=1), 1, atol=1e-3):
+            raise ValueError(
+                "Under model=, `label` must be a distribution over the classes' positions, but its "
+                "probabilities do not sum to one. Use pm.Categorical, or a mixture of them."
+            )
+        return probabilities
 
-        # A Latin hypercube leaves less Monte Carlo error than independent normals would.
-        strata = special.ndtri((np.arange(self.draws) + 0.5) / self.draws)
-        noise = np.random.default_rng(seed).permuted(np.tile(strata, (len(head.rank), 1)), axis=1)
-        # (component + 1, class, draw); the last component is the one outside the basis.
-        self._weights = np.empty((deviation.shape[1] + 1, len(head.rank), self.draws), np.float32)
-        loadings = head.loadings
-        for component, weights in enumerate(self._weights[:-1]):
-            weights[:] = loadings @ deviation[chosen, component].T
-        self._weights[-1] = noise[head.rank] * head.weight_sd[:, None]
 
-    def __call__(self, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """(row, class, draw), given the rows and their scores under the prior's centre."""
-        coordinates = np.column_stack([rows @ self.head.basis, self.head.unseen_length(rows)])
-        logits = np.tensordot(coordinates.astype(np.float32), self._weights, axes=1)
-        logits += scores.astype(np.float32)[..., None] * self.temperature.astype(np.float32)
-        return logits
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Over axis 1, in place. The floor keeps every probability above zero in float32."""
+    logits -= logits.max(axis=1, keepdims=True)
+    np.exp(np.maximum(logits, -70, out=logits), out=logits)
+    logits *= 1 / logits.sum(axis=1, keepdims=True)
+    return logits
+
+
+def choose(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """The position along axis 1 at which the running sum passes each of ``uniform`` (draw, row)."""
+    chosen, rest = np.zeros(uniform.shape, np.int16), uniform.copy()
+    for outcome in range(probabilities.shape[1] - 1):
+        rest -= probabilities[:, outcome]
+        chosen += rest > 0
+    return chosen

@@ -1,108 +1,99 @@
-"""The PyMC models of the few-shot classifier.
-
-Both give class ``c`` weights with an isotropic Gaussian prior of standard deviation ``sd_c``. The
-likelihood sees them only through the span of the labelled features and through C - 1 contrasts
-between classes, so only those coordinates are sampled; `Head` adds the rest back from the prior.
-
-Arguments shared by the builders (ArviZ reserves the dimension name "sample"):
-
-design : (example, component)
-    The features in an orthonormal basis of their span.
-loadings : (class, contrast)
-    A factor of the covariance of the weights, less their mean over classes.
-log_counts : (class,)
-    The log of each class's number of examples. It explains the imbalance of the labels, so that
-    the weights need not.
-labels : (example,)
-    Class positions.
-"""
+"""The PyMC model of every few-shot classifier: softmax regression on frozen features."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bayes_transfer.inference.deferred import pm
+from bayes_transfer.fewshot.shortcuts.model import Environments
+from bayes_transfer.fewshot.temperature import TemperaturePrior
+from bayes_transfer.inference.deferred import pm, pt
+
+# ArviZ reserves the name "sample", so the rows are called examples.
+ROW_DIMS = {
+    "scores": ("example", "class"),
+    "design": ("example", "component"),
+    "unseen_design": ("example", "direction"),
+    "offsets": ("example", "class"),
+    "rivals": ("example", "rival"),
+    "membership": ("example", "environment"),
+    "presence": ("example", "shortcut"),
+    "weight": ("example",),
+    "labels": ("example",),
+}
+LARGE = ("logits", "expected")
 
 
-def isotropic_model(
-    design: np.ndarray,
-    loadings: np.ndarray,
-    log_counts: np.ndarray,
-    labels: np.ndarray,
-    coords: Mapping[str, Any] | None = None,
-) -> pm.Model:
-    """The thesis's model, equation (4.5)::
+@dataclass(frozen=True)
+class Task:
+    """The labelled rows as the model sees them, and the terms that it has.
 
-        weights_c ~ Normal(mean, sd^2 I)
-        label_i   ~ Categorical(softmax(weights @ x_i + log_counts))
-
-    ``mean`` is the same for every class, so it cancels in the softmax.
+    Attributes
+    ----------
+    rows : the model's `pm.Data` that have a row for each example; see `softmax_model`
+    temperature : its prior, or None for the thesis's literal model, which has no such term
+    loadings : (class, contrast), a factor of the covariance of the weights less their mean over
+        classes. It is None under a weight prior, and where the deviations are averaged out.
     """
-    with _empty_model(design, loadings, coords) as model:
-        _observe(0, design, loadings, log_counts, labels)
-    return model
+
+    rows: dict[str, np.ndarray]
+    temperature: TemperaturePrior | None = None
+    loadings: np.ndarray | None = None
+    environments: Environments | None = None
 
 
-def hierarchical_model(
-    design: np.ndarray,
-    loadings: np.ndarray,
-    log_counts: np.ndarray,
-    labels: np.ndarray,
-    scores: np.ndarray,
-    temperature_prior: np.ndarray,
-    coords: Mapping[str, Any] | None = None,
-    offsets: Callable[[pm.Model], Any] | None = None,
+def softmax_model(
+    task: Task, coords: Mapping[str, Any], weight_prior: Callable[[], Any] | None = None
 ) -> pm.Model:
-    """The default model::
+    """Equation (4.5) of the thesis, with each class's weights centred on its examples::
 
-        temperature ~ LogNormal(*temperature_prior)
-        weights_c   ~ Normal(temperature * centre_c, sd_c^2 I)
-        label_i     ~ Categorical(softmax(weights @ z_i + log_counts))
+        temperature ~ LogNormal, or near zero with a small probability
+        deviation_c ~ Normal(0, sd_c^2 I), or a weight prior
+        logits_i    = temperature * scores_i + deviation @ z_i + offsets_i
+        label_i     ~ Categorical(softmax(logits_i))
 
-    ``centre`` comes from the class means. ``scores`` (example, class) stands for
-    ``centre @ z_i``, computed without example ``i``: with it, every example would look easy and
-    the temperature would run away. A higher temperature here means sharper probabilities.
-    ``offsets`` may add further terms (example, class) to the logits.
+    ``scores`` are those of the class means, and a labelled example meets means that were computed
+    without it. A higher temperature here gives sharper probabilities. ``offsets`` hold the log of
+    each class's count, so that the weights need not explain the imbalance of the labels; for new
+    rows they hold the log of its frequency.
+
+    The likelihood sees Gaussian deviations only through the span of the labelled rows, in which
+    ``design`` gives ``z``, and through contrasts between classes. ``unseen`` is the part outside
+    that span, which keeps its prior. ``weight_prior`` adds deviations (class, feature) instead.
+
+    ``rivals`` are the logits of further outcomes whose weights are fixed. A row's log likelihood
+    counts by its ``weight``, which is below one for near-copies.
     """
-    with _empty_model(design, loadings, coords) as model:
-        prior = pm.Data("temperature_prior", temperature_prior)
-        # The compiled model must start alike for all data; `pm.do` refuses a model with a start.
-        start = None if coords else 10.0
-        temperature = pm.LogNormal("temperature", prior[0], prior[1], initval=start)
-        centre = temperature * pm.Data("scores", scores, dims=("example", "class"))
-        if offsets is not None:
-            centre += offsets(model)
-        _observe(centre, design, loadings, log_counts, labels)
+    with pm.Model(coords=coords, model=None) as model:
+        for name, values in task.rows.items():
+            for dim, length in zip(ROW_DIMS[name], values.shape, strict=True):
+                if dim not in model.dim_lengths:  # Without labels, `pm.set_data` can resize it.
+                    model.add_coord(dim, length=length)
+        rows = {name: pm.Data(name, x, dims=ROW_DIMS[name]) for name, x in task.rows.items()}
+        logits = rows["offsets"]
+        if task.temperature is not None:
+            logits = logits + task.temperature.variable("temperature") * rows["scores"]
+        if task.loadings is not None:
+            model.add_coord("contrast", length=task.loadings.shape[1])
+            noise = rows["design"] @ pm.Normal("deviation", dims=("component", "contrast"))
+            noise += rows["unseen_design"] @ pm.Normal("unseen", dims=("direction", "contrast"))
+            logits += noise @ pm.Data("loadings", task.loadings, dims=("class", "contrast")).T
+        elif weight_prior is not None:
+            logits += rows["design"] @ weight_prior().T
+        if task.environments is not None:
+            logits += task.environments.term(rows)
+        outcome = "class"
+        if "rivals" in rows:
+            logits, outcome = pt.concatenate([logits, rows["rivals"]], axis=1), "outcome"
+            model.add_coord(outcome, length=len(coords["class"]) + task.rows["rivals"].shape[1])
+        logits = pm.Deterministic("logits", logits, dims=("example", outcome))
+        expected = pt.special.softmax(logits, axis=1)
+        expected = pm.Deterministic("expected", expected, dims=("example", outcome))
+        pm.Categorical("label", expected, observed=rows["labels"], dims="example")
+        if "weight" in rows:
+            own = expected[pt.arange(expected.shape[0]), rows["labels"]]
+            pm.Potential("near_copies", (rows["weight"] - 1) * pt.log(own))
     return model
-
-
-def _empty_model(
-    design: np.ndarray, loadings: np.ndarray, coords: Mapping[str, Any] | None
-) -> pm.Model:
-    sizes = zip(
-        ("example", "component", "class", "contrast"), design.shape + loadings.shape, strict=True
-    )
-    numbered = {dimension: np.arange(size) for dimension, size in sizes}
-    return pm.Model(coords={**numbered, **(coords or {})}, check_bounds=False)
-
-
-def _observe(
-    centre: Any,
-    design: np.ndarray,
-    loadings: np.ndarray,
-    log_counts: np.ndarray,
-    labels: np.ndarray,
-) -> None:
-    deviation = pm.Normal("deviation", dims=("component", "contrast"))
-    logits = (
-        centre
-        + pm.Data("design", design, dims=("example", "component"))
-        @ deviation
-        @ pm.Data("loadings", loadings, dims=("class", "contrast")).T
-        + pm.Data("log_counts", log_counts, dims="class")
-    )
-    observed = pm.Data("labels", labels, dims="example")
-    pm.Categorical("label", logit_p=logits, observed=observed, dims="example")

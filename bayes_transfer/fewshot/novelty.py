@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import stats
@@ -43,7 +43,7 @@ class NoveltyScale:
 
     location: float
     scale: float
-    freedom: float
+    degrees: float = field(metadata={"stored": "freedom"})
 
     @classmethod
     def fit(cls, held_out: np.ndarray, prior_mean: float, prior_sd: float) -> NoveltyScale:
@@ -59,4 +59,4 @@ class NoveltyScale:
 
     def __call__(self, strangeness: np.ndarray) -> np.ndarray:
         """The share of the classes' own images expected to be less strange."""
-        return stats.t.cdf(strangeness, self.freedom, self.location, self.scale)
+        return stats.t.cdf(strangeness, self.degrees, self.location, self.scale)

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
-from bayes_transfer.fewshot.estimator import SoftmaxEstimator
-from bayes_transfer.fewshot.extended import ExtendedPosterior, OldClasses
+from bayes_transfer.fewshot import task, zoo
+from bayes_transfer.fewshot.discriminant import solve_scatter
+from bayes_transfer.fewshot.embedding import unit_rows
+from bayes_transfer.fewshot.estimator import Setup, SoftmaxEstimator
 from bayes_transfer.fewshot.features import softmax_layer
+from bayes_transfer.fewshot.fitted import Fitted
+from bayes_transfer.fewshot.inputs import LinearInputs, OldClasses
+from bayes_transfer.fewshot.reading import Labelled
+from bayes_transfer.fewshot.shortcuts.scatter import group_means
 from bayes_transfer.fewshot.weights.base import WeightPrior, read_weights
-from bayes_transfer.fewshot.weights.densities import Examples
 from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
-from bayes_transfer.inference.small_models import blas_threads_for
+from bayes_transfer.inference.deferred import pm
 
+# The prior odds at which a typical image of a new class beats all the old classes together, and
+# the variance of features within a class over that of its mean.
+_ODDS, _WITHIN = 200, 0.6
 _BASE = ("base_weights", "base_bias", "base_classes")
 _MAX_OLD_CLASSES = 30_000
 
@@ -24,24 +34,27 @@ _MAX_OLD_CLASSES = 30_000
 class OnlineClassifier(SoftmaxEstimator):
     """Add classes to a pretrained softmax layer, from a few examples of each.
 
-    The old classes keep their weights. The new ones get the prior that those weights suggest, and
-    are fitted in a softmax over all classes, so that they neither swamp the old ones nor lose to
-    them. It predicts as `FewShotClassifier` does, over old and new classes.
+    The old classes keep their weights. The new ones get the prior that those weights suggest,
+    centred on their own examples, and are fitted in a softmax over all classes, so that they
+    neither swamp the old ones nor lose to them. It predicts as `FewShotClassifier` does.
 
     Parameters
     ----------
-    backbone
+    backbone, framing
         One that has a softmax layer; or any, or None, if ``base_weights`` are given.
     prior
         A weight prior, by default ``GaussianPrior()``. Unless it is fitted already, it is fitted
         to the old classes' weights.
+    literal
+        Leave the prior centred on the old classes' mean, as the thesis does. A new class is then
+        out of reach of fewer than about ten examples.
     new_share
         The share of new images that you expect to be of the new classes, such as 0.5. By default
-        every class is equally common, so five new ones beside ImageNet's get 0.5% and seldom win.
+        every class is equally common. It can be changed after the fit.
     base_weights, base_bias, base_classes
         The layer to extend, instead of the backbone's: its weights (class, feature), and
         optionally a bias and a name for each class. New classes get the mean bias.
-    inference, draws, device, progressbar, random_state
+    priors, model, inference, draws, tune, chains, target_accept, device, progressbar, random_state
         As in `FewShotClassifier`.
 
     Attributes
@@ -53,80 +66,99 @@ class OnlineClassifier(SoftmaxEstimator):
 
     def __init__(
         self,
-        backbone: Any = "resnet18",
+        backbone: Any = zoo.WITH_SOFTMAX,
         *,
+        framing: str = "whole",
         prior: WeightPrior | None = None,
+        literal: bool = False,
         new_share: float | None = None,
         base_weights: Any = None,
         base_bias: Any = None,
         base_classes: Any = None,
-        inference: str = "nuts",
+        priors: Mapping[str, Any] | None = None,
+        model: Callable[[pm.Model], pm.Model] | None = None,
+        inference: str = "auto",
         draws: int = 1000,
+        tune: int | None = None,
+        chains: int | None = None,
+        target_accept: float | None = None,
         device: str | None = None,
         progressbar: bool = True,
         random_state: Any = None,
     ) -> None:
         self.backbone = backbone
+        self.framing = framing
         self.prior = prior
+        self.literal = literal
         self.new_share = new_share
         self.base_weights = base_weights
         self.base_bias = base_bias
         self.base_classes = base_classes
+        self.priors = priors
+        self.model = model
         self.inference = inference
         self.draws = draws
+        self.tune = tune
+        self.chains = chains
+        self.target_accept = target_accept
         self.device = device
         self.progressbar = progressbar
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the new classes. Examples of old classes may be among them, and guard those."""
-        return self._fit(X, y, extend=False)
+        return self._fit(X, y, False, 1)
 
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
         """Add examples and classes, as `FewShotClassifier.partial_fit` does."""
-        return self._fit(X, y, extend=True)
+        return self._fit(X, y, True, 1)
+
+    def sample_prior_predictive(
+        self, X: Any, y: Any = None, *, draws: int = 500, random_state: Any = None
+    ) -> xr.DataTree:
+        """Draw from the model that `fit` would build. Its last outcome is "any old class"."""
+        return self._prior_predictive(X, y, 1, draws, random_state)
 
     @property
     def new_classes_(self) -> np.ndarray:
-        return self.classes_[self._extended.is_new]
+        return self.classes_[self._state.is_new]
 
     def accuracy(self, X: Any, y: Any = None) -> pd.DataFrame:
         """The ``accuracy`` on test ``samples`` of the old classes, the new ones, and all.
 
         Every prediction is among all classes. A label that names none counts as a miss under "all".
         """
-        truth, guesses = self._truth_and_guesses(X, y)
-        new = self._extended.is_new[truth]
+        given, truth = self._read_test(X, y)
+        guesses = self.predict_proba(given).argmax(axis=1)
+        new = self._state.is_new[truth]
         groups = {"old": (truth >= 0) & ~new, "new": (truth >= 0) & new, "all": truth >= -1}
         hits = pd.Series(truth == guesses)
         table = {name: (hits[rows].mean(), rows.sum()) for name, rows in groups.items()}
         frame = pd.DataFrame.from_dict(table, orient="index", columns=["accuracy", "samples"])
         return frame.rename_axis("classes")
 
-    @property
-    def _extended(self) -> ExtendedPosterior:
-        assert isinstance(self._posterior, ExtendedPosterior)
-        return self._posterior
+    def _default_backbone(self) -> str:
+        return zoo.WITH_SOFTMAX
 
-    def _fit(self, X: Any, y: Any, extend: bool) -> Self:
-        self._check_parameters()
-        prior = GaussianPrior() if self.prior is None else self.prior
-        if not isinstance(prior, WeightPrior):
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if not isinstance(self.prior, WeightPrior | None):
             raise ValueError(
-                f"prior must be a weight prior such as bt.fewshot.GaussianPrior(); got {prior!r}."
+                "prior must be a weight prior such as bt.fewshot.GaussianPrior(); got "
+                f"{self.prior!r}."
             )
         if self.new_share is not None:
             validation.probability("new_share", self.new_share)
-        rng = validation.random_generator(self.random_state)
-        weights, bias, old_names = self._layer(extend)
-        given = self._read_labelled(X, y, extend, least_classes=1)
+
+    def _pose(self, given: Labelled, point: bool, **_: Any) -> Setup:
+        weights, bias, old_names = self._layer(given.earlier, given.reader.backbone)
         features = given.table.values
         if features.shape[1] != weights.shape[1]:
             raise ValueError(
                 f"X has {features.shape[1]} features, but the old classes' weights have the shape "
                 f"{weights.shape} (classes x features). Use the features that they were trained on."
             )
-        prior = prior._fitted_to(lambda: weights)
+        prior = (self.prior or GaussianPrior())._fitted_to(lambda: weights)
         prior._check_width(features.shape[1], "X has")
 
         classes, positions = np.unique(
@@ -141,33 +173,25 @@ class OnlineClassifier(SoftmaxEstimator):
             )
         own = positions[len(weights) :]
         labels = np.where(np.isin(own, new), np.searchsorted(new, own), len(new))
-        examples = Examples(features, np.zeros((len(own), len(new))), old.rival(features), labels)
-        with blas_threads_for(features.size):
-            posterior = ExtendedPosterior.infer(
-                prior,
-                examples,
-                self.inference,
-                coords={"example": given.examples, "class": classes[new]},
-                draws=self.draws,
-                rng=rng,
-                progressbar=self.progressbar,
-                frequencies=self._frequencies(len(new), len(weights)),
-                old=old,
-            )
-            return self._finish(posterior, classes, given, rng)
+        inputs = LinearInputs(np.zeros((len(new), features.shape[1])), old=old)
+        if not self.literal:
+            inputs = _centred(features[labels < len(new)], labels[labels < len(new)], old)
+        return task.literal(features, labels, prior, inputs), classes, {}
 
-    def _frequencies(self, new: int, old: int) -> np.ndarray:
-        """Of each new class, and last of any one old class."""
-        share = new / (new + old) if self.new_share is None else self.new_share
-        return np.append(np.full(new, share / new), (1 - share) / old)
+    def _log_frequencies(self, X: np.ndarray) -> np.ndarray:
+        """Of each new class, over that of one old class."""
+        new = int(self._state.is_new.sum())
+        if self.new_share is None:
+            return np.zeros(new)
+        share, old = validation.probability("new_share", self.new_share), len(self.classes_) - new
+        return np.full(new, np.log(share / new / ((1 - share) / old)))
 
-    def _layer(self, extend: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The old classes' weights, bias and names."""
-        if extend and hasattr(self, "_fitted"):
-            old = self._extended.old
-            return old.weights, old.bias, self.classes_[old.positions]
+    def _layer(self, fitted: Fitted | None, backbone: Any) -> tuple[np.ndarray, ...]:
+        """The old classes' weights, bias and names; those of a fit, if one is given."""
+        if fitted is not None and (old := fitted.old) is not None:
+            return old.weights, old.bias, fitted.classes[old.positions]
         if self.base_weights is None:
-            layer = softmax_layer(self.backbone)
+            layer = softmax_layer(backbone)
             weights, bias, names = layer.weights, layer.bias, layer.classes
         else:
             weights = read_weights(self.base_weights)
@@ -193,15 +217,35 @@ class OnlineClassifier(SoftmaxEstimator):
             )
         return weights, bias.astype(float), validation.read_labels(names, len(weights))
 
-    def _settings(self) -> dict[str, Any]:
+    def _saved_parameters(self) -> dict[str, Any]:
         """The layer is saved among the arrays, so these say only which parts of it were given."""
-        settings = super()._settings()
+        settings = super()._saved_parameters()
         module = not isinstance(self.backbone, str)
         return settings | {name: module or settings[name] is not None for name in _BASE}
 
     @classmethod
     def _restore(cls, saved: storage.Saved) -> Self:
         restored = super()._restore(saved)
-        for name, value in zip(_BASE, restored._layer(extend=True), strict=True):
+        for name, value in zip(_BASE, restored._layer(restored._state, None), strict=True):
             setattr(restored, name, value if getattr(restored, name) else None)
         return restored
+
+
+def _centred(X: np.ndarray, labels: np.ndarray, old: OldClasses) -> LinearInputs:
+    """Where the prior puts new classes, given their examples.
+
+    A class's weights point along its mean, less the level that all its features share and read
+    through the within-class scatter, and are as long as the old classes' (Qi et al., 2018). Images
+    of another kind than the old ones get low logits from those, so new classes need little to win
+    there: the intercept follows from the old classes' logits of these very examples.
+    """
+    rows, counts = X - X.mean(axis=1, keepdims=True), np.bincount(labels)
+    directions = means = group_means(rows, labels)
+    if np.any(residuals := rows - means[labels]):
+        directions = solve_scatter(residuals, means, len(rows) - len(counts))
+    middle = old.weights.mean(axis=0)
+    shift = np.linalg.norm(old.weights - middle, axis=1).mean() * unit_rows(directions)
+    # A class's mean lies nearer to its own examples than to new ones.
+    own = np.vecdot(shift, means) * counts / (counts + _WITHIN)
+    margins = own + group_means(X @ middle[:, None] - old.rival(X), labels)[:, 0]
+    return LinearInputs(shift, None, float(np.log(_ODDS) - margins.mean()), old)

@@ -8,12 +8,15 @@ scores under those means are blended with the ones that the labelled rows gave a
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg, special
 
+from bayes_transfer.fewshot import zoo
+from bayes_transfer.fewshot.discriminant import Discriminant
 from bayes_transfer.fewshot.embedding import unit_rows
+from bayes_transfer.fewshot.support import Support
 
 # Of a larger pool, only a part is used: time grows with the square of its size.
 MAX_POOL = 4096
@@ -39,17 +42,17 @@ class Blend:
         unevenness of the pool's predicted classes)
     """
 
-    knee: float = 0.25
-    rise: float = 0.58
-    fall: float = 0.33
-    reach: float = 0.82
-    sharpness: float = 10.79
-    label_weight: float = 4.67
-    assignment: float = 3.39
-    anchoring: float = 0.68
-    overshoot: float = 0.31
-    gain: tuple[float, ...] = (1.0, 0.17, 0.23)
-    trust: tuple[float, ...] = (-0.72, 0.61, -0.58, 0.48, -7.77)
+    knee: float
+    rise: float
+    fall: float
+    reach: float
+    sharpness: float
+    label_weight: float
+    assignment: float
+    anchoring: float
+    overshoot: float
+    gain: tuple[float, ...]
+    trust: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,31 @@ class Pool:
 
     def scores(self, embedded: np.ndarray, labelled_scores: np.ndarray) -> np.ndarray:
         return self.clusters.scores(self.neighbourhood(embedded), labelled_scores)
+
+
+def with_pool(
+    X: np.ndarray, support: Support, unlabelled: np.ndarray, temperature: float
+) -> tuple[Pool, Support]:
+    """The pool, and the support with held-out scores that have had its help.
+
+    Of a group of labelled rows, one takes part.
+    """
+    blend, labels, groups = Blend(**zoo.constants()["blend"]), support.labels, support.groups
+    rows, pool = support.embedding(X), support.embedding(unlabelled.astype(float))
+    directional, first = support.embedding.directional, groups.first
+    neighbourhood = Neighbourhood.fit(rows[first], labels[first], pool, directional, blend)
+    mapped, mapped_pool = neighbourhood(rows), neighbourhood(pool)
+
+    def clusters(kept: np.ndarray) -> Clusters:
+        plain = Discriminant.fit(rows[kept], labels[kept], groups.weight[kept], directional)
+        given = mapped[kept & first], labels[kept & first], mapped_pool, plain.scores(pool)
+        return Clusters.fit(*given, temperature, blend)
+
+    full = clusters(np.ones(len(rows), bool))
+    scores = full.scores(mapped, support.scores)
+    for out in groups.splits():
+        scores[out] = clusters(~out).scores(mapped[out], support.scores[out])
+    return Pool(neighbourhood, full), replace(support, scores=scores)
 
 
 def distinct_rows(pool: np.ndarray, labelled: np.ndarray, most: int) -> np.ndarray:

@@ -1,96 +1,89 @@
-"""What is carried over from the base task: the fitted priors, and the file that holds them."""
+"""What is carried over from other classes: the fitted hyperpriors, and the file that holds them."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-import xarray as xr
 
 from bayes_transfer import storage
+from bayes_transfer.fewshot.temperature import TemperaturePrior
 from bayes_transfer.runtime.files import MODELS, PathLike
 
 _KIND = "FewShotPriors"
 
 
 @dataclass(frozen=True)
-class IsotropicPrior:
-    """The thesis's prior: every class's weights are Normal(mean, sd^2 I)."""
-
-    mean: np.ndarray
-    sd: float
-
-    @classmethod
-    def fit(cls, weights: np.ndarray) -> IsotropicPrior:
-        """Maximum likelihood, equation (4.10), on softmax weights (base class x feature)."""
-        mean = weights.mean(axis=0)
-        return cls(mean, float(np.sqrt(np.square(weights - mean).mean())))
-
-
-@dataclass(frozen=True)
 class Hyperprior:
     """The top level of the hierarchical prior, fitted on episodes of other classes.
 
-    The temperature that suits the posterior mean is log-normal, with a median whose log is
-    ``geometry @ coefficients``. The last two fields describe the strangeness of one-shot classes'
-    own images.
+    Attributes
+    ----------
+    median : the temperature's log median is ``geometry @ median``, and ``sd`` its log's deviation
+    null : the prior probability that the features say nothing of the classes
+    optimism : held-out examples suit ``exp(geometry @ optimism)`` times the temperature that new
+        ones do. They meet a fit to fewer examples, but they also share its occasion.
+    deviation : the variance of a class's weights, over the temperature, if it has one example
+    strangeness_mean, strangeness_sd : those of a one-shot class's own images
     """
 
-    coefficients: list[float]
-    temperature_sd: float
+    median: np.ndarray
+    sd: float
+    null: float
+    optimism: np.ndarray
+    deviation: float
     strangeness_mean: float
     strangeness_sd: float
 
     def median_temperature(self, geometry: np.ndarray) -> np.ndarray:
-        return np.clip(np.exp(geometry @ self.coefficients), 1.0, 300.0)
+        return np.clip(np.exp(geometry @ self.median), 1.0, 300.0)
+
+    def meet(
+        self, geometry: np.ndarray, scores: np.ndarray, held_out: np.ndarray
+    ) -> tuple[TemperaturePrior, np.ndarray]:
+        """The temperature's prior, and the labelled rows' scores on the scale of new rows'.
+
+        ``held_out`` is each row's weight if it was held out, and otherwise zero.
+        """
+        location, null = np.log(self.median_temperature(geometry)), self.null * testable(held_out)
+        optimism = np.exp(np.clip(geometry @ self.optimism, -1, 1))[..., None, None]
+        scaled = scores * optimism ** np.mean(held_out > 0)
+        return TemperaturePrior(location, self.sd, null), scaled
 
 
 @dataclass(frozen=True)
 class Priors:
-    """All that is known of a backbone before a task. Without a card, there are only hyperpriors."""
+    """All that is known of a backbone before a task. Without a card, there are only hyperpriors.
+
+    Attributes
+    ----------
+    embeddings, tables : the hyperpriors of the default model, for each kind of features
+    linear : that of a weight prior whose scale is inferred
+    nuisance : see `Embedding`
+    base_weights : those of a softmax layer that was trained for a backbone that has none
+    """
 
     embeddings: Hyperprior
     tables: Hyperprior | None = None
+    linear: Hyperprior | None = None
     nuisance: np.ndarray | None = None
-    isotropic: IsotropicPrior | None = None
+    base_weights: np.ndarray | None = None
 
     def hyperprior(self, directional: bool) -> Hyperprior:
-        """The one for embeddings, or the one for tables of measurements."""
         return self.embeddings if directional or self.tables is None else self.tables
 
     def save(self, path: PathLike) -> None:
-        settings = {
-            "embeddings": asdict(self.embeddings),
-            "tables": self.tables and asdict(self.tables),
-        }
-        groups = {}
-        if self.nuisance is not None:
-            groups["nuisance"] = xr.Dataset(
-                {"rows": (("direction", "feature"), self.nuisance.astype("f4"))}
-            )
-        if self.isotropic is not None:
-            groups["isotropic"] = xr.Dataset(
-                {"mean": ("feature", self.isotropic.mean), "sd": self.isotropic.sd}
-            )
-        storage.write(path, storage.Saved(_KIND, settings, groups))
+        storage.write(path, storage.Saved(_KIND, {}, {"arrays": storage.pack(self)}))
 
-    @classmethod
-    def read(cls, path: PathLike) -> Priors:
-        saved = storage.read(path, kinds=[_KIND])
-        tables = saved.settings["tables"]
-        nuisance, isotropic = saved.groups.get("nuisance"), saved.groups.get("isotropic")
-        return cls(
-            Hyperprior(**saved.settings["embeddings"]),
-            Hyperprior(**tables) if tables else None,
-            nuisance["rows"].to_numpy().astype(float) if nuisance else None,
-            IsotropicPrior(isotropic["mean"].to_numpy(), float(isotropic["sd"]))
-            if isotropic
-            else None,
-        )
+
+def testable(held_out: np.ndarray) -> float:
+    """How far so many held-out examples can show that the features say nothing, from 0 to 1."""
+    return min(held_out.sum() / 10, 1)
 
 
 @cache
 def shipped_priors(card: str | None) -> Priors:
     """The priors of a backbone in the zoo, or with ``None`` those for any other features."""
-    return Priors.read(MODELS / (card or "generic") / "prior.nc")
+    saved = storage.read(MODELS / (card or "generic") / "prior.nc", kinds=[_KIND])
+    return storage.unpack(Priors, saved.groups["arrays"])

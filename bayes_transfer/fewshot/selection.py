@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg
 
+from bayes_transfer.fewshot.fitted import Fitted
 from bayes_transfer.fewshot.pool import distinct_rows
-from bayes_transfer.fewshot.saving import Fitted
+from bayes_transfer.fewshot.predictive import Predictive
 
 # The prior variance of a weight, for rows of unit length: about a one-shot temperature.
 _VARIANCE = 8.0
@@ -18,18 +19,20 @@ _CANDIDATES = 20_000
 MAX_SUGGESTIONS = 1000
 
 
-def suggest(fitted: Fitted, pool: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
+def suggest(
+    fitted: Fitted, predictive: Predictive, pool: np.ndarray, n: int
+) -> tuple[np.ndarray, np.ndarray]:
     """`most_informative`, in the space where the hierarchical prior compares images."""
-    rows = distinct_rows(pool, fitted.features, _CANDIDATES)
+    rows = distinct_rows(pool, fitted.arrays.features, _CANDIDATES)
     if n > min(len(rows), MAX_SUGGESTIONS):
         raise ValueError(
             f"Cannot suggest {n} samples: the pool has {len(rows):,} distinct ones that are not "
             f"labelled yet, and one call gives at most {MAX_SUGGESTIONS:,}. Lower n."
         )
-    support = fitted.support
+    support = fitted.arrays.support
     assert support is not None
     centred = support.discriminant.centre(support.embedding(pool[rows].astype(float)))
-    probabilities = fitted.posterior.probabilities(pool[rows])
+    probabilities = predictive.mean(pool[rows])
     chosen, information = most_informative(centred, probabilities, support.rows, _VARIANCE, n)
     return rows[chosen], information
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayes_transfer.fewshot.discriminant import Discriminant, folds
+from bayes_transfer.fewshot.discriminant import Discriminant
 from bayes_transfer.fewshot.embedding import Embedding
+from bayes_transfer.fewshot.groups import Groups
 from bayes_transfer.fewshot.novelty import Strangeness
 
 
@@ -18,9 +19,8 @@ class Support:
     Attributes
     ----------
     rows : (sample, feature), embedded and centred
-    held_out : (sample,), whether a row's class has other examples, so that it can be held out
-    scores : (sample, class), from a fit without the row's fold wherever it is ``held_out``
-    held_out_strangeness : that of the rows that are ``held_out``, from the same fits
+    scores : (sample, class), from a fit without the row's fold wherever it has one
+    held_out_strangeness : that of the rows that are held out, from the same fits
     kept : the share of the rows' variance that removing the nuisance directions left
     """
 
@@ -29,41 +29,69 @@ class Support:
     strangeness: Strangeness
     labels: np.ndarray
     rows: np.ndarray
-    held_out: np.ndarray
+    groups: Groups
     scores: np.ndarray
     held_out_strangeness: np.ndarray
     kept: float
 
     @classmethod
-    def fit(cls, X: np.ndarray, labels: np.ndarray, embedding: Embedding) -> Support:
+    def fit(
+        cls,
+        X: np.ndarray,
+        labels: np.ndarray,
+        embedding: Embedding,
+        named: np.ndarray | None = None,
+    ) -> Support:
+        """``named`` numbers the user's groups, as in `Groups.find`."""
         whole, directional = embedding.whole(X), embedding.directional
         rows = embedding.without_nuisance(whole)
-        full = Discriminant.fit(rows, labels, directional)
-        scores, strange, fold = full.scores(rows), np.zeros(len(rows)), folds(X, rows, labels)
-        for k in range(fold.max() + 1):
-            out = fold == k
-            rest = (rows[~out], labels[~out], directional)
-            without = Discriminant.fit(*rest)
-            scores[out] = without.scores(rows[out])
-            strange[out] = Strangeness.fit(*rest)(rows[out], without)
-        variance = whole.var(axis=0).sum()
+        groups = Groups.find(rows, labels, directional, named)
+        full, scores, others = held_out_fits(rows, labels, groups, directional)
+        strange, first = np.zeros(len(rows)), groups.first
+        for out, without in zip(groups.splits(), others, strict=True):
+            rest = Strangeness.fit(rows[~out], labels[~out], directional)
+            strange[out] = rest(rows[out], without)
+        variance = whole[first].var(axis=0).sum()
         return cls(
             embedding,
             full,
             Strangeness.fit(rows, labels, directional),
             labels,
             rows=full.centre(rows),
-            held_out=fold >= 0,
+            groups=groups,
             scores=scores,
-            held_out_strangeness=strange[fold >= 0],
-            kept=rows.var(axis=0).sum() / variance if variance else 1.0,
+            held_out_strangeness=strange[groups.fold >= 0],
+            kept=rows[first].var(axis=0).sum() / variance if variance else 1.0,
         )
 
-    def geometry(self) -> np.ndarray:
-        return geometry(self.rows, self.labels, self.discriminant, self.kept, self.rows.shape[1])
+    @property
+    def held_out(self) -> np.ndarray:
+        return self.groups.fold >= 0
+
+    def geometry(self, pooled: float = 0.0) -> np.ndarray:
+        rows, labels = self.rows[self.groups.first], self.labels[self.groups.first]
+        return geometry(rows, labels, self.discriminant, self.kept, rows.shape[1], pooled)
 
     def strangeness_of(self, X: np.ndarray) -> np.ndarray:
         return self.strangeness(self.embedding(X), self.discriminant)
+
+
+def held_out_fits(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    groups: Groups,
+    directional: bool,
+    width: int | None = None,
+) -> tuple[Discriminant, np.ndarray, list[Discriminant]]:
+    """The fit to all rows; each row's scores from the fit without its fold; and those fits."""
+    weight, others = groups.weight, []
+    full = Discriminant.fit(rows, labels, weight, directional, width)
+    scores = full.scores(rows)
+    for out in groups.splits():
+        rest = rows[..., ~out, :], labels[~out], weight[~out]
+        others.append(Discriminant.fit(*rest, directional, width))
+        scores[..., out, :] = others[-1].scores(rows[..., out, :])
+    return full, scores, others
 
 
 def geometry(
@@ -72,10 +100,16 @@ def geometry(
     discriminant: Discriminant,
     kept: float | np.ndarray,
     width: int,
+    pooled: float = 0.0,
 ) -> np.ndarray:
-    """The covariates from which the temperature's prior median is predicted, on the last axis."""
+    """The covariates from which the temperature's prior is predicted, on the last axis.
+
+    ``pooled`` is the share of the scores that unlabelled examples have taken over.
+    """
     counts, within = np.bincount(labels), discriminant.within
     one_shot = np.isnan(within)
+    # The classes of an embedding look alike if they lie close together on its sphere.
+    spread = np.clip(discriminant.radius, 0.15, 1) if discriminant.directional else 1.0
     covariates = np.broadcast_arrays(
         1,
         np.log(len(counts)),
@@ -85,6 +119,10 @@ def geometry(
         np.log(discriminant.gain),
         one_shot,
         np.log(kept),
+        np.log(spread) * one_shot,
+        np.log(spread) * ~one_shot,
+        pooled * one_shot,
+        pooled * ~one_shot,
     )
     return np.stack(covariates, axis=-1)
 
@@ -104,9 +142,9 @@ def _effective_dimension(rows: np.ndarray, width: int) -> np.ndarray:
     # Off the diagonal, row i of a centred Gram matrix sums to -lengths[i].
     squares = np.square(gram).sum(axis=(-2, -1)) - np.vecdot(lengths, lengths) * n / (n - 2)
     squares += total**2 / ((n - 1) * (n - 2))
-    freedom = n * (n - 3) / 2
+    degrees = n * (n - 3) / 2
     variance = np.where(total > 0, total, 1) / (n - 1)
-    concentration = np.maximum(squares, 0) / (2 * freedom) / variance**2
+    concentration = np.maximum(squares, 0) / (2 * degrees) / variance**2
     return np.where(
-        total > 0, (freedom + weight) / (freedom * concentration + weight / usual), usual
+        total > 0, (degrees + weight) / (degrees * concentration + weight / usual), usual
     )

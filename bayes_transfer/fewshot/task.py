@@ -1,150 +1,112 @@
-"""One few-shot task, set up for inference: a built-in prior met with the labelled examples."""
+"""A prior met with the labelled examples: the model's data, and how new rows give theirs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayes_transfer.fewshot.discriminant import Discriminant, folds
-from bayes_transfer.fewshot.head import Head
-from bayes_transfer.fewshot.models import hierarchical_model, isotropic_model
-from bayes_transfer.fewshot.novelty import NoveltyScale
-from bayes_transfer.fewshot.pool import Blend, Clusters, Neighbourhood, Pool
-from bayes_transfer.fewshot.priors import Hyperprior, IsotropicPrior
-from bayes_transfer.fewshot.shortcuts.model import invariant_model
+from bayes_transfer.fewshot.inputs import (
+    EmbeddedInputs,
+    LinearInputs,
+    loadings_for,
+    principal_basis,
+    random_sketch,
+)
+from bayes_transfer.fewshot.models import Task
+from bayes_transfer.fewshot.pool import with_pool
+from bayes_transfer.fewshot.priors import Hyperprior, shipped_priors
+from bayes_transfer.fewshot.reduced import components_for
 from bayes_transfer.fewshot.support import Support
-from bayes_transfer.fewshot.temperature import marginal_mode, softening
-from bayes_transfer.inference.deferred import pm
-
-# The hierarchical model samples at most this many coordinates, along the leading principal
-# directions. The weights' centre still uses every direction.
-MAX_COORDINATES = 4096
-# A pool that takes over all of the scores is worth this many more examples of each class.
-_POOL_WORTH = 1.0
+from bayes_transfer.fewshot.temperature import Marginal, softening
+from bayes_transfer.fewshot.weights import centres
+from bayes_transfer.fewshot.weights.base import WeightPrior
 
 
 @dataclass(frozen=True)
-class Task:
-    """The model's data, and all that prediction needs besides the posterior."""
+class Posed:
+    """A task that is ready to be fitted. ``marginal`` approximates its temperature's posterior."""
 
-    support: Support
-    novelty: NoveltyScale
-    head: Head
-    data: dict[str, np.ndarray]
-    pool: Pool | None = None
+    task: Task
+    inputs: EmbeddedInputs | LinearInputs
+    marginal: Marginal | None = None
+    prior: WeightPrior | None = None
 
-    @classmethod
-    def with_isotropic_prior(
-        cls, X: np.ndarray, support: Support, novelty: NoveltyScale, prior: IsotropicPrior
-    ) -> Task:
-        """The thesis's model, for the rows ``X`` that ``support`` summarises."""
-        labels = support.labels
-        head = Head.fit(X, labels, np.full(labels.max() + 1, prior.sd), components=len(X))
-        return cls(support, novelty, head, _data(X, labels, head))
 
-    @classmethod
-    def with_hierarchical_prior(
-        cls,
-        X: np.ndarray,
-        support: Support,
-        novelty: NoveltyScale,
-        hyperprior: Hyperprior,
-        unlabelled: np.ndarray,
-        shots: np.ndarray | None = None,
-    ) -> Task:
-        """The default model. ``unlabelled`` may have no rows.
+def hierarchical(
+    X: np.ndarray,
+    support: Support,
+    hyperprior: Hyperprior,
+    unlabelled: np.ndarray,
+    point: bool,
+    shots: np.ndarray | None = None,
+) -> tuple[Posed, Support]:
+    """The default model, and the support as the ``unlabelled`` rows, if any, have changed it.
 
-        ``shots`` is how many examples each class mean is worth, if not as many as it has.
-        """
+    ``shots`` is how many examples each class mean is worth, if fewer than its independent ones.
+    For a ``point`` estimate the deviations are averaged out.
+    """
+    pool, pooled, labels = None, 0.0, support.labels
+    if len(unlabelled):
         median = float(hyperprior.median_temperature(support.geometry()))
-        shots, pool = (np.bincount(support.labels) if shots is None else shots).astype(float), None
-        if len(unlabelled):
-            pool, support = _with_pool(X, support, unlabelled, median)
-            shots += _POOL_WORTH * pool.clusters.share
-        # If features are Normal(mean, I / t), the weights t * mean have variance t / n.
-        weight_sd, rows = np.sqrt(median / shots), support.rows
-        head = Head.fit(rows, support.labels, weight_sd, MAX_COORDINATES // (len(shots) - 1))
-        variance = np.mean(weight_sd**2)
-        # Noise that the likelihood leaves out would have softened the scores this much.
-        scores = support.scores / softening(variance * head.unseen_length(rows) ** 2)[:, None]
-        temperature_prior = [np.log(median * softening(variance)), hyperprior.temperature_sd]
-        centre = {"scores": scores, "temperature_prior": np.array(temperature_prior)}
-        return cls(support, novelty, head, _data(rows, support.labels, head) | centre, pool)
+        pool, support = with_pool(X, support, unlabelled, median)
+        pooled = pool.clusters.share
+    prior, scores = hyperprior.meet(
+        support.geometry(pooled), support.scores, support.groups.held_out
+    )
+    rows = _labelled(support)
+    marginal = Marginal.of(prior, scores, rows["offsets"], labels, support.groups.weight)
 
-    @property
-    def hierarchical(self) -> bool:
-        return "scores" in self.data
+    # If features are Normal(mean, I / t), the weights t * mean have a variance of t / n. A pool
+    # that takes over all of the scores is worth one more example of each class.
+    shots = np.minimum(support.groups.shots(labels), np.inf if shots is None else shots) + pooled
+    variances = hyperprior.deviation * marginal.typical / shots
+    variance, weighted = variances.mean(), support.rows * np.sqrt(support.groups.weight)[:, None]
+    components = min(components_for(len(shots), len(X)), *weighted.shape)
+    basis = principal_basis(weighted, 1 if point else components)
+    fixed = support.embedding, support.discriminant, pool, basis, random_sketch(weighted)
+    inputs = EmbeddedInputs(*fixed, averaged=variance * point)
 
-    @property
-    def build(self) -> Callable[..., pm.Model]:
-        """The function that makes the PyMC model from `data`."""
-        if "environments" in self.data:
-            return invariant_model
-        return hierarchical_model if self.hierarchical else isotropic_model
-
-    def rows_and_scores(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """New features as the weights see them, and their scores under the prior's centre."""
-        if not self.hierarchical:
-            return X, np.zeros((len(X), len(self.head.rank)))
-        embedded, discriminant = self.support.embedding(X), self.support.discriminant
-        rows = discriminant.centre(embedded)
-        scores = discriminant.centred_scores(rows)
-        return rows, scores if self.pool is None else self.pool.scores(embedded, scores)
-
-    def point_softening(self, rows: np.ndarray) -> np.ndarray:
-        """Per row, what a single set of weights' logits are divided by to stay calibrated.
-
-        The hierarchical temperature is meant to be averaged with noise on the weights. The
-        thesis's MAP estimate is used as it is.
-        """
-        variance = np.mean(self.head.weight_sd**2) if self.hierarchical else 0.0
-        return softening(variance * np.square(rows).sum(axis=1))
-
-    @property
-    def softened_scores(self) -> np.ndarray:
-        """The labelled rows' scores, with the weights' noise averaged out."""
-        return self.support.scores / self.point_softening(self.support.rows)[:, None]
-
-    def temperature(self, method: str) -> float | None:
-        """The temperature to predict with, where that which ``method`` finds will not do.
-
-        At the joint mode the weights have no noise, so the temperature there is too low for
-        predictions that average over it: by half, with many classes.
-        """
-        if method == "nuts" or not self.hierarchical:
-            return None
-        mean, sd = self.data["temperature_prior"]
-        scores = self.softened_scores.T[None]
-        return float(marginal_mode(scores, self.support.labels, np.array([mean]), sd)[0])
+    # Averaging over the deviations softens the scores, so the temperature is higher beside them.
+    factor = softening(variance)
+    prior, marginal = prior.times(factor), replace(marginal, grid=marginal.grid + np.log(factor))
+    design, squares = support.rows @ basis, np.vecdot(support.rows, support.rows)
+    left_out = squares if point else np.maximum(squares - np.vecdot(design, design), 0)
+    rows["scores"] = scores / softening(variance * left_out)[:, None]
+    if point:
+        given = rows["scores"], rows["offsets"], labels, support.groups.weight
+        return Posed(Task(rows, prior), inputs, Marginal.of(prior, *given)), support
+    rows |= {"design": design, "unseen_design": np.zeros((len(X), inputs.sketch.shape[1] + 1))}
+    loadings = loadings_for(np.sqrt(variances), weighted, labels)
+    return Posed(Task(rows, prior, loadings), inputs, marginal), support
 
 
-def _data(rows: np.ndarray, labels: np.ndarray, head: Head) -> dict[str, np.ndarray]:
-    return {
-        "design": rows @ head.basis,
-        "loadings": head.loadings,
-        "log_counts": np.log(np.bincount(labels)),
-        "labels": labels,
-    }
+def with_inferred_scale(
+    X: np.ndarray, support: Support, weight_prior: WeightPrior, point: bool
+) -> Posed:
+    """Weights that reach out from the prior's, along the directions that the examples favour."""
+    labels, groups, density = support.labels, support.groups, weight_prior._state.density
+    centre, scores = centres.held_out_fits(centres.whitened(X, density.factor), labels, groups)
+    geometry = centres.geometry(groups.shots(labels))
+    hyperprior = shipped_priors(None).linear
+    assert hyperprior is not None
+    prior, scores = hyperprior.meet(geometry, scores, groups.held_out)
+    rows = _labelled(support) | {"scores": scores} | ({} if point else {"design": X})
+    marginal = Marginal.of(prior, scores, rows["offsets"], labels, groups.weight)
+    shift = np.zeros((len(centre), 1)) + point * weight_prior.weights_.mean(axis=0)
+    inputs = LinearInputs(shift, centres.whitened(centre, density.factor.T))
+    return Posed(Task(rows, prior), inputs, marginal, weight_prior)
 
 
-def _with_pool(
-    X: np.ndarray, support: Support, unlabelled: np.ndarray, temperature: float
-) -> tuple[Pool, Support]:
-    """The pool, and the support with held-out scores that have had its help."""
-    blend, labels, directional = Blend(), support.labels, support.embedding.directional
-    rows, pool = support.embedding(X), support.embedding(unlabelled.astype(float))
-    neighbourhood = Neighbourhood.fit(rows, labels, pool, directional, blend)
-    mapped, mapped_pool = neighbourhood(rows), neighbourhood(pool)
+def literal(X: np.ndarray, labels: np.ndarray, prior: WeightPrior, inputs: LinearInputs) -> Posed:
+    """The thesis's model: the weights less ``inputs.shift`` follow the prior as it was fitted."""
+    rows = inputs(X) | {"labels": labels}
+    if inputs.old is None:
+        rows["offsets"] += np.log(np.bincount(labels))
+    return Posed(Task(rows), inputs, prior=prior)
 
-    def clusters(kept: np.ndarray) -> Clusters:
-        scores = Discriminant.fit(rows[kept], labels[kept], directional).scores(pool)
-        return Clusters.fit(mapped[kept], labels[kept], mapped_pool, scores, temperature, blend)
 
-    full, fold = clusters(np.ones(len(rows), bool)), folds(X, rows, labels)
-    scores = full.scores(mapped, support.scores)
-    for k in range(fold.max() + 1):
-        out = fold == k
-        scores[out] = clusters(~out).scores(mapped[out], support.scores[out])
-    return Pool(neighbourhood, full), replace(support, scores=scores)
+def _labelled(support: Support) -> dict[str, np.ndarray]:
+    labels, weight = support.labels, support.groups.weight
+    offsets = np.tile(np.log(support.groups.shots(labels)), (len(labels), 1))
+    return {"offsets": offsets, "labels": labels} | ({"weight": weight} if weight.min() < 1 else {})

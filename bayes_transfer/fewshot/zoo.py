@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import tomllib
 from functools import cache
 from typing import Any
 
 from bayes_transfer.runtime.files import MODELS
+
+DEFAULT = "dinov2-small"
+# The default where softmax weights are needed, which DINOv2 does not have.
+WITH_SOFTMAX = "resnet18"
 
 
 @cache
@@ -14,6 +19,12 @@ def recipes() -> dict[str, dict[str, Any]]:
     """Each card's recipe, by the card's name."""
     paths = sorted(MODELS.glob("*/recipe.toml"))
     return {path.parent.name: tomllib.loads(path.read_text("utf-8")) for path in paths}
+
+
+@cache
+def constants() -> dict[str, dict[str, Any]]:
+    """The fitted constants that all backbones share, by the part of the model that uses them."""
+    return tomllib.loads((MODELS / "generic" / "constants.toml").read_text("utf-8"))
 
 
 def names() -> list[str]:
@@ -31,3 +42,24 @@ def card_of(backbone: object) -> str | None:
     if not isinstance(backbone, str):
         return None
     return next((name for name in names() if source_of(name) == source_of(backbone)), None)
+
+
+def is_file(backbone: object) -> bool:
+    """Whether ``backbone`` names a file that `train_backbone` or its result wrote."""
+    return isinstance(backbone, os.PathLike) or (
+        isinstance(backbone, str) and backbone.lower().endswith(".nc")
+    )
+
+
+def tag_of(backbone: object) -> str | None:
+    """The name that a backbone's features carry. That of a module or a file is in brackets."""
+    if is_file(backbone):
+        return "<BaseNetwork>"
+    if isinstance(backbone, str):
+        return source_of(backbone)
+    return None if backbone is None else f"<{type(backbone).__name__}>"
+
+
+def named_by(tag: str | None) -> str | None:
+    """The backbone that a tag names, if it can be loaded by that name."""
+    return None if tag is None or tag.startswith("<") else tag

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.inference import convergence, kernels
-from bayes_transfer.inference.compiled import CompiledModel, Data, compiled
+from bayes_transfer.inference.compiled import CompiledModel, Data, compiled, device_for
 from bayes_transfer.inference.options import Options, Recipe
 from bayes_transfer.inference.whitening import Whitening, initial_guess
 from bayes_transfer.runtime.progress import progress
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _AMPLE_DRAWS = 4000
 # Warm-up's windows, after each of which the whitening is fitted again. The later ones are left out
 # as soon as draws take few steps. A last one tunes the step size alone.
-_WINDOWS, _EASY_STEPS, _LAST_WINDOW = (16, 24, 40, 80, 160, 320), 8, 40
+_WINDOWS, _EASY_STEPS, _LAST_WINDOW = (16, 24, 40, 80, 160, 320), 12, 40
 
 
 def nuts(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
@@ -36,12 +36,14 @@ def nuts(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -
 
 
 def hmc(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
-    """Many short chains that advance together, so that their gradients are one matrix product.
+    """Trajectories of a fixed length, which suits a posterior that is nearly Gaussian.
 
-    By default 32 of them share the draws that four chains of NUTS would make.
+    On a GPU, 32 short chains share the draws that four would make. They advance together, so that
+    their gradients are one matrix product.
     """
-    draws = options.draws if options.chains else max(-(-options.draws // 8), 10)
-    return _sample(model, options, rng, "hmc", options.chains or 32, draws)
+    if options.chains or device_for(model, options).platform == "cpu":
+        return _sample(model, options, rng, "hmc", options.chains or 4, options.draws)
+    return _sample(model, options, rng, "hmc", 32, max(-(-options.draws // 8), 10))
 
 
 def _sample(
@@ -162,7 +164,10 @@ class _Chains:
                 [np.concatenate(list(map(pick, run))).swapaxes(0, 1) for run in runs]
             )
 
-        statistics = {name: join(lambda block, n=name: block[1][n]) for name in runs[0][0][1]}  # type: ignore[misc]
+        def statistic(name: str) -> np.ndarray:
+            return join(lambda block: block[1][name])
+
+        statistics = {name: statistic(name) for name in runs[0][0][1]}
         sums = [sum(block[2][i] for run in runs for block in run) for i in range(2)]
         return join(lambda block: block[0]), statistics, sums
 

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.inference import small_models
-from bayes_transfer.inference.devices import choose_device
+from bayes_transfer.inference.devices import choose_device, gpus
 from bayes_transfer.inference.options import Options, Recipe
 from bayes_transfer.inference.programs import Program, TraceCache
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 type Data = Mapping[str, Any]
 
 # From here a GPU is faster than a CPU: the number of parameters, or of values in the data.
-_LARGE_PARAMETERS, _LARGE_DATA = 2000, 2**20
+_LARGE_PARAMETERS, _LARGE_DATA = 1400, 2**20
 _RECENT: OrderedDict[tuple[Any, ...], Source] = OrderedDict()
 _MAX_RECENT = 32
 
@@ -188,15 +188,25 @@ def compiled(
     source, recipe = Source.of(model), model if isinstance(model, Recipe) else None
     given = recipe.data if recipe else source.translation.data
     data = {name: np.array(given[name], kind) for name, kind in source.dtypes.items()}
-    device = choose_device(options.device, is_large(source, data))
+    device = _device(source, data, options)
     with jax.enable_x64(not single), jax.default_device(device):
         yield CompiledModel(source, recipe, data, device, options.omit)
 
 
-def is_large(source: Source, data: Data) -> bool:
-    """Whether a GPU would sample the model faster than a CPU."""
+def device_for(model: pm.Model | Recipe, options: Options) -> jax.Device:
+    """The device that `compiled` would choose."""
+    if not gpus():
+        return choose_device(options.device, False)
+    source = Source.of(model)
+    return _device(
+        source, model.data if isinstance(model, Recipe) else source.translation.data, options
+    )
+
+
+def _device(source: Source, data: Data, options: Options) -> jax.Device:
     size = sum(np.size(values) for values in data.values())
-    return len(source.start) >= _LARGE_PARAMETERS or size >= _LARGE_DATA
+    large = len(source.start) >= _LARGE_PARAMETERS or size >= _LARGE_DATA
+    return choose_device(options.device, large)
 
 
 def _outputs(model: CompiledModel, positions: jax.Array, data: Data, omit: Any) -> Any:

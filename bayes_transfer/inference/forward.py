@@ -87,10 +87,15 @@ def evaluate(
     return {name: drawn[name].reshape(-1, *drawn[name].shape[2:]) for name in names}
 
 
+def evenly_spaced(total: int, most: int) -> np.ndarray:
+    """The positions of at most so many of ``total`` draws."""
+    return np.linspace(0, total - 1, min(most, total)).astype(int)
+
+
 def thinned(posterior: xr.Dataset, most: int) -> xr.Dataset:
     """At most so many evenly spaced draws, as one chain."""
     chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
-    chosen = np.linspace(0, chains * draws - 1, min(most, chains * draws)).astype(int)
+    chosen = evenly_spaced(chains * draws, most)
     chain, draw = (xr.Variable("draw", index) for index in np.divmod(chosen, draws))
     picked = posterior.drop_vars(["chain", "draw"]).isel(chain=chain, draw=draw)
     return picked.expand_dims(chain=[0]).assign_coords(draw=np.arange(len(chosen)))

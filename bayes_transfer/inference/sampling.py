@@ -11,9 +11,7 @@ import xarray as xr
 
 from bayes_transfer.data.validation import one_of, random_generator
 from bayes_transfer.inference import chains, convergence, laplace, pymc_sampler
-from bayes_transfer.inference.compiled import Source, is_large
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.inference.devices import choose_device
 from bayes_transfer.inference.options import Options, Recipe
 
 
@@ -63,13 +61,13 @@ def sample(
     model
         By default, that of the enclosing ``with pm.Model()`` block.
     inference
-        ``"nuts"``; ``"hmc"``, whose many short chains suit a GPU; ``"pymc"`` for ``pm.sample``,
-        which also takes discrete variables; ``"laplace"`` for a Gaussian approximation; or
-        ``"map"`` for the mode on the unconstrained scale. ``"auto"`` is NUTS, except that a large
-        few-shot model on a GPU gets ``"hmc"``.
+        ``"nuts"``; ``"hmc"``, which is quicker on a nearly Gaussian posterior; ``"pymc"`` for
+        ``pm.sample``, which also takes discrete variables; ``"laplace"`` for a Gaussian
+        approximation; or ``"map"`` for the mode on the unconstrained scale. ``"auto"`` is NUTS,
+        except that the default few-shot model gets ``"hmc"``.
     draws, chains
-        The draws in each chain. NUTS has four chains by default; ``"hmc"`` shares as many draws
-        among 32, and ``"laplace"`` has ``draws`` in all.
+        The draws in each chain. There are four chains by default, but on a GPU ``"hmc"`` shares
+        their draws among 32. ``"laplace"`` has ``draws`` in all.
     tune, target_accept
         The length of warm-up, and the acceptance rate that it aims for. By default warm-up is as
         short as the posterior allows, the rate is 0.8, and a run that misses the convergence
@@ -118,7 +116,8 @@ def infer(
     """
     if not isinstance(model, Recipe) and not model.free_RVs:
         raise ValueError("The model has no free variable, so there is nothing to infer. Add one.")
-    name = _automatic(model, options) if options.inference == "auto" else options.inference
+    if (name := options.inference) == "auto":
+        name = "hmc" if isinstance(model, Recipe) and model.standardised else "nuts"
     idata = method_named(name).run(model, options, rng)
     idata["posterior"].attrs |= {"inference_library": "bayes-transfer", "inference": name}
     if (check := check_of(idata)) and not check.passed:
@@ -151,10 +150,3 @@ def check_of(idata: xr.DataTree) -> convergence.Convergence | None:
     """The convergence check of a result, if it came from Markov chains."""
     attrs = idata["posterior"].attrs
     return convergence.Convergence.from_attrs(attrs) if method_of(idata).chains else None
-
-
-def _automatic(model: pm.Model | Recipe, options: Options) -> str:
-    if not (isinstance(model, Recipe) and model.standardised):
-        return "nuts"
-    device = choose_device(options.device, is_large(Source.of(model), model.data))
-    return "nuts" if device.platform == "cpu" else "hmc"

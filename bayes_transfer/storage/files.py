@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ def read(path: PathLike, kinds: Collection[str]) -> Saved:
         if header["checksum"] != _checksum(header["settings"], groups):
             raise _damaged(path)
         saved = Saved(header["kind"], json.loads(header["settings"]), groups)
-        return migrate(saved, int(header["format_version"]))
+        return replace(migrate(saved, int(header["format_version"])), folder=file.parent)
 
 
 @contextmanager

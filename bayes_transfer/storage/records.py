@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
 from types import NoneType
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -13,11 +14,15 @@ import xarray as xr
 
 @dataclass(frozen=True)
 class Saved:
-    """The kind of object, its settings as JSON, and its arrays by group."""
+    """The kind of object, its settings as JSON, and its arrays by group.
+
+    ``folder`` is that of the file that it was read from.
+    """
 
     kind: str
     settings: dict[str, Any]
     groups: dict[str, xr.Dataset]
+    folder: Path = field(default_factory=Path)
 
     def below(self, folder: str) -> dict[str, xr.Dataset]:
         """The groups in ``folder``, by their names within it."""
@@ -72,4 +77,4 @@ def unpack(kind: Any, group: xr.Dataset, path: str = "") -> Any:
 
 
 def _stored_names(record: Any) -> dict[str, str]:
-    return {field.name: field.metadata.get("stored", field.name) for field in fields(record)}
+    return {each.name: each.metadata.get("stored", each.name) for each in fields(record)}

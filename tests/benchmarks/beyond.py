@@ -1,5 +1,6 @@
-"""What unlabelled images, suggestions and label checks are worth, on images that fitted nothing."""
+"""What suggestions and label checks are worth, and how new classes fare beside old ones."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -7,18 +8,12 @@ import typer
 from sklearn.metrics import roc_auc_score
 
 import bayes_transfer as bt
-from bayes_transfer.diagnostics.calibration import measures
+from bayes_transfer.fewshot.features import softmax_layer
+from models.image_sets import zipped
 from tests.benchmarks.episodes import scoring_features
 
 app = typer.Typer()
-WAYS, POOL = 5, 75
-# The Dirichlet concentration of the pool's classes, and its share of images of no class.
-POOLS = {
-    "even": (None, 0),
-    "uneven": (2, 0),
-    "very uneven": (0.5, 0),
-    "a fifth strangers": (None, 0.2),
-}
+WAYS = 5
 
 
 def members_of(rng, labels):
@@ -34,41 +29,6 @@ def interval(values, scale=100):
     return (
         f"{scale * np.mean(values):+.1f} ± {scale * 1.96 * np.std(values) / len(values) ** 0.5:.1f}"
     )
-
-
-def pool_row(X, labels, foreign, shots, concentration, strangers, episodes, inference):
-    """Strangers are of the set's other classes or, if it has none, of another set."""
-    rng, gains, found, truths = np.random.default_rng(0), [], [], []
-    for seed in range(episodes):
-        members, outside = members_of(rng, labels), int(POOL * strangers)
-        counts = np.full(WAYS, (POOL - outside) // WAYS)
-        if concentration:
-            counts = rng.multinomial(POOL, rng.dirichlet([concentration] * WAYS))
-        own = [rows[shots : shots + n] for rows, n in zip(members, counts, strict=True)]
-        others = np.delete(X, np.concatenate(members), axis=0)
-        others = rng.permutation(others if len(others) else foreign)[:outside]
-        new, truth = X[np.concatenate(own)], np.repeat(np.arange(WAYS), list(map(len, own)))
-        task = X[np.concatenate([rows[:shots] for rows in members])], np.arange(WAYS).repeat(shots)
-        clf = classifier(inference, seed)
-        before = clf.fit(*task).score(new, truth)
-        found.append(clf.fit(*task, unlabelled=np.concatenate([new, others])).predict_proba(new))
-        gains.append(np.mean(found[-1].argmax(axis=1) == truth) - before)
-        truths.append(truth)
-    after = measures(np.concatenate(found), np.concatenate(truths))
-    return f"{interval(gains)} ({after['ece']:.3f})"
-
-
-@app.command()
-def unlabelled(images: Path, shots: int = 1, episodes: int = 200, inference: str = "nuts"):
-    """Points of accuracy that a pool of 75 gains on its own images, and the ECE with it."""
-    sets = list(scoring_features(images, "resnet18"))
-    print("| Images |", " | ".join(POOLS), "|")
-    for name, X, labels in sets:
-        foreign = next(rows for other, rows, _ in sets if other != name)
-        cells = [
-            pool_row(X, labels, foreign, shots, *p, episodes, inference) for p in POOLS.values()
-        ]
-        print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
 def labelling_run(X, labels, rng, batches, size, by_information):
@@ -88,9 +48,10 @@ def labelling_run(X, labels, rng, batches, size, by_information):
 
 
 @app.command()
-def suggest(images: Path, episodes: int = 200):
+def suggest(images: Path, episodes: int = 40, sets: str = "flowers,pacs,cifar100"):
     """Points of accuracy over random choice, after 5, 10 and 20 more labels in batches of five."""
-    for name, X, labels in scoring_features(images, "resnet18"):
+    for data in scoring_features(images, "dinov2-small", sets):
+        name, X, labels = data.name, data.X, data.labels
         ours, random = (
             np.array(
                 [
@@ -108,11 +69,12 @@ def suggest(images: Path, episodes: int = 200):
 
 
 @app.command()
-def mistakes(images: Path, shots: int = 5, episodes: int = 200):
+def mistakes(images: Path, shots: int = 5, episodes: int = 40, sets: str = "flowers,pacs,cifar100"):
     """With a twelfth of the labels changed at random: AUROC, the share of these that is flagged,
     the share of flags that are right, and the share flagged when all labels are right.
     """
-    for name, X, labels in scoring_features(images, "resnet18"):
+    for data in scoring_features(images, "dinov2-small", sets):
+        name, X, labels = data.name, data.X, data.labels
         rng, wrong, tables, clean = np.random.default_rng(0), [], [], []
         for _ in range(episodes):
             rows = X[np.concatenate([own[:shots] for own in members_of(rng, labels)])]
@@ -130,22 +92,32 @@ def mistakes(images: Path, shots: int = 5, episodes: int = 200):
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
+def old_classes(images):
+    """resnet18's features of one photo of every other ImageNet class, and their classes' names."""
+    photos, parts = zipped(images / "imagenet-500.zip")
+    by_synset = {name.split()[0]: name for name in softmax_layer("resnet18").classes}
+    names = [by_synset[file.split("_")[0]] for file in parts[:, -1]]
+    return bt.extract_features(photos, "resnet18").values, np.array(names)
+
+
 @app.command()
-def online(images: Path, episodes: int = 20):
-    """Accuracy among ImageNet's classes and five new ones, on the new ones, at 1 / 5 / 10 shots."""
-    for name, X, labels in scoring_features(images, "resnet18", ["flowers", "cifar100"]):
-        for share in (None, 0.5):
-            rng, scores = np.random.default_rng(0), np.zeros((episodes, 3))
-            clf = bt.fewshot.OnlineClassifier(new_share=share, inference="map")
-            for row in scores:
-                members = np.array(members_of(rng, labels))
-                test = members[:, 10:].ravel()
-                for i, shots in enumerate((1, 5, 10)):
-                    labelled = members[:, :shots].ravel()
-                    row[i] = clf.fit(X[labelled], labels[labelled]).score(X[test], labels[test])
-            print(
-                f"| {name} | {share} |", " / ".join(f"{100 * s:.0f}" for s in scores.mean(0)), "|"
-            )
+def online(images: Path, episodes: int = 10, inference: str = "auto", draws: int = 100):
+    """Five classes beside ImageNet's: their accuracy, and the points that the old ones lose."""
+    layer, (old, names) = softmax_layer("resnet18"), old_classes(images)
+    before = np.mean(layer.classes[(old @ layer.weights.T + layer.bias).argmax(axis=1)] == names)
+    clf = bt.fewshot.OnlineClassifier(inference=inference, draws=draws, random_state=0)
+    table = {}
+    for data in scoring_features(images, "resnet18"):
+        rng, scores = np.random.default_rng(0), np.zeros((episodes, 2, 2))
+        for row in scores:
+            for figures, shots in zip(row, (1, 5), strict=True):
+                X, y, new, truth = data.episode(rng, [shots] * WAYS)
+                with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
+                    clf.fit(X, y.astype(str))
+                figures[:] = clf.score(new, truth.astype(str)), before - clf.score(old, names)
+        table[data.name] = 100 * scores.mean(axis=0).ravel()
+    for name, row in (table | {"mean": np.mean([*table.values()], axis=0)}).items():
+        print(f"| {name} |", "{:.0f} | {:.1f} | {:.0f} | {:.1f} |".format(*row))
 
 
 if __name__ == "__main__":

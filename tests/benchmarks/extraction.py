@@ -1,50 +1,86 @@
-"""Feature extraction beside a plain timm DataLoader loop, on the flower photos."""
+"""The speed of feature extraction beside a plain loop, and what each framing is worth."""
 
-import os
 import tempfile
 import time
-import zipfile
 from pathlib import Path
 
 import numpy as np
-import timm
+import skimage.data
 import torch
+import transformers
 import typer
-from torchvision.datasets import ImageFolder
+from PIL import Image, ImageFilter, ImageOps
 
 import bayes_transfer as bt
+from models.image_sets import zipped
+
+app = typer.Typer()
 
 
-def plain(folder, model, workers):
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    loader = torch.utils.data.DataLoader(ImageFolder(folder, transform), 32, num_workers=workers)
-    with torch.inference_mode():
-        return torch.cat([model(batch) for batch, _ in loader]).numpy()
+@app.command()
+def speed(images: Path, count: int = 100):
+    """Flower photos as files. Loading the weights is left out on both sides."""
+    source = "facebook/dinov2-small"
+    processor = transformers.AutoImageProcessor.from_pretrained(source)
+    model = transformers.AutoModel.from_pretrained(source).eval()
+    bt.extract_features(np.zeros((1, 8, 8), np.uint8), cache=False)
 
+    @torch.inference_mode()
+    def plain(paths):
+        for start in range(0, len(paths), 32):
+            batch = [Image.open(path).convert("RGB") for path in paths[start : start + 32]]
+            model(**processor(batch, return_tensors="pt"))
 
-def main(images: Path, backbone: str = "resnet18.a1_in1k"):
-    """Loading the weights is left out on both sides; filling our cache is not."""
-    model = timm.create_model(backbone, pretrained=True, num_classes=0).eval()
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["BAYES_TRANSFER_CACHE"] = scratch
-        with zipfile.ZipFile(images / "flowers.zip") as archive:
-            archive.extractall(scratch, [n for n in archive.namelist() if n.endswith(".jpg")])
-        folder = Path(scratch) / "flowers"
-        bt.extract_features(np.zeros((1, 8, 8), np.uint8), backbone)
-        runs = {
-            "DataLoader, 0 workers": lambda: plain(folder, model, 0),
-            "DataLoader, 2 workers": lambda: plain(folder, model, 2),
-            "ours": lambda: bt.extract_features(folder, backbone, progressbar=False),
-            "ours, cached": lambda: bt.extract_features(folder, backbone, progressbar=False),
-        }
-        reference = None
-        for name, run in runs.items():
+        paths = [Path(scratch) / f"{number}.jpg" for number in range(count)]
+        for path, photo in zip(
+            paths, zipped(images / "flowers.zip")[0][:: 500 // count], strict=False
+        ):
+            photo.save(path)
+        for name, run in {
+            "plain": plain,
+            "ours": lambda p: bt.extract_features(p, cache=False),
+        }.items():
             start = time.perf_counter()
-            features = np.asarray(run())
-            rate = len(features) / (time.perf_counter() - start)
-            reference = features if reference is None else reference
-            print(f"{name}: {rate:.1f} images/s, off by {np.abs(features - reference).max():.1e}")
+            run(paths)
+            print(f"{name}: {count / (time.perf_counter() - start):.1f} images/s")
+
+
+def off_centre(photo, ratio, rng):
+    """The photo at one end of a blurred background that is ``ratio`` times as wide as high."""
+    ground = getattr(
+        skimage.data, rng.choice(["brick", "grass", "gravel", "moon", "coffee", "rocket"])
+    )()
+    frame = Image.fromarray(ground).convert("RGB").resize((int(240 * ratio), 240))
+    frame, small = frame.filter(ImageFilter.GaussianBlur(2)), ImageOps.fit(photo, (280, 240))
+    frame.paste(small, (int(rng.choice([0, frame.width - small.width])), 0))
+    return frame
+
+
+@app.command()
+def framing(images: Path, backbone: str = "resnet18", per_class: int = 30):
+    """5-shot accuracy on flowers, labelled as they are and tested also in wide frames."""
+    photos, parts = zipped(images / "flowers.zip")
+    rows, rng = np.arange(500).reshape(5, 100)[:, :per_class].ravel(), np.random.default_rng(0)
+    plain, y = [photos[row] for row in rows], parts[rows, 1]
+    sets = [plain, *([off_centre(p, ratio, rng) for p in plain] for ratio in (16 / 9, 3))]
+    ways = {
+        "centre crop": ("crop", lambda photo: photo),
+        "squeezed": ("whole", lambda photo: photo.resize((224, 224))),
+        "padded": ("whole", lambda photo: ImageOps.pad(photo, (224, 224), color=(124, 116, 104))),
+        "tiled": ("whole", lambda photo: photo),
+    }
+    for name, (setting, change) in ways.items():
+        X = [bt.extract_features([*map(change, s)], backbone, framing=setting).values for s in sets]
+        rng, scores = np.random.default_rng(0), []
+        for _ in range(40):
+            labelled = rng.permuted(np.tile(range(per_class), (5, 1)), axis=1).ravel() < 5
+            clf = bt.FewShotClassifier(backbone, inference="map").fit(X[0][labelled], y[labelled])
+            scores.append([clf.score(each[~labelled], y[~labelled]) for each in X])
+        print(
+            f"| {name} |", " | ".join(f"{100 * s:.0f}" for s in np.mean(scores, 0)), "|", flush=True
+        )
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    app()

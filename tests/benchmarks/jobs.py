@@ -36,7 +36,7 @@ def features(k, rng):
 def few_shot(k, rng):
     """25 labelled and 1,000 new rows of 512 features"""
     labelled, (new, _) = embeddings(rng, 5 * k), embeddings(rng, 200 * k)
-    return lambda: bt.FewShotClassifier(**QUIET).fit(*labelled).predict_interval(new)
+    return lambda: bt.FewShotClassifier("resnet18", **QUIET).fit(*labelled).predict_interval(new)
 
 
 def shortcuts(k, rng):
@@ -44,7 +44,7 @@ def shortcuts(k, rng):
     X, y = embeddings(rng, 10 * k)
     camera = np.arange(len(y)) % 2
     X[:, :20] += 3 * ((y == 0) == (rng.random(len(y)) < 0.95 - 0.25 * camera))[:, None]
-    clf = bt.FewShotClassifier(inference="laplace", **QUIET)
+    clf = bt.FewShotClassifier("resnet18", inference="laplace", **QUIET)
     return lambda: clf.fit(X, y, environment=camera).predict_interval(X)
 
 

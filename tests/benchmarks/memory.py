@@ -1,4 +1,5 @@
-"""Peak memory of a process that fits 50 classes x 20 shots, then predicts 100,000 rows."""
+"""Time and peak memory of one large task. It uses public names only, so an earlier release can be
+measured too: put its checkout on PYTHONPATH, and run this file by its path."""
 
 import resource
 import sys
@@ -10,10 +11,10 @@ import typer
 import bayes_transfer as bt
 
 
-def main(prior: str = "hierarchical", inference: str = "nuts", rows: int = 100_000):
+def main(classes: int = 50, shots: int = 20, rows: int = 100_000, count: bool = False):
     """Features are simulated: 512 rectified Gaussians about each class's mean."""
     rng = np.random.default_rng(0)
-    means = 0.25 * rng.standard_normal((50, 512), dtype=np.float32)
+    means = 0.25 * rng.standard_normal((classes, 512), dtype=np.float32)
 
     def simulate(labels):
         X = rng.standard_normal((len(labels), 512), dtype=np.float32)
@@ -22,20 +23,19 @@ def main(prior: str = "hierarchical", inference: str = "nuts", rows: int = 100_0
         return np.maximum(X, 0, out=X)
 
     def measure(step, function, *args):
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.process_time()
         function(*args)
+        seconds = f"{time.perf_counter() - start:.1f} s ({time.process_time() - used:.1f} of CPU)"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         peak /= 2**30 if sys.platform == "darwin" else 2**20
-        print(
-            f"{step}: {time.perf_counter() - start:.0f} s, peak so far {peak:.2f} GiB", flush=True
-        )
+        print(f"{step}: {seconds}, peak so far {peak:.2f} GiB", flush=True)
 
-    clf = bt.FewShotClassifier(prior=prior, inference=inference, random_state=0, progressbar=False)
-    y = np.repeat(np.arange(50), 20)
+    clf = bt.FewShotClassifier("resnet18", random_state=0, progressbar=False)
+    y = np.repeat(np.arange(classes), shots)
     measure("fit", clf.fit, simulate(y), y)
-    new = simulate(rng.integers(50, size=rows))
-    measure("predict_proba", clf.predict_proba, new)
-    measure("predict_interval", clf.predict_interval, new)
+    new = simulate(rng.integers(classes, size=rows))
+    for step in ("predict_proba", "predict_interval", "count")[: 2 + count] if rows else ():
+        measure(step, getattr(clf, step), new)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 import bayes_transfer as bt
 from bayes_transfer.fewshot.episodes.sampling import Episodes
 from bayes_transfer.inference.convergence import Convergence
-from tests.benchmarks.episodes import draw_episode, scoring_features
+from tests.benchmarks.episodes import scoring_features
 from tests.weight_priors import base_weights, calibration_p_values, every_prior
 
 app = typer.Typer()
@@ -29,8 +29,8 @@ def checks(images: Path, simulations: int = 200):
 
     Twenty k-means clusters of resnet18's weights stand in for superclasses.
     """
-    [(_, X, labels)] = scoring_features(images, "resnet18", ["cifar100"])
-    task = draw_episode(np.random.default_rng(0), X, labels, [5] * 5)[:2]
+    [data] = scoring_features(images, "resnet18", ["cifar100"])
+    task = data.episode(np.random.default_rng(0), [5] * 5)[:2]
     weights = bt.fewshot.softmax_weights()
     groups = KMeans(20, random_state=0).fit_predict(weights)
     print("| Prior | SBC | Passed | R-hat | Least ESS | CPU s, compiling included |")
@@ -49,8 +49,9 @@ def checks(images: Path, simulations: int = 200):
 @app.command()
 def speed(images: Path, episodes: int = 600):
     """CPU seconds on one thread. scikit-learn fits and predicts; ours also draws and scores."""
-    [(_, X, labels)] = scoring_features(images, "resnet18", ["cifar100"])
-    labels, variance = np.unique(labels, return_inverse=True)[1], bt.fewshot.softmax_weights().var()
+    [data] = scoring_features(images, "resnet18", ["cifar100"])
+    X, labels = data.X, np.unique(data.labels, return_inverse=True)[1]
+    variance = bt.fewshot.softmax_weights().var()
     peer, evaluate = (
         LogisticRegression(alpha=1 / variance, fit_intercept=False),
         bt.fewshot.evaluate,
@@ -62,7 +63,7 @@ def speed(images: Path, episodes: int = 600):
 
     for shots in (1, 5):
         drawn = Episodes.draw(labels, 5, shots, 15, episodes, np.random.default_rng(0))
-        options = {"shots": shots, "episodes": episodes, "progressbar": False, "random_state": 0}
+        options = {"shots": shots, "episodes": episodes, "backbone": "resnet18", "random_state": 0}
         with threadpool_limits(1):
             theirs = timed(loop, drawn)[1]
             ours = [

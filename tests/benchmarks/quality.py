@@ -6,89 +6,80 @@ from pathlib import Path
 
 import numpy as np
 import typer
-from scipy import optimize, special
+from scipy import special
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 import bayes_transfer as bt
 from bayes_transfer.diagnostics.calibration import measures
-from tests.benchmarks.episodes import draw_episode, scoring_features
+from bayes_transfer.fewshot.episodes import baselines
+from bayes_transfer.fewshot.episodes.sampling import Episodes
+from tests.benchmarks.episodes import scoring_features
 
 
 def class_means(X, y):
     return np.stack([X[y == label].mean(axis=0) for label in np.unique(y)])
 
 
-def peer_logits(X, y, new, set_mean):
-    """SimpleShot comes with each usual centre: none, the labelled mean, the whole set's mean."""
+def peer_probabilities(X, y, new):
+    centre, rows = X.mean(axis=0), np.arange(len(X) + len(new))
+    means = normalize(class_means(normalize(X - centre), y))
     logits = {
-        "logistic": LogisticRegression(max_iter=1000).fit(X, y).predict_log_proba(new),
-        "prototypes": -np.square(new[:, None] - class_means(X, y)).sum(axis=-1),
+        "prototypes": -np.linalg.norm(new[:, None] - class_means(X, y), axis=-1),
+        "SimpleShot": normalize(new - centre) @ means.T,
     }
-    for name, centre in (("none", 0), ("labelled", X.mean(axis=0)), ("set", set_mean)):
-        means = normalize(class_means(normalize(X - centre), y))
-        logits[f"simpleshot/{name}"] = normalize(new - centre) @ means.T
-    return logits
+    found = {name: special.softmax(values, axis=1) for name, values in logits.items()}
+    found["logistic"] = LogisticRegression(max_iter=1000).fit(X, y).predict_proba(new)
+    if len(y) > y.max() + 1:
+        parts = rows[: len(X)].reshape(1, y.max() + 1, -1), rows[None, None, len(X) :]
+        episode = Episodes(*parts, np.zeros(1))
+        found["logistic, CV"] = baselines.cross_validated_logistic(np.r_[X, new], episode)[0]
+    return found
 
 
-def nll(logits, truth):
-    return -special.log_softmax(logits, axis=1)[np.arange(len(truth)), truth].mean()
-
-
-def tuned_nll(logits, truth):
-    return optimize.minimize_scalar(lambda t: nll(np.exp(t) * logits, truth), bounds=(0, 6)).fun
-
-
-def run(X, labels, ways, shots, episodes, settings):
-    rng = np.random.default_rng(1)
-    ours, truths, peers, missed = [], [], defaultdict(list), 0
+def run(data, ways, shots, episodes, settings, unlabelled, peers):
+    rng, truths, found = np.random.default_rng(1), [], defaultdict(list)
     for seed in range(episodes):
-        labelled, y, new, truth = draw_episode(rng, X, labels, [shots] * ways)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", bt.ConvergenceWarning)
-            clf = bt.FewShotClassifier(**settings, random_state=seed).fit(labelled, y)
-        missed += any(w.category is bt.ConvergenceWarning for w in caught)
-        ours.append(clf.predict_proba(new))
+        X, y, new, truth = data.episode(rng, [shots] * ways)
+        clf = bt.FewShotClassifier(**settings, random_state=seed)
+        with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
+            clf.fit(X, y, unlabelled=new if unlabelled else None)
+        others = peer_probabilities(X, y, new) if peers else {}
+        for name, probabilities in {"ours": clf.predict_proba(new), **others}.items():
+            found[name].append(probabilities)
         truths.append(truth)
-        for name, logits in peer_logits(labelled, y, new, X.mean(axis=0)).items():
-            peers[name].append(logits)
-
-    truth = np.concatenate(truths)
-    pooled = {name: np.concatenate(logits) for name, logits in peers.items()}
-    found = measures(np.concatenate(ours), truth)
-    accuracy = max(np.mean(logits.argmax(axis=1) == truth) for logits in pooled.values())
-    default = min(nll(logits, truth) for logits in pooled.values())
-    tuned = min(tuned_nll(v, truth) for name, v in pooled.items() if name.startswith("simple"))
-    return (
-        f"{100 * found['accuracy']:.1f} | {100 * accuracy:.1f} | {found['nll']:.3f} | {default:.3f}"
-        f" | {tuned:.3f} | {found['ece']:.3f} | {100 * found['coverage']:.1f} | {missed}"
-    )
+    scores = {name: measures(np.vstack(p), np.concatenate(truths)) for name, p in found.items()}
+    ours = scores.pop("ours")
+    cell = f"{100 * ours['accuracy']:.0f}%, {ours['nll']:.3f}, {ours['ece']:.3f}"
+    return cell + (f" ({min(peer['nll'] for peer in scores.values()):.3f})" if peers else "")
 
 
 def main(
     images: Path,
-    backbone: str = "resnet18",
+    backbone: str = "dinov2-small",
     card: bool = True,
     prior: str = "hierarchical",
-    inference: str = "nuts",
-    draws: int = 1000,
-    episodes: int = 200,
-    tasks: str = "5x1,5x5,20x5",
+    inference: str = "auto",
+    draws: int = 100,
+    episodes: int = 40,
+    tasks: str = "5x1,5x5,5x15",
     sets: str = "",
+    unlabelled: bool = False,
+    peers: bool = True,
 ):
-    """Print one table row per image set and task (ways x shots)."""
-    settings = {"prior": prior, "inference": inference, "draws": draws, "progressbar": False}
+    """Per image set and task (ways x shots): accuracy, NLL, ECE and the best peer's NLL.
+
+    One-shot tasks get twice the episodes. With --unlabelled, the queries are given as such.
+    """
+    settings = {"prior": prior, "inference": inference, "draws": draws}
     settings["backbone"] = backbone if card else None
-    print(
-        "| Images | Task | Accuracy | Best peer | NLL | Best peer | Tuned SimpleShot | ECE "
-        "| Coverage | Fits that warned |"
-    )
-    for name, X, labels in scoring_features(images, backbone, sets):
-        for task in tasks.split(","):
-            ways, shots = map(int, task.split("x"))
-            if len(np.unique(labels)) >= ways:
-                row = run(X, labels, ways, shots, episodes, settings)
-                print(f"| {name} | {task} | {row} |", flush=True)
+    sizes = [tuple(map(int, task.split("x"))) for task in tasks.split(",")]
+    for data in scoring_features(images, backbone, sets):
+        cells = [
+            run(data, ways, shots, episodes * (1 + (shots == 1)), settings, unlabelled, peers)
+            for ways, shots in sizes
+        ]
+        print(f"| {data.name} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ from matplotlib.figure import Figure
 import bayes_transfer as bt
 from bayes_transfer.data.images.finding import find_images
 from bayes_transfer.fewshot import GaussianPrior, LaplacePrior, MixturePrior, OnlineClassifier
+from bayes_transfer.fewshot.features import softmax_layer
+from tests.benchmarks.beyond import old_classes
+from tests.benchmarks.episodes import scoring_features
 
 app = typer.Typer()
 SHOTS = (1, 5, 10)
@@ -37,35 +40,99 @@ def show(results):
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
-def online(network, old, new, episodes):
+def literal(prior, inference="map", **settings):
+    return bt.FewShotClassifier(None, prior=prior, literal=True, inference=inference, **settings)
+
+
+def sweep(weights, new, episodes, path):
+    """Figure 4.7: logistic regression over its constant, which is the weights' prior variance."""
+    white, constants = (weights - weights.mean(axis=0)) / weights.std(), np.logspace(-5, 3, 17)
+    methods = {f"{c:g}": literal(GaussianPrior().fit(white * c**0.5)) for c in constants}
+    marked = {
+        "variance of the base weights": (literal(GaussianPrior().fit(weights)), "^"),
+        "cross-validated": ("logistic-cv", "s"),
+        "inferred scale": (GaussianPrior().fit(weights), "*"),
+    }
+    methods |= {name: method for name, (method, _) in marked.items()}
+    options = {"backbone": None, "shots": SHOTS, "episodes": episodes, "random_state": 0}
+    results = bt.fewshot.evaluate(*new, methods, **options)
+    show(results.sel(classifier=[*marked]))
+    figure, means = Figure((9, 3.6), layout="constrained"), results.sel(estimate="mean")
+    for ax, measure in zip(figure.subplots(1, 2), ("ece", "nll"), strict=True):
+        for colour, shots in enumerate(SHOTS):
+            own = means.sel(shots=shots)
+            x, y = 100 * own["accuracy"], own[measure]
+            ax.plot(x[: len(constants)], y[: len(constants)], ".-", label=f"{shots} shot(s)")
+            for name, (_, marker) in marked.items():
+                point, label = (x.loc[name], y.loc[name]), None if colour else name
+                ax.plot(*point, marker, color="black", markersize=7, label=label)
+        ax.set(xlabel="Accuracy, %", ylabel=measure.upper())
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def online(layer, old, new, episodes, path):
     """Figure 4.8: accuracy on old, new and all classes. ``old`` and ``new`` are rows and labels."""
-    weights, (rows, labels) = bt.fewshot.softmax_weights(network), new
-    before = np.mean(network.classes_[(old[0] @ weights.T).argmax(axis=1)] == old[1])
-    print(f"Accuracy on the old classes before any is added: {before:.1%}")
-    tested = len(old[1]) // len(network.classes_)
-    base = {"base_weights": weights, "base_classes": network.classes_, "inference": "map"}
-    flat = GaussianPrior().fit(1000 * (weights - weights.mean(axis=0)))
-    variants = {"default": {}, "new_share=0.5": {"new_share": 0.5}, "flat prior": {"prior": flat}}
-    for name, settings in variants.items():
-        rng, cells = np.random.default_rng(0), []
-        for shots in SHOTS:
-            tables = []
-            for _ in range(episodes):
-                classes = rng.permutation(np.unique(labels))[:5]
-                own = np.array([rng.permutation(np.flatnonzero(labels == c)) for c in classes])
-                labelled, test = own[:, :shots].ravel(), own[:, -tested:].ravel()
-                clf = OnlineClassifier(None, **settings, **base).fit(
-                    rows[labelled], labels[labelled]
-                )
-                tables.append(clf.accuracy(np.r_[old[0], rows[test]], np.r_[old[1], labels[test]]))
-            means = 100 * np.mean([table["accuracy"] for table in tables], axis=0)
-            cells.append(" / ".join(f"{mean:.1f}" for mean in means))
-        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+    weights, (rows, labels) = layer.weights, (new[0], np.char.add("new ", new[1].astype(str)))
+    centred = weights - weights.mean(axis=0)
+    base = {"base_weights": weights, "base_bias": layer.bias, "base_classes": layer.classes}
+    ridge = GaussianPrior().fit(2**0.5 * centred)
+
+    def beside_old(**settings):
+        return lambda *task: (
+            OnlineClassifier(None, **base, **settings, inference="map").fit(*task).predict
+        )
+
+    def only_new(X, y):
+        clf = literal(ridge).fit(X, y)
+        every = np.r_[weights, clf.weights_[0]]
+        bias = np.r_[layer.bias, np.full(len(clf.classes_), layer.bias.mean())]
+        return lambda Z: np.r_[layer.classes, clf.classes_][(Z @ every.T + bias).argmax(axis=1)]
+
+    arms = {
+        "Gaussian, isotropic": beside_old(literal=True),
+        "Logistic, twice the variance": beside_old(literal=True, prior=ridge),
+        "The same, fitted to the new alone": only_new,
+        "Logistic, unregularised": beside_old(
+            literal=True, prior=GaussianPrior().fit(1000 * centred)
+        ),
+        "Centred on the examples (default)": beside_old(),
+    }
+    figure = Figure((10, 3.2), layout="constrained")
+    axes, share = figure.subplots(1, 3, sharey=True), 5 / (5 + len(weights))
+    for name, fit in arms.items():
+        rng, scores = np.random.default_rng(0), np.zeros((len(SHOTS), 2))
+        for row, _ in np.ndindex(len(SHOTS), episodes):
+            classes = rng.permutation(np.unique(labels))[:5]
+            own = np.array([rng.permutation(np.flatnonzero(labels == c)) for c in classes])
+            labelled, test = own[:, : SHOTS[row]].ravel(), own[:, -15:].ravel()
+            predict = fit(rows[labelled], labels[labelled])
+            hits = predict(old[0]) == old[1].astype(str), predict(rows[test]) == labels[test]
+            scores[row] += [100 * hit.mean() / episodes for hit in hits]
+        print(f"| {name} |", " | ".join(f"{a:.0f} / {b:.0f}" for a, b in scores), "|", flush=True)
+        for ax, values in zip(axes, [*scores.T, scores @ [1 - share, share]], strict=True):
+            ax.plot(SHOTS, values, "o-", label=name)
+    for ax, title in zip(axes, ("Old classes", "New classes", "All classes"), strict=True):
+        ax.set(title=title, xlabel="Shots", xticks=SHOTS)
+    axes[0].set_ylabel("Accuracy, %")
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+@app.command()
+def pretrained(images: Path, folder: Path, episodes: int = 100):
+    """Figures 4.7 and 4.8 for CIFAR-100's classes beside those of resnet18, drawn into FOLDER."""
+    folder.mkdir(parents=True, exist_ok=True)
+    [data], layer = scoring_features(images, "resnet18", ["cifar100"]), softmax_layer("resnet18")
+    new = data.X, data.labels
+    sweep(layer.weights, new, episodes, folder / "figure-4.7.png")
+    with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
+        online(layer, old_classes(images), new, episodes // 10, folder / "figure-4.8.png")
 
 
 @app.command()
 def cifar(images: Path, folder: Path, epochs: int = 30, episodes: int = 600, sampled: int = 30):
-    """Train on 130 images of each base class, then redo Table 4.3 and Figures 4.3, 4.4 and 4.8.
+    """Train on 130 images of each base class, then redo Table 4.3 and Figures 4.3, 4.4, 4.7, 4.8.
 
     FOLDER gets the network, from which a run resumes, and the figures. NUTS runs on the first
     `sampled` episodes' worth, at 1 and 5 shots.
@@ -102,25 +169,27 @@ def cifar(images: Path, folder: Path, epochs: int = 30, episodes: int = 600, sam
         "Laplace, diagonal": LaplacePrior(),
     }
     priors = {name: prior.fit(weights, groups) for name, prior in priors.items()}
-    methods = priors | {name: name for name in [*BASELINES, "hierarchical"]}
+    methods = {name: literal(prior) for name, prior in priors.items()}
+    methods |= {name: name for name in [*BASELINES, "hierarchical"]}
     options = {"backbone": network, "random_state": 0}
     results = bt.fewshot.evaluate(*new, methods, shots=SHOTS, episodes=episodes, **options)
     show(results)
     bt.fewshot.plot_evaluation(results, Figure()).savefig(folder / "episodes.png")
 
     rows = np.concatenate([np.flatnonzero(new[1] == c)[:10] for c in CIFAR_NEW[::2]])
-    clf = bt.FewShotClassifier(network, prior=priors["Gaussian, isotropic"], inference="map")
+    clf = bt.FewShotClassifier(
+        network, prior=priors["Gaussian, isotropic"], literal=True, inference="map"
+    )
     clf.fit(new[0][rows], parts[0]["class_names"][new[1][rows]])
     bt.fewshot.plot_weights(clf).figure.savefig(folder / "weights.png")
     with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
-        online(network, old, new, episodes // 6)
+        online(softmax_layer(network), old, new, episodes // 6, folder / "figure-4.8.png")
+    sweep(weights, new, episodes, folder / "figure-4.7.png")
 
     chosen = {name: priors[name] for name in priors if "full" in name or "Laplace" in name}
     for inference in ("map", "nuts"):
         fits = {
-            f"{name}, {inference}": bt.FewShotClassifier(
-                prior=prior, inference=inference, draws=250
-            )
+            f"{name}, {inference}": literal(prior, inference, draws=250)
             for name, prior in chosen.items()
         }
         show(bt.fewshot.evaluate(*new, fits, shots=SHOTS[:2], episodes=sampled, **options))
@@ -150,7 +219,9 @@ def mini_imagenet(
         checkpoint=folder / f"{architecture}.nc",
         random_state=0,
     )
-    methods = ["isotropic", *BASELINES, "hierarchical"]
+    methods = {"isotropic": literal("isotropic")} | {
+        name: name for name in [*BASELINES, "hierarchical"]
+    }
     options = {"backbone": network, "shots": SHOTS, "episodes": episodes, "random_state": 0}
     results = bt.fewshot.evaluate(list(paths[new]), found.labels[new], methods, **options)
     show(results)

@@ -1,72 +1,149 @@
-"""What the intervals cover, how unequal shots are treated, and how well novelty is flagged."""
+"""Whether the classifier is honest on random labels, copies and other occasions."""
 
+import io
+import warnings
 from pathlib import Path
 
 import numpy as np
 import typer
+from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import bayes_transfer as bt
-from tests.benchmarks.episodes import draw_episode, scoring_features
+from bayes_transfer.diagnostics.calibration import measures
+from models.image_sets import zipped
+from tests.benchmarks.episodes import scoring_features
+
+app = typer.Typer()
+DEFAULT = "dinov2-small"
 
 
-def interval_coverage(fit, rng, X, labels, shots):
-    """For the predicted class: whether the interval holds the probability from 15 shots; width."""
-    labelled, y, new, _ = draw_episode(rng, X, labels, [15] * 5, queries=5)
-    few = np.arange(len(y)) % 15 < shots
-    interval = fit(labelled[few], y[few]).predict_interval(new)
-    top = (np.arange(len(new)), interval["mean"].to_numpy().argmax(axis=1))
-    settled = fit(labelled, y).predict_proba(new)[top]
-    lower, upper = interval["lower"].to_numpy()[top], interval["upper"].to_numpy()[top]
-    return np.mean((lower <= settled) & (settled <= upper)), np.mean(upper - lower)
+def fit(backbone, X, y, **arguments):
+    with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
+        return bt.FewShotClassifier(backbone, draws=100, random_state=0).fit(X, y, **arguments)
 
 
-def large_class_share(fit, rng, X, labels):
-    """The share of balanced queries given to the large class, which has 20 shots if it can."""
-    large = min(20, np.unique(labels, return_counts=True)[1].min() - 5)
-    labelled, y, new, _ = draw_episode(rng, X, labels, [large, 1, 1, 1, 1], queries=5)
-    return np.mean(fit(labelled, y).predict(new) == 0)
+def pooled(results):
+    probabilities, truth = map(np.concatenate, zip(*results, strict=True))
+    return measures(probabilities, truth) | {"confidence": probabilities.max(axis=1).mean()}
 
 
-def novelty(fit, rng, X, labels, shots, foreign):
-    """False alarms at 0.95; AUROC for a fifth class of the same set, and for another set."""
-    labelled, y, new, truth = draw_episode(rng, X, labels, [shots] * 5)
-    clf = fit(labelled[y < 4], y[y < 4])
-    known = clf.novelty_score(new[truth < 4]).to_numpy()
-    areas = []
-    for others in (new[truth == 4], rng.choice(foreign, 30)):
-        scores = np.append(known, clf.novelty_score(others))
-        areas.append(roc_auc_score(np.arange(len(scores)) >= len(known), scores))
-    return np.mean(known > 0.95), *areas
+@app.command()
+def null(images: Path, backbone: str = DEFAULT, episodes: int = 30, sets: str = ""):
+    """Five images to each of 2 or 12 classes that are drawn at random."""
+    for data in scoring_features(images, backbone, sets):
+        rng, found = np.random.default_rng(0), {}
+        for classes in (2, 12):
+            y, results = np.arange(classes).repeat(5), []
+            for _ in range(episodes):
+                X, new = np.split(rng.permutation(data.X)[: len(y) + 100], [len(y)])
+                truth = rng.integers(classes, size=len(new))
+                results.append((fit(backbone, X, y).predict_proba(new), truth))
+            found[classes] = pooled(results)
+        print(f"{data.name}: confidence {found[2]['confidence']:.3f} with 2 classes;", end=" ")
+        print(f"sets cover {found[12]['coverage']:.3f} with 12", flush=True)
 
 
-def main(images: Path, backbone: str = "resnet18", inference: str = "nuts", episodes: int = 50):
-    """Print one line per image set and measure."""
-    rng = np.random.default_rng(2)
-    sets = list(scoring_features(images, backbone))
+def saved_again(photo, quality, scale):
+    photo.resize([int(scale * side) for side in photo.size]).save(
+        file := io.BytesIO(), "JPEG", quality=quality
+    )
+    return Image.open(file).convert("RGB")
 
-    def fit(X, y):
-        clf = bt.FewShotClassifier(backbone, inference=inference, random_state=0, progressbar=False)
-        return clf.fit(X, y)
 
-    def mean(measure, *args):
-        return np.mean([measure(fit, rng, *args) for _ in range(episodes)], axis=0).round(3)
+@app.command()
+def copies(images: Path, backbone: str = DEFAULT, episodes: int = 30):
+    """Confidence on flowers, without and with three copies of each labelled photo, saved again."""
+    photos, parts = zipped(images / "flowers.zip")
+    X, y = (
+        bt.extract_features(photos, backbone).values,
+        np.unique(parts[:, 1], return_inverse=True)[1],
+    )
+    ways = [(90, 1), (60, 2 / 3), (40, 1)]
+    again = [[saved_again(photo, *way) for photo in photos[::10]] for way in ways]
+    versions = np.stack([X[::10], *(bt.extract_features(each, backbone) for each in again)])
+    new = np.delete(X, slice(None, None, 10), axis=0)
+    for shots in (1, 2, 5):
+        rng, found = np.random.default_rng(0), []
+        for _ in range(episodes):
+            rows = rng.permuted(np.arange(50).reshape(5, 10), axis=1)[:, :shots].ravel()
+            tasks = ((np.vstack(versions[:n, rows]), np.tile(y[::10][rows], n)) for n in (1, 4))
+            found.append([fit(backbone, *t).predict_proba(new).max(axis=1).mean() for t in tasks])
+        print(f"{shots} shot(s):", np.mean(found, axis=0).round(3), flush=True)
 
-    for name, X, labels in sets:
-        foreign = np.concatenate([other for other_name, other, _ in sets if other_name != name])
-        print(name, "large class's share", mean(large_class_share, X, labels))
-        for shots in (1, 5):
-            print(
-                name, shots, "interval coverage, width", mean(interval_coverage, X, labels, shots)
+
+@app.command()
+def occasions(images: Path, backbone: str = DEFAULT, episodes: int = 15):
+    """A dozen cartons, labelled on one occasion and tested on another."""
+    [data] = scoring_features(images, backbone, ["cartons"])
+    for shots in (1, 5, 15):
+        rng = np.random.default_rng(0)
+        drawn = [data.episode(rng, [shots] * 12) for _ in range(episodes)]
+        found = pooled((fit(backbone, X, y).predict_proba(new), t) for X, y, new, t in drawn)
+        print(shots, {name: round(float(value), 3) for name, value in found.items()}, flush=True)
+
+
+@app.command()
+def domains(images: Path, backbone: str = DEFAULT, repeats: int = 3):
+    """PACS with one domain left out: accuracy without and with ``environment=``."""
+    [data] = scoring_features(images, backbone, ["pacs"])
+    cell = np.unique(np.char.add(data.labels, data.domains), return_inverse=True)[1]
+    for shots in (5, 15, 35):
+        rng, found = np.random.default_rng(0), []
+        for left_out in np.unique(data.domains).repeat(repeats if shots < 35 else 1):
+            rows = np.concatenate(
+                [rng.permutation(np.flatnonzero(cell == c))[:shots] for c in {*cell}]
             )
-            print(
-                name,
-                shots,
-                "false alarms, AUROC near, far",
-                mean(novelty, X, labels, shots, foreign),
-                flush=True,
+            rows, test = rows[data.domains[rows] != left_out], data.domains == left_out
+            clf = bt.FewShotClassifier(backbone, inference="map")
+            found.append(
+                [
+                    clf.fit(data.X[rows], data.labels[rows], environment=given).score(
+                        data.X[test], data.labels[test]
+                    )
+                    for given in (None, data.domains[rows])
+                ]
+                + [clf.shortcuts_.sizes["shortcut"]]
             )
+        print(f"{shots} of each class in each domain:", np.mean(found, axis=0).round(3), flush=True)
+
+
+@app.command()
+def intervals(
+    images: Path, backbone: str = DEFAULT, episodes: int = 15, sets: str = "flowers,pacs,mnist"
+):
+    """How often the predicted class's 90% interval holds its probability after many examples."""
+    for data in scoring_features(images, backbone, sets):
+        many = min(np.unique(data.labels, return_counts=True)[1].min() - 10, 85)
+        rng, found = np.random.default_rng(0), {1: [], 5: []}
+        for _ in range(episodes):
+            X, y, new, _ = data.episode(rng, [many] * 5, 10)
+            settled = fit(backbone, X, y).predict_proba(new)
+            for shots, results in found.items():
+                few = np.arange(len(y)) % many < shots
+                interval = fit(backbone, X[few], y[few]).predict_interval(new).to_dataarray().values
+                top = np.arange(len(new)), interval[0].argmax(axis=1)
+                lower, upper, later = interval[1][top], interval[2][top], settled[top]
+                held = (lower - 0.005 <= later) & (later <= upper + 0.005)  # To two decimals.
+                results.append([held.mean(), np.mean(upper - lower)])
+        cells = {
+            shots: np.mean(results, axis=0).round(2).tolist() for shots, results in found.items()
+        }
+        print(f"{data.name}, against {many} shots; coverage and width:", cells, flush=True)
+
+
+@app.command()
+def novelty(images: Path, backbone: str = DEFAULT, episodes: int = 30):
+    """False alarms at 0.95, and the AUROC for a fifth class of the same set."""
+    for data in scoring_features(images, backbone):
+        rng, found = np.random.default_rng(0), []
+        for _ in range(episodes):
+            X, y, new, truth = data.episode(rng, [5] * 5)
+            clf = bt.FewShotClassifier(backbone, inference="map").fit(X[y < 4], y[y < 4])
+            scores = clf.novelty_score(new).to_numpy()
+            found.append([np.mean(scores[truth < 4] > 0.95), roc_auc_score(truth == 4, scores)])
+        print(data.name, np.mean(found, axis=0).round(3), flush=True)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    app()

@@ -27,7 +27,7 @@ def folders(tmp_path, monkeypatch):
     )
 
 
-def test_classify_then_reuse_the_fit(folders, resnet18, tmp_path):
+def test_classify_then_reuse_the_fit(folders, dinov2, tmp_path):
     result = run("classify", "a", "b", "--out", "1.csv", "--save", "fit.nc", "--report", "r.html")
     assert result.exit_code == 0, result.output
     table, interval = pd.read_csv("1.csv"), bt.load("fit.nc").predict_interval("b")
@@ -41,6 +41,43 @@ def test_classify_then_reuse_the_fit(folders, resnet18, tmp_path):
 
     assert run("classify", "fit.nc", "b", "--out", "2.csv").exit_code == 0
     assert (tmp_path / "2.csv").read_bytes() == (tmp_path / "1.csv").read_bytes()
+
+
+def test_an_audit_is_drawn_filled_in_and_used(folders, resnet18, tmp_path):
+    image_folder(tmp_path / "new", ("x", "y", "z"), shots=4, seed=2)
+    first = "a new --backbone resnet18 --save fit.nc --audit-sheet sheet.csv --audit-size 8"
+    assert "rests on a prior" in run("classify", *first.split()).stdout
+    sheet = pd.read_csv("sheet.csv")
+    assert sheet.shape == (8, 2) and sheet["label"].isna().all()
+    assert "may have been filled in" in run("classify", *first.split()).stderr
+    sheet["label"] = sheet["image"].str[0].map({"x": "=red", "y": "green", "z": "blue"})
+    sheet.to_csv("sheet.csv", index=False)
+
+    second = "fit.nc new --audit sheet.csv --counts counts.csv --out out.csv --precision 0.7"
+    result = run("classify", *second.split(), "--sort-into", "sorted", "--report", "r.html")
+    assert "8 new samples whose class was given" in result.stdout
+    clf, audit = bt.load("fit.nc"), dict(sheet.to_numpy())
+    np.testing.assert_allclose(
+        pd.read_csv("counts.csv")["mean"], clf.count("new", audit)["mean"], atol=0.06
+    )
+    table = pd.read_csv("out.csv")
+    assert table["accepted"].tolist() == clf.accept("new", 0.7, audit).values.tolist()
+    for row in table.itertuples():
+        folder = tmp_path / "sorted" / ("accepted" if row.accepted else "unsure")
+        copy = folder / row.prediction.lstrip("'") / row.image
+        assert copy.read_bytes() == (tmp_path / "new" / row.image).read_bytes()
+    assert run("classify", "fit.nc", "new", "--sort-into", "sorted").exit_code == 1
+
+    run(
+        "classify",
+        "fit.nc",
+        "new",
+        "--out",
+        "o.csv",
+        "--class-frequencies",
+        "green=1e9,blue=1,=red=1",
+    )
+    assert (pd.read_csv("o.csv")["probability_green"] > table["probability_green"]).any()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +112,8 @@ def test_unreadable_files_of_both_folders_are_named_and_nothing_is_written(
 
 
 def test_classify_with_unlabelled_images_and_with_a_saved_prior(folders, resnet18, tmp_path):
-    assert run("classify", "a", "b", "--unlabelled", "b", "--report", "r.html").exit_code == 0
+    options = "--backbone resnet18 --unlabelled b --report r.html"
+    assert run("classify", "a", "b", *options.split()).exit_code == 0
     assert "3 examples" in (tmp_path / "r.html").read_text("utf-8")
     bt.fewshot.GaussianPrior("diagonal").fit(bt.fewshot.softmax_weights()).save("prior.nc")
     result = run(

@@ -54,8 +54,9 @@ def test_predictions_are_labelled_and_consistent(fitted, task):
 
 
 def test_intervals_are_quantiles_of_the_draws(fitted, task):
-    _, draws = next(fitted._posterior.probability_draws(task[2]))
-    interval = fitted.predict_interval(task[2], prob=0.8).isel(sample=slice(len(draws)))
+    draws = fitted.predict_draws(task[2])["expected"].transpose(..., "draw").to_numpy()
+    interval = fitted.predict_interval(task[2], prob=0.8)
+    np.testing.assert_allclose(interval["mean"], draws.mean(axis=2), atol=1e-5)
     middling = ((interval["mean"] > 0.2) & (interval["mean"] < 0.8)).to_numpy()
     for end, level in (("lower", 0.1), ("upper", 0.9)):
         below = (draws < interval[end].to_numpy()[..., None]).mean(axis=2)
@@ -63,8 +64,8 @@ def test_intervals_are_quantiles_of_the_draws(fitted, task):
 
 
 def test_one_seed_gives_one_result(fitted, task):
-    again, other = (classifier("nuts", random_state=seed).fit(*task[:2]) for seed in (0, 1))
-    assert again.idata_.identical(fitted.idata_)
+    again, other = (classifier("auto", random_state=seed).fit(*task[:2]) for seed in (0, 1))
+    assert again.idata_["posterior"].identical(fitted.idata_["posterior"])
     np.testing.assert_array_equal(again.predict_proba(task[2]), fitted.predict_proba(task[2]))
     assert not other.idata_["posterior"].equals(fitted.idata_["posterior"])
 
@@ -224,19 +225,19 @@ def test_numeric_folders_are_matched_by_name(tmp_path):
     clf = classifier(backbone=tiny_network()).fit(image_folder(tmp_path / "a", ("2", "10", "1")))
     new = image_folder(tmp_path / "b", ("2",), seed=1)
     assert clf.classes_.tolist() == ["1", "10", "2"]
-    assert clf.score(new) == clf.score(new, [2, 2, 2]) == 1
+    assert clf.score(new) == clf.score(sorted(new.rglob("*.png")), [2, 2, 2]) == 1
 
 
 def test_the_thesis_prior_is_learnt_from_any_timm_model(tmp_path):
     network = timm.create_model("test_resnet")
     clf = classifier("map", backbone=network, prior="isotropic").fit(image_folder(tmp_path))
     expected = network.get_classifier().weight.detach().numpy().var(axis=0).mean()
-    np.testing.assert_allclose(clf._posterior.task.head.weight_sd**2, expected, rtol=1e-5)
+    np.testing.assert_allclose(clf.prior_.parameters_["sd"] ** 2, expected, rtol=1e-5)
 
 
-def test_real_photos(flowers, resnet18):
+def test_real_photos(flowers, dinov2):
     clf = bt.FewShotClassifier(random_state=0).fit(flowers / "labelled")
-    assert clf.score(flowers / "new") > 0.55
+    assert clf.n_features_in_ == 384 and clf.score(flowers / "new") > 0.8
     features = bt.extract_features(flowers / "new")
     assert clf.predict_interval(features).identical(clf.predict_interval(flowers / "new"))
     text = np.random.default_rng(0).integers(0, 2, (4, 12, 40), dtype=np.uint8) * 255
@@ -247,7 +248,7 @@ def test_real_photos(flowers, resnet18):
     ("settings", "spoil", "message"),
     [
         ({"prior": "flat"}, None, "'hierarchical', 'isotropic'"),
-        ({"inference": "vi"}, None, "'nuts', 'laplace', 'map'"),
+        ({"inference": "vi"}, None, "'nuts', .*'laplace', 'map'"),
         ({"prior": "isotropic"}, None, "softmax weights"),
         ({"backbone": "resnet18"}, None, "64 features.*512.*backbone=None"),
         ({"backbone": "resnet81"}, None, "Unknown backbone"),

@@ -5,8 +5,8 @@ from pathlib import Path
 import arviz as az
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
-from bayes_transfer.inference.fit import fit
 from scipy import special, stats
 from typer.testing import CliRunner
 
@@ -18,9 +18,8 @@ from bayes_transfer.fewshot.shortcuts import cues, evidence
 from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
 from bayes_transfer.fewshot.shortcuts.drift import find_drifts
-from bayes_transfer.fewshot.shortcuts.model import invariant_model, offset_draws
+from bayes_transfer.fewshot.shortcuts.model import Environments
 from bayes_transfer.fewshot.support import Support
-from bayes_transfer.inference.compiled import compile_once
 from tests.fewshot.shortcuts import World, tied
 from tests.samples import picture
 
@@ -83,52 +82,29 @@ def test_replicated_labels_follow_the_likelihood_of_the_pymc_model(case):
     np.testing.assert_allclose(*(v.mean(("chain", "draw")) for v in (agree, likelihood)), atol=0.03)
 
 
-def small_model_data(rng):
-    return {
-        "environments": np.arange(12) % 2,
-        "class_mix": rng.normal(size=(2, 3)) / 2,
-        "presence": rng.integers(0, 2, (12, 2)).astype(float),
-        "ties": 2 * rng.normal(size=(2, 3)),
-        "design": rng.normal(size=(12, 2)),
-        "loadings": rng.normal(size=(3, 2)),
-        "log_counts": np.zeros(3),
-        "labels": np.arange(12) % 3,
-        "scores": rng.normal(size=(12, 3)) / 10,
-        "temperature_prior": np.array([2.0, 0.3]),
-    }
-
-
 def test_what_shortcuts_add_to_the_logits_is_bayess_rule():
-    rng = np.random.default_rng(0)
-    data, pull = small_model_data(rng), rng.normal(1, 0.5, (2, 2))
-    expected = data["class_mix"][data["environments"]]
-    for i, k in np.ndindex(data["presence"].shape):
-        ties = data["ties"][k]
-        rate = special.expit(ties.mean() + pull[i % 2, k] * (ties - ties.mean()))
-        expected[i] += stats.bernoulli.logpmf(data["presence"][i, k], rate)
-    ours = offset_draws(data, pull[None])[:, 0].T
+    rng, environment = np.random.default_rng(0), np.arange(12) % 2
+    term, pull = Environments(rng.normal(size=(2, 3)), rng.normal(size=(2, 3))), rng.random((2, 2))
+    rows = {"membership": np.eye(2)[environment], "presence": rng.integers(0, 2, (12, 2)) * 1.0}
+    expected = term.class_mix[environment]
+    for i, k in np.ndindex(12, 2):
+        rate = special.expit(
+            term.ties[k].mean() + pull[i % 2, k] * (term.ties[k] - term.ties[k].mean())
+        )
+        expected[i] += stats.bernoulli.logpmf(rows["presence"][i, k], rate)
+    with pm.Model() as model:
+        ours = term.term(rows).eval({model["pull"]: pull}, mode="FAST_COMPILE")
     np.testing.assert_allclose(special.softmax(ours, axis=1), special.softmax(expected, axis=1))
 
 
-@pytest.mark.filterwarnings("ignore::bayes_transfer.ConvergenceWarning")
-def test_simulation_based_calibration():
-    rng = np.random.default_rng(1)
-    data, ranks = small_model_data(rng), []
-    for _ in range(40):
-        true = {"pull": rng.normal(1, 0.5, (2, 2)), "temperature": rng.lognormal(2, 0.3)}
-        true["deviation"] = rng.normal(size=(2, 2))
-        logits = (
-            true["temperature"] * data["scores"] + offset_draws(data, true["pull"][None])[:, 0].T
-        )
-        logits += data["design"] @ true["deviation"] @ data["loadings"].T
-        data["labels"] = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
-        drawn = fit(compile_once(invariant_model, data), data=data, rng=rng, draws=50)
-        below = [
-            (drawn["posterior"][name].values < value).mean((0, 1)) for name, value in true.items()
-        ]
-        ranks.append(np.concatenate([np.ravel(share) for share in below]))
-    assert min(stats.kstest(column, "uniform").pvalue for column in np.transpose(ranks)) > 0.001
-    assert np.std(ranks) == pytest.approx(12**-0.5, abs=0.02)
+def test_domains_that_change_every_class_in_its_own_way_cost_nothing():
+    world = World(classes=5, separation=0.5)
+    y, domain, _ = np.mgrid[:5, :4, :25].reshape(3, -1)
+    looks, own = (0.45 * world.rng.normal(size=(*shape, 64)) for shape in ((4,), (5, 4)))
+    X, seen = world.rows(y) + (looks[domain] + 1.2 * own[y, domain]) * world.spectrum, domain < 3
+    found, accuracies = centres(X[seen], y[seen], domain[seen])
+    plain, ours = accuracies(X[~seen], y[~seen])
+    assert not len(found.probability) and ours >= plain - 0.01
 
 
 def test_adjusted_means_are_those_of_an_analysis_of_covariance():

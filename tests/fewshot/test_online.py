@@ -40,7 +40,7 @@ def test_map_is_the_mode_of_a_softmax_over_all_classes(world):
         return np.square(flat.reshape(3, -1) - mean).sum() / variance / 2 - likelihood
 
     expected = np.exp(log_probabilities(optimize.minimize(energy, np.zeros(48)).x, new))
-    fitted = clone(clf).set_params(inference="map").fit(X, y)
+    fitted = clone(clf).set_params(inference="map", literal=True).fit(X, y)
     assert fitted.classes_.tolist() == sorted(classes)
     np.testing.assert_allclose(fitted.predict_proba(new), expected[:, classes.argsort()], atol=1e-3)
 
@@ -79,7 +79,7 @@ def test_the_new_share_follows_bayes_rule(world):
     clf, _, X, y, new, _ = world
     clf = clone(clf).set_params(inference="map")
     expected = clf.fit(X, y).predict_proba(new) * np.repeat([0.7 / 3, 0.3 / 20], [3, 20])
-    found = clf.set_params(new_share=0.7).fit(X, y).predict_proba(new)
+    found = clf.set_params(new_share=0.7).predict_proba(new)
     np.testing.assert_allclose(found, expected / expected.sum(axis=1, keepdims=True), atol=1e-5)
 
 
@@ -99,10 +99,20 @@ def test_imagenet_gains_classes(resnet18, tmp_path):
     )
     assert len(clf.classes_) == 1002 and "n02123045 tabby" in clf.classes_
     assert clf.new_classes_.tolist() == ["crane", "green"]
-    features = bt.extract_features(tmp_path).values
+    features = bt.extract_features(tmp_path, "resnet18").values
     old = clf.predict_proba(features)[:, ~np.isin(clf.classes_, clf.new_classes_)]
     expected = special.softmax(features @ resnet18.layer.weights.T + resnet18.layer.bias, axis=1)
     np.testing.assert_allclose(old / old.sum(axis=1, keepdims=True), expected, atol=1e-5)
+
+
+def test_one_photo_of_each_new_class_is_enough_beside_imagenet(resnet18, flowers):
+    one_each = [sorted(folder.iterdir())[0] for folder in sorted((flowers / "labelled").iterdir())]
+    task = one_each, [path.parent.name for path in one_each]
+    centred, literal = (
+        OnlineClassifier(literal=flag, inference="map").fit(*task).score(flowers / "new")
+        for flag in (False, True)
+    )
+    assert centred > 0.25 and literal < 0.1
 
 
 @pytest.mark.parametrize(

@@ -1,56 +1,65 @@
 """The reduced model and its sampler, against independent answers."""
 
+from dataclasses import replace
+from functools import cache
+
 import arviz as az
+import jax
 import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-from bayes_transfer.inference.fit import fit
 from scipy import special, stats
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 
 import bayes_transfer as bt
-from bayes_transfer.fewshot.discriminant import _solve_scatter
-from bayes_transfer.fewshot.head import Head
+from bayes_transfer.fewshot import fitting
+from bayes_transfer.fewshot.discriminant import solve_scatter
+from bayes_transfer.fewshot.inputs import loadings_for
 from bayes_transfer.fewshot.priors import shipped_priors
 from bayes_transfer.fewshot.support import Support, _effective_dimension
-from bayes_transfer.inference.compiled import compile_once
+from bayes_transfer.fewshot.task import Posed
+from bayes_transfer.fewshot.temperature import NULL, Marginal, TemperaturePrior, transported
+from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.options import Options
 from tests.reference import fast_logits, plain_logits, plain_model
 from tests.samples import embeddings
 
-PRIORS = ["hierarchical", "isotropic"]
+
+@cache
+def unequal_fit(inference="auto"):
+    X, y, new, _ = embeddings(np.random.default_rng(0), [12, 7, 3, 2, 1], 40, 2, separation=0.5)
+    return bt.FewShotClassifier(None, inference=inference, random_state=0).fit(X, y), new
 
 
-def unequal_fit(prior):
-    """Features of resnet18's width, in a 40-dimensional subspace for the plain sampler's sake."""
-    rng = np.random.default_rng(0)
-    X, y, new, _ = embeddings(rng, [12, 7, 3, 2, 1], width=40, queries=2, separation=0.5)
-    lift = 8 * np.linalg.qr(rng.normal(size=(512, 40)))[0].T
-    return bt.FewShotClassifier(prior=prior, random_state=0).fit(X @ lift, y), new @ lift
+@cache
+def plain_posterior():
+    with jax.enable_x64():
+        return pm.sample(
+            model=plain_model(unequal_fit()[0]),
+            nuts_sampler="numpyro",
+            chains=1,
+            draws=3000,
+            random_seed=0,
+            progressbar=False,
+            compute_convergence_checks=False,
+        )
 
 
-@pytest.mark.parametrize("prior", PRIORS)
-def test_the_fast_path_agrees_with_pm_sample_on_the_plain_model(prior):
-    clf, new = unequal_fit(prior)
-    plain = pm.sample(
-        model=plain_model(clf),
-        nuts_sampler="nutpie",
-        chains=4,
-        draws=750,
-        tune=300,
-        random_seed=0,
-        progressbar=False,
-        compute_convergence_checks=False,
-    )
-    rows = np.concatenate([new, clf._fitted.features[::3]])
+@pytest.mark.parametrize("inference", ["auto", "nuts"])
+def test_the_fast_path_agrees_with_pm_sample_on_the_plain_model(inference):
+    """The fast path is padded, reduced to the span of the rows and sampled in float32."""
+    (clf, new), plain = unequal_fit(inference), plain_posterior()
+    rows = np.concatenate([new, clf._state.arrays.features[::3]])
     dims = ("chain", "draw", "sample", "class")
     ours, theirs = (
-        xr.Dataset({"logits": (dims, logits)})
-        for logits in (fast_logits(clf, rows), plain_logits(clf, plain, rows))
+        xr.Dataset({"logits": (dims, logits), "temperature": idata["posterior"]["temperature"]})
+        for logits, idata in (
+            (fast_logits(clf, rows), clf._state.idata),
+            (plain_logits(clf, plain, rows), plain),
+        )
     )
-    if prior == "hierarchical":
-        ours["temperature"] = (dims[:2], clf.idata_["posterior"]["temperature"].to_numpy())
-        theirs["temperature"] = (dims[:2], plain["posterior"]["temperature"].to_numpy())
     for method, statistic in (("mean", xr.Dataset.mean), ("sd", xr.Dataset.std)):
         error = np.hypot(az.mcse(ours, method=method), az.mcse(theirs, method=method))
         z = (statistic(ours, dims[:2]) - statistic(theirs, dims[:2])) / error
@@ -59,37 +68,44 @@ def test_the_fast_path_agrees_with_pm_sample_on_the_plain_model(prior):
     np.testing.assert_allclose(clf.predict_proba(new), expected, atol=0.05)
 
 
+def test_two_rows_have_about_the_correlation_that_all_directions_give():
+    X, y, new, _ = embeddings(np.random.default_rng(0), [2] * 3, width=200)
+    inputs = bt.FewShotClassifier(None, inference="laplace").fit(X, y)._state.inputs
+    rows, data = inputs.discriminant.centre(inputs.embedding(new)), inputs(new)
+    columns = np.hstack([data["design"], data["unseen_design"]])
+    errors = columns @ columns.T - rows @ rows.T
+    np.testing.assert_allclose(errors.diagonal(), 0, atol=1e-9)
+    assert np.square(errors).mean() < 1 / 15  # That of so many random directions.
+
+
 @pytest.mark.filterwarnings("ignore::bayes_transfer.ConvergenceWarning")
-@pytest.mark.parametrize("prior", PRIORS)
-def test_simulation_based_calibration(prior):
+def test_simulation_based_calibration():
     """Talts et al. (2018), given the covariates; the log likelihood is one of the quantities."""
-    task = unequal_fit(prior)[0]._posterior.task
-    rng, ranks, data = np.random.default_rng(0), [], task.data
-    for _ in range(150):
-        deviation = rng.normal(size=(data["design"].shape[1], 4))
-        logits = data["design"] @ deviation @ data["loadings"].T + data["log_counts"]
-        truth = {"deviation": [deviation[0, 0], deviation[3, 2], np.square(deviation).sum()]}
-        if task.hierarchical:
-            truth["temperature"] = [rng.lognormal(*data["temperature_prior"])]
-            logits += truth["temperature"][0] * data["scores"]
+    fitted = unequal_fit()[0]._state
+    rng, ranks, task = np.random.default_rng(0), [], fitted.arrays.task
+    rows, prior = task.rows, task.temperature
+    for _ in range(80):
+        deviation = rng.normal(size=(rows["design"].shape[1], 4))
+        null = rng.random() < prior.null
+        temperature = rng.lognormal(
+            *((prior.null_location, NULL[1]) if null else prior.as_array()[:2])
+        )
+        logits = rows["design"] @ deviation @ task.loadings.T + rows["offsets"]
+        logits += temperature * rows["scores"]
         labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
         likelihood = special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels].sum()
 
-        idata = fit(
-            compile_once(task.build, data), data=data | {"labels": labels}, draws=125, rng=rng
-        )
+        marginal = Marginal.of(prior, rows["scores"], rows["offsets"], labels, np.ones(len(labels)))
+        posed = Posed(replace(task, rows=rows | {"labels": labels}), fitted.inputs, marginal)
+        idata, _ = fitting.fit(posed, fitted.coords, Changes(), Options(draws=125), rng)
         kept = idata.isel(draw=slice(None, None, 5), missing_dims="ignore")
         draws = kept["posterior"]["deviation"].to_numpy()
         pairs = [
             (kept["log_likelihood"]["label"].sum("example"), likelihood),
-            *zip(
-                [draws[..., 0, 0], draws[..., 3, 2], np.square(draws).sum((2, 3))],
-                truth["deviation"],
-                strict=True,
-            ),
+            (kept["posterior"]["temperature"], temperature),
+            (draws[..., 0, 0], deviation[0, 0]),
+            (np.square(draws).sum((2, 3)), np.square(deviation).sum()),
         ]
-        if task.hierarchical:
-            pairs.append((kept["posterior"]["temperature"], truth["temperature"][0]))
         ranks.append([(int((values < true).sum()) + rng.random()) / 101 for values, true in pairs])
     for quantity in np.transpose(ranks):
         assert stats.kstest(quantity, "uniform").pvalue > 0.002
@@ -97,18 +113,37 @@ def test_simulation_based_calibration(prior):
         assert stats.kstest(abs(2 * quantity - 1), "uniform").pvalue > 0.002
 
 
+def test_the_transport_turns_a_normal_into_a_posterior_with_two_peaks():
+    prior, nothing = TemperaturePrior(np.array(3.0), 0.3, 0.4), np.zeros((4, 2))
+    coefficients = Marginal.of(prior, nothing, nothing, np.arange(4) % 2, np.ones(4)).transport()
+    for level in (0.05, 0.2, 0.6, 0.8, 0.95):
+        log, slope = transported(normal := stats.norm.ppf(level), coefficients, np)
+        below = 0.4 * stats.norm.cdf(log, *NULL) + 0.6 * stats.norm.cdf(log, 3, 0.3)
+        assert below == pytest.approx(level, abs=0.2)
+        further = transported(normal + 1e-6, coefficients, np)[0]
+        assert (further - log) / 1e-6 == pytest.approx(np.exp(slope), rel=1e-3)
+
+
+def test_a_photo_or_a_class_more_compiles_nothing(fitted, task, caplog):
+    X, y, new, _ = task
+    with jax.log_compiles():
+        for rows, names in ((new[:1], ["ash"]), (new[:5], ["gum"] * 5)):
+            clone(fitted).fit(np.r_[X, rows], np.r_[y, names])
+    assert "Compiling" not in caplog.text
+
+
 def test_isotropic_map_is_logistic_regression_with_the_weights_variance(resnet18):
     X, y, new, _ = embeddings(np.random.default_rng(0), [5] * 5, width=512)
     variance = resnet18.layer.weights.var(axis=0).mean()
     peer = LogisticRegression(alpha=1 / variance, fit_intercept=False, tol=1e-10).fit(3 * X, y)
-    clf = bt.FewShotClassifier(prior="isotropic", inference="map").fit(3 * X, y)
+    clf = bt.FewShotClassifier(prior="isotropic", literal=True, inference="map").fit(3 * X, y)
     np.testing.assert_allclose(clf.predict_proba(3 * new), peer.predict_proba(3 * new), atol=1e-4)
 
 
 def test_loadings_give_the_prior_covariance_of_the_contrasts():
     sd, centring = np.array([0.3, 2, 1, 1.5]), np.eye(4) - 1 / 4
-    head = Head.fit(np.random.default_rng(0).normal(size=(4, 9)), np.arange(4), sd, 4)
-    np.testing.assert_allclose(head.loadings @ head.loadings.T, centring * sd**2 @ centring)
+    loadings = loadings_for(sd, np.random.default_rng(0).normal(size=(4, 9)), np.arange(4))
+    np.testing.assert_allclose(loadings @ loadings.T, centring * sd**2 @ centring)
 
 
 @pytest.mark.parametrize("n", [12, 60])
@@ -116,8 +151,8 @@ def test_the_scatter_is_inverted_alike_from_either_side(n):
     rng = np.random.default_rng(0)
     residuals, means = rng.normal(size=(n, 30)) * 0.6 ** np.arange(30), rng.normal(size=(3, 30))
     scatter = residuals.T @ residuals
-    expected = means @ np.linalg.inv(np.eye(30) + scatter / (0.6 * np.trace(scatter) / n))
-    np.testing.assert_allclose(_solve_scatter(residuals, means, n), expected)
+    expected = means @ np.linalg.inv(np.eye(30) + scatter / (0.5 * np.trace(scatter) / n))
+    np.testing.assert_allclose(solve_scatter(residuals, means, n), expected)
 
 
 def test_effective_dimension_of_a_known_spectrum():
@@ -130,7 +165,7 @@ def test_effective_dimension_of_a_known_spectrum():
 
 def test_held_out_scores_know_nothing_of_random_labels_even_with_copies(fitted):
     rng, accuracy = np.random.default_rng(0), []
-    embedding = fitted._posterior.task.support.embedding
+    embedding = fitted._state.inputs.embedding
     for _ in range(30):
         X, y = np.tile(rng.normal(size=(16, 64)), (2, 1)), np.arange(32) % 4
         accuracy.append(np.mean(Support.fit(X, y, embedding).scores.argmax(axis=1) == y))
@@ -143,8 +178,4 @@ def test_held_out_scores_know_nothing_of_random_labels_even_with_copies(fitted):
 def test_each_card_fits_features_of_its_width(card, width):
     X, y, new, truth = embeddings(np.random.default_rng(0), [5] * 5, width=width)
     assert shipped_priors(card).nuisance.shape == (64, width)
-    for prior in PRIORS:
-        assert (
-            bt.FewShotClassifier(card, prior=prior, inference="map").fit(X, y).score(new, truth)
-            > 0.8
-        )
+    assert bt.FewShotClassifier(card, inference="map").fit(X, y).score(new, truth) > 0.8

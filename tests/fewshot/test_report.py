@@ -41,7 +41,8 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     assert all(source.startswith("data:image/") for source in page.sources)
     assert not page.tags & {"b", "script", "link"}
     assert MARKUP in page.text
-    assert "NUTS passed" in page.text
+    assert page.text.index("tells the classes apart") < page.text.index("Counts")
+    assert "passed its convergence check" in page.text
     assert "15 new samples whose class was given" in page.text
     interval = clf.predict_interval(new)
     least = interval.isel(sample=int(interval["mean"].max("class").argmin("sample")))
@@ -56,7 +57,7 @@ def test_one_shot_calibration_is_not_passed_off_as_held_out(tmp_path):
         image_folder(tmp_path / "a", shots=1)
     )
     clf.report(tmp_path / "a.html", [picture()])
-    assert "says nothing about new ones" in Page(tmp_path / "a.html").text
+    assert "is right is unknown" in Page(tmp_path / "a.html").text
     assert np.isnan(clf.summary()["held_out_accuracy"]).all()
 
 
@@ -65,3 +66,17 @@ def test_a_failed_check_is_on_the_page(task, tmp_path):
         clf = bt.FewShotClassifier(None, draws=20, random_state=0).fit(*task[:2])
     clf.report(tmp_path / "a.html", *task[2:])
     assert "did not pass" in Page(tmp_path / "a.html").text
+
+
+def test_test_labels_decide_the_verdict_the_class_table_and_the_mistakes(fitted, task, tmp_path):
+    new, truth = task[2:]
+    fitted.report(tmp_path / "wrong.html", new, np.roll(truth, 20))
+    text = Page(tmp_path / "wrong.html").text
+    assert "Nothing shows that this classifier does better than guessing" in text
+    recall = fitted.validate(new, np.roll(truth, 20))["recall"].sel({"class": "ash"}).to_numpy()
+    assert recall[0] < 0.3 and "{:.2f} ({:.2f} to {:.2f})".format(*recall) in text
+    wrong = fitted.predict(new) != np.roll(truth, 20)
+    surest = np.argmax(fitted.predict_proba(new).max(axis=1) * wrong)
+    assert text.partition("Confident mistakes")[2].split("sample ")[1].split()[0] == str(surest)
+    counts = fitted.count(new).sel({"class": "ash"})
+    assert f"{int(counts['lower'])} to {int(counts['upper'])}" in text

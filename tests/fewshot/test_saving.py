@@ -1,13 +1,16 @@
+import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 import torch
 import xarray as xr
 
 import bayes_transfer as bt
+from bayes_transfer import storage
 from tests.samples import image_folder, tiny_network
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -124,3 +127,79 @@ def test_the_other_kinds_of_format_2_still_open():
     assert float(custom.parameters_["scale"]) == pytest.approx(0.9727, abs=1e-4)
     logits = network(torch.linspace(-1, 1, 3 * 32 * 32).view(1, 3, 32, 32))
     assert logits[0].tolist() == pytest.approx([193.031, -104.412, 185.692], rel=1e-4)
+
+
+def test_file_names_and_thumbnails_are_left_out_unless_asked_for(tmp_path):
+    def held(name):
+        clf = bt.load(tmp_path / name)
+        clf.report(tmp_path / "report.html")
+        shown = (tmp_path / "report.html").read_text("utf-8")
+        return "red/0.png" in clf.check_labels().index, "image/jpeg" in shown
+
+    folder = image_folder(tmp_path / "photos")
+    clf = bt.FewShotClassifier(tiny_network(), inference="map").fit(folder)
+    clf.save(tmp_path / "plain.nc")
+    clf.save(tmp_path / "whole.nc", data=True)
+    bt.load(tmp_path / "whole.nc").save(tmp_path / "again.nc")
+    assert [held(f"{name}.nc") for name in ("plain", "whole", "again")] == [
+        (False, False),
+        (True, True),
+        (True, True),
+    ]
+    assert b"0.png" not in (tmp_path / "plain.nc").read_bytes()
+    loaded = bt.load(tmp_path / "plain.nc").set_params(backbone=tiny_network())
+    assert loaded.partial_fit(image_folder(tmp_path / "more", seed=1)).score(folder) == 1
+
+
+def test_a_networks_file_is_found_beside_the_fit_and_its_folder_is_not_saved(tmp_path):
+    (first := tmp_path / "private").mkdir()
+    shutil.copy(FIXTURES / "format-2-network.nc", first / "net.nc")
+    folder = image_folder(tmp_path / "photos")
+    clf = bt.FewShotClassifier(first / "net.nc", inference="map").fit(folder)
+    clf.save(first / "fit.nc")
+    clf.report(first / "report.html")
+    assert not any(b"private" in (first / name).read_bytes() for name in ("fit.nc", "report.html"))
+    expected = clf.predict_proba(folder)
+    moved = first.rename(tmp_path / "elsewhere")
+    np.testing.assert_allclose(bt.load(moved / "fit.nc").predict_proba(folder), expected)
+
+
+def test_a_subclass_saves_a_file_that_loads(task, tmp_path):
+    class Mine(bt.FewShotClassifier):
+        def __init__(self, note="mine"):
+            super().__init__(None, inference="map")
+            self.note = note
+
+    clf = Mine().fit(*task[:2])
+    clf.save(tmp_path / "fit.nc")
+    loaded = bt.load(tmp_path / "fit.nc")
+    assert loaded.backbone is None and loaded.inference == "map"
+    np.testing.assert_array_equal(loaded.predict_proba(task[2]), clf.predict_proba(task[2]))
+
+
+def test_what_the_schema_does_not_list_cannot_be_written(fitted, tmp_path):
+    saved = fitted._to_saved(False)
+    saved.groups["arrays"] = saved.groups["arrays"].rename({"task.loadings": "task.factor"})
+    with pytest.raises(LookupError, match=r"task\.factor"):
+        storage.write(tmp_path / "fit.nc", saved)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["1-hierarchical", "1-isotropic", "1-map", "2-environments", "2-mixture", "2-online"]
+)
+def test_an_old_fit_is_its_model_and_can_be_saved_again(name, tmp_path):
+    bt.load(FIXTURES / f"format-{name}.nc").save(tmp_path / "again.nc")
+    clf = bt.load(tmp_path / "again.nc")
+    rows, model = clf._state.arrays.features[:3] + 0.1, clf.model_
+    assert clf.framing == "crop" and {"prior", "log_likelihood"} <= set(clf.idata_.children)
+    pm.set_data(clf.model_data(rows), model)
+    options = {"progressbar": False, "compile_kwargs": {"mode": "FAST_COMPILE"}}
+    drawn = pm.sample_posterior_predictive(
+        clf.idata_, model, var_names="expected", predictions=True, **options
+    )
+    expected = drawn["predictions"]["expected"].mean(["chain", "draw"])[
+        :, : clf._state.is_new.sum()
+    ]
+    found = bt.load(FIXTURES / f"format-{name}.nc").predict_proba(rows)[:, clf._state.is_new]
+    np.testing.assert_allclose(found, expected, atol=1e-4)

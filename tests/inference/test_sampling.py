@@ -22,9 +22,9 @@ def regression(X, y):
     return model
 
 
-def fit(data, method="nuts", draws=1000, standardised=False):
+def fit(data, method="nuts", draws=1000, standardised=False, chains=None):
     recipe = Recipe(regression, data, standardised=standardised)
-    return infer(recipe, Options(method, draws), np.random.default_rng(0))
+    return infer(recipe, Options(method, draws, chains=chains), np.random.default_rng(0))
 
 
 def problem(seed, terms=3):
@@ -49,6 +49,16 @@ def test_mean_and_covariance_match_the_closed_form(method, terms):
     white = np.linalg.solve(np.linalg.cholesky(covariance), (slopes - mean).T)
     np.testing.assert_allclose(white.mean(axis=1), 0, atol=0.08)
     np.testing.assert_allclose(np.cov(white), np.eye(terms), atol=0.13)
+
+
+@pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarning")
+def test_many_short_chains_in_float32_match_the_closed_form():
+    data, mean, covariance = problem(0, 300)
+    slopes = fit(data, "hmc", 125, standardised=True, chains=32)["posterior"]["slope"].to_numpy()
+    assert slopes.shape == (32, 125, 300) and slopes.dtype == "float32"
+    white = np.linalg.solve(np.linalg.cholesky(covariance), (slopes.reshape(-1, 300) - mean).T)
+    np.testing.assert_allclose(white.mean(axis=1), 0, atol=0.08)
+    np.testing.assert_allclose(np.cov(white), np.eye(300), atol=0.13)
 
 
 def test_new_data_is_fitted_without_compiling_again(caplog):

@@ -12,12 +12,14 @@ import xarray as xr
 
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import find_images, is_images
+from bayes_transfer.fewshot import zoo
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes import scoring
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
 from bayes_transfer.fewshot.features import extract_features
+from bayes_transfer.fewshot.reading import source_of
 from bayes_transfer.inference.convergence import ConvergenceWarning
-from bayes_transfer.inference.sampling import METHODS
+from bayes_transfer.inference.sampling import method_named
 from bayes_transfer.inference.small_models import blas_threads_for
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.workers import spread
@@ -32,7 +34,7 @@ def evaluate(
     y: Any = None,
     methods: Any = known.DEFAULT,
     *,
-    backbone: Any = "resnet18",
+    backbone: Any = "auto",
     ways: int = 5,
     shots: int | Sequence[int] = (1, 5),
     queries: int = 15,
@@ -89,7 +91,7 @@ def evaluate(
         raise ValueError(
             f"Give at least one value of shots, and at most {MAX_EPISODES:,} episodes."
         )
-    validation.one_of("inference", inference, METHODS)
+    method_named(inference)
     prob, rng = validation.probability("prob", prob), validation.random_generator(random_state)
 
     images = find_images(X, labelled=y is None) if is_images(X) else None
@@ -97,6 +99,10 @@ def evaluate(
         validation.labels_of(images or validation.read_features(X), y)
     )
     check_sizes(classes, labels, ways, sizes[-1], queries)
+    if isinstance(backbone, str) and backbone == "auto":
+        backbone = (
+            zoo.named_by(tag.backbone) if (tag := source_of(X)) else known.backbone_for(named)
+        )
     if images is not None:
         X = extract_features(images, backbone, progressbar=progressbar, client=client)
     rows = validation.read_features(X).values.astype(float)

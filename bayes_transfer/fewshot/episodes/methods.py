@@ -14,17 +14,16 @@ from sklearn.base import clone
 from bayes_transfer.data.validation import one_of
 from bayes_transfer.fewshot import zoo
 from bayes_transfer.fewshot.classifier import FewShotClassifier
-from bayes_transfer.fewshot.discriminant import fold_order
 from bayes_transfer.fewshot.embedding import Embedding, unit_rows
 from bayes_transfer.fewshot.episodes import baselines, batched
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method
 from bayes_transfer.fewshot.features import softmax_weights
-from bayes_transfer.fewshot.priors import IsotropicPrior
-from bayes_transfer.fewshot.task import MAX_COORDINATES
+from bayes_transfer.fewshot.groups import copy_distance, fold_order, squared_distances
+from bayes_transfer.fewshot.priors import shipped_priors
+from bayes_transfer.fewshot.weights import centres
 from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.fewshot.weights.densities import Laplace
 from bayes_transfer.fewshot.weights.elliptical import Elliptical
-from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
 from bayes_transfer.inference.convergence import ConvergenceWarning
 
 DEFAULT = ("hierarchical", "logistic-cv", "nearest-neighbour", "prototypes", "simpleshot")
@@ -63,6 +62,13 @@ def by_name(methods: Any) -> dict[str, Any]:
     return dict(pairs)
 
 
+def backbone_for(methods: Mapping[str, Any]) -> str:
+    """The default backbone, or one with softmax weights if any of the methods needs them."""
+    priors = [getattr(method, "prior", method) for method in methods.values()]
+    needed = (isinstance(p, WeightPrior) or p in ("isotropic", "logistic-variance") for p in priors)
+    return zoo.WITH_SOFTMAX if any(needed) else zoo.DEFAULT
+
+
 def prepare(method: Any, X: np.ndarray, backbone: Any, inference: str) -> Method:
     """Do once, for all rows ``X``, whatever does not depend on the episode."""
     unlabelled = False
@@ -77,33 +83,29 @@ def prepare(method: Any, X: np.ndarray, backbone: Any, inference: str) -> Method
 
     classifier = clone(method).set_params(backbone=backbone, progressbar=False)
     classifier._check_parameters()
-    priors, prior = classifier._priors()
-    classifier._check_width(X.shape[1], priors, prior)
+    priors, prior = classifier._priors_for(backbone, X.shape[1])
     # Each fit is given features, so it need not load the network or fit the prior again.
-    classifier.backbone = zoo.card_of(backbone)
-    if isinstance(prior, WeightPrior):
-        classifier.prior = prior
-    elif prior is not None and classifier.backbone is None:
-        classifier.prior = GaussianPrior().fit(softmax_weights(backbone))
-    loop = _Loop(X, classifier, unlabelled)
-    uniform = isinstance(classifier.class_frequencies, str)
-    if classifier.inference != "map" or unlabelled or not uniform:
+    classifier.set_params(backbone=zoo.card_of(backbone), prior=prior or "hierarchical")
+    loop, embedding = _Loop(X, classifier, unlabelled), Embedding.fit(X, priors.nuisance)
+    even = isinstance(classifier.class_frequencies, str) and classifier.class_frequencies != "batch"
+    changed = classifier.priors or classifier.model
+    if classifier.inference != "map" or unlabelled or changed or not even:
         return loop
 
-    if isinstance(prior, IsotropicPrior):
-        return partial(batched.elliptical, X * prior.sd, np.inf)
+    if prior is not None and classifier.literal:
+        density = prior._state.density
+        if isinstance(density, Elliptical) and len(density.means) == 1:
+            return partial(batched.elliptical, density.times_factor(X), density.freedom)
+        return partial(batched.laplace, X * density.scale) if isinstance(density, Laplace) else loop
+    if not embedding.directional:
+        return loop
+    embedded = embedding.without_nuisance(whole := embedding.whole(X))
     if prior is None:
-        embedding = Embedding.fit(X, priors.nuisance)
-        if not embedding.directional:
-            return loop
-        embedded = embedding.without_nuisance(whole := embedding.whole(X))
-        order = fold_order(embedded)
-        fast = partial(batched.hierarchical, whole, embedded, order, priors.embeddings)
-        return partial(_batched_if_plain, fast, loop, np.where(X.any(axis=1), order, np.nan))
-    density = prior._fitted.density
-    if isinstance(density, Elliptical) and len(density.means) == 1:
-        return partial(batched.elliptical, density.times_factor(X), density.freedom)
-    return partial(batched.laplace, X * density.scale) if isinstance(density, Laplace) else loop
+        fast = partial(batched.hierarchical, whole, embedded, priors.embeddings)
+    else:
+        whitened = centres.whitened(X, prior._state.density.factor)
+        fast = partial(batched.inferred_scale, whitened, shipped_priors(None).linear)  # type: ignore[arg-type]
+    return partial(_batched_if_plain, fast, loop, embedded, fold_order(embedded))
 
 
 @dataclass(frozen=True)
@@ -136,13 +138,16 @@ def run(method: Method, episodes: Episodes) -> tuple[np.ndarray, int]:
 
 
 def _batched_if_plain(
-    fast: Method, loop: Method, keys: np.ndarray, episodes: Episodes
+    fast: Method, loop: Method, embedded: np.ndarray, order: np.ndarray, episodes: Episodes
 ) -> np.ndarray:
-    """Episodes with copies or zeros among their labelled rows, and very large ones, go singly."""
-    if (episodes.ways - 1) * len(episodes.labels) > MAX_COORDINATES:
-        return loop(episodes)
-    ordered = np.sort(keys[episodes.labelled].reshape(len(episodes.seeds), -1), axis=1)
-    plain = (np.diff(ordered, axis=1) > 1e-12).all(axis=1)
+    """Episodes with near-copies or zeros among their labelled rows go singly."""
+    episodes = batched.in_order(order, episodes)
+    rows = embedded[episodes.labelled]
+    limit = copy_distance(rows.reshape(len(rows), -1, rows.shape[-1]), episodes.labels)
+    near = squared_distances(rows) <= limit[:, None, None, None]
+    plain = (near.sum(axis=(1, 2, 3)) == len(episodes.labels)) & order[episodes.labelled].all(
+        (1, 2)
+    )
     result = np.empty((len(plain), len(episodes.truth), episodes.ways))
     for method, own in ((fast, plain), (loop, ~plain)):
         if own.any():

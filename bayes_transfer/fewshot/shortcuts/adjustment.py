@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayes_transfer.fewshot.discriminant import Discriminant, folds
+from bayes_transfer.fewshot.discriminant import Discriminant
 from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
 from bayes_transfer.fewshot.support import Support
 
@@ -64,23 +64,21 @@ class Adjustment:
         that response is cancelled with a detector of the covariate.
         """
         rows, labels = plain.embedding(X), plain.labels
+        weight, directional = plain.groups.weight, plain.embedding.directional
 
         def fit(kept: np.ndarray) -> tuple[Discriminant, np.ndarray]:
             part = replace(self, covariates=self.covariates[kept])
             adjusted = part.apply(rows[kept], labels[kept])
-            discriminant = Discriminant.fit(adjusted, labels[kept], plain.embedding.directional)
+            discriminant = Discriminant.fit(adjusted, labels[kept], weight[kept], directional)
             centred = discriminant.centre(rows[kept])
             return discriminant, _detectors(centred, labels[kept], part.covariates)
 
-        (full, detectors), fold = fit(np.ones(len(rows), bool)), folds(X, rows, labels)
+        full, detectors = fit(np.ones(len(rows), bool))
         scores, detected = full.scores(rows), full.centre(rows) @ detectors
-        for k in range(fold.max() + 1):
-            without, others = fit(fold != k)
-            centred = without.centre(rows[fold == k])
-            scores[fold == k], detected[fold == k] = (
-                without.centred_scores(centred),
-                centred @ others,
-            )
+        for out in plain.groups.splits():
+            without, others = fit(~out)
+            centred = without.centre(rows[out])
+            scores[out], detected[out] = without.centred_scores(centred), centred @ others
         exceptions, _, gram = self._split(labels)
         sensitivity, effects = (np.linalg.solve(gram, exceptions.T @ v) for v in (detected, scores))
         normal = sensitivity.T @ sensitivity + _DAMPING * np.eye(len(gram))

@@ -32,15 +32,15 @@ def find_drifts(
         np.c_[labels, environment], axis=0, return_inverse=True, return_counts=True
     )
     contrasts = _interactions(labels, environment, cell, counts)
-    freedom = len(rows) - len(counts)
-    if not contrasts.size or freedom < 8:
+    degrees = len(rows) - len(counts)
+    if not contrasts.size or degrees < 8:
         return rows[:, :0], np.zeros(0)
     _, sizes, directions = linalg.svd(contrasts @ group_means(whitened, cell), full_matrices=False)
 
     # Flipping the signs of residuals keeps each cell's own spread. The order of the rows is taken
     # from their content, so that shuffling them changes nothing.
     residuals = within(whitened, cell) * np.sqrt(counts / np.maximum(counts - 1, 1))[cell, None]
-    spread = np.sqrt(np.square(within(whitened, cell)).sum(axis=0) / freedom)
+    spread = np.sqrt(np.square(within(whitened, cell)).sum(axis=0) / degrees)
     residuals[counts[cell] == 1] = within(whitened, labels)[counts[cell] == 1] * np.sqrt(2)
     rng, rank = np.random.default_rng(0), np.argsort(np.argsort(space.sum(axis=1), kind="stable"))
     chance = np.empty(_SIMULATIONS)
@@ -54,23 +54,24 @@ def find_drifts(
 def side_effects(
     rows: np.ndarray, rest: np.ndarray, labels: np.ndarray, environment: np.ndarray
 ) -> np.ndarray | float:
-    """What each environment does to each class, if it does more to all ``rows`` alike; else 0.
+    """What each environment does to each class, if it has a look of its own to match; else 0.
 
     A camera with a look of its own also dims or sharpens what tells the classes apart, and that is
-    no shortcut. ``rest`` is ``rows`` without that look.
+    no shortcut but a random effect of class and environment, which pooling averages out. Its
+    variance may be a few times that of the look. ``rest`` is ``rows`` without that look.
     """
 
-    def explained(values: np.ndarray, group: np.ndarray, freedom: int) -> tuple[np.ndarray, float]:
+    def explained(values: np.ndarray, group: np.ndarray, degrees: int) -> tuple[np.ndarray, float]:
         """The groups' effects, and their variance beyond noise."""
         means = group_means(within(values, labels), group)[group]
         noise = (within(values, labels) - means).var(axis=0).sum()
-        return means, means.var(axis=0).sum() - noise * freedom / len(values)
+        return means, means.var(axis=0).sum() - noise * degrees / len(values)
 
     cell = np.unique(np.c_[labels, environment], axis=0, return_inverse=True)[1]
     effects, particular = explained(rest, cell, cell.max() - labels.max() - environment.max())
     # Four times the noise is taken off, so that the look must be plain to see.
     common = explained(rows, environment, 4 * environment.max())[1]
-    return effects if common > max(1.2 * particular, 0) else 0.0
+    return effects if common > max(particular / 4, 0) else 0.0
 
 
 def _interactions(

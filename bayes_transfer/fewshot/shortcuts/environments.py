@@ -9,16 +9,17 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.data.environments import read_environments, require_several
-from bayes_transfer.fewshot.estimator import Labelled
-from bayes_transfer.fewshot.saving import Fitted
+from bayes_transfer.fewshot.fitted import Fitted
+from bayes_transfer.fewshot.reading import Labelled
 from bayes_transfer.fewshot.shortcuts.scatter import group_means
 
 
 def environments_of(
-    environment: Any, given: Labelled, earlier: Fitted | None, extend: bool
+    environment: Any, given: Labelled, extend: bool
 ) -> tuple[list[str], np.ndarray | None]:
-    """The names, and each example's position among them. ``given`` begins with ``earlier``."""
-    if earlier is not None and (environment is None) != (earlier.shortcuts is None):
+    """The names, and each example's position among them."""
+    earlier = given.earlier
+    if earlier is not None and (environment is None) != (earlier.arrays.shortcuts is None):
         raise ValueError(
             "Either all examples have an environment or none has, but the earlier ones were given "
             f"{'with' if environment is None else 'without'} `environment`. Do the same here, or "
@@ -27,15 +28,15 @@ def environments_of(
     if environment is None:
         return [], None
     known = np.zeros(0, str)
-    if earlier is not None and earlier.shortcuts is not None:
-        known = np.array(earlier.environments)[earlier.shortcuts.environment]
+    if earlier is not None and earlier.arrays.shortcuts is not None:
+        known = np.array(earlier.environments)[earlier.arrays.shortcuts.environment]
     rows = len(given.names) - len(known)
-    names, positions = read_environments(environment, rows, given.images, known)
+    names, positions = read_environments(environment, rows, given.given, known)
     if len(names) == 1 and extend:
         warnings.warn(
             f"All examples so far come from the environment {names[0]!r}, so no shortcut can be "
             "found yet. Add examples from another.",
-            stacklevel=4,
+            stacklevel=6,
         )
         return names, positions
     require_several(names, len(positions))
@@ -44,17 +45,17 @@ def environments_of(
         warnings.warn(
             "Each class comes from a single environment, so what belongs to a class cannot be "
             "told from what belongs to its environment. Label each class in at least two.",
-            stacklevel=4,
+            stacklevel=6,
         )
     return names, positions
 
 
 def describe(fitted: Fitted) -> xr.Dataset:
     """See `FewShotClassifier.shortcuts_`."""
-    found, shape = fitted.shortcuts, (len(fitted.environments), len(fitted.classes))
+    found, shape = fitted.arrays.shortcuts, (len(fitted.environments), len(fitted.classes))
     if found is None:
         raise AttributeError("Only a fit with `environment` looks for shortcuts. Pass one to fit.")
-    cell = np.ravel_multi_index((found.environment, fitted.labels), shape)
+    cell = np.ravel_multi_index((found.environment, fitted.arrays.labels), shape)
     rates = group_means(found.presence, cell, shape[0] * shape[1])
     rates[np.bincount(cell, minlength=len(rates)) == 0] = np.nan
     return xr.Dataset(

@@ -5,13 +5,10 @@ from __future__ import annotations
 import numpy as np
 from scipy import special, stats
 
+from bayes_transfer.fewshot import zoo
 from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
 from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates
 
-# Logistic regressions on `signs`, as ``python -m models.shortcuts odds`` fits them: for features
-# of any origin, and for a backbone that comes with cues.
-ODDS = (-5.0, 5.7, 7.5, 1.2, 1.3, 11.6, -11.1, 0.8, -1.5)
-ODDS_WITH_CUES = (-3.2, 6.5, 8.0, 0.3, 0.8, 8.5, -18.1, 0.6, -1.8, 1.4)
 _GAIN, _LEFT = 2, 4
 # How far each environment's tie between trait and class lies from the average, if they differ at
 # all. A tie is a difference of rates, so rates of 0.9 and 0.8 give ties that are 0.1 from it.
@@ -24,9 +21,11 @@ def shortcut_probability(signs: np.ndarray, instability: np.ndarray) -> np.ndarr
     """Per candidate: that it is a real trait, and that its tie to the class is unstable."""
     # Wrong labels make the true class look like a blurred trait, without which little is left.
     relabelled = (signs[:, _LEFT] < np.log(0.35)) & (signs[:, _GAIN] < CLEAR) & (instability < 3)
-    odds = signs[:, : len(ODDS)] @ ODDS - 3 * relabelled
-    if signs.shape[1] > len(ODDS):  # A shortcut may be of a kind that the cues do not know.
-        odds = np.maximum(signs @ ODDS_WITH_CUES, odds - 1)
+    # Logistic regressions: for features of any origin, and for a backbone that comes with cues.
+    plain, with_cues = (zoo.constants()["shortcuts"][name] for name in ("odds", "odds_with_cues"))
+    odds = signs[:, : len(plain)] @ plain - 3 * relabelled
+    if signs.shape[1] > len(plain):  # A shortcut may be of a kind that the cues do not know.
+        odds = np.maximum(signs @ with_cues, odds - 1)
     return special.expit(odds) * special.expit(_SUSPICION + instability)
 
 
@@ -92,13 +91,13 @@ def instability(presence: np.ndarray, labels: np.ndarray, environment: np.ndarra
     squares = (precision * (slopes - (precision * slopes).sum(axis=0) / total) ** 2).sum(axis=0)
 
     compared = (precision > 1e-9).sum(axis=0)
-    freedom = np.maximum(compared - 1, 1)
-    reach = (total - np.square(precision).sum(axis=0) / total) * compared / freedom
+    degrees = np.maximum(compared - 1, 1)
+    reach = (total - np.square(precision).sum(axis=0) / total) * compared / degrees
     # Beyond these bounds the densities underflow, and the answer is long since plain.
-    shifts = np.clip(_DEVIATIONS[:, None] ** 2 * reach, 1e-9, 400 + 4 * freedom)
-    squares = np.clip(squares, 0.1 * freedom, 400 + 4 * freedom)
-    unequal = special.logsumexp(stats.ncx2.logpdf(squares, freedom, shifts), axis=0)
-    return unequal - np.log(len(_DEVIATIONS)) - stats.chi2.logpdf(squares, freedom)
+    shifts = np.clip(_DEVIATIONS[:, None] ** 2 * reach, 1e-9, 400 + 4 * degrees)
+    squares = np.clip(squares, 0.1 * degrees, 400 + 4 * degrees)
+    unequal = special.logsumexp(stats.ncx2.logpdf(squares, degrees, shifts), axis=0)
+    return unequal - np.log(len(_DEVIATIONS)) - stats.chi2.logpdf(squares, degrees)
 
 
 def _debiased(vectors: np.ndarray, noise: np.ndarray) -> np.ndarray:

@@ -1,85 +1,71 @@
-"""The invariant head: the hierarchical model, beside what each environment adds to the logits."""
+"""What each environment adds to the logits of its own examples."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from bayes_transfer.fewshot.models import hierarchical_model
 from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
 from bayes_transfer.fewshot.shortcuts.scatter import group_means
 from bayes_transfer.inference.deferred import pm, pt
 
 
-def invariant_model(
-    environments: np.ndarray,
-    class_mix: np.ndarray,
-    presence: np.ndarray | None = None,
-    ties: np.ndarray | None = None,
-    coords: Mapping[str, Any] | None = None,
-    **invariant: np.ndarray,
-) -> pm.Model:
+@dataclass(frozen=True)
+class Environments:
     """For example ``i`` of environment ``e``, and each shortcut ``k``::
 
         pull_ek  ~ Normal(1, 0.5^2)
         rate_ekc = sigmoid(mean(ties_k) + pull_ek * (ties_kc - mean(ties_k)))
-        label_i  ~ Categorical(softmax(invariant logits of i + class_mix_e
-                                       + sum_k log Bernoulli(presence_ik | rate_ek)))
+        logits_i += class_mix_e + sum_k log Bernoulli(presence_ik | rate_ek)
 
-    The invariant logits are those of `hierarchical_model`, which takes ``invariant``. The other two
-    terms are Bayes's rule for what the environment and the shortcuts say of the class. They explain
-    the training labels, so that the weights need not, and predictions leave them out.
+    This is Bayes's rule for what the environment and the shortcuts say of the class. It explains
+    the training labels, so that the weights need not. New rows belong to no environment.
 
-    environments : (example,), positions
+    Attributes
+    ----------
     class_mix : (environment, class), the log of a class's share there over its share of all
-    presence : (example, shortcut), from 0 to 1; None without shortcuts
-    ties : (shortcut, class), the log odds of the shortcut in each class, over all environments
+    ties : (shortcut, class), the log odds of the shortcut in each class; None without shortcuts
     """
 
-    def offsets(model: pm.Model) -> Any:
-        model.add_coord("environment", (coords or {}).get("environment", range(len(class_mix))))
-        where = pm.Data("environments", environments, dims="example")
-        mix = pm.Data("class_mix", class_mix, dims=("environment", "class"))
-        if presence is None or ties is None:
-            return mix[where]
-        model.add_coord("shortcut", range(len(ties)))
-        pull = pm.Normal("pull", 1, 0.5, dims=("environment", "shortcut"))
-        seen = pm.Data("presence", presence, dims=("example", "shortcut"))
-        odds = pm.Data("ties", ties, dims=("shortcut", "class"))
-        return mix[where] + _said_by_shortcuts(pull, where, seen, odds, pt.softplus)
+    class_mix: np.ndarray
+    ties: np.ndarray | None
 
-    return hierarchical_model(**invariant, coords=coords, offsets=offsets)
+    @classmethod
+    def of(cls, found: Shortcuts, labels: np.ndarray) -> tuple[Environments, dict[str, np.ndarray]]:
+        """The term, and the rows' ``membership`` of environments and ``presence`` of shortcuts."""
+        counts, membership = np.bincount(labels), np.eye(found.environment.max() + 1)
+        rows = {"membership": membership[found.environment]}
+        cells = group_means(rows["membership"], labels).T * counts
+        mix = (cells / (counts / len(labels)) + 1) / (cells.sum(axis=1, keepdims=True) + 1)
+        if not found.presence.size:
+            return cls(np.log(mix), None), rows
+        rates = (group_means(found.presence, labels).T * counts + 1) / (counts + 2)
+        return cls(np.log(mix), special.logit(rates)), rows | {"presence": found.presence}
 
+    def data(self, rows: Mapping[str, Any]) -> dict[str, Any]:
+        """The argument of `environment_term`."""
+        data = {"membership": rows["membership"], "class_mix": self.class_mix}
+        return (
+            data if self.ties is None else data | {"presence": rows["presence"], "ties": self.ties}
+        )
 
-def model_data(shortcuts: Shortcuts, labels: np.ndarray) -> dict[str, np.ndarray]:
-    """The first four arguments of `invariant_model`."""
-    counts, environment = np.bincount(labels), shortcuts.environment
-    cells = np.zeros((environment.max() + 1, len(counts)))
-    np.add.at(cells, (environment, labels), 1)
-    shares = counts / len(labels)
-    mix = (cells / shares + 1) / (cells.sum(axis=1, keepdims=True) + 1)
-    data = {"environments": environment, "class_mix": np.log(mix)}
-    if shortcuts.presence.size:
-        rates = (group_means(shortcuts.presence, labels).T * counts + 1) / (counts + 2)
-        data |= {"presence": shortcuts.presence, "ties": special.logit(rates)}
-    return data
+    def term(self, rows: Mapping[str, Any]) -> Any:
+        return environment_term(self.data(rows))
 
 
-def offset_draws(data: Mapping[str, np.ndarray], pulls: np.ndarray | None) -> np.ndarray:
-    """(class, draw, example): what `invariant_model` adds, under each of the draws of ``pull``."""
-    where = data["environments"]
-    mix = data["class_mix"][where].T[:, None]
-    if pulls is None:
-        return mix
-    given = where, data["presence"], data["ties"], special.softplus
-    return mix + np.stack([_said_by_shortcuts(pull, *given).T for pull in pulls], axis=1)
-
-
-def _said_by_shortcuts(pull: Any, where: Any, presence: Any, ties: Any, softplus: Any) -> Any:
-    """(example, class): the Bernoulli log-likelihood, less what is the same for all classes."""
+def environment_term(data: Mapping[str, Any]) -> Any:
+    """(example, class): the term of `Environments`, less what is the same for all classes."""
+    membership, mix = data["membership"], data["class_mix"]
+    if "ties" not in data:
+        return membership @ mix
+    ties = pt.as_tensor(data["ties"])
+    shape = mix.shape[0], ties.shape[0]
+    pull = pm.Normal("pull", 1, 0.5, shape=shape, dims=("environment", "shortcut"))
     middle = ties.mean(axis=1, keepdims=True)
-    normaliser = softplus(middle + pull[:, :, None] * (ties - middle)).sum(axis=1)
-    return (presence * pull[where]) @ (ties - middle) - normaliser[where]
+    normaliser = pt.softplus(middle + pull[:, :, None] * (ties - middle)).sum(axis=1)
+    said = (data["presence"] * (membership @ pull)) @ (ties - middle)
+    return membership @ (mix - normaliser) + said

@@ -15,7 +15,6 @@ from tqdm import tqdm
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import ImageSet, find_images
-from bayes_transfer.fewshot.backbones import load_backbone
 from bayes_transfer.fewshot.training.augmentation import augment
 from bayes_transfer.fewshot.training.networks import ARCHITECTURES, SIZES, BaseNetwork
 from bayes_transfer.runtime.files import PathLike
@@ -107,13 +106,14 @@ def train_backbone(
 
 
 def _read(images: ImageSet, network: BaseNetwork, progressbar: bool) -> np.ndarray:
-    """uint8 (image, 3, side, side), prepared just as they will be for feature extraction."""
-    prepare, faults = load_backbone(network).prepare, {}
+    """uint8 (image, 3, side, side), each squeezed to a square."""
+    faults, side = {}, network.pretrained_cfg["input_size"][-1]
     pixels = np.empty((len(images), *network.pretrained_cfg["input_size"]), np.uint8)
 
     def read(index: int) -> None:
         try:
-            pixels[index] = prepare(decode(images.sources[index]))
+            image = decode(images.sources[index], least_side=side).resize((side, side))
+            pixels[index] = np.transpose(image, (2, 0, 1))
         except UnreadableImageError as error:
             faults[index] = str(error)
 

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
+from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.fewshot.weights.conjugate import Conjugate
 from bayes_transfer.fewshot.weights.densities import Density, DiagonalStudent, Laplace
 from bayes_transfer.fewshot.weights.elliptical import Elliptical
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.runtime.display import Displayed
-from bayes_transfer.runtime.files import PathLike
 
 MAX_FACTOR_ELEMENTS = 2**27
 _DENSITIES = {kind.__name__: kind for kind in (Elliptical, Laplace, DiagonalStudent)}
@@ -37,7 +34,7 @@ class Learnt:
     superclasses: np.ndarray | None = None
 
 
-class WeightPrior(Displayed, BaseEstimator):
+class WeightPrior(Estimator[Learnt]):
     """A distribution over a class's softmax weights, learnt from those of the base classes.
 
     Attributes
@@ -60,29 +57,28 @@ class WeightPrior(Displayed, BaseEstimator):
         rows = read_weights(weights)
         groups = None if superclasses is None else validation.read_labels(superclasses, len(rows))
         learnt = self._learn(rows, groups)
-        self._learnt = Learnt(learnt.density, learnt.parameters, learnt.hyperprior, rows, groups)
-        return self
+        return self._adopt(replace(learnt, weights=rows, superclasses=groups))
 
     @property
     def weights_(self) -> np.ndarray:
-        return self._fitted.weights
+        return self._state.weights
 
     @property
     def parameters_(self) -> xr.Dataset:
-        return self._fitted.parameters
+        return self._state.parameters
 
     @property
     def model_(self) -> pm.Model:
         classes, width = self.weights_.shape
         with pm.Model(coords={"base_class": range(classes), "feature": range(width)}) as model:
-            self._observe(self._fitted)
+            self._observe(self._state)
         return model
 
     def score_samples(self, weights: Any) -> np.ndarray:
         """The log density of each row of ``weights``, as the weights of a new class."""
         rows = validation.read_features(weights).values.astype(float)
         self._check_width(rows.shape[1], "The weights have")
-        return self._fitted.density.log_density(rows)
+        return self._state.density.log_density(rows)
 
     def score(self, weights: Any, superclasses: Any = None) -> float:
         """The mean of `score_samples`."""
@@ -91,7 +87,7 @@ class WeightPrior(Displayed, BaseEstimator):
     def sample(self, classes: int = 1, random_state: Any = None) -> np.ndarray:
         """Draw the weights of new classes, (class, feature)."""
         classes = validation.positive_integer("classes", classes)
-        return self._fitted.density.sample(classes, validation.random_generator(random_state))
+        return self._state.density.sample(classes, validation.random_generator(random_state))
 
     def summary(self) -> pd.DataFrame:
         """Per array of `parameters_`: its size and the range of its values."""
@@ -103,23 +99,16 @@ class WeightPrior(Displayed, BaseEstimator):
         frame = pd.DataFrame.from_dict(table, orient="index", columns=columns)
         return frame.rename_axis("parameter")
 
-    def save(self, path: PathLike) -> None:
-        """Write the prior, with its base weights, to a file that `bayes_transfer.load` restores."""
-        storage.write(path, self._to_saved())
-
     def set_params(self, **params: Any) -> Self:
         """Change settings; a fitted prior is fitted again to the same weights."""
         if params and self.__sklearn_is_fitted__():
             changed = type(self)(**self.get_params()).set_params(**params)
-            self._learnt = changed.fit(self.weights_, self._learnt.superclasses)._learnt
+            self._adopt(changed.fit(self.weights_, self._state.superclasses)._state)
         return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:
         """A classifier's clone keeps its prior fitted: that was not learnt from the task."""
         return copy.copy(self)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_learnt")
 
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
         classes, width = self.weights_.shape
@@ -138,10 +127,16 @@ class WeightPrior(Displayed, BaseEstimator):
         return f"{type(self).__name__}({', '.join(shown)})"
 
     @property
-    def _fitted(self) -> Learnt:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"{self!r} is not fitted yet. Call fit with the base weights.")
-        return self._learnt
+    def _has_code(self) -> bool:
+        """False only for a prior of the user's own that has come from a file."""
+        return True
+
+    def _variable(self) -> Any:
+        """Add each class's deviation to the current model."""
+        model = pm.modelcontext(None)
+        resize, classes = pm.distributions.shape_utils.change_dist_size, len(model.coords["class"])
+        rows = resize(self._state.density.row, classes, expand=True)
+        return model.register_rv(rows, "deviation", dims=("class", "component"))
 
     def _fitted_to(self, weights: Callable[[], np.ndarray]) -> Self:
         """A copy that later changes leave alone, fitted to ``weights()`` unless it is already."""
@@ -156,10 +151,11 @@ class WeightPrior(Displayed, BaseEstimator):
                 "backbone that makes these features, with one row per base class."
             )
 
-    def _to_saved(self) -> storage.Saved:
-        learnt, kind = self._fitted, type(self._fitted.density).__name__
-        parameters = self.get_params(deep=False) | dict.fromkeys(self._unsaved)
-        settings = {"parameters": parameters, "density": kind, "superclasses": learnt.superclasses}
+    def _saved_parameters(self) -> dict[str, Any]:
+        return super()._saved_parameters() | dict.fromkeys(self._unsaved)
+
+    def _contents(self, data: bool) -> Contents:
+        learnt, kind = self._state, type(self._state.density).__name__
         groups = {"base": storage.pack({"weights": learnt.weights})}
         if learnt.parameters:
             groups["parameters"] = learnt.parameters
@@ -167,22 +163,21 @@ class WeightPrior(Displayed, BaseEstimator):
             groups["density"] = storage.pack(learnt.density)
         if learnt.hyperprior is not None:
             groups["hyperprior"] = storage.pack(learnt.hyperprior)
-        return storage.Saved(type(self).__name__, settings, groups)
+        return {"density": kind, "superclasses": learnt.superclasses}, groups
 
     @classmethod
-    def _restore(cls, saved: storage.Saved) -> Self:
+    def _fitted_from(cls, saved: storage.Saved) -> Learnt:
         settings, groups = saved.settings, saved.groups
-        prior = cls(**settings["parameters"])
-        prior._learnt = Learnt(
-            prior._restore_density(saved),
+        return Learnt(
+            cls._density_from(saved),
             groups.get("parameters", xr.Dataset()),
             storage.unpack(Conjugate, groups["hyperprior"]) if "hyperprior" in groups else None,
             groups["base"]["weights"].to_numpy(),
             None if settings["superclasses"] is None else np.array(settings["superclasses"]),
         )
-        return prior
 
-    def _restore_density(self, saved: storage.Saved) -> Density:
+    @classmethod
+    def _density_from(cls, saved: storage.Saved) -> Density:
         return storage.unpack(_DENSITIES[saved.settings["density"]], saved.groups["density"])
 
 

@@ -16,7 +16,7 @@ from pytensor.graph.replace import graph_replace
 
 from bayes_transfer import storage
 from bayes_transfer.fewshot.weights import base, models
-from bayes_transfer.fewshot.weights.densities import Examples, Problem
+from bayes_transfer.fewshot.weights.densities import Problem, Rows, reduced_data
 from bayes_transfer.fewshot.weights.gaussian import observe_rows
 from bayes_transfer.inference.sampling import sample
 
@@ -61,10 +61,15 @@ class CustomPrior(base.WeightPrior):
             parameters = mode.astype(float).drop_attrs()
         return base.Learnt(UserDensity(self.define, weights, parameters), parameters)
 
+    @property
+    def _has_code(self) -> bool:
+        return self.define is not None
+
     def _observe(self, learnt: base.Learnt) -> None:
         observe_rows(_row(self.define, learnt.weights), learnt.weights)
 
-    def _restore_density(self, saved: storage.Saved) -> UserDensity:
+    @classmethod
+    def _density_from(cls, saved: storage.Saved) -> UserDensity:
         return UserDensity(None, saved.groups["base"]["weights"].to_numpy(), xr.Dataset())
 
 
@@ -89,11 +94,17 @@ class UserDensity:
         values |= {v: pt.constant(v.get_value()) for v in model.data_vars}
         return graph_replace(row, values, strict=False)
 
-    def build(self, coords: models.Coords = None, **task: np.ndarray) -> pm.Model:
-        with models.empty_model(task, coords) as model:
-            rows = change_dist_size(self.row, task["offsets"].shape[1], expand=True)
-            models.observe(model.register_rv(rows, "standard", dims=models.DIMS), task)
-        return model
+    @property
+    def factor(self) -> np.ndarray:
+        quartiles = np.quantile(self.sample(2000, np.random.default_rng(0)), [0.25, 0.75], axis=0)
+        return quartiles[1] - quartiles[0]
+
+    def build(self, terms: tuple[str, ...], **arrays: np.ndarray) -> pm.Model:
+        def standard(data: Any, shape: tuple[int, int]) -> Any:
+            rows = change_dist_size(self.row, shape[0], expand=True)
+            return pm.modelcontext(None).register_rv(rows, "standard", dims=models.DIMS)
+
+        return models.reduced_model(standard, terms, arrays)
 
     def log_density(self, weights: np.ndarray) -> np.ndarray:
         given = pt.matrix(shape=(None, weights.shape[1]))
@@ -104,8 +115,8 @@ class UserDensity:
         rows = change_dist_size(self.row, classes, expand=True)
         return pm.draw(rows, random_seed=rng, mode="FAST_COMPILE")
 
-    def pose(self, examples: Examples, point: bool) -> Problem:
-        data = examples.data(examples.X, np.zeros(examples.X.shape[1]))
+    def pose(self, rows: Rows, point: bool) -> Problem:
+        data = reduced_data(rows, rows["design"], np.zeros(self.weights.shape[1]))
         return Problem(data, lambda standard, _: standard)
 
 

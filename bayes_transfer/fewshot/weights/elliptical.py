@@ -10,12 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import linalg, special
 
 from bayes_transfer.fewshot.weights import models
-from bayes_transfer.fewshot.weights.densities import Examples, Problem
+from bayes_transfer.fewshot.weights.densities import Problem, Rows, reduced_data, with_rivals
 from bayes_transfer.inference.deferred import pm
 
 _PEAKS_CLIMBED = 3
@@ -42,6 +43,27 @@ class Elliptical:
         if len(self.means) > 1:
             return models.mixture_model
         return models.student_model if np.isfinite(self.freedom) else models.gaussian_model
+
+    @property
+    def row(self) -> Any:
+        factors = self.factors if self.factors.ndim == 3 else map(np.diag, self.factors)
+        pairs = list(zip(self.means, factors, strict=True))
+        if len(pairs) > 1:
+            parts = [pm.MvNormal.dist(mean, chol=factor) for mean, factor in pairs]
+            return pm.Mixture.dist(special.softmax(self.log_proportions), parts)
+        if np.isfinite(self.freedom):
+            return pm.MvStudentT.dist(self.freedom, mu=pairs[0][0], chol=pairs[0][1])
+        if self.factors.ndim == 3:
+            return pm.MvNormal.dist(pairs[0][0], chol=pairs[0][1])
+        return pm.Normal.dist(self.means[0], self.factors[0])
+
+    @property
+    def factor(self) -> np.ndarray:
+        """For a mixture, that of the mean covariance within its Gaussians."""
+        shares = special.softmax(self.log_proportions)
+        if self.factors.ndim == 2:
+            return np.sqrt(shares @ self.factors**2)
+        return np.linalg.cholesky(np.tensordot(shares, self.factors @ self.factors.mT, 1))
 
     @property
     def log_volumes(self) -> np.ndarray:
@@ -81,16 +103,16 @@ class Elliptical:
             noise[chosen == k] = self.times_factor(noise[chosen == k], k, transposed=True)
         return self.means[chosen] + noise
 
-    def pose(self, examples: Examples, point: bool) -> Problem:
+    def pose(self, rows: Rows, point: bool) -> Problem:
         gaussians, width = self.means.shape
         shares = special.softmax(self.log_proportions)
         centre = shares @ self.means
-        basis = linalg.svd(examples.X, full_matrices=False)[2]
+        basis = linalg.svd(rows["design"], full_matrices=False)[2]
         roots = (self.times_factor(basis, k) for k in range(gaussians))
         covariances = np.stack([root @ root.T for root in roots])
         # Coordinates in which the average Gaussian is white and the design's columns orthogonal.
         average = np.linalg.cholesky(np.tensordot(shares, covariances, 1))
-        design = examples.X @ basis.T @ average
+        design = rows["design"] @ basis.T @ average
         rotation = linalg.svd(design, full_matrices=False)[2]
         change = rotation @ np.linalg.inv(average)
         design, projection = design @ rotation.T, change @ basis
@@ -105,7 +127,7 @@ class Elliptical:
                 seen = replace(seen, freedom=self.freedom + width - len(basis))
                 shrink = np.sqrt(self.freedom / seen.freedom)
                 design, projection = design * shrink, projection / shrink
-        data = examples.data(design, centre)
+        data = reduced_data(rows, design, centre)
         weights = partial(self._complete, seen, projection, centre, point)
         if np.isfinite(seen.freedom):
             data["freedom"] = np.array(seen.freedom)
@@ -117,7 +139,7 @@ class Elliptical:
             "whiteners": np.tril(np.linalg.inv(factors)),
             "factors": factors,
         }
-        return Problem(data, weights, models.leap_between_modes, _starts(seen, data))
+        return Problem(data, weights, models.jump_between_modes, _starts(seen, data, rows))
 
     def _complete(
         self,
@@ -155,12 +177,12 @@ def log_kernel(squared: np.ndarray, width: int, freedom: float) -> np.ndarray:
     return constant - spread / 2
 
 
-def _starts(seen: Elliptical, data: dict[str, np.ndarray]) -> list[np.ndarray]:
+def _starts(seen: Elliptical, data: dict[str, np.ndarray], rows: Rows) -> list[np.ndarray]:
     """All classes on each of the highest peaks; and each on the peak that its examples favour."""
-    classes = data["offsets"].shape[1]
+    classes = len(data["offsets"])
     heights = seen.log_proportions - seen.log_volumes
-    probabilities = special.softmax(np.column_stack([data["offsets"], data["rivals"]]), axis=1)
-    residuals = (data["labels"][:, None] == np.arange(classes)) - probabilities[:, :classes]
+    probabilities = special.softmax(with_rivals(data["offsets"], rows).T, axis=1)
+    residuals = (rows["labels"][:, None] == np.arange(classes)) - probabilities[:, :classes]
     favoured = (heights + residuals.T @ data["design"] @ seen.means.T).argmax(axis=1)
     shared = [np.full(classes, k) for k in np.argsort(-heights)[:_PEAKS_CLIMBED]]
     return [seen.means[assignment].ravel() for assignment in (favoured, *shared)]

@@ -56,7 +56,7 @@ class MixturePrior(base.WeightPrior):
 
         Of a classifier's ``weights_``, these show which modes the sampler visited, and how often.
         """
-        weights, density = np.asarray(weights), self._fitted.density
+        weights, density = np.asarray(weights), self._state.density
         rows = validation.read_features(weights.reshape(-1, weights.shape[-1])).values
         self._check_width(rows.shape[1], "The weights have")
         assert isinstance(density, Elliptical)

@@ -69,7 +69,7 @@ def plot_weights(fitted: Any, *, ax: Axes | None = None, random_state: Any = 0) 
     too. Base classes are coloured by the superclasses that the prior was given, if any.
     """
     prior = _prior_of(fitted)
-    old, groups = prior.weights_, prior._fitted.superclasses
+    old, groups = prior.weights_, prior._state.superclasses
     new = None if isinstance(fitted, WeightPrior) else fitted.weights_.mean("draw")
     rows = unit_rows(np.concatenate([old, old[:0] if new is None else new]) - old.mean(axis=0))
     seed = int(validation.random_generator(random_state).integers(2**31))

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from bayes_transfer.storage.migrations import tables
+from bayes_transfer.storage.migrations import fewshot, tables
 from bayes_transfer.storage.records import Saved
 
 # For each format, the steps that lead to it from the one before, by kind. Others are unchanged.
 STEPS: dict[int, dict[str, Callable[[Saved], Saved]]] = {
-    2: {},
+    2: {"FewShotClassifier": fewshot.add_temperature},
     3: {
+        "FewShotClassifier": fewshot.to_one_model,
+        "OnlineClassifier": fewshot.to_one_model,
         "InvariantClassifier": tables.invariant,
         "InvariantRegressor": tables.invariant,
         "MultiTaskRegressor": tables.multitask,

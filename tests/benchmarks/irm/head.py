@@ -54,7 +54,9 @@ def features_of(images):
     """(look, class, image, feature)."""
     flat = images.reshape(-1, *images.shape[2:])
     parts = [looks(part) for part in np.array_split(flat, 10)]
-    features = [bt.extract_features(look).to_numpy() for look in np.concatenate(parts, axis=1)]
+    features = [
+        bt.extract_features(look, "resnet18").to_numpy() for look in np.concatenate(parts, axis=1)
+    ]
     return np.reshape(features, (len(features), *images.shape[:2], -1))
 
 

@@ -1,16 +1,17 @@
 """Tasks under each weight prior, against importance sampling and a direct optimiser."""
 
+import warnings
 from functools import cache
 
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
-import pymc as pm
 import pytest
 from scipy import optimize, special
 from sklearn.linear_model import LogisticRegression
 
 import bayes_transfer as bt
+from bayes_transfer.diagnostics.calibration import expected_calibration_error
 from bayes_transfer.fewshot import GaussianPrior, LaplacePrior, MixturePrior
 from tests import weight_priors
 from tests.samples import embeddings
@@ -34,8 +35,10 @@ def prior_of(name):
     return every_prior()[name].fit(*base_weights())
 
 
-def classifier(prior, inference="nuts"):
-    return bt.FewShotClassifier(None, prior=prior, inference=inference, random_state=0)
+def classifier(prior, inference="nuts", literal=True):
+    return bt.FewShotClassifier(
+        None, prior=prior, literal=literal, inference=inference, random_state=0
+    )
 
 
 def weighted_prior_draws(prior, X=X):
@@ -53,7 +56,7 @@ def test_nuts_agrees_with_importance_sampling_of_all_weights(name):
     np.testing.assert_allclose(clf.weights_.std("draw") / sd, 1, atol=0.15)
     expected = np.tensordot(shares, special.softmax(weights @ NEW.T, axis=1), 1).T
     np.testing.assert_allclose(clf.predict_proba(NEW), expected, atol=0.04)
-    replicated = clf.idata_["posterior_predictive"]["label"] == Y
+    replicated = clf.sample_posterior_predictive()["posterior_predictive"]["label"] == Y
     np.testing.assert_allclose(
         replicated.mean(("chain", "draw")), clf.predict_proba(X)[range(6), Y], atol=0.04
     )
@@ -114,7 +117,7 @@ def test_every_chain_visits_modes_that_lie_far_apart_as_often_as_it_should():
 def test_convergence_at_default_settings_on_512_features(name, resnet18):
     rows, y, new, truth = embeddings(np.random.default_rng(0), [2] * 3, width=512)
     clf = bt.FewShotClassifier(prior=every_prior()[name], random_state=0).fit(3 * rows, y)
-    assert clf.idata_["posterior"].attrs["check_r_hat"] <= 1.01
+    assert clf._state.idata["posterior"].attrs["check_r_hat"] <= 1.01
     assert clf.score(3 * new, truth) > 0.7
 
 
@@ -140,10 +143,8 @@ def test_pymc_and_arviz_take_the_models_and_their_results():
     fits = {name: classifier(prior_of(name)).fit(X, Y) for name in names}
     assert set(az.compare({name: clf.idata_ for name, clf in fits.items()}).index) == set(names)
     for clf in fits.values():
-        options = {"random_seed": 0, "compile_kwargs": {"mode": "FAST_COMPILE"}}
-        drawn = pm.sample_prior_predictive(300, clf.model_, **options)["prior"]["standard"]
-        data = clf.idata_["constant_data"]
-        logits = drawn.values.reshape(900, -1) @ data["design"].values.T
+        drawn = clf.sample_prior_predictive(X, Y, draws=300)["prior"]["deviation"]
+        logits = drawn.values.reshape(900, -1) @ X.T
         expected = clf.prior_.sample(5000, 0) @ X.T
         np.testing.assert_allclose(logits.std(axis=0), expected.std(axis=0), rtol=0.12)
 
@@ -155,7 +156,7 @@ def test_a_fit_comes_back_whole(name, tmp_path):
     loaded = bt.load(tmp_path / "fit.nc")
     assert loaded.predict_interval(NEW).identical(clf.predict_interval(NEW))
     assert loaded.novelty_score(NEW).identical(clf.novelty_score(NEW))
-    assert loaded.idata_.equals(clf.idata_)
+    assert loaded.idata_["posterior"].equals(clf.idata_["posterior"])
     if name == "custom":
         loaded.set_params(prior__define=weight_priors.heavy_tails)
     assert loaded.model_.coords == clf.model_.coords
@@ -172,6 +173,34 @@ def test_an_unfitted_prior_is_left_so_and_equals_the_built_in_one(resnet18):
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert not hasattr(prior, "weights_")
+
+
+@pytest.mark.parametrize("name", ["gaussian-full-integrated", "mixture-3-diagonal", "custom"])
+def test_an_inferred_scale_agrees_with_sampling_the_plain_model(name):
+    rows, y, new, _ = embeddings(np.random.default_rng(0), [4] * CLASSES, WIDTH, 3, separation=1.2)
+    fast = classifier(prior_of(name), literal=False).fit(rows / 3, y)
+    with warnings.catch_warnings(action="ignore"):
+        plain = bt.sample(fast.model_, random_state=0)["posterior"]
+    temperature = plain["temperature"].to_numpy().reshape(-1, 1, 1)
+    weights = temperature * fast._state.inputs.centre + plain["deviation"].values.reshape(-1, 3, 9)
+    expected = special.softmax(weights @ new.T / 3, axis=1).mean(axis=0).T
+    np.testing.assert_allclose(fast.predict_proba(new / 3), expected, atol=0.06)
+    np.testing.assert_allclose(fast.weights_.std("draw") / weights.std(axis=0), 1, atol=0.2)
+
+
+def test_the_inferred_scale_calibrates_a_prior_that_is_too_narrow():
+    rng, prior = np.random.default_rng(0), GaussianPrior().fit(base_weights(width=64)[0] / 20)
+    tasks = [embeddings(rng, [5] * 5) for _ in range(15)]
+    errors = [
+        expected_calibration_error(
+            np.vstack(
+                [classifier(prior, "map", flag).fit(X, y).predict_proba(Z) for X, y, Z, _ in tasks]
+            ),
+            np.concatenate([task[3] for task in tasks]),
+        )
+        for flag in (False, True)
+    ]
+    assert errors[0] < 0.06 and errors[1] > 0.4
 
 
 def test_the_picture_has_old_and_new_weights():

@@ -1,0 +1,114 @@
+"""From a posed task to draws of `softmax_model`, by the reduced model where it applies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy import optimize
+
+from bayes_transfer.fewshot import reduced
+from bayes_transfer.fewshot.head import PREDICTIVE_DRAWS
+from bayes_transfer.fewshot.models import Task, softmax_model
+from bayes_transfer.fewshot.task import Posed
+from bayes_transfer.fewshot.temperature import transported
+from bayes_transfer.fewshot.weights.base import WeightPrior
+from bayes_transfer.inference import forward
+from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.options import Options
+from bayes_transfer.inference.sampling import infer, method_named
+
+# Fewer draws of whole weights are kept, down to 100, where they would exceed this many numbers.
+_MAX_WEIGHTS = 2**26
+# The default draws of this many parameters take 2 GiB.
+MAX_SAMPLED = 2**17
+
+
+def plain_model(task: Task, prior: WeightPrior | None, coords: Mapping[str, Any]) -> pm.Model:
+    """The task's model as the user sees it. Its rows have no labels, so that they can change."""
+    labelled = {dim: labels for dim, labels in coords.items() if dim != "example"}
+    whole = prior is not None and "design" in task.rows
+    return softmax_model(task, labelled, prior._variable if prior and whole else None)
+
+
+def fit(
+    posed: Posed,
+    coords: Mapping[str, Any],
+    changes: Changes,
+    options: Options,
+    rng: np.random.Generator,
+) -> tuple[xr.DataTree, np.ndarray | None]:
+    """The posterior; and if it holds only a projection of the deviations, some whole draws."""
+    task, deviations = posed.task, None
+    if changes:
+        model = changes.apply(plain_model(task, posed.prior, coords), needs=["label"])
+        idata = infer(model, options, rng, coords)
+    elif posed.prior is not None and "design" in task.rows:
+        idata, deviations = _under_weight_prior(posed, posed.prior, coords, options, rng)
+    else:
+        idata = _with_gaussian_deviations(posed, coords, options, rng)
+    groups = {name: node.to_dataset() for name, node in idata.children.items()}
+    groups["posterior"] = groups["posterior"].drop_vars("normal", errors="ignore")
+    if not changes:  # The reduced model's are of other shapes. `idata_` adds the plain model's.
+        del groups["constant_data"]
+    return xr.DataTree.from_dict(groups), deviations
+
+
+def whole_deviations(
+    task: Task, prior: WeightPrior, standard: np.ndarray, point: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """float32 (draw, class, feature), given draws of the coordinates that were sampled."""
+    complete = prior._state.density.pose(task.rows, point).weights
+    size = len(standard) * standard.shape[1] * task.rows["design"].shape[1]
+    parts = np.array_split(standard, min(len(standard), 1 + size // 2**23))
+    return np.concatenate([complete(part, rng).astype("f4") for part in parts])
+
+
+def _with_gaussian_deviations(
+    posed: Posed, coords: Mapping[str, Any], options: Options, rng: np.random.Generator
+) -> xr.DataTree:
+    task, marginal = posed.task, posed.marginal
+    assert marginal is not None
+    if task.loadings is None:
+        recipe = reduced.recipe_of(task, marginal, reduced.point_model)
+        if "presence" in task.rows:  # The shortcuts' pulls are to be found too.
+            return infer(recipe, options, rng, coords)
+        coefficients, peak = recipe.data["transport"], np.log(marginal.mode)
+        normal = optimize.brentq(lambda z: transported(z, coefficients, np)[0] - peak, -1e4, 1e4)
+        return infer(replace(recipe, mode=np.array([normal])), options, rng, coords)
+    recipe = reduced.recipe_of(task, marginal, reduced.gaussian_model, standardised=True)
+    sizes = {"component": task.rows["design"].shape[1], "contrast": task.loadings.shape[1]}
+    idata = infer(recipe, options, rng, {**coords, **{k: np.arange(n) for k, n in sizes.items()}})
+    *runs, _, contrasts = idata["posterior"]["deviation"].shape
+    unseen = rng.standard_normal((*runs, task.rows["unseen_design"].shape[1], contrasts), "f4")
+    idata["posterior"]["unseen"] = xr.DataArray(
+        unseen, dims=("chain", "draw", "direction", "contrast")
+    )
+    return idata
+
+
+def _under_weight_prior(
+    posed: Posed,
+    prior: WeightPrior,
+    coords: Mapping[str, Any],
+    options: Options,
+    rng: np.random.Generator,
+) -> tuple[xr.DataTree, np.ndarray]:
+    task, method, density = posed.task, method_named(options.inference), prior._state.density
+    problem = density.pose(task.rows, point=not method.spread)
+    classes, width = task.rows["offsets"].shape[1], task.rows["design"].shape[1]
+    if method.chains and (sampled := problem.data["design"].shape[1] * classes) > MAX_SAMPLED:
+        raise ValueError(
+            f"Under this prior NUTS would sample {sampled:,} weights; the limit is "
+            f"{MAX_SAMPLED:,}. Use inference='map', or the default prior."
+        )
+    how = {"jump": problem.jump, "starts": tuple(problem.starts), "mode": problem.mode}
+    recipe = reduced.recipe_of(task, posed.marginal, density.build, problem.data, **how)
+    idata = infer(recipe, options, rng, coords)
+    kept = min(PREDICTIVE_DRAWS, max(_MAX_WEIGHTS // (classes * width), 100))
+    standard = forward.thinned(idata["posterior"].to_dataset(), kept)["standard"].to_numpy()[0]
+    return idata, whole_deviations(task, prior, standard, not method.spread, rng)

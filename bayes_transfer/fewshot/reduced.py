@@ -1,0 +1,127 @@
+"""`softmax_model` in the form that is quickest to sample. Tests hold the two together.
+
+Logits lie class by class, the temperature is sampled through a map that makes its posterior nearly
+standard normal, and what the likelihood cannot see is drawn afterwards. The default model's arrays
+are padded to a few standard sizes, so that one more photo or class seldom needs a new compilation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bayes_transfer.fewshot.models import Task
+from bayes_transfer.fewshot.shortcuts.model import environment_term
+from bayes_transfer.fewshot.temperature import Marginal, log_prior, transported
+from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.inference.options import Recipe
+
+# The logit of a class that is only padding.
+_ABSENT = -1e4
+
+
+def gaussian_model(terms: tuple[str, ...], **arrays: np.ndarray) -> pm.Model:
+    """The default model, whose deviations are Gaussian."""
+    with pm.Model(check_bounds=False) as model:
+        data = as_data(arrays)
+        sizes = {"component": arrays["design"].shape[1], "contrast": arrays["loadings"].shape[1]}
+        model.add_coords({dim: range(size) for dim, size in sizes.items()})
+        weights = data["loadings"] @ pm.Normal("deviation", dims=tuple(sizes)).T
+        observe(weights @ data["design"].T, terms, data)
+    return model
+
+
+def point_model(terms: tuple[str, ...], **arrays: np.ndarray) -> pm.Model:
+    """The model whose deviations are averaged out, so that it has only a temperature."""
+    with pm.Model(check_bounds=False) as model:
+        observe(0, terms, as_data(arrays))
+    return model
+
+
+def as_data(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    return {name: pm.Data(name, values) for name, values in arrays.items()}
+
+
+def observe(deviations: Any, terms: tuple[str, ...], data: Mapping[str, Any]) -> None:
+    """Add the other ``terms`` to the logits (class, example), and the likelihood to the model."""
+    from pytensor.gradient import disconnected_grad
+
+    logits = deviations + data["offsets"]
+    if "temperature" in terms:
+        log, slope = transported(pm.Flat("normal"), data["transport"], pt)
+        prior = log_prior(log, *(data["temperature_prior"][i] for i in range(4)), pt)
+        pm.Potential("prior", prior + slope)
+        logits += pm.Deterministic("temperature", pt.exp(log)) * data["scores"]
+    if "environments" in terms:
+        logits += environment_term(data).T
+    if "rivals" in terms:
+        logits = pt.concatenate([logits, data["rivals"]])
+    logits -= disconnected_grad(logits.max(axis=0))
+    own = (logits * data["indicators"]).sum(axis=0) - pt.log(pt.exp(logits).sum(axis=0))
+    pm.Potential("near_copies", (data["weight"] - 1) * own)
+    pm.modelcontext(None).add_coord("example", range(len(data["labels"].get_value())))
+    observed = {"observed": data["labels"], "dims": "example", "dtype": "int64"}
+    pm.CustomDist("label", own, logp=lambda _, own: own, **observed)
+
+
+def recipe_of(
+    task: Task,
+    marginal: Marginal | None,
+    build: Callable[..., pm.Model],
+    extra: Mapping[str, np.ndarray] | None = None,
+    **how: Any,
+) -> Recipe:
+    """``extra`` are the data of a weight prior's ``build``; ``how`` goes to `Recipe`."""
+    rows, terms = task.rows, []
+    (examples, classes), labels = rows["offsets"].shape, rows["labels"]
+    padded = extra is None and task.environments is None and "rivals" not in rows
+    sizes = (standard_size(classes), standard_size(examples)) if padded else (classes, examples)
+    outcomes = sizes[0] + (rows["rivals"].shape[1] if "rivals" in rows else 0)
+    data = {
+        "offsets": _pad(rows["offsets"].T, sizes, _ABSENT),
+        "labels": _pad(labels, sizes[1:]),
+        "weight": _pad(rows.get("weight", np.ones(examples)), sizes[1:]),
+    }
+    data["offsets"][0, examples:] = 0
+    data["indicators"] = (data["labels"] == np.arange(outcomes)[:, None]).astype(float)
+    if task.temperature is not None and marginal is not None:
+        terms.append("temperature")
+        data["scores"] = _pad(rows["scores"].T, sizes)
+        data["temperature_prior"] = task.temperature.as_array()
+        data["transport"] = marginal.transport()
+    if task.loadings is not None:
+        width = rows["design"].shape[1]
+        width = min(components_for(*sizes), standard_size(width)) if padded else width
+        data["design"] = _pad(rows["design"], (sizes[1], width))
+        data["loadings"] = _pad(task.loadings, (sizes[0], sizes[0] - 1))
+    if task.environments is not None:
+        terms.append("environments")
+        data |= task.environments.data(rows)
+    if "rivals" in rows:
+        terms.append("rivals")
+        data["rivals"] = rows["rivals"].T
+    return Recipe(build, data | dict(extra or {}), {"terms": tuple(terms)}, **how)
+
+
+def components_for(classes: int, examples: int) -> int:
+    """How many of the labelled rows' principal directions the default model samples, at most.
+
+    The data say little about the others, which keep their prior. The centre uses every direction.
+    """
+    return min(standard_size(examples), max(2048 // (standard_size(classes) - 1), 4), 64)
+
+
+def standard_size(size: int) -> int:
+    """The next of a series that grows by about a quarter, and avoids round numbers."""
+    standard = 7
+    while standard < size:
+        standard = {7: 14, 14: 23, 23: 37}.get(standard) or int(standard * 1.25) + 11
+    return standard
+
+
+def _pad(values: np.ndarray, shape: tuple[int, ...], fill: float = 0) -> np.ndarray:
+    padded = np.full(shape, fill, values.dtype)
+    padded[tuple(map(slice, values.shape))] = values
+    return padded

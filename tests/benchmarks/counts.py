@@ -1,0 +1,108 @@
+"""Counts and accepted predictions for batches of 300, beside QuaPy, ppi-python and MAPIE."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import typer
+from scipy import stats
+
+import bayes_transfer as bt
+from tests.benchmarks.episodes import scoring_features
+
+WAYS, ROWS, AUDITED, AUDITED_TO_ACCEPT, PRECISION = 5, 300, 40, 30, 0.9
+
+
+def draw_batch(data, rng, shots):
+    """Shares are Dirichlet(1). A class with too few images repeats some."""
+    X, y, rest, classes = data.episode(rng, [shots] * WAYS, queries=ROWS)
+    counts = rng.multinomial(ROWS, rng.dirichlet(np.ones(WAYS)))
+    rows = [np.resize(np.flatnonzero(classes == c), n) for c, n in enumerate(counts)]
+    rows = rng.permutation(np.concatenate(rows))
+    return X, y, rest[rows], classes[rows]
+
+
+def scored(name, lower, upper, counts):
+    held = (np.asarray(lower) <= counts) & (counts <= np.asarray(upper))
+    rare = held[counts <= 15].mean() if (counts <= 15).any() else np.nan
+    return {
+        f"{name} coverage": held.mean(),
+        f"{name} rare": rare,
+        f"{name} width": np.mean(upper - lower),
+    }
+
+
+def count_peers(X, y, new, truth, probabilities):
+    """QuaPy's EM with its bootstrap region, and prediction-powered means of the audit."""
+    from ppi_py import ppi_mean_ci
+    from quapy.method.aggregative import EMQ
+    from quapy.method.confidence import AggregativeBootstrap
+    from sklearn.linear_model import LogisticRegression
+
+    counts, seen = np.bincount(truth, minlength=WAYS), np.eye(WAYS)[truth[:AUDITED]]
+    given = seen, probabilities[:AUDITED], probabilities[AUDITED:]
+    ends = np.clip(ppi_mean_ci(*given, alpha=0.1), 0, 1) * (ROWS - AUDITED) + seen.sum(axis=0)
+    em = AggregativeBootstrap(EMQ(LogisticRegression()), n_test_samples=100, random_state=0)
+    region = em.fit(X, y).predict_conf(new, confidence_level=0.9)[1]
+    bootstrap = ROWS * np.quantile(region.samples, [0.05, 0.95], axis=0)
+    return scored("ppi-python", *ends, counts) | scored("QuaPy", *bootstrap, counts)
+
+
+def accepted_by_mapie(probabilities, right):
+    from mapie.risk_control import BinaryClassificationController
+
+    confidence, n = probabilities.max(axis=1)[:, None], AUDITED_TO_ACCEPT
+    controller = BinaryClassificationController(
+        lambda x: np.c_[1 - x, x], risk="precision", target_level=PRECISION, confidence_level=0.9
+    )
+    controller.calibrate(confidence[:n], right[:n].astype(int))
+    if controller.best_predict_param is None:
+        return np.zeros(len(right), bool)
+    return controller.predict(confidence).astype(bool)
+
+
+def batch_figures(data, rng, backbone, shots, peers):
+    X, y, new, truth = draw_batch(data, rng, shots)
+    clf = bt.FewShotClassifier(backbone, draws=250, random_state=0).fit(X, y)
+    counts, probabilities = np.bincount(truth, minlength=WAYS), clf.predict_proba(new)
+    right, figures = probabilities.argmax(axis=1) == truth, {}
+    for name, audited in (("count", 0), ("audited", AUDITED)):
+        found = clf.count(new, np.where(np.arange(ROWS) < audited, truth, None))
+        figures |= scored(name, found["lower"].values, found["upper"].values, counts)
+    seen = np.bincount(truth[:AUDITED], minlength=WAYS)
+    rest = stats.betabinom(ROWS - AUDITED, seen + 1, AUDITED - seen + WAYS - 1)
+    figures |= scored("audit alone", seen + rest.ppf(0.05), seen + rest.ppf(0.95), counts)
+
+    audit = np.where(np.arange(ROWS) < AUDITED_TO_ACCEPT, truth, None)
+    accepted = {"accept": clf.accept(new, PRECISION, audit).values}
+    if peers:
+        figures |= count_peers(X, y, new, truth, probabilities)
+        accepted["MAPIE"] = accepted_by_mapie(probabilities, right)
+    for name, rows in accepted.items():
+        holds = not rows.any() or right[rows].mean() >= PRECISION
+        figures |= {f"{name} share": rows.mean(), f"{name} holds": holds}
+    return figures
+
+
+def main(
+    images: Path,
+    backbone: str = "dinov2-small",
+    shots: int = 5,
+    batches: int = 30,
+    sets: str = "flowers,vegetables,cartons,pacs",
+    peers: bool = True,
+):
+    """The coverage and width of 90% intervals; "rare" classes have at most 15 rows."""
+    table = {}
+    for data in scoring_features(images, backbone, sets):
+        rng = np.random.default_rng(0)
+        with warnings.catch_warnings(record=True) as caught:
+            rows = [batch_figures(data, rng, backbone, shots, peers) for _ in range(batches)]
+        table[data.name] = pd.DataFrame(rows).astype(float).mean()
+        table[data.name]["missed checks"] = sum(w.category is bt.ConvergenceWarning for w in caught)
+    print(pd.DataFrame(table).round(2).to_string())
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,150 @@
+"""Counts, validation and accepted predictions."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn import metrics
+from sklearn.base import clone
+
+import bayes_transfer as bt
+from bayes_transfer.diagnostics.validation import validation_model
+from tests.samples import embeddings, image_folder, tiny_network
+
+
+def batch(rng, shares, separation=0.55):
+    """A classifier of five examples a class, and 300 rows with their classes."""
+    counts = rng.multinomial(300, shares)
+    X, y, new, truth = embeddings(rng, [5] * 5, queries=counts, separation=separation)
+    order = rng.permutation(300)
+    return bt.FewShotClassifier(None, random_state=0).fit(X, y), new[order], truth[order]
+
+
+def audit_of(truth, size):
+    return np.where(np.arange(len(truth)) < size, truth, None)
+
+
+@pytest.fixture(scope="module")
+def rare():
+    return batch(np.random.default_rng(0), [0.03, 0.67, 0.1, 0.1, 0.1], 0.7)
+
+
+def test_counts_cover_and_an_audit_narrows_them_and_assures_the_precision():
+    rng, covered, widths, precise, accepted = np.random.default_rng(1), [], [], [], []
+    for _ in range(12):
+        clf, new, truth = batch(rng, rng.dirichlet(np.ones(5)))
+        counts, audit = np.bincount(truth, minlength=5), audit_of(truth, 40)
+        found = [clf.count(new), clf.count(new, audit)]
+        covered.append([((c["lower"] <= counts) & (counts <= c["upper"])).mean() for c in found])
+        widths.append([(c["upper"] - c["lower"]).mean() for c in found])
+        rows = clf.accept(new, 0.9, audit).to_numpy()[40:]
+        precise.append((clf.predict(new) == truth)[40:][rows].sum() >= 0.9 * rows.sum())
+        accepted.append(rows.mean())
+    assert np.mean(covered, axis=0).min() > 0.84
+    assert np.mean(widths, axis=0)[1] < 0.75 * np.mean(widths, axis=0)[0]
+    assert np.mean(precise) >= 0.85 and np.mean(accepted) > 0.2
+
+
+def test_a_rare_class_is_not_counted_by_its_predictions(rare):
+    clf, new, truth = rare
+    found, true = clf.count(new).sel({"class": 0}), (truth == 0).sum()
+    assert found["lower"] <= true <= found["upper"]
+    assert float(clf.count(new)["mean"].sum()) == pytest.approx(300)
+    assert "prior" in clf.count(new).attrs["assumes"]
+
+
+def test_a_full_audit_leaves_no_doubt(rare):
+    clf, new, truth = rare
+    found = clf.count(new[:30], truth[:30])
+    for name in ("mean", "lower", "upper"):
+        np.testing.assert_array_equal(found[name], np.bincount(truth[:30], minlength=5))
+    np.testing.assert_array_equal(
+        clf.accept(new[:30], 0.9, truth[:30]), (clf.predict(new) == truth)[:30]
+    )
+
+
+def test_without_information_the_audit_alone_counts():
+    """Rows that are all alike leave a Dirichlet-multinomial."""
+    clf, new, truth = batch(np.random.default_rng(0), [0.5, 0.2, 0.1, 0.1, 0.1])
+    found = clf.count(new[[0] * 300], audit_of(truth, 50))
+    seen = np.bincount(truth[:50], minlength=5)
+    rest = stats.betabinom(250, seen + 1, 54 - seen)
+    np.testing.assert_allclose(found["mean"], seen + rest.mean(), atol=7)
+    np.testing.assert_allclose(
+        found["upper"] - found["lower"], rest.ppf(0.95) - rest.ppf(0.05), rtol=0.2
+    )
+
+
+def test_the_count_model_can_be_seen_and_changed(rare):
+    clf, new, truth = rare
+    audit = audit_of(truth, 20)
+    ours = clf.count_draws(new, audit)["posterior"]["share"]
+    plain = bt.sample(clf.count_model(new, audit), random_state=0)["posterior"]["share"]
+    for statistic in ("mean", "std"):
+        found, expected = (getattr(x, statistic)(["chain", "draw"]) for x in (ours, plain))
+        np.testing.assert_allclose(found, expected, atol=0.006)
+
+
+def test_an_unreachable_precision_accepts_nothing():
+    clf, new, truth = batch(np.random.default_rng(0), [0.2] * 5, separation=0.05)
+    assert not clf.accept(new, 0.99).any()
+    assert not clf.accept(new, 0.9, audit_of(truth, 30))[30:].any()
+
+
+def test_shares_can_be_changed_or_inferred_after_the_fit(rare, tmp_path):
+    clf, new, truth = rare
+    clf.save(tmp_path / "fit.nc")
+    loaded, shares = bt.load(tmp_path / "fit.nc"), dict(enumerate([1, 20, 3, 3, 3]))
+    expected = clone(clf).set_params(class_frequencies=shares)
+    expected.fit(clf._state.arrays.features, clf._state.arrays.labels)
+    found = loaded.set_params(class_frequencies=shares).predict_proba(new)
+    np.testing.assert_allclose(found, expected.predict_proba(new), atol=1e-6)
+    inferred = loaded.set_params(class_frequencies="batch").predict_proba(new)
+    assert metrics.log_loss(truth, inferred) < 0.8 * metrics.log_loss(truth, clf.predict_proba(new))
+
+
+def test_an_audit_is_matched_by_file_name(tmp_path):
+    clf = bt.FewShotClassifier(tiny_network(), inference="map").fit(image_folder(tmp_path / "a"))
+    new = image_folder(tmp_path / "b", seed=1)
+    audit = {"red/0.png": "Blue", "red/1.png": "blue", "green/0.png": None}
+    found = clf.count(new, audit)
+    assert found.attrs["audited"] == 2 and found["lower"].sel({"class": "blue"}) >= 2
+    assert not clf.accept(new, 0.5, audit).sel(sample=["red/0.png", "red/1.png"]).any()
+    for wrong, message in [
+        (audit | {"red/9.png": "red"}, r"red/9\.png"),
+        ({"red/0.png": "pink"}, "pink"),
+        (["red"] * 9, "no order of its own"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            clf.count(new, wrong)
+
+
+def test_bad_batches_name_their_cause(rare):
+    clf, new, truth = rare
+    with pytest.raises(ValueError, match="empty"):
+        clf.count(new[:0])
+    with pytest.raises(ValueError, match="each of the 300"):
+        clf.count(new, truth[:40])
+    with pytest.raises(ValueError, match="precision must lie"):
+        clf.accept(new, 95)
+    with pytest.raises(ValueError, match="not among the classes"):
+        clf.validate(new, truth + 1)
+
+
+def test_validation_agrees_with_scikit_learn_and_with_its_model(rare):
+    clf, new, truth = rare
+    found, guesses = clf.validate(new, truth), clf.predict(new)
+    observed = found.sel(estimate="mean")
+    np.testing.assert_array_equal(found["counts"], metrics.confusion_matrix(truth, guesses))
+    np.testing.assert_allclose(
+        observed["recall"], metrics.recall_score(truth, guesses, average=None)
+    )
+    np.testing.assert_allclose(
+        observed["precision"], metrics.precision_score(truth, guesses, average=None)
+    )
+    assert float(observed["nll"]) == pytest.approx(metrics.log_loss(truth, clf.predict_proba(new)))
+    losses = -np.log(clf.predict_proba(new)[np.arange(300), truth])
+    assert np.ptp(found["nll"].values) == pytest.approx(2 * 1.645 * stats.sem(losses), rel=0.15)
+    drawn = bt.sample(validation_model(found["counts"]), random_state=0)["posterior"]
+    for name in ("accuracy", "recall", "precision"):
+        ends = drawn[name].quantile([0.05, 0.95], ["chain", "draw"]).to_numpy().T
+        np.testing.assert_allclose(found[name][..., 1:], ends, atol=0.03)
