@@ -13,7 +13,7 @@ from bayes_transfer.invariance.verdict import Findings, Search
 from bayes_transfer.regression.approximation import Approximation, Problem
 from bayes_transfer.regression.estimator import Candidate
 from bayes_transfer.regression.expansion import Estimate, locate, widened
-from bayes_transfer.regression.families import Normal
+from bayes_transfer.regression.families import Family, Gamma, HurdleGamma, Normal
 from bayes_transfer.regression.observations import Observations
 
 ALL, SETS, POOLED, STRAIGHT = "all predictors", "invariant set", "pooled", "pooled straight lines"
@@ -53,9 +53,12 @@ def stack(
     holds = found.exact and not search.uninformative
     others, weights = {ALL: search.full}, {SETS: 1.0, ALL: 0.0}
     if not (holds and np.median(counts) >= _FIRM_ROWS):
-        others[POOLED] = problem.fit(variation="none")
-        plain = _with_normal_noise(problem, scores)
-        if len(terms.block) > terms.n_straight or plain.family != problem.family:
+        plain = _matching_means(problem, scores)
+        # Among amounts with zeros the lower tail is the zeros, so the gamma's does no harm.
+        others[POOLED] = (plain if isinstance(plain.family, HurdleGamma) else problem).fit(
+            variation="none"
+        )
+        if len(terms.block) > terms.n_straight or plain.family != others[POOLED].regression.family:
             others[STRAIGHT] = plain.fit(np.arange(terms.n_straight), "none")
         rows = problem.rows.thinned(_SCORED_ROWS)
         residuals = [
@@ -94,12 +97,18 @@ def stack(
     return [(name, weight / total, fit) for name, weight, fit in members], found
 
 
-def _with_normal_noise(problem: Problem, scores: dict[str, np.ndarray]) -> Problem:
-    """If that is a fair description of the target, so that least squares is in the stack."""
+def _matching_means(problem: Problem, scores: dict[str, np.ndarray]) -> Problem:
+    """With the normal or the gamma family, whose fitted means are right whatever the noise is.
+
+    The normal must be a fair description of the target. It puts least squares in the stack.
+    """
     family, rows = problem.family, problem.rows
-    if family.discrete or scores.get("normal", -np.inf) < scores.get(family.name, 0) - _FAIR:
+    kind: type[Family] = HurdleGamma if len(family.outputs) > 1 else Gamma
+    if scores.get("normal", -np.inf) >= scores.get(family.name, 0) - _FAIR:
+        kind = Normal
+    if family.discrete or kind.name not in scores or (kind is Gamma and family.link != "log"):
         return problem
-    return replace(problem, family=Normal.of(rows.target, rows.exposure))
+    return replace(problem, family=kind.of(rows.target, rows.exposure))
 
 
 def _residuals(problem: Problem, fit: Approximation, rows: Observations) -> np.ndarray:

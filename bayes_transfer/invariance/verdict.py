@@ -147,7 +147,7 @@ class Search:
         return search_sets(evidence, self.rng, self.progressbar)
 
     def _judged_rows(self) -> np.ndarray:
-        """Those without gaps, if all environments have enough: a filled gap can break invariance."""
+        """The complete ones, if all environments have enough: a filled gap breaks invariance."""
         rows, kept = self.problem.rows, self.problem.design.terms.kept[self.searched]
         complete = ~np.isnan(rows.values[:, kept]).any(axis=1)
         enough = np.minimum(0.8 * np.bincount(rows.site), max(30, 3 * self.full.regression.width))

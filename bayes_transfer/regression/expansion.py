@@ -8,6 +8,7 @@ Laplace approximation finds the mean of a skewed posterior, such as that of a si
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -219,6 +220,7 @@ def derivatives(
     return gradient.T, np.einsum("aimn,ajmn->ijn", jacobian, weighted).transpose(2, 0, 1).copy()
 
 
+@cache
 def _nodes(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """A quadrature rule for a standard normal, with the origin in the middle."""
     if dimensions == 1:

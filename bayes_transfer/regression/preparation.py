@@ -75,7 +75,7 @@ def prepare(
     _kinds(family, given.labelled, table)  # A wrong family is refused before any row is set aside.
     screen = Screen.of(given, schema, classes is None)
     rows = screen.cleaned(given)
-    schema, varied = _with_site_levels(schema, rows), informative(rows.values)
+    schema, varied = _with_details(schema, rows), informative(rows.values)
     named = _named_pairs(interactions, schema, varied)
     kept = _predictors(rows.labelled, schema, varied, variation, named or ())
     pairs = named and [(int(a), int(b)) for a, b in np.searchsorted(kept, named)]
@@ -174,14 +174,20 @@ def _predictors(
     return np.union1d(screening.screen(rows, schema, among), np.array(named, int))
 
 
-def _with_site_levels(schema: Schema, rows: Observations) -> Schema:
-    """Mark the predictors that are constant within every site."""
+def _with_details(schema: Schema, rows: Observations) -> Schema:
+    """Mark the predictors that are constant within every site, and those with two values."""
     starts = np.unique(rows.site, return_index=True)[1]
     low, high = (extreme.reduceat(rows.values, starts) for extreme in (np.fmin, np.fmax))
     level = ~(high > low).any(axis=0) & informative(low)
-    return schema.with_details(
-        {schema.names[j]: {"site_level": True} for j in np.flatnonzero(level)}
-    )
+    details: dict[Any, dict[str, Any]] = {
+        schema.names[j]: {"site_level": True} for j in np.flatnonzero(level)
+    }
+    low, high = np.fmin.reduce(low), np.fmax.reduce(high)
+    between = ((low < rows.values) & (rows.values < high)).any(axis=0)
+    for j in np.flatnonzero((low < high) & ~between & ~level):
+        balance = 2 * np.nanstd(rows.values[:, j]) / (high[j] - low[j])
+        details[schema.names[j]] = {"balance": float(balance)}
+    return schema.with_details(details)
 
 
 def _named_pairs(given: Any, schema: Schema, varied: np.ndarray) -> list[tuple[int, int]] | None:

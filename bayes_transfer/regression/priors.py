@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy import special
 from scipy.interpolate import PchipInterpolator
 
 from bayes_transfer.inference.changes import Changes
-from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.approximation import Approximation
 from bayes_transfer.regression.hierarchy import NONE, Hierarchy
 from bayes_transfer.regression.model import common_variables
@@ -51,11 +52,7 @@ def with_priors(
     mean, deviation = hierarchy.mean.copy(), hierarchy.deviation.copy()
     shrunk_by = hierarchy.shrunk_by.copy()
     for name, prior in priors.items():
-        if not isinstance(
-            getattr(getattr(prior, "owner", None), "op", None), pm.logprob.abstract.MeasurableOp
-        ):
-            return None
-        kind, values = Changes({name: prior}).to_json()["priors"].get(name, (None, None))
+        kind, values = _form(prior) if isinstance(prior, pt.TensorVariable) else (None, [])
         if name in hierarchy.variables:
             if kind is None or prior.ndim or (quantile := _log_quantile(prior)) is None:
                 return None
@@ -75,6 +72,17 @@ def with_priors(
     return fit.refined(replace(regression, hierarchy=_Reshaped(**parts, quantiles=quantiles)))
 
 
+@lru_cache(maxsize=32)
+def _form(prior: Any) -> tuple[str | None, list[Any]]:
+    """The name and the parameters of one of PyMC's own distributions, made with ``.dist``."""
+    from pymc.logprob.abstract import MeasurableOp
+
+    if prior.owner is None or not isinstance(prior.owner.op, MeasurableOp):
+        return None, []
+    return Changes({"": prior}).to_json()["priors"].get("", (None, []))
+
+
+@lru_cache(maxsize=32)
 def _log_quantile(prior: Any) -> PchipInterpolator | None:
     """From a standard normal to the logarithm of a positive prior, by integrating its density."""
     from pytensor.compile.mode import Mode

@@ -19,7 +19,7 @@ from bayes_transfer.runtime.progress import progress
 _CHAIN_COST = 2e7
 # Warm-up's windows. The whitening is fitted again after each but the last.
 _WINDOWS = np.array([15, 30, 25])
-_LAPLACE_POSITIONS = 200
+_LAPLACE_POSITIONS = 100
 _DIVERGENCE = 1000
 
 

@@ -33,6 +33,8 @@ PRIORS = {
 }
 # The normal prior of the intercept and of each slope, in standard deviations of the linked target.
 COEFFICIENT_SCALE = 2.5
+# Sites seldom differ in their means by as large a factor as the rows of a skewed target do.
+_LARGEST_UNIT = {"identity": np.inf, "log": 0.6, "logit": 1.0}
 NOISE_WIDTH, TREND_WIDTH = 1.0, 0.25
 # With more components than this, the predictors with the weakest slopes have one slope everywhere.
 MAX_COMPONENTS = 64
@@ -127,7 +129,7 @@ def specify(
     block, straight = terms.block[columns], int((columns < terms.n_straight).sum())
     own, common, residual = _pilot(family, batch, sites, block >= 0, variation == "none")
     unit = residual if family.noisy and outputs == 1 else family.scale
-    unit = unit if family.link == "identity" else min(unit, 1.0)
+    unit = min(unit, _LARGEST_UNIT[family.link])
 
     mean, deviation = np.zeros((2, outputs, width))
     scale = np.r_[family.scale, np.ones(outputs - 1)][:, None]
@@ -211,7 +213,9 @@ def _with_variation(
         hierarchy = hierarchy.with_components(names, identity[None, :1], LEVEL, scales)
         for j, relative in zip(predictors, hierarchy.places("relative_spread"), strict=True):
             loadings, names = identity[owner == j], [f"{schema.names[j]}{suffix}"]
-            if len(loadings) > 1:  # The reference level departs as the others do.
+            if len(loadings) == 1:  # Of two values, a rare one departs no more than a common one.
+                loadings = loadings * schema.details[j].get("balance", 1)
+            else:  # The reference level departs as the others do.
                 loadings = np.r_[-loadings.sum(axis=0, keepdims=True), loadings]
                 names = [f"{schema.names[j]}[{x}]{suffix}" for x in schema.levels[j] or ()]
             scales = (hierarchy.places("slope_spread"), relative)

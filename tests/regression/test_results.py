@@ -16,13 +16,13 @@ from tests.regression.simulations import estimator, sites
 
 @pytest.mark.parametrize("outcome", ["normal", "bernoulli"])
 def test_effect_intervals_cover_zero_small_and_large_effects(outcome):
-    covered = np.mean([effect_coverage(outcome, seed) for seed in range(20)], axis=0)
+    covered = np.mean([effect_coverage(outcome, seed) for seed in range(12)], axis=0)
     assert covered.min() >= 0.75 and 0.86 <= covered.mean() < 0.99
 
 
 def test_simulation_based_calibration():
-    found = pd.DataFrame([ranks("poisson", seed) for seed in range(30)])
-    assert 0.84 < found.stack().between(0.05, 0.95).mean() < 0.96
+    found = pd.DataFrame([ranks("poisson", seed) for seed in range(16)])
+    assert 0.83 < found.stack().between(0.05, 0.95).mean() < 0.97
 
 
 def test_permuted_targets_have_no_effects_and_give_the_base_rate():

@@ -13,7 +13,7 @@ from bayes_transfer.regression.families.base import Family, Information, Local, 
 
 class Gamma(Family):
     name, title, support = "gamma", "gamma", "positive numbers"
-    link, ratio, margin = "log", "ratio", 0.005
+    link, ratio, margin = "log", "ratio", 0.008
 
     @classmethod
     def accepts(cls, y: np.ndarray) -> np.ndarray:

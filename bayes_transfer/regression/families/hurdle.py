@@ -79,4 +79,4 @@ class HurdleLogNormal(Hurdle, LogNormal):
 
 
 class HurdleLogSkewed(Hurdle, LogSkewed):
-    name, title = "hurdle_logskewed", "zero or a mixture of two log-normals"
+    name, title, margin = "hurdle_logskewed", "zero or a mixture of two log-normals", 0.008

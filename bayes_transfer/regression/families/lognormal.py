@@ -45,14 +45,14 @@ class Logged(Additive):
 
 
 class LogNormal(Logged, Normal):
-    name, title, margin = "lognormal", "log-normal", 0.005
+    name, title, margin = "lognormal", "log-normal", 0.008
 
     def distribution(self, *parameters: Any) -> Any:
         return pm.LogNormal.dist(parameters[0], pt.exp(parameters[1]))
 
 
 class LogSkewed(Logged, Skewed):
-    name, title, margin = "logskewed", "a mixture of two log-normals", 0.012
+    name, title, margin = "logskewed", "a mixture of two log-normals", 0.011
 
     def distribution(self, *parameters: Any) -> Any:
         def logp(y: Any, *given: Any) -> Any:

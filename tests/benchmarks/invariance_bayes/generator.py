@@ -19,7 +19,7 @@ SETTINGS = [(2, 100), (2, 1000), (3, 100), (3, 300), (3, 1000), (6, 100), (6, 10
 
 def repeat(environments, rows, seed, inference, **options):
     data = bt.invariance.simulate_environments(
-        environments, rows, n_test_environments=10, n_test_rows=200, random_state=seed, **options
+        environments, rows, n_test_environments=10, n_test_rows=100, random_state=seed, **options
     )
     training, causes, truth = (data.X, data.y), data.invariant_set, data.y_test.to_numpy()
     ours = bt.InvariantRegressor(inference=inference, progressbar=False, random_state=0)
@@ -53,7 +53,7 @@ def main():
         parser.add_argument(name, type=int, default=default)
     parser.add_argument("--only", type=int, nargs=2, metavar=("ENVIRONMENTS", "ROWS"))
     options = vars(parser.parse_args())
-    warnings.simplefilter("ignore", bt.invariance.classical.NoInvariantSetWarning)
+    warnings.simplefilter("ignore")
     seeds = options.pop("first_seed") + np.arange(options.pop("repeats"))
     only = options.pop("only")
     for environments, rows in [only] if only else SETTINGS:

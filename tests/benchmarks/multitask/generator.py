@@ -69,7 +69,7 @@ def generator(runs: int = 100, unlabelled: int = 0, first_seed: int = 0, inferen
     """RUNS for each of 10, 20, 50 and 100 labelled rows, with 6 tasks in all."""
     records = []
     for i, labelled in enumerate(np.repeat([10, 20, 50, 100], runs)):
-        run = draw(first_seed + i, int(labelled), unlabelled)
+        run = draw(first_seed + i, int(labelled), unlabelled, tested=2000)
         model = bt.MultiTaskRegressor(inference=inference, progressbar=False, random_state=i)
         record = {"labelled": labelled, "converged": converged(model, run.X, run.y, run.task)}
         peers = {

@@ -1,6 +1,7 @@
 """The coverage of effect intervals, and simulation-based calibration, in every family."""
 
 import warnings
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -10,21 +11,17 @@ from scipy import stats
 from bayes_transfer.inference import forward
 from tests.regression.simulations import OUTCOMES, estimator, sites
 
-_SIMULATED = {}
-
 
 def effect_coverage(outcome, seed):
     """Whether each 90% interval holds the truth. Odd seeds have slopes that differ by site."""
     X, y, site, truth = sites(outcome, seed, spread=0.15 * (seed % 2))
-    found = estimator(outcome).fit(X, y, site).effects(0.9)
+    found = estimator(outcome, draws=500).fit(X, y, site).effects(0.9)
     return ((found["lower"] <= truth) & (truth <= found["upper"])).to_numpy().reshape(5, -1).mean(1)
 
 
-def ranks(outcome, seed):
-    """One round: the quantile of each true value in the posterior of a table drawn given them.
-
-    The default priors are scaled to the target, so fixed ones are named.
-    """
+@cache
+def _simulated(outcome):
+    """The default priors are scaled to the target, so fixed ones are named."""
     X, y, site, _ = sites(outcome, count=5, rows=40)
     X, family = X[["small", "large"]], OUTCOMES[outcome][0]
     priors = {
@@ -37,9 +34,13 @@ def ranks(outcome, seed):
         priors["noise"] = pm.LogNormal.dist(np.log(0.4 if family == "beta" else 0.8), 0.2)
         priors["noise_trend"] = pm.Normal.dist(0, 1e-3)
     fit = estimator(outcome, family=family, priors=priors, nonlinear=False, interactions=False)
-    if outcome not in _SIMULATED:
-        _SIMULATED[outcome] = fit.sample_prior_predictive(X, y, site, draws=200)
-    drawn = _SIMULATED[outcome].isel(chain=0, draw=seed, missing_dims="ignore")
+    return fit, X, site, fit.sample_prior_predictive(X, y, site, draws=200)
+
+
+def ranks(outcome, seed):
+    """One round: the quantile of each true value in the posterior of a table drawn given them."""
+    fit, X, site, simulated = _simulated(outcome)
+    drawn = simulated.isel(chain=0, draw=seed, missing_dims="ignore")
     y = drawn["prior_predictive"]["y"].to_numpy()
     y = (
         pd.Categorical(y, ordered=True)
@@ -51,24 +52,24 @@ def ranks(outcome, seed):
     with warnings.catch_warnings(action="ignore"):
         member = fit.set_params(inference="auto", draws=100).fit(X, y, site).members_[0]
     posterior = forward.thinned(member.posterior, 400)
-    names = [*priors.keys() - {"noise_trend"}, "environment_intercept"]
+    names = [*fit.priors.keys() - {"noise_trend"}, "environment_intercept"]
     below = {
         n: (posterior[n].to_numpy() < drawn["prior"][n].to_numpy()).mean(axis=(0, 1)) for n in names
     }
     return {f"{name} {i}": rank for name, x in below.items() for i, rank in enumerate(x.flat)}
 
 
-def effects(runs: int = 100):
+def effects(runs: int = 100, outcomes: str = ",".join(OUTCOMES)):
     """By family, the share of RUNS tables in which a 90% interval held the true effect."""
     warnings.simplefilter("ignore")
-    for outcome in OUTCOMES:
+    for outcome in outcomes.split(","):
         covered = np.mean([effect_coverage(outcome, seed) for seed in range(runs)], axis=0)
         print(f"{outcome}: zero, small, large, two levels {covered.round(2)}", flush=True)
 
 
-def sbc(runs: int = 100):
+def sbc(runs: int = 100, outcomes: str = ",".join(OUTCOMES)):
     """By family, the coverage of 90% intervals and the least p-value of uniform ranks."""
-    for outcome in OUTCOMES:
+    for outcome in outcomes.split(","):
         found = pd.DataFrame([ranks(outcome, seed) for seed in range(runs)])
         least = min(stats.kstest(found[name], "uniform").pvalue for name in found)
         coverage = found.stack().between(0.05, 0.95).mean()
