@@ -13,12 +13,11 @@ import xarray as xr
 
 from bayes_transfer.data import validation
 from bayes_transfer.diagnostics.site_validation import Validation
-from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.multitask import imputation, inputs, summary
 from bayes_transfer.multitask.checks import Checks, Findings
-from bayes_transfer.multitask.sharing import weigh_sets
+from bayes_transfer.multitask.sharing import stack
 from bayes_transfer.regression import effects
 from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
 from bayes_transfer.regression.fitted import Fitted
@@ -265,15 +264,10 @@ class MultiTaskEstimator(TableEstimator[Findings]):
                 f"The column(s) {empty[:10]} are empty in every task, so they are not used.",
                 stacklevel=4,
             )
-        full, names = problem.fit(), np.array(schema.names, object)[kept]
-        sets, fits = weigh_sets(problem, full, counts.sum(axis=1), given)
-        members = [("all predictors", sets.probability @ sets.members.all(axis=1), full)]
-        for chosen, chance, fit in zip(sets.members, sets.probability, fits, strict=True):
-            if fit is not full:
-                members.append(
-                    (f"shared set: {listed(names[chosen]) or 'no predictor'}", chance, fit)
-                )
-        return members, Findings(sets, Checks.of(fits, sets.probability))
+        members, sets = stack(problem, counts.sum(axis=1), given)
+        weighted = [(fit, weight) for _, weight, fit in members if weight]
+        fits, weights = zip(*weighted, strict=True)
+        return members, Findings(sets, Checks.of(list(fits), np.array(weights)))
 
     def _site_checks(self) -> Checks:
         if self._changes:

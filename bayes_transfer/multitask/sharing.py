@@ -18,13 +18,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from bayes_transfer.data.tables.moments import Moments
+from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.evidence import GaussianEvidence
 from bayes_transfer.invariance.sets import masks
 from bayes_transfer.invariance.working import set_columns, set_fits
 from bayes_transfer.regression.approximation import ROUGH, Approximation, Problem
+from bayes_transfer.regression.estimator import Candidate
 from bayes_transfer.regression.families.additive import Additive
 from bayes_transfer.regression.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
 from bayes_transfer.regression.marginal import Conditional, Marginal
@@ -34,6 +36,8 @@ _RIDGE = 0.05
 # One proposal overlooks the differences that this many rows per task would not show.
 _TOLERANT_ROWS = 100
 _LEAST_PROBABILITY = 0.05
+# With this many rows for each slope, its prior does not matter.
+_AMPLE_ROWS = 300
 # The median and the width of the log-normal priors of two scales that only a set's model has.
 _PRIVATE_SCALE, _DRIFT_SCALE = (0.3, 1.0), (1.0, 0.3)
 
@@ -52,10 +56,34 @@ class Sets:
     given: bool
 
 
-def weigh_sets(
+def stack(
+    problem: Problem, rows: np.ndarray, given: np.ndarray | None
+) -> tuple[list[Candidate], Sets]:
+    """The members and their sets. ``rows`` counts all rows of each task.
+
+    Effects need wide priors on the slopes. If learning the slopes' size predicts clearly better,
+    such a model takes a share of the weight of all predictors.
+    """
+    full, schema = problem.fit(), problem.labels.schema
+    sets, fits = _weigh_sets(problem, full, rows, given)
+    weight, others = float(sets.probability @ sets.members.all(axis=1)), []
+    few = len(problem.rows) < _AMPLE_ROWS * full.regression.n_straight
+    if weight and few and given is None and "slope_scale" not in full.regression.hierarchy.name:
+        shrunk = replace(problem, shrunk=True).fit()
+        if (gain := shrunk.log_score() - full.log_score()) > 0.5:
+            others.append(("all predictors, shrunk", weight * expit(2 * gain), shrunk))
+            weight *= expit(-2 * gain)
+    names = np.array(schema.names, object)[problem.design.terms.kept]
+    for chosen, chance, fit in zip(sets.members, sets.probability, fits, strict=True):
+        if fit is not full:
+            others.append((f"shared set: {listed(names[chosen]) or 'no predictor'}", chance, fit))
+    return [("all predictors", weight, full), *others], sets
+
+
+def _weigh_sets(
     problem: Problem, full: Approximation, rows: np.ndarray, given: np.ndarray | None
 ) -> tuple[Sets, list[Approximation]]:
-    """The sets that matter, and the fit under each. ``rows`` counts all rows of each task."""
+    """The sets that matter, and the fit under each."""
     additive = isinstance(problem.family, Additive) and problem.family.continuous
     additive = additive and problem.design.terms.n_main <= _MAX_COLUMNS
     everything = np.ones(len(problem.design.terms.kept), bool)

@@ -46,6 +46,11 @@ class Approximation:
     def common(self) -> np.ndarray:
         return self.regression.hierarchy.mean + self.conditional.common[0]
 
+    def log_score(self) -> float:
+        """The sum over the rows of their leave-one-out log densities."""
+        family, local = self.regression.family, self.expansion.left_out()
+        return float(family.log_density(self.batch.rows.target, *family.parameters(local)).sum())
+
     def refined(
         self,
         regression: Regression | None = None,
@@ -71,6 +76,7 @@ class Problem:
     rows: Observations
     variation: Variation
     groups: int
+    shrunk: bool = False
 
     def fit(
         self,
@@ -83,7 +89,7 @@ class Problem:
         columns = np.arange(len(terms.block)) if columns is None else columns
         batch = self.design.batch(self.rows, columns)
         regression, mean = specify(
-            self.family, terms, self.labels, batch, columns, variation, self.groups
+            self.family, terms, self.labels, batch, columns, variation, self.groups, self.shrunk
         )
         groups = None
         if self.groups:

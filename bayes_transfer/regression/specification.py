@@ -35,6 +35,9 @@ PRIORS = {
 COEFFICIENT_SCALE = 2.5
 # Sites seldom differ in their means by as large a factor as the rows of a skewed target do.
 _LARGEST_UNIT = {"identity": np.inf, "log": 0.6, "logit": 1.0}
+# The prior of `intercept_spread` for tasks with classes. That a few agree on their base rates says
+# little of the next.
+_BASE_RATES = (0.55, 0.7)
 NOISE_WIDTH, TREND_WIDTH = 1.0, 0.25
 # With more components than this, the predictors with the weakest slopes have one slope everywhere.
 MAX_COMPONENTS = 64
@@ -123,6 +126,7 @@ def specify(
     columns: np.ndarray,
     variation: Variation,
     groups: int = 0,
+    shrunk: bool = False,
 ) -> tuple[Regression, np.ndarray]:
     """The regression on ``batch``, and coefficients (site x coefficient) to start a fit from."""
     sites, outputs, width = len(labels.sites) + 1, len(family.outputs), len(columns)
@@ -136,7 +140,7 @@ def specify(
     mean[0, 0], deviation[:] = family.centre, np.where(block < 0, COEFFICIENT_SCALE * scale, 1)
     rest = [(np.log(family.first_noise(residual)), NOISE_WIDTH), (0, TREND_WIDTH)] * family.noisy
     centres, widths = np.reshape([*rest, *(shape[2:] for shape in family.shapes)], (-1, 2)).T
-    shrunk = variation == "none" or len(batch.x) < _ROWS_PER_SLOPE * straight
+    shrunk = shrunk or variation == "none" or len(batch.x) < _ROWS_PER_SLOPE * straight
     if shrunk := shrunk and straight > 1:
         deviation[:, 1:straight] = 1
     hierarchy = Hierarchy.of(np.r_[mean.ravel(), centres], np.r_[deviation.ravel(), widths])
@@ -159,7 +163,7 @@ def specify(
     index = np.r_[-fitted.mean(), slopes[1:]] / (fitted.std() + 1e-3 * residual)
     regression = Regression(family, columns, straight, hierarchy, unit, index, groups)
     if variation != "none":
-        regression = _with_variation(regression, terms, labels, np.abs(slopes))
+        regression = _with_variation(regression, terms, labels, np.abs(slopes), variation)
     if variation == "tasks":
         varying = with_prior(regression.hierarchy, "departure", 1, [*labels.sites, NEW_SITE])
         regression = replace(regression, hierarchy=varying)
@@ -186,11 +190,13 @@ def with_gain(regression: Regression, common: np.ndarray) -> Regression:
 
 
 def _with_variation(
-    regression: Regression, terms: Terms, labels: Labels, strength: np.ndarray
+    regression: Regression, terms: Terms, labels: Labels, strength: np.ndarray, variation: Variation
 ) -> Regression:
     """Each site has its own intercept, noise, and slope for each number and each level."""
     family, size = regression.family, len(regression.hierarchy.mean)
     hierarchy = with_prior(regression.hierarchy, "intercept_spread", regression.unit)
+    if variation == "tasks" and family.classes:
+        hierarchy = regression.hierarchy.with_variable("intercept_spread", _BASE_RATES)
     hierarchy = with_prior(hierarchy, "slope_spread", regression.unit)
     schema = labels.schema.select(terms.kept)
     owner = np.r_[LEVEL, terms.encoding.source][regression.columns[: regression.n_straight]]

@@ -142,12 +142,10 @@ def test_sets_are_averaged_and_many_predictors_are_searched(monkeypatch):
     monkeypatch.setattr(sharing, "_LEAST_PROBABILITY", 0)
     twins = quick(*clinics(rows=12, labelled=12))
     assert len(twins.sets_) > 1
+    assert sum(member.weight for member in twins.members_) == pytest.approx(1)
     members = twins.predict_draws(X[:1], "Basel")["member"].to_series()
-    np.testing.assert_allclose(
-        members.value_counts(normalize=True),
-        twins.sets_["probability"][: members.nunique()],
-        atol=0.01,
-    )
+    for member in twins.members_:
+        assert (members == member.name).mean() == pytest.approx(member.weight, abs=0.001)
     monkeypatch.undo()
     monkeypatch.setattr(sharing, "_MAX_ENUMERATED", 0)
     assert quick(X, y, task).sets_["predictors"][0] == tuple(CAUSES)
