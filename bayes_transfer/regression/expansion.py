@@ -95,26 +95,33 @@ class Expansion:
         point, groups = self.estimate.mean, self.estimate.groups
         size = max(block.columns.stop for block in self.blocks)
         information, gradient = np.zeros((len(point), size, size)), np.zeros((len(point), size))
-        outputs, crosses = len(self.local.linear), []
-        for quantity in range(self.gradient.shape[1]):
-            wide = np.zeros((len(self.gradient), size + 1))
-            wide[:, -1] = self.gradient[:, quantity]
-            for block in self.blocks:
-                wide[:, block.columns] += (
-                    self.information[:, quantity, block.quantity, None] * block.x
-                )
-            for block in self.blocks:
-                for k, rows in self.batch.sites if block.quantity == quantity else ():
-                    sums = block.x[rows].T @ wide[rows]
-                    information[k, block.columns] += sums[:, :-1]
-                    gradient[k, block.columns] += sums[:, -1]
-            if groups is not None and quantity < outputs:
-                own = np.c_[wide, self.information[:, quantity, :outputs]]
-                crosses.append(groups.sums(self.batch.rows.group, own))
+        blocks = sorted(self.blocks, key=lambda block: -block.x.shape[1])
+        for i, block in enumerate(blocks):  # Each pair once, with the narrower one weighted.
+            weights = self.information[:, block.quantity]
+            parts = [weights[:, other.quantity, None] * other.x for other in blocks[i:]]
+            right = np.hstack([*parts, self.gradient[:, block.quantity, None]])
+            sums = np.zeros((len(point), block.x.shape[1], right.shape[1]))
+            for k, rows in self.batch.sites:
+                sums[k] = block.x[rows].T @ right[rows]
+            *products, slope = np.split(sums, np.cumsum([part.shape[1] for part in parts]), axis=2)
+            gradient[:, block.columns] += slope[..., 0]
+            for other, product in zip(blocks[i:], products, strict=True):
+                information[:, block.columns, other.columns] += product
+                if other is not block:
+                    information[:, other.columns, block.columns] += product.mT
+        quadratic = Quadratic(information, gradient, point)
         if groups is None:
-            return Quadratic(information, gradient, point), None
-        likelihood = GroupLikelihood.of(groups, np.stack(crosses, axis=1))
-        return likelihood.integrated(Quadratic(information, gradient, point)), likelihood
+            return quadratic, None
+        outputs, group = len(self.local.linear), self.batch.rows.group
+        sums = np.zeros((len(groups.site), outputs, size + 1 + outputs))
+        for j in range(outputs):
+            own = np.c_[self.gradient[:, j], self.information[:, j, :outputs]]
+            sums[:, j, size:] = groups.sums(group, own)
+            for block in blocks:
+                weighted = self.information[:, j, block.quantity, None] * block.x
+                sums[:, j, block.columns] += groups.sums(group, weighted)
+        likelihood = GroupLikelihood.of(groups, sums)
+        return likelihood.integrated(quadratic), likelihood
 
     def left_out(self) -> Local:
         """Each row's quantities under a fit to the other rows, by one Newton step."""

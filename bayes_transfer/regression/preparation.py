@@ -99,7 +99,9 @@ def prepare(
         rest = replace(screen, positions=suspects.position).cleaned(given)
         if informative(rest.labelled.target):
             others = _kinds(family, rest.labelled, table)
-            without = posed(rest, _first(others))[0]
+            known, first = rest.labelled, _first(others)
+            start = first.of(known.target, known.exposure)
+            without = replace(problem, rows=known, family=start)
             best = family_choice.choose_family(without, others)[0]
             wild = family_choice.confirmed(best, without, suspects)
             screen = replace(screen, positions=suspects.position[wild])

@@ -13,7 +13,6 @@ from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.sampling import check_of
 from bayes_transfer.regression import effects
 from bayes_transfer.regression.effects import Effects, Profiles
-from bayes_transfer.regression.families import FAMILIES
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.runtime.files import PathLike
 
@@ -49,17 +48,16 @@ def describe_outcome(fitted: Fitted[Any]) -> str:
 def describe_model(fitted: Fitted[Any]) -> str:
     """The outcome, its family and how that was chosen, and the terms."""
     family, scores, terms = fitted.family, fitted.facts.scores, fitted.design.terms
-    text = (
-        f"The outcome is {describe_outcome(fitted)}. Its family is {family.name} ({family.title})"
-    )
+    text = f"The outcome is {describe_outcome(fitted)}. Its family is {family.name}"
+    text += f" ({family.title})" * (family.title.lower() != family.name)
     if family.link == "identity" and family.lower == 0:
-        text += ", censored at 0" + " and 1" * (family.upper == 1)
+        text += ", never below 0" + " or above 1" * (family.upper == 1)
     if others := {name: float(score) for name, score in scores.items() if name != family.name}:
         rival = max(others, key=lambda name: others[name])
         gain = float(scores[family.name]) - others[rival]
         text += (
             f", chosen among {len(scores)} by leave-one-out log score: {abs(gain):.3f} per row "
-            f"{'better than' if gain >= 0 else 'short of the less simple'} {FAMILIES[rival].name}"
+            f"{'better than' if gain >= 0 else 'short of the less simple'} {rival!r}"
         )
     names = [fitted.schema.names[j] for j in terms.kept]
     bent = listed(names[j] for j in dict.fromkeys(terms.encoding.owner[terms.n_straight - 1 :]))

@@ -17,6 +17,12 @@ from tests.invariance.simulations import clinic, quick
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
+def elpd(fit):
+    """Of a few rows, since ArviZ is slow."""
+    few = fit.idata_.map_over_datasets(lambda x: x.isel(row=slice(20), missing_dims="ignore"))
+    return az.loo(few, reff=1.0).elpd
+
+
 @pytest.mark.parametrize("name", ["regressor", "classifier"])
 def test_a_saved_fit_is_the_same_fit(name, request, tmp_path):
     fitted, X = request.getfixturevalue(name), clinic(seed=1, rows=10)[0]
@@ -25,7 +31,7 @@ def test_a_saved_fit_is_the_same_fit(name, request, tmp_path):
     assert loaded.get_params() == fitted.get_params() and loaded.summary() == fitted.summary()
     xr.testing.assert_identical(loaded.predict_interval(X), fitted.predict_interval(X))
     assert loaded.effects().equals(fitted.effects())
-    assert az.loo(loaded.idata_).elpd == pytest.approx(az.loo(fitted.idata_).elpd, abs=0.01)
+    assert elpd(loaded) == pytest.approx(elpd(fitted), abs=0.001)
     assert "observed_data" not in loaded.idata_.children
     assert "rows" not in xr.open_datatree(tmp_path / "fit.nc", phony_dims="sort").load().children
     loaded.report(tmp_path / "report.html")
@@ -49,7 +55,7 @@ def test_the_first_files_still_open(name, tmp_path):
     np.testing.assert_allclose(loaded.inclusion_, expected["inclusion"])
     loaded.report(tmp_path / "report.html")
     assert loaded.verdict_ in (tmp_path / "report.html").read_text("utf-8")
-    assert loaded.summary().coefficients.empty and np.isfinite(az.loo(loaded.idata_).elpd)
+    assert loaded.summary().coefficients.empty and np.isfinite(elpd(loaded))
     with pytest.raises(ValueError, match="needs a refit"):
         loaded.effects()
     drawn = loaded.predict_draws(X)["expected"].mean("draw")

@@ -1,0 +1,24 @@
+"""Files of the present format, as they were first written."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bayes_transfer as bt
+from tests.regression.simulations import sites
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def answers(fit):
+    X = sites("normal", count=1, rows=4)[0].assign(none=[0, 1, np.nan, 2])
+    interval = fit.predict_interval(X, **({"task": 0} if hasattr(fit, "tasks_") else {}))
+    return np.r_[interval.to_dataarray().to_numpy().ravel(), fit.effects()["upper"]]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.nc")), ids=lambda path: path.stem)
+def test_a_file_of_format_3_gives_what_it_gave(path):
+    fit = bt.load(path)
+    np.testing.assert_allclose(answers(fit), np.load(FIXTURES / "expected.npz")[path.stem], 1e-6)
+    assert f"Its family is {fit.family_}" in fit.summary().paragraphs[1 + hasattr(fit, "tasks_")]
