@@ -44,7 +44,7 @@ def stack(
     """The members, and the findings with their final verdict. ``scores`` are the families'."""
     problem, terms = search.problem, search.problem.design.terms
     masks, chances = found.sets.leading(_MOST_SETS)
-    likely = chances >= min(0.15, chances[0])
+    likely = chances >= min(_LEAST_WEIGHT, chances[0])
     sets, chances = (
         [search.fit(chosen) for chosen in masks[likely]],
         chances[likely] / chances[likely].sum(),

@@ -99,7 +99,9 @@ class Problem:
             groups = GroupEffects.start(site, regression.outputs, mean.shape[1], prior)
         estimate = Estimate(mean, np.zeros((*mean.shape, mean.shape[1])), groups)
         start = np.zeros(len(regression.hierarchy.name))
-        if variation != "tasks":
+        # With shrunk slopes, one or two tasks could keep as their own gain what they should share.
+        few = np.count_nonzero(np.bincount(self.rows.site) >= regression.n_straight) < 3
+        if variation != "tasks" or (few and "slope_scale" in regression.hierarchy.name):
             return _iterate(regression, batch, estimate, start, tolerance)
         first = _iterate(regression, batch, estimate, start, ROUGH)
         return first.refined(with_gain(regression, first.common), tolerance)

@@ -70,7 +70,7 @@ def test_ordered_classes_and_counts_with_an_exposure(tables):
     count = np.random.default_rng(0).poisson(years * np.exp(0.3 * X["dose"]))
     table = X[["dose"]].assign(site=site, grade=grade, years=years, count=count)
     table.assign(patient=np.arange(len(y)) // 3).to_csv("old.csv", index=False)
-    new.assign(dose=0, years=[1, 2, 3, 4]).to_csv("new.csv", index=False)
+    new[:4].assign(dose=0, years=[1, 2, 3, 4]).to_csv("new.csv", index=False)
     line = "old.csv --environment site --predictors dose --inference laplace --predict new.csv"
     assert (
         "ordinal" in run(f"{line} --target grade --ordered low,middle,high --group patient").output

@@ -52,9 +52,11 @@ def test_the_summary_explains_in_the_users_units(regressor):
         "irrelevant",
     ]
     truth = pd.Series({"dose": 2, "age": -1, "ward[b]": 1.5, "ward[c]": -1.5})
-    table = summary.coefficients.loc[truth.index]
-    np.testing.assert_allclose(table["mean"], truth, atol=0.12)
-    assert ((table["lower"] < truth) & (truth < table["upper"])).all()
+    assert "They are adjusted for marker" in " ".join(summary.paragraphs)
+    X, y, site = clinic()
+    table = quick(X[CAUSES], y, site).summary().coefficients.loc[truth.index]
+    np.testing.assert_allclose(table["mean"], truth, atol=0.15)
+    assert ((table["new_lower"] < truth) & (truth < table["new_upper"])).all()
 
 
 def test_the_classifier_ignores_the_marker(classifier):

@@ -163,4 +163,6 @@ def test_wrong_settings_and_classes_get_a_clear_error():
     with pytest.raises(ValueError, match="nonlinear must be"):
         quick(X, Y, SITE, nonlinear="yes")
     with pytest.raises(ValueError, match="more than 20 classes"):
+        quick(X, (3 * Y).round(), SITE, bt.InvariantClassifier)
+    with pytest.raises(ValueError, match="Use a regressor"):
         quick(X, Y, SITE, bt.InvariantClassifier)

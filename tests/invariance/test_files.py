@@ -24,8 +24,10 @@ def elpd(fit):
 
 
 @pytest.mark.parametrize("name", ["regressor", "classifier"])
-def test_a_saved_fit_is_the_same_fit(name, request, tmp_path):
-    fitted, X = request.getfixturevalue(name), clinic(seed=1, rows=10)[0]
+def test_a_saved_fit_is_the_same_fit(name, tmp_path):
+    X, y, site = clinic(rows=60, binary=name == "classifier")
+    kind = bt.InvariantClassifier if name == "classifier" else bt.InvariantRegressor
+    fitted = quick(X, y, site, kind, draws=200)
     fitted.save(tmp_path / "fit.nc")
     loaded = bt.load(tmp_path / "fit.nc")
     assert loaded.get_params() == fitted.get_params() and loaded.summary() == fitted.summary()
@@ -34,7 +36,7 @@ def test_a_saved_fit_is_the_same_fit(name, request, tmp_path):
     assert elpd(loaded) == pytest.approx(elpd(fitted), abs=0.001)
     assert "observed_data" not in loaded.idata_.children
     assert "rows" not in xr.open_datatree(tmp_path / "fit.nc", phony_dims="sort").load().children
-    loaded.report(tmp_path / "report.html")
+    assert (loaded.check_environments() == fitted.check_environments()).all(axis=None)
     with pytest.raises(ValueError, match="data=True"):
         loaded.sample_posterior_predictive()
     fitted.save(tmp_path / "rows.nc", data=True)
@@ -55,7 +57,8 @@ def test_the_first_files_still_open(name, tmp_path):
     np.testing.assert_allclose(loaded.inclusion_, expected["inclusion"])
     loaded.report(tmp_path / "report.html")
     assert loaded.verdict_ in (tmp_path / "report.html").read_text("utf-8")
-    assert loaded.summary().coefficients.empty and np.isfinite(elpd(loaded))
+    assert loaded.summary().coefficients.empty
+    assert np.isfinite(loaded.idata_["log_likelihood"]["y"]).all()
     with pytest.raises(ValueError, match="needs a refit"):
         loaded.effects()
     drawn = loaded.predict_draws(X)["expected"].mean("draw")
@@ -100,7 +103,7 @@ def test_the_plots_show_the_fit(regressor):
     expected = sm.OLS(y[site == "site 0"], design).fit().conf_int(0.1).loc["marker"]
     np.testing.assert_allclose([lower, upper], expected, atol=0.012)
     _, *curves = regressor.plot_coverage().lines
-    at_90 = [curve.get_ydata()[18] for curve in curves]
+    at_90 = [curve.get_ydata()[90] for curve in curves]
     np.testing.assert_allclose(at_90, regressor.check_environments()["coverage"], atol=0.01)
     with pytest.raises(ValueError, match="terms must be"):
         regressor.plot_coefficients(["height"])

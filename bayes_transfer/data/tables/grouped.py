@@ -122,6 +122,10 @@ class GroupedTable:
             places = columns.positions(pd.Series([*survey.counts], dtype=object), groups)[0]
             np.add.at(row, places.astype(int), [*survey.counts.values()] or 0)
         found = {name: value for survey in surveys for name, value in survey.classes.items()}
+        if len(found) >= MAX_LEVELS:
+            raise ValueError(
+                f"The target has {MAX_LEVELS} or more classes. Use a regressor if it is continuous."
+            )
         if len({isinstance(value, str) for value in found.values()}) > 1:
             raise TypeError("y mixes text and numbers. Convert all labels to one of them.")
         classes, ordered = None, categorical and bool(getattr(y_dtype, "ordered", False))

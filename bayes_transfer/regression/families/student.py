@@ -21,6 +21,11 @@ class Student(Additive):
     def shapes(self) -> list[Shape]:
         return [Shape("extra_degrees", "log", np.log(6), 0.9)]
 
+    def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        """With outliers pulled in, so that they set neither the priors' scales nor the start."""
+        low, high = np.quantile(y, [0.1, 0.9])
+        return (y.clip(2 * low - high, 2 * high - low) if low < high else y)[:, None]
+
     def noise_log_density(self, z: Any, *shapes: Any) -> Any:
         return _log_density(NUMPY, z, 1 + np.exp(shapes[0]))
 
