@@ -55,7 +55,8 @@ class Predictions:
         prob: float,
     ) -> Predictions:
         """From chunks of draws (row x draw) of the expected values and of the outcomes."""
-        parts, start, ends = [], 0, [(1 - prob) / 2, (1 + prob) / 2]
+        parts: list[tuple[np.ndarray, ...]] = []
+        start, ends = 0, [(1 - prob) / 2, (1 + prob) / 2]
         for expected, outcome in chunks:
             y, start = target[start : start + len(expected), None], start + len(expected)
             mean = expected.mean(axis=1)

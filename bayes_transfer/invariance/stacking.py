@@ -61,12 +61,8 @@ def stack(
         if len(terms.block) > terms.n_straight or plain.family != others[POOLED].regression.family:
             others[STRAIGHT] = plain.fit(np.arange(terms.n_straight), "none")
         rows = problem.rows.thinned(_SCORED_ROWS)
-        residuals = [
-            sum(p * _residuals(problem, fit, rows) for p, fit in zip(chances, sets, strict=True))
-        ]
-        residuals = np.array(
-            residuals + [_residuals(problem, fit, rows) for fit in others.values()]
-        )
+        of_sets = np.tensordot(chances, [_residuals(problem, fit, rows) for fit in sets], 1)
+        residuals = np.array([of_sets, *(_residuals(problem, x, rows) for x in others.values())])
         own = [
             residuals[:, rows.site == e].reshape(len(residuals), -1) for e in np.flatnonzero(counts)
         ]

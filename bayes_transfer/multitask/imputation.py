@@ -27,8 +27,8 @@ def impute(
     unused = np.setdiff1d(np.arange(len(schema.names)), design.kept)
     values[:, unused] = schema.select(unused).values(query.given.frame)
     predictors, parts = Mixture.of(fitted, None, draws).predictors, []
-    for rows in query.rows.chunks(max(2**22 // (terms.shape[1] * max(draws, terms.shape[1])), 1)):
-        parts.append(np.concatenate([_gaps(each, rows, rng) for each in predictors], axis=2))
+    for chunk in query.rows.chunks(max(2**22 // (terms.shape[1] * max(draws, terms.shape[1])), 1)):
+        parts.append(np.concatenate([_gaps(each, chunk, rng) for each in predictors], axis=2))
     means, drawn = np.concatenate(parts, axis=1)
     means, drawn = means.mean(axis=1), drawn.T[rng.permutation(draws)]
     cell = np.cumsum(np.isnan(terms)).reshape(terms.shape) - 1

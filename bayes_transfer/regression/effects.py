@@ -105,7 +105,7 @@ def profiles(fitted: Fitted[Any], model_of: ModelOf | None) -> Profiles:
 
         if contrast.relative:
             values = known.values[:, contrast.predictor]
-            grid = np.linspace(*np.quantile(values, [0.02, 0.98]), _GRID)
+            grid = np.linspace(np.quantile(values, 0.02), np.quantile(values, 0.98), _GRID)
             contrast = contrast._replace(settings=np.r_[np.median(values), grid])
         contrast, few = contrast._replace(step=1.0, relative=False), known.spaced(60)
         variants = ((_averaged(drawn, contrast, few), few), (drawn, few.at(sites)))
@@ -178,7 +178,7 @@ def _averaged(drawn: Predictor, contrast: _Contrast, rows: Observations) -> Pred
     """
     if "offset" not in drawn.draws:
         return drawn
-    position = np.searchsorted(drawn.fitted.design.terms.kept, contrast.predictor)
+    position = int(np.searchsorted(drawn.fitted.design.terms.kept, contrast.predictor))
     own = np.isin(drawn.member.regression.hierarchy.predictor, [position, ALL_SLOPES])
     offsets = drawn.draws["offset"]
     shares = np.bincount(rows.site, minlength=offsets.shape[1]) / len(rows)

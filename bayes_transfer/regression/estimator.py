@@ -26,6 +26,7 @@ from bayes_transfer.inference.changes import Changes, describe
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.regression import effects, pointwise, saving
 from bayes_transfer.regression.approximation import Approximation
+from bayes_transfer.regression.effects import Effects, Profiles
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.members import NEEDS, Member, ModelOf, Sampler, unsampled
 from bayes_transfer.regression.model import model_data
@@ -426,11 +427,11 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
 
         return self._cached(name, find)
 
-    def _effects(self) -> effects.Effects:
-        return self._stored("effects", effects.Effects, effects.effects)
+    def _effects(self) -> Effects:
+        return self._stored("effects", Effects, effects.effects)
 
-    def _profiles(self) -> effects.Profiles:
-        return self._stored("profiles", effects.Profiles, effects.profiles)
+    def _profiles(self) -> Profiles:
+        return self._stored("profiles", Profiles, effects.profiles)
 
     def _contents(self, data: bool) -> Contents:
         fitted = self._state

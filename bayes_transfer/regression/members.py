@@ -127,7 +127,7 @@ class Sampler:
         for name, places in hierarchy.variables.items():
             dims = model.hyperparameter_dims(name, labels.role)
             variables[name] = (*lead, *dims), np.exp(drawn.logs[..., places if dims else places[0]])
-        common = drawn.common.reshape(np.prod(shape), -1)
+        common = drawn.common.reshape(shape[0] * shape[1], -1)
         departures = drawn.departures.reshape(len(common), *drawn.departures.shape[2:])
         if len(hierarchy.component):
             scale = np.exp(drawn.logs.reshape(len(common), -1) @ hierarchy.incidence[1].T)

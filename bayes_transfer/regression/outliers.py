@@ -35,7 +35,7 @@ class Screen:
         for j in np.flatnonzero(numeric):
             column = rows.values[:, j] if j < len(schema.levels) else rows.target / rows.exposure
             limits[j] = -_limit(-column, rows.site), _limit(column, rows.site)
-        return cls(*limits.T, np.zeros(0, int))
+        return cls(limits[:, 0], limits[:, 1], np.zeros(0, int))
 
     def wild(self, rows: Observations) -> np.ndarray:
         """Row x [predictors, target]."""

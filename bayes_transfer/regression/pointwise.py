@@ -125,8 +125,8 @@ def row_coords(labels: Labels, rows: Observations) -> dict[str, Any]:
 
 def compressed(fitted: Fitted[Any]) -> xr.Dataset:
     """The first member's log likelihood for a file: in 16 bits, and with positions for labels."""
-    values = log_likelihood(fitted, fitted.members[0])["y"]
-    values = values.isel(draw=slice(None, None, -(-values.size // _SAVED_CELLS))).to_numpy()
+    values = log_likelihood(fitted, fitted.members[0])["y"].to_numpy()
+    values = values[:, :: -(-values.size // _SAVED_CELLS)]
     low = values.min(axis=(0, 1))
     step = np.maximum(values.max(axis=(0, 1)) - low, 1e-30) / _LEVELS
     levels = np.rint((values - low) / step).clip(0, _LEVELS).astype(np.uint16)

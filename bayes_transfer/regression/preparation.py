@@ -94,7 +94,7 @@ def prepare(
 
     kinds = _kinds(family, rows.labelled, table)
     problem, fit = posed(rows, _first(kinds))
-    suspects, scores = fit.batch.rows[family_choice.suspects(fit)], {}
+    suspects = fit.batch.rows[family_choice.suspects(fit)]
     if len(suspects):
         rest = replace(screen, positions=suspects.position).cleaned(given)
         if informative(rest.labelled.target):
@@ -109,6 +109,7 @@ def prepare(
             rows = screen.cleaned(given)
             kinds = _kinds(family, rows.labelled, table)
             problem = posed(rows, _first(kinds))[0]
+    scores: dict[str, float] = {}
     if len(kinds) > 1:
         best, scores = family_choice.choose_family(problem, kinds)
         if (chosen := best.regression.family).link != problem.family.link:

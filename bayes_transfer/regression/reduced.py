@@ -50,8 +50,10 @@ def point(mode: Conditional, options: Options, rng: np.random.Generator) -> Draw
     sites, components, size = mode.marginal.cross.shape
     own = np.zeros((options.draws, sites, components))
     own[:, -1] = _antithetic(rng, options.draws, components)
-    drawn = mode.draw(np.zeros((options.draws, size - 1)), own)
-    return Draws(np.repeat(mode.logs, options.draws, axis=0)[None], *(x[None] for x in drawn), {})
+    common, departures = mode.draw(np.zeros((options.draws, size - 1)), own)
+    return Draws(
+        np.repeat(mode.logs, options.draws, axis=0)[None], common[None], departures[None], {}
+    )
 
 
 def laplace(mode: Conditional, options: Options, rng: np.random.Generator) -> Draws:

@@ -64,8 +64,11 @@ def describe_model(fitted: Fitted[Any]) -> str:
     pairs = listed(dict.fromkeys(f"{names[a]}:{names[b]}" for a, b, _ in terms.pairs))
     sentences = [f"{text}.", bent and f"Curves were fitted for {bent}."]
     sentences.append(pairs and f"It has the interactions {pairs}.")
-    if groups := fitted.members[0].regression.groups:
-        spread = float(fitted.idata["posterior"].get("group_spread", np.zeros(1)).mean())
+    if "group_spread" in (posterior := fitted.idata["posterior"].to_dataset()):
+        groups, spread = (
+            fitted.members[0].regression.groups,
+            float(posterior["group_spread"].mean()),
+        )
         sentences.append(
             f"Each of {groups:,} groups has its own level, with a spread of {figure(spread)}."
         )
@@ -204,6 +207,6 @@ def write_report(
         effects=table,
         ratio=fitted.family.ratio,
         members=fitted.members,
-        by_site=drawn and png(plot_by_site(fitted, *drawn, None, shown=False)),
+        by_site=drawn and png(plot_by_site(fitted, drawn[0], drawn[1], None, shown=False)),
         **content,
     )

@@ -65,7 +65,7 @@ def select_terms(
                 blocks[pair] = np.nan_to_num(x - np.nanmean(x, axis=0)), _EVIDENCE + price
                 width += x.shape[1]
         room = min(_MAX_BASIS // current.regression.outputs, len(values) // 3)
-        if not (chosen := _forward(current, blocks, room - (terms.block >= 0).sum())):
+        if not (chosen := _forward(current, blocks, room - int((terms.block >= 0).sum()))):
             break
         bent |= {key for key in chosen if isinstance(key, int)}
         pairs += [key for key in chosen if isinstance(key, tuple)]

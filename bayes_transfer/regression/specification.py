@@ -228,7 +228,10 @@ def _with_variation(
             hierarchy = hierarchy.with_components(names, loadings[None], j, scales)
     if family.noisy:
         hierarchy = with_prior(hierarchy, "noise_spread")
-        loadings, scales = np.eye(1, size, regression.n_linear), (len(hierarchy.name) - 1, NONE)
+        loadings, scales = (
+            np.eye(1, size, regression.n_linear),
+            (hierarchy.places("noise_spread"), NONE),
+        )
         hierarchy = hierarchy.with_components(["(noise)"], loadings[None], LEVEL, scales, False)
     return replace(regression, hierarchy=hierarchy)
 

@@ -31,6 +31,7 @@ def candidates(y: np.ndarray, exposed: bool) -> Kinds:
     if np.isin(y, [0, 1]).all() and not exposed:
         return [Bernoulli]
     amounts = _POSITIVE if y.min() > 0 else _HURDLES
+    kinds: Kinds
     if not Poisson.accepts(y).all():
         kinds = amounts if exposed else [*[Beta] * int(y.max() > 0.05), *_ADDITIVE, *amounts]
     elif exposed:
