@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.evidence import SetFits
 from bayes_transfer.regression.approximation import Approximation, Problem
 from bayes_transfer.regression.expansion import Block
+from bayes_transfer.regression.terms import PRODUCT
 
 
 def set_columns(
@@ -18,11 +19,15 @@ def set_columns(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The design of the ``searched`` predictors, and its columns' parents as positions among them.
 
-    Each interaction is one column: the function that the fit on all predictors found.
+    Each interaction is one column: the function that the fit on all predictors found. A factor is
+    coded by orthonormal contrasts, so that its reference level does not matter.
     """
     terms, x = problem.design.terms, full.batch.x
     coefficients = full.common[: full.regression.n_linear].reshape(-1, x.shape[1])
-    columns, parents = [x[:, : terms.n_main]], terms.parents[: terms.n_main - 1]
+    columns, parents = [x[:, : terms.n_main].copy()], terms.parents[: terms.n_main - 1]
+    for j in np.unique(terms.encoding.source[terms.encoding.level >= 0]):
+        own = 1 + np.flatnonzero(terms.encoding.source == j)
+        columns[0][:, own] = terms.margin(x[:, 1:], j, PRODUCT) @ linalg.helmert(len(own) + 1).T
     pairs = np.unique(terms.pairs[:, :2], axis=0)
     for pair in pairs:
         own = 1 + np.flatnonzero((terms.parents == pair).all(axis=1))
