@@ -147,7 +147,8 @@ def _forward[Key](
         left = {i: other for i, other in left.items() if found[i][0] > -4 - blocks[other][1]}
         ridge = np.eye(own.sum()) / found[best][1] ** 2
         by_site = precisions[:, own][:, :, own], shifts[:, own]
-        if own.sum() <= room * len(outputs) and _held_out_gain(*by_site, ridge) > -1:
+        holds = isinstance(key, int) or _held_out_gain(*by_site, ridge) > -1
+        if holds and own.sum() <= room * len(outputs):
             inner = precision[np.ix_(own, own)] + ridge
             shifts = shifts - precisions[:, :, own] @ np.linalg.solve(inner, shift[own])
             gain = np.linalg.solve(inner, precision[own]).T
@@ -158,9 +159,9 @@ def _forward[Key](
 
 
 def _held_out_gain(precisions: np.ndarray, shifts: np.ndarray, ridge: np.ndarray) -> float:
-    """The log likelihood that a term adds at each site when it is estimated from the others.
+    """The log likelihood that an interaction adds at each site when estimated from the others.
 
-    Rows that depend on each other can give strong evidence for a term that holds nowhere else.
+    Rows that depend on each other can give strong evidence for one that holds nowhere else.
     """
     others = precisions.sum(axis=0) - precisions + ridge
     estimates = np.linalg.solve(others, (shifts.sum(axis=0) - shifts)[..., None])[..., 0]
