@@ -9,6 +9,7 @@ DOCS = Path(__file__).parent
 PICTURES = {
     "intervals": ("few_shot", "predict_interval("),
     "novelty": ("few_shot", "novelty_score("),
+    "counts": ("few_shot", "clf.count("),
     "episodes": ("weight_priors", "plot_evaluation("),
     "weights": ("weight_priors", "plot_prior_check("),
     "shortcut": ("shortcuts", "load_digits("),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage, optimize, special
+from scipy import optimize, special
 from sklearn.utils.extmath import randomized_svd
 
 from bayes_transfer.fewshot.embedding import Embedding
@@ -64,7 +64,6 @@ class Episode:
     """One task, evaluated at each temperature of a grid."""
 
     geometry: np.ndarray
-    held_out: float
     testable: float
     support_log_likelihood: np.ndarray
     query_probability: np.ndarray
@@ -141,7 +140,6 @@ def episodes(
         likelihood = log_probability(temperatures * held_out.T.astype("f4") + offsets, labels)
         yield Episode(
             geometry,
-            support.held_out.mean(),
             testable(support.groups.held_out),
             likelihood @ support.groups.weight,
             np.exp(
@@ -160,43 +158,32 @@ def fit_hyperprior(
     are fields of the result that the recipe sets.
     """
     geometry = np.stack([episode.geometry for episode in drawn])
-    held_out, checked = np.array([(e.held_out, e.testable) for e in drawn]).T[..., None]
+    nulls = null * np.array([[episode.testable] for episode in drawn])
     likelihood = np.stack([episode.support_log_likelihood for episode in drawn])
     probability = np.stack([episode.query_probability for episode in drawn]) + np.float32(1e-12)
     shift, scale = geometry.mean(axis=0), geometry.std(axis=0)
     shift[0], scale[scale < 1e-9] = 0, 1
-    standard, spacing = (geometry - shift) / scale, np.diff(_LOG_TEMPERATURES)[0]
+    standard = (geometry - shift) / scale
 
-    def log_posterior(location: np.ndarray, optimism: np.ndarray) -> np.ndarray:
-        moved = np.arange(likelihood.shape[1]) + held_out * optimism / spacing
-        seen = ndimage.map_coordinates(
-            likelihood,
-            np.broadcast_arrays(np.arange(len(drawn))[:, None], moved),
-            order=1,
-            mode="nearest",
-        )
-        return seen + log_prior(_LOG_TEMPERATURES, location, sd, null * checked, NULL[0], np)
+    def log_posterior(location: np.ndarray) -> np.ndarray:
+        return likelihood + log_prior(_LOG_TEMPERATURES, location[:, None], sd, nulls, NULL[0], np)
 
-    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        coefficients = flat.reshape(2, -1)
-        point = (coefficients @ standard.T)[..., None]
-        posterior = special.softmax(logs := log_posterior(*point), axis=1)
+    def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        location = standard @ coefficients
+        posterior = special.softmax(logs := log_posterior(location), axis=1)
         predictive = np.vecmat(posterior.astype("f4"), probability).astype(float)
         after_query = posterior * np.matvec(probability, 1 / predictive) / _QUERIES_SCORED
-        moved = (log_posterior(*(point + 1e-4 * step[:, None, None])) for step in np.eye(2))
-        slopes = np.array([np.vecdot(posterior - after_query, m - logs) / 1e-4 for m in moved])
+        slopes = np.vecdot(posterior - after_query, log_posterior(location + 1e-4) - logs) / 1e-4
         penalised = coefficients * (np.arange(len(scale)) > 0)
         value = -np.log(predictive).mean() + penalty * np.square(penalised).sum()
-        return value, (slopes @ standard / len(drawn) + 2 * penalty * penalised).ravel()
+        return value, slopes @ standard / len(drawn) + 2 * penalty * penalised
 
-    start = np.zeros(2 * len(scale))
-    start[0] = np.log(10)
+    start = np.log(10) * (np.arange(len(scale)) == 0)
     found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options={"ftol": 1e-7})
-    coefficients = found.x.reshape(2, -1) / scale
-    coefficients[:, 0] -= coefficients @ shift
+    median = found.x / scale
+    median[0] -= median @ shift
     strangeness = np.concatenate([episode.one_shot_strangeness for episode in drawn])
-    median, optimism = coefficients.round(4)
-    return Hyperprior(median, sd, null, optimism, deviation, strangeness.mean(), strangeness.std())
+    return Hyperprior(median.round(4), sd, null, deviation, strangeness.mean(), strangeness.std())
 
 
 def simulate(width: int, rng: np.random.Generator) -> FeatureSet:

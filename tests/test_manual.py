@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
 from tests.mechanisms.material import error
@@ -25,12 +26,13 @@ RUN_ELSEWHERE = {
 # What a page's text says of its examples, as a condition on the names that they leave.
 CLAIMS = {
     "README.md": lambda names: Path("report.html").exists(),
+    "architecture.md": lambda names: 1.4 < names["effects"]["rate_ratio"].item() < 1.9,
     "checks.md": lambda names: 0.85 < names["coverage"] < 0.95 and 0.01 < names["p_value"] < 0.99,
     "distortions.md": lambda names: error(names["restored"], names["truth"]) < 0.1,
     "gpu-and-dask.md": lambda names: names["reg"].verdict_ == "invariant",
     "invariance.md": lambda names: names["reg"].verdict_ == "invariant",
     # The new photos have the same labels as the labelled ones, and chance gives a third.
-    "own-model.md": lambda names: names["mean"][range(9), names["labels"]].mean() > 0.45,
+    "own-model.md": lambda names: names["mean"][range(9), np.arange(9) // 3].mean() > 0.45,
 }
 
 

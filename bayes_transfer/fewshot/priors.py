@@ -22,8 +22,6 @@ class Hyperprior:
     ----------
     median : the temperature's log median is ``geometry @ median``, and ``sd`` its log's deviation
     null : the prior probability that the features say nothing of the classes
-    optimism : held-out examples suit ``exp(geometry @ optimism)`` times the temperature that new
-        ones do. They meet a fit to fewer examples, but they also share its occasion.
     deviation : the variance of a class's weights, over the temperature, if it has one example
     strangeness_mean, strangeness_sd : those of a one-shot class's own images
     """
@@ -31,7 +29,6 @@ class Hyperprior:
     median: np.ndarray
     sd: float
     null: float
-    optimism: np.ndarray
     deviation: float
     strangeness_mean: float
     strangeness_sd: float
@@ -39,17 +36,10 @@ class Hyperprior:
     def median_temperature(self, geometry: np.ndarray) -> np.ndarray:
         return np.clip(np.exp(geometry @ self.median), 1.0, 300.0)
 
-    def meet(
-        self, geometry: np.ndarray, scores: np.ndarray, held_out: np.ndarray
-    ) -> tuple[TemperaturePrior, np.ndarray]:
-        """The temperature's prior, and the labelled rows' scores on the scale of new rows'.
-
-        ``held_out`` is each row's weight if it was held out, and otherwise zero.
-        """
-        location, null = np.log(self.median_temperature(geometry)), self.null * testable(held_out)
-        optimism = np.exp(np.clip(geometry @ self.optimism, -1, 1))[..., None, None]
-        scaled = scores * optimism ** np.mean(held_out > 0)
-        return TemperaturePrior(location, self.sd, null), scaled
+    def temperature(self, geometry: np.ndarray, held_out: np.ndarray) -> TemperaturePrior:
+        """``held_out`` is each labelled row's weight if it was held out, and otherwise zero."""
+        location = np.log(self.median_temperature(geometry))
+        return TemperaturePrior(location, self.sd, self.null * testable(held_out))
 
 
 @dataclass(frozen=True)

@@ -51,10 +51,8 @@ def hierarchical(
         median = float(hyperprior.median_temperature(support.geometry()))
         pool, support = with_pool(X, support, unlabelled, median)
         pooled = pool.clusters.share
-    prior, scores = hyperprior.meet(
-        support.geometry(pooled), support.scores, support.groups.held_out
-    )
-    rows = _labelled(support)
+    prior = hyperprior.temperature(support.geometry(pooled), support.groups.held_out)
+    scores, rows = support.scores, _labelled(support)
     marginal = Marginal.of(prior, scores, rows["offsets"], labels, support.groups.weight)
 
     # If features are Normal(mean, I / t), the weights t * mean have a variance of t / n. A pool
@@ -90,7 +88,7 @@ def with_inferred_scale(
     geometry = centres.geometry(groups.shots(labels))
     hyperprior = shipped_priors(None).linear
     assert hyperprior is not None
-    prior, scores = hyperprior.meet(geometry, scores, groups.held_out)
+    prior = hyperprior.temperature(geometry, groups.held_out)
     rows = _labelled(support) | {"scores": scores} | ({} if point else {"design": X})
     marginal = Marginal.of(prior, scores, rows["offsets"], labels, groups.weight)
     shift = np.zeros((len(centre), 1)) + point * weight_prior.weights_.mean(axis=0)

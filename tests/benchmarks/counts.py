@@ -53,8 +53,10 @@ def accepted_by_mapie(probabilities, right):
     from mapie.risk_control import BinaryClassificationController
 
     confidence, n = probabilities.max(axis=1)[:, None], AUDITED_TO_ACCEPT
+    # So small an audit leaves no room for its default, a correction over 100 thresholds.
+    search = {"list_predict_params": np.linspace(0, 0.8, 9), "fwer_method": "fixed_sequence"}
     controller = BinaryClassificationController(
-        lambda x: np.c_[1 - x, x], risk="precision", target_level=PRECISION, confidence_level=0.9
+        lambda x: np.c_[1 - x, x], "precision", PRECISION, confidence_level=0.9, **search
     )
     controller.calibrate(confidence[:n], right[:n].astype(int))
     if controller.best_predict_param is None:
@@ -64,7 +66,7 @@ def accepted_by_mapie(probabilities, right):
 
 def batch_figures(data, rng, backbone, shots, peers):
     X, y, new, truth = draw_batch(data, rng, shots)
-    clf = bt.FewShotClassifier(backbone, draws=250, random_state=0).fit(X, y)
+    clf = bt.FewShotClassifier(backbone, random_state=0).fit(X, y)
     counts, probabilities = np.bincount(truth, minlength=WAYS), clf.predict_proba(new)
     right, figures = probabilities.argmax(axis=1) == truth, {}
     for name, audited in (("count", 0), ("audited", AUDITED)):

@@ -41,9 +41,10 @@ def scoring_features(folder, backbone, only=None):
     """Each image set that no prior was fitted on, with the groceries as vegetables and cartons."""
     for data in scoring_sets(folder):
         names = ["vegetables", "cartons"] if data.name == "groceries" else [data.name]
+        names += ["groceries"] * (data.name == "groceries" and "groceries" in (only or ""))
         if wanted := [name for name in names if not only or name in only]:
             X = bt.extract_features(data.images, backbone).to_numpy().astype(float)
             whole = Features(data.name, X, data.labels, data.later, data.domains)
             for name in wanted:
-                split = data.name == "groceries"
+                split = name != data.name
                 yield whole.part(name, data.groups == (name == "cartons")) if split else whole

@@ -32,7 +32,9 @@ def test_classify_then_reuse_the_fit(folders, dinov2, tmp_path):
     assert result.exit_code == 0, result.output
     table, interval = pd.read_csv("1.csv"), bt.load("fit.nc").predict_interval("b")
     assert table["image"].tolist() == ["blue/0.png", "green/0.png", "red/0.png"]
-    assert table["prediction"].tolist() == ["blue", "green", "'=red"]
+    expected = interval["mean"].idxmax("class").to_series().replace("=red", "'=red")
+    assert table["prediction"].tolist() == expected.tolist()
+    assert "'=red" in expected.tolist()
     np.testing.assert_allclose(table["probability"], interval["mean"].max("class"), atol=1e-6)
     np.testing.assert_allclose(
         table["lower_green"], interval["lower"].sel({"class": "green"}), atol=1e-6

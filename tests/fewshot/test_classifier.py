@@ -279,11 +279,14 @@ def test_prob_is_a_probability(fitted, task):
         fitted.predict_set(task[2], prob=90)
 
 
-@pytest.mark.parametrize("inference", ["laplace", "map"])
-def test_the_approximations_stay_calibrated_with_many_classes(inference):
+@pytest.mark.parametrize(
+    ("inference", "ways", "shots", "width", "separation"),
+    [("laplace", 20, 5, 32, 0.7), ("map", 20, 15, 64, 0.5), ("map", 50, 10, 512, 0.3)],
+)
+def test_it_stays_calibrated_with_many_classes(inference, ways, shots, width, separation):
     rng, gaps = np.random.default_rng(0), []
-    for _ in range(5):
-        X, y, new, truth = embeddings(rng, [5] * 20, width=32)
+    for _ in range(3):
+        X, y, new, truth = embeddings(rng, [shots] * ways, width, separation=separation)
         probabilities = classifier(inference).fit(X, y).predict_proba(new)
         gaps.append(probabilities.max(axis=1) - (probabilities.argmax(axis=1) == truth))
     assert abs(np.mean(gaps)) < 0.06

@@ -301,7 +301,8 @@ def test_the_cues_reveal_a_frame_on_real_photos(flowers, resnet18):
 
     photos = [Image.open(path) for path in sorted(flowers.glob("labelled/*/*"))[::2]]
     squares = [ImageOps.fit(photo, (200, 200)) for photo in photos]
-    X = bt.extract_features([*squares, *(ImageOps.expand(s, 25, "orange") for s in squares)]).values
+    framed = [ImageOps.expand(square, 25, "orange") for square in squares]
+    X = bt.extract_features(squares + framed, "resnet18").values
     rows = Embedding.fit(X, shipped_priors("resnet18").nuisance)(X)
 
     def prominence(values):

@@ -121,10 +121,10 @@ def test_suggestions_beat_random_choice():
     for _ in range(50):
         X, y, rows, truth = embeddings(rng, [1] * 5, queries=60)
         pool, test = np.split(rng.permutation(300), [150])
-        suggested = classifier().fit(X, y).suggest(rows[pool], 20)["position"]
+        suggested = classifier().fit(X, y).suggest(rows[pool], 10)["position"]
         scores = [
             classifier().fit([*X, *rows[new]], [*y, *truth[new]]).score(rows[test], truth[test])
-            for new in (pool[suggested], pool[:20])
+            for new in (pool[suggested], pool[:10])
         ]
         gains.append(scores[0] - scores[1])
     assert stats.ttest_1samp(gains, 0, alternative="greater").pvalue < 0.05

@@ -69,7 +69,7 @@ def _tempered(
     episodes: Episodes,
     groups: Groups,
 ) -> np.ndarray:
-    prior, scores = hyperprior.meet(geometry, scores, groups.held_out)
+    prior = hyperprior.temperature(geometry, groups.held_out)
     marginal = Marginal.of(
         prior, scores, np.zeros(scores.shape[1:]), episodes.labels, groups.weight
     )

@@ -53,7 +53,9 @@ def test_nuts_agrees_with_importance_sampling_of_all_weights(name):
     mean = np.tensordot(shares, weights, 1)
     sd = np.sqrt(np.tensordot(shares, (weights - mean) ** 2, 1))
     np.testing.assert_allclose((clf.weights_.mean("draw") - mean) / sd, 0, atol=0.16)
-    np.testing.assert_allclose(clf.weights_.std("draw") / sd, 1, atol=0.15)
+    # Under heavy tails, a mean absolute deviation has less Monte Carlo error than a variance.
+    spread = np.tensordot(shares, abs(weights - mean), 1)
+    np.testing.assert_allclose(abs(clf.weights_ - mean).mean("draw") / spread, 1, atol=0.15)
     expected = np.tensordot(shares, special.softmax(weights @ NEW.T, axis=1), 1).T
     np.testing.assert_allclose(clf.predict_proba(NEW), expected, atol=0.04)
     replicated = clf.sample_posterior_predictive()["posterior_predictive"]["label"] == Y
