@@ -24,9 +24,6 @@ from bayes_transfer.fewshot.weights.base import WeightPrior, read_weights
 from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
 from bayes_transfer.inference.deferred import pm
 
-# The prior odds at which a typical image of a new class beats all the old classes together, and
-# the variance of features within a class over that of its mean.
-_ODDS, _WITHIN = 200, 0.6
 _BASE = ("base_weights", "base_bias", "base_classes")
 _MAX_OLD_CLASSES = 30_000
 
@@ -246,6 +243,8 @@ def _centred(X: np.ndarray, labels: np.ndarray, old: OldClasses) -> LinearInputs
     middle = old.weights.mean(axis=0)
     shift = np.linalg.norm(old.weights - middle, axis=1).mean() * unit_rows(directions)
     # A class's mean lies nearer to its own examples than to new ones.
-    own = np.vecdot(shift, means) * counts / (counts + _WITHIN)
+    settings = zoo.constants()["online"]
+    own = np.vecdot(shift, means) * counts / (counts + settings["within"])
     margins = own + group_means(X @ middle[:, None] - old.rival(X), labels)[:, 0]
-    return LinearInputs(shift, None, float(np.log(_ODDS) - margins.mean()), old)
+    odds = settings["odds_per_old_class"] * len(old.weights)
+    return LinearInputs(shift, None, float(np.log1p(odds) - margins.mean()), old)
