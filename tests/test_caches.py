@@ -54,11 +54,11 @@ def test_processes_share_a_cache_and_outlive_damage_to_it(tmp_path, resnet18):
 
 def test_a_model_whose_programs_are_partly_on_disk(empty_cache):
     """As after a kill, or a fit by another method. The model is then translated within a trace."""
-    case = cases()["multitask.MultiTaskRegressor"]
+    case = cases()["fewshot.FewShotClassifier"]
 
     def answer():
         compiled._RECENT.clear()
-        fit = clone(case.estimator).set_params(inference="map").fit(**case.data())
+        fit = clone(case.estimator).set_params(inference="laplace").fit(**case.data())
         return case.answer(fit, case.data())
 
     expected = answer()
