@@ -63,7 +63,7 @@ def copy_into_folders(images: ImageSet, results: pd.DataFrame, folder: Path) -> 
             parts = [part for part in Path(name).parts if part not in ("..", Path(name).anchor)]
             place = scratch.joinpath(
                 "accepted" if row.accepted else "unsure", classes[row.prediction], *parts
-            )  # type: ignore[index]
+            )
             place.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, place)  # type: ignore[arg-type]
     typer.echo(f"Copied the images into {printable(folder)}")

@@ -98,7 +98,7 @@ def write_classification_report(
         pd.concat([examples, tested[tested > 0].rename("tested")], axis=1).fillna(0).astype(int)
     )
     for name in ("recall", "precision") if evidence.fair else ():
-        classes[name] = quality[name].to_pandas().loc[classes.index].apply(_with_interval, axis=1)  # type: ignore[union-attr]
+        classes[name] = quality[name].to_pandas().loc[classes.index].apply(_with_interval, axis=1)
     write_page(
         path,
         "classification.html",

@@ -101,7 +101,7 @@ class BatchModel:
         spread = np.minimum(draws.mean(axis=1).std(axis=0) / slope, 2)
         return cls(scores, np.hypot(spread, zoo.constants()["counts"]["error_sd"]), audit)
 
-    def data(self, padded: bool) -> dict[str, np.ndarray]:
+    def data(self, padded: bool) -> dict[str, Any]:
         rows = _some_rows(self.scores, max(_MODELLED // self.scores.shape[1], _LEAST_ROWS))
         audited, (total, classes) = np.flatnonzero(self.audit >= 0), self.scores.shape
 
@@ -150,7 +150,8 @@ class BatchModel:
 
     def counts(self, idata: xr.DataTree, rng: np.random.Generator) -> np.ndarray:
         """(draw, class)."""
-        (rows, classes), total = self.scores.shape, 0
+        rows, classes = self.scores.shape
+        total: Any = 0
         for part in np.array_split(np.arange(rows), 1 + rows // 4096):
             drawn = self.classes(idata, part, rng)
             total = total + np.array([np.bincount(row, minlength=classes) for row in drawn])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from collections.abc import Mapping
@@ -253,8 +254,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         seed, about = int(rng.integers(2**62)), (classes, reader.columns, reader.source)
         fitted = Fitted(idata, seed, *about, arrays, posed.prior, environments)
         # A changed model that cannot predict must fail before the last fit is replaced.
-        trial = type(self).__new__(type(self))
-        vars(trial).update(vars(self))
+        trial = copy.copy(self)
         thumbnails = reporting.labelled_thumbnails(trial._adopt(fitted, changes), given)
         kept_data = bool(given.earlier and self._saved_with_data)
         self._adopt(replace(fitted, arrays=replace(arrays, thumbnails=thumbnails)), changes)

@@ -26,10 +26,10 @@ def views(image: Image.Image, framing: str, settings: dict[str, Any]) -> np.ndar
     image = image.convert("L") if channels == 1 else image
     resample = Image.Resampling[settings["interpolation"].upper()]
     if framing == "crop":
-        parts = [_centre_crop(image, settings)]
+        parts: list[Any] = [_centre_crop(image, settings)]
     else:
         parts = [image.resize((width, height), resample, b) for b in _tiles(image, width / height)]
-    return np.stack(parts).reshape(-1, height, width, channels)
+    return np.array(parts).reshape(-1, height, width, channels)
 
 
 def thumbnail(source: decoding.ImageSource, framing: str) -> bytes:

@@ -38,7 +38,7 @@ class Head:
 
         weights = flat("deviation")
         if loadings is not None:
-            both = np.concatenate([weights, flat("unseen")], axis=1)  # type: ignore[arg-type]
+            both = np.concatenate([weights, flat("unseen")], axis=1)
             weights = loadings.astype("f4") @ both.mT
         draws = posterior.sizes["chain"] * posterior.sizes["draw"]
         return cls(draws, flat("temperature"), weights)

@@ -36,23 +36,23 @@ def span_coordinates(labelled: np.ndarray, new: np.ndarray) -> tuple[np.ndarray,
 
 
 def ridge_weights(
-    design: np.ndarray, labels: np.ndarray, freedom: float = np.inf, width: int = 0
+    design: np.ndarray, labels: np.ndarray, degrees: float = np.inf, width: int = 0
 ) -> np.ndarray:
     """The mode under a standard normal prior, or a multivariate t on ``width`` features.
 
     It is found soonest if the columns of ``design`` (task, example, feature) are orthogonal.
     """
     shape = (len(design), labels.max() + 1, design.shape[2])
-    precision = 1 + width / freedom
+    precision = 1 + width / degrees
     scale = (precision + np.square(design).sum(axis=1, keepdims=True) / (2 * shape[1])) ** -0.5
 
     def objective(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         weights = position.reshape(shape) * scale
         loss, slope = cross_entropy(weights @ design.mT, labels)
         squares = np.vecdot(weights, weights)
-        if np.isfinite(freedom):
-            pull = ((freedom + width) / (freedom + squares))[..., None] * weights
-            squares = (freedom + width) * np.log1p(squares / freedom)
+        if np.isfinite(degrees):
+            pull = ((degrees + width) / (degrees + squares))[..., None] * weights
+            squares = (degrees + width) * np.log1p(squares / degrees)
         else:
             pull = weights
         gradient = (slope @ design + pull) * scale

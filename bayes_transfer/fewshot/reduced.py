@@ -51,7 +51,8 @@ def observe(deviations: Any, terms: tuple[str, ...], data: Mapping[str, Any]) ->
     logits = deviations + data["offsets"]
     if "temperature" in terms:
         log, slope = transported(pm.Flat("normal"), data["transport"], pt)
-        prior = log_prior(log, *(data["temperature_prior"][i] for i in range(4)), pt)
+        location, scale, null, null_location = (data["temperature_prior"][i] for i in range(4))
+        prior = log_prior(log, location, scale, null, null_location, pt)
         pm.Potential("prior", prior + slope)
         logits += pm.Deterministic("temperature", pt.exp(log)) * data["scores"]
     if "environments" in terms:

@@ -66,7 +66,7 @@ def hierarchical(
     inputs = EmbeddedInputs(*fixed, averaged=variance * point)
 
     # Averaging over the deviations softens the scores, so the temperature is higher beside them.
-    factor = softening(variance)
+    factor = float(softening(variance))
     prior, marginal = prior.times(factor), replace(marginal, grid=marginal.grid + np.log(factor))
     design, squares = support.rows @ basis, np.vecdot(support.rows, support.rows)
     left_out = squares if point else np.maximum(squares - np.vecdot(design, design), 0)

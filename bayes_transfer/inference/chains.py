@@ -109,7 +109,7 @@ class _Chains:
             _, statistics, sums = self._run(length, accept, keep=False)
             if (counted := len(self.white) * (length - length // 3)) >= 8:
                 positions = self.whitening.position(self.white)
-                self.whitening = self.whitening.refit(*sums, counted)
+                self.whitening = self.whitening.refit(sums[0], sums[1], counted)
                 self.white = self.whitening.white(positions)
             late = {name: values[:, length // 2 :] for name, values in statistics.items()}
             easy = late["n_steps"].mean() <= _EASY_STEPS and not late["diverging"].any()

@@ -132,10 +132,10 @@ def _polish(risks: Risks, start: np.ndarray) -> Solution:
 def _judge(risks: Risks, censored: np.ndarray) -> Solution:
     statistic, _, w = _likelihood_ratio(risks, censored)
     width, count = censored.shape
-    freedom = max((width - count) * (len(risks.count) - 1 - count), 1)
+    degrees = max((width - count) * (len(risks.count) - 1 - count), 1)
     # Bartlett's correction, for environments with few rows for their predictors.
     shrunk = statistic * np.mean(1 - (width / 2 + 1) / risks.count)
-    return Solution(w, censored, statistic, stats.chi2.sf(shrunk, freedom))
+    return Solution(w, censored, statistic, stats.chi2.sf(shrunk, degrees))
 
 
 def _merge(risks: Risks, solutions: list[Solution], level: float) -> list[Solution]:

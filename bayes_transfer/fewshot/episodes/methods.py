@@ -26,7 +26,13 @@ from bayes_transfer.fewshot.weights.densities import Laplace
 from bayes_transfer.fewshot.weights.elliptical import Elliptical
 from bayes_transfer.inference.convergence import ConvergenceWarning
 
-DEFAULT = ("hierarchical", "logistic-cv", "nearest-neighbour", "prototypes", "simpleshot")
+DEFAULT: tuple[str, ...] = (
+    "hierarchical",
+    "logistic-cv",
+    "nearest-neighbour",
+    "prototypes",
+    "simpleshot",
+)
 _BASELINES: dict[str, Callable[[np.ndarray, Any], Method]] = {
     "logistic-unregularised": lambda X, _: partial(baselines.unregularised_logistic, X),
     "logistic-variance": lambda X, backbone: partial(baselines.logistic, X, _variance(X, backbone)),
@@ -95,7 +101,7 @@ def prepare(method: Any, X: np.ndarray, backbone: Any, inference: str) -> Method
     if prior is not None and classifier.literal:
         density = prior._state.density
         if isinstance(density, Elliptical) and len(density.means) == 1:
-            return partial(batched.elliptical, density.times_factor(X), density.freedom)
+            return partial(batched.elliptical, density.times_factor(X), density.degrees)
         return partial(batched.laplace, X * density.scale) if isinstance(density, Laplace) else loop
     if not embedding.directional:
         return loop

@@ -113,7 +113,7 @@ def _read(images: ImageSet, network: BaseNetwork, progressbar: bool) -> np.ndarr
     def read(index: int) -> None:
         try:
             image = decode(images.sources[index], least_side=side).resize((side, side))
-            pixels[index] = np.transpose(image, (2, 0, 1))
+            pixels[index] = np.asarray(image).transpose(2, 0, 1)
         except UnreadableImageError as error:
             faults[index] = str(error)
 

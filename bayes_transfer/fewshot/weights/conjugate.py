@@ -6,7 +6,7 @@ feature ("diagonal"), or one variance that all features share ("isotropic").
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,15 @@ VARIANCE_FLOOR = 1e-6
 class Conjugate:
     """The hyperprior::
 
-        covariance ~ InverseWishart(freedom + block size - 1, scatter * I)
+        covariance ~ InverseWishart(degrees + block size - 1, scatter * I)
         mean       ~ Normal(centre, covariance / mean_weight)
 
-    On a block of size one, that is InverseGamma(freedom / 2, scatter / 2).
+    On a block of size one, that is InverseGamma(degrees / 2, scatter / 2).
     """
 
     centre: np.ndarray
     mean_weight: float
-    freedom: float
+    degrees: float = field(metadata={"stored": "freedom"})
     scatter: float
 
     def update(
@@ -46,13 +46,13 @@ class Conjugate:
     def mode_divisor(self, count: float, width: int, covariance: str) -> float:
         """The posterior scatter over this is the covariance at the joint mode with the mean."""
         if covariance == "isotropic":
-            return self.freedom + (count + 1) * width + 2
-        return self.freedom + count + (2 * width + 1 if covariance == "full" else 3)
+            return self.degrees + (count + 1) * width + 2
+        return self.degrees + count + (2 * width + 1 if covariance == "full" else 3)
 
     def predictive(self, count: float, width: int, covariance: str) -> tuple[float, float]:
-        """The freedom of a new row's Student-t, and the divisor that gives its scale matrix."""
-        freedom = self.freedom + count * (width if covariance == "isotropic" else 1)
-        return freedom, freedom / (1 + 1 / (self.mean_weight + count))
+        """A new row's Student-t: its degrees of freedom, and the divisor of its scale matrix."""
+        degrees = self.degrees + count * (width if covariance == "isotropic" else 1)
+        return degrees, degrees / (1 + 1 / (self.mean_weight + count))
 
 
 def block_scatter(rows: np.ndarray, covariance: str) -> np.ndarray:
@@ -90,7 +90,7 @@ def gaussian(
             return pm.MvNormal.dist(centre, chol=pm.math.expand_packed_triangular(width, packed))
         precision = pm.Wishart(
             f"precision{tag}",
-            nu=int(h.freedom) + width - 1,
+            nu=int(h.degrees) + width - 1,
             V=np.eye(width) / h.scatter,
             initval=np.linalg.inv(factor @ factor.T),
         )
@@ -107,7 +107,7 @@ def gaussian(
         variance = pm.HalfFlat(f"variance{tag}", **options)
         centre = pm.Flat(name, dims="feature", initval=mean)
     else:
-        variance = pm.InverseGamma(f"variance{tag}", h.freedom / 2, h.scatter / 2, **options)
+        variance = pm.InverseGamma(f"variance{tag}", h.degrees / 2, h.scatter / 2, **options)
         spread = pt.sqrt(variance / h.mean_weight)
         centre = pm.Normal(name, h.centre, spread, dims="feature", initval=mean)
     return pm.Normal.dist(centre, pt.sqrt(variance))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -126,7 +126,7 @@ class DiagonalStudent:
 
     location: np.ndarray
     scale: np.ndarray
-    freedom: float
+    degrees: float = field(metadata={"stored": "freedom"})
 
     @property
     def build(self) -> Callable[..., pm.Model]:
@@ -134,19 +134,19 @@ class DiagonalStudent:
 
     @property
     def row(self) -> Any:
-        return pm.StudentT.dist(self.freedom, mu=self.location, sigma=self.scale)
+        return pm.StudentT.dist(self.degrees, mu=self.location, sigma=self.scale)
 
     @property
     def factor(self) -> np.ndarray:
         return self.scale
 
     def log_density(self, weights: np.ndarray) -> np.ndarray:
-        return stats.t.logpdf(weights, self.freedom, self.location, self.scale).sum(axis=1)
+        return stats.t.logpdf(weights, self.degrees, self.location, self.scale).sum(axis=1)
 
     def sample(self, classes: int, rng: np.random.Generator) -> np.ndarray:
-        return self.location + self.scale * rng.standard_t(self.freedom, (classes, len(self.scale)))
+        return self.location + self.scale * rng.standard_t(self.degrees, (classes, len(self.scale)))
 
     def pose(self, rows: Rows, point: bool) -> Problem:
         data = reduced_data(rows, rows["design"] * self.scale, self.location)
-        data["freedom"] = np.array(self.freedom)
+        data["degrees"] = np.array(self.degrees)
         return Problem(data, lambda standard, _: self.location + self.scale * standard)

@@ -8,7 +8,7 @@ its prior given the projection.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ _PEAKS_CLIMBED = 3
 
 @dataclass(frozen=True)
 class Elliptical:
-    """A mixture of Gaussians or, with finite ``freedom``, one multivariate Student-t.
+    """A mixture of Gaussians or, with finite ``degrees``, one multivariate Student-t.
 
     Attributes
     ----------
@@ -36,13 +36,13 @@ class Elliptical:
     log_proportions: np.ndarray
     means: np.ndarray
     factors: np.ndarray
-    freedom: float = np.inf
+    degrees: float = field(default=np.inf, metadata={"stored": "freedom"})
 
     @property
     def build(self) -> Callable[..., pm.Model]:
         if len(self.means) > 1:
             return models.mixture_model
-        return models.student_model if np.isfinite(self.freedom) else models.gaussian_model
+        return models.student_model if np.isfinite(self.degrees) else models.gaussian_model
 
     @property
     def row(self) -> Any:
@@ -51,8 +51,8 @@ class Elliptical:
         if len(pairs) > 1:
             parts = [pm.MvNormal.dist(mean, chol=factor) for mean, factor in pairs]
             return pm.Mixture.dist(special.softmax(self.log_proportions), parts)
-        if np.isfinite(self.freedom):
-            return pm.MvStudentT.dist(self.freedom, mu=pairs[0][0], chol=pairs[0][1])
+        if np.isfinite(self.degrees):
+            return pm.MvStudentT.dist(self.degrees, mu=pairs[0][0], chol=pairs[0][1])
         if self.factors.ndim == 3:
             return pm.MvNormal.dist(pairs[0][0], chol=pairs[0][1])
         return pm.Normal.dist(self.means[0], self.factors[0])
@@ -88,7 +88,7 @@ class Elliptical:
 
     def log_joint(self, weights: np.ndarray) -> np.ndarray:
         """(class, Gaussian): the log density of each row together with each assignment."""
-        kernel = log_kernel(self.squared_distances(weights), self.means.shape[1], self.freedom)
+        kernel = log_kernel(self.squared_distances(weights), self.means.shape[1], self.degrees)
         return self.log_proportions - self.log_volumes + kernel
 
     def log_density(self, weights: np.ndarray) -> np.ndarray:
@@ -97,8 +97,8 @@ class Elliptical:
     def sample(self, classes: int, rng: np.random.Generator) -> np.ndarray:
         chosen = rng.choice(len(self.means), classes, p=special.softmax(self.log_proportions))
         noise = rng.normal(size=(classes, self.means.shape[1]))
-        if np.isfinite(self.freedom):
-            noise *= np.sqrt(self.freedom / rng.chisquare(self.freedom, (classes, 1)))
+        if np.isfinite(self.degrees):
+            noise *= np.sqrt(self.degrees / rng.chisquare(self.degrees, (classes, 1)))
         for k in np.unique(chosen):
             noise[chosen == k] = self.times_factor(noise[chosen == k], k, transposed=True)
         return self.means[chosen] + noise
@@ -123,14 +123,14 @@ class Elliptical:
             # At the mode the unseen part sits at its peak, instead of being integrated out.
             heights = seen.log_proportions + seen.log_volumes - self.log_volumes
             seen = replace(seen, log_proportions=special.log_softmax(heights))
-            if np.isfinite(self.freedom):
-                seen = replace(seen, freedom=self.freedom + width - len(basis))
-                shrink = np.sqrt(self.freedom / seen.freedom)
+            if np.isfinite(self.degrees):
+                seen = replace(seen, degrees=self.degrees + width - len(basis))
+                shrink = np.sqrt(self.degrees / seen.degrees)
                 design, projection = design * shrink, projection / shrink
         data = reduced_data(rows, design, centre)
         weights = partial(self._complete, seen, projection, centre, point)
-        if np.isfinite(seen.freedom):
-            data["freedom"] = np.array(seen.freedom)
+        if np.isfinite(seen.degrees):
+            data["degrees"] = np.array(seen.degrees)
         if gaussians == 1:
             return Problem(data, weights)
         data |= {
@@ -157,9 +157,9 @@ class Elliptical:
         weights = np.zeros((len(rows), len(centre)))
         if not point:
             rng.standard_normal(out=weights)
-            if np.isfinite(self.freedom):
-                chi_square = rng.chisquare(self.freedom + len(projection), (len(rows), 1))
-                weights *= np.sqrt((self.freedom + seen.squared_distances(rows)) / chi_square)
+            if np.isfinite(self.degrees):
+                chi_square = rng.chisquare(self.degrees + len(projection), (len(rows), 1))
+                weights *= np.sqrt((self.degrees + seen.squared_distances(rows)) / chi_square)
         for k in np.unique(chosen):
             own, root = chosen == k, self.times_factor(projection, k)
             gap = rows[own] - projection @ (self.means[k] - centre) - weights[own] @ root.T
@@ -168,12 +168,12 @@ class Elliptical:
         return weights.reshape(*standard.shape[:2], -1)
 
 
-def log_kernel(squared: np.ndarray, width: int, freedom: float) -> np.ndarray:
+def log_kernel(squared: np.ndarray, width: int, degrees: float) -> np.ndarray:
     """The log density of a standard normal or Student-t vector, given its squared length."""
-    if np.isinf(freedom):
+    if np.isinf(degrees):
         return -(squared + width * np.log(2 * np.pi)) / 2
-    constant = special.gammaln((freedom + width) / 2) - special.gammaln(freedom / 2)
-    spread = width * np.log(np.pi * freedom) + (freedom + width) * np.log1p(squared / freedom)
+    constant = special.gammaln((degrees + width) / 2) - special.gammaln(degrees / 2)
+    spread = width * np.log(np.pi * degrees) + (degrees + width) * np.log1p(squared / degrees)
     return constant - spread / 2
 
 

@@ -47,22 +47,22 @@ class GaussianPrior(base.WeightPrior):
         estimate = one_of("estimate", self.estimate, ("mle", "map", "integrated"))
         count, width = weights.shape
         base.check_size(1, width, covariance)
-        hyperprior, freedom = None, np.inf
+        hyperprior, degrees = None, np.inf
         if estimate == "mle":
             mean, variance = maximum_likelihood(weights, np.ones(count), covariance)
         else:
             hyperprior = _cross_validate(weights, covariance, estimate)
             mean, scatter = hyperprior.update(weights, np.ones(count), covariance)
-            freedom, divisor = _freedom_and_divisor(hyperprior, count, covariance, estimate)
+            degrees, divisor = _degrees_and_divisor(hyperprior, count, covariance, estimate)
             variance = scatter / divisor
 
         factor = conjugate.factor_of(variance)
-        density: Density = Elliptical(np.zeros(1), mean[None], factor[None], freedom)
+        density: Density = Elliptical(np.zeros(1), mean[None], factor[None], degrees)
         if covariance == "diagonal" and estimate == "integrated":
-            density = DiagonalStudent(mean, factor, freedom)
+            density = DiagonalStudent(mean, factor, degrees)
         parameters = describe(mean[None], factor[None], covariance).isel(gaussian=0)
-        if np.isfinite(freedom):
-            parameters["freedom"] = freedom
+        if np.isfinite(degrees):
+            parameters["freedom"] = degrees
         return base.Learnt(density, parameters, hyperprior)
 
     def _observe(self, learnt: base.Learnt) -> None:
@@ -109,7 +109,7 @@ def observe_rows(row: object, weights: np.ndarray) -> None:
     )
 
 
-def _freedom_and_divisor(
+def _degrees_and_divisor(
     hyperprior: Conjugate, count: int, covariance: str, estimate: str
 ) -> tuple[float, float]:
     width = len(hyperprior.centre)
@@ -133,22 +133,22 @@ def _cross_validate(weights: np.ndarray, covariance: str, estimate: str) -> Conj
         folds.append((np.sum(fold != k), np.maximum(scatter, 0), np.square(held_out)))
 
     def hyperprior(logs: np.ndarray) -> Conjugate:
-        freedom, size = np.exp(logs)
-        return Conjugate(weights.mean(axis=0), _MEAN_WEIGHT, freedom, freedom * size * variance)
+        degrees, size = np.exp(logs)
+        return Conjugate(weights.mean(axis=0), _MEAN_WEIGHT, degrees, degrees * size * variance)
 
     def loss(logs: np.ndarray) -> float:
         candidate, total = hyperprior(logs), 0.0
         for n, scatter, squares in folds:
-            freedom, divisor = _freedom_and_divisor(candidate, n, covariance, estimate)
+            degrees, divisor = _degrees_and_divisor(candidate, n, covariance, estimate)
             variances = (scatter + candidate.scatter) / divisor
             if covariance == "diagonal":
-                kernel = log_kernel(squares / variances, 1, freedom)
+                kernel = log_kernel(squares / variances, 1, degrees)
             else:
-                kernel = log_kernel(squares @ (1 / variances), width, freedom)
+                kernel = log_kernel(squares @ (1 / variances), width, degrees)
             total += len(squares) * np.log(variances).sum() / 2 - kernel.sum()
         return total / count
 
     bounds = [(np.log(3), np.log(1e5)), (-8, 8)]
     best = optimize.minimize(loss, [np.log(count), 0], method="L-BFGS-B", bounds=bounds, tol=1e-8)
     found = hyperprior(best.x)
-    return replace(found, freedom=float(round(found.freedom)))  # PyMC's Wishart takes integers.
+    return replace(found, degrees=float(round(found.degrees)))  # PyMC's Wishart takes integers.

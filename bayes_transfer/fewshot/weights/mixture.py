@@ -154,10 +154,10 @@ def _cross_validate(weights: np.ndarray, shares: np.ndarray, covariance: str) ->
     variance /= count - gaussians + 1
     fold = np.argsort(np.lexsort((np.abs(weights).sum(axis=1), shares.argmax(axis=1)))) % _FOLDS
 
-    def hyperprior(freedom: float) -> Conjugate:
+    def hyperprior(degrees: float) -> Conjugate:
         """The one whose own mode is at that variance."""
-        freedom *= width if covariance == "isotropic" else 1
-        shape = Conjugate(weights.mean(axis=0), 1.0, float(freedom), 1.0)
+        degrees *= width if covariance == "isotropic" else 1
+        shape = Conjugate(weights.mean(axis=0), 1.0, float(degrees), 1.0)
         return replace(shape, scatter=variance * shape.mode_divisor(0, width, covariance))
 
     def held_out(candidate: Conjugate) -> float:

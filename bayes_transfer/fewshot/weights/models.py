@@ -42,7 +42,7 @@ def student_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     """Each class's ``standard`` is a spherical multivariate Student-t."""
 
     def deviations(data: Any, shape: tuple[int, int]) -> Any:
-        standard, degrees = pm.Flat("standard", dims=DIMS), data["freedom"]
+        standard, degrees = pm.Flat("standard", dims=DIMS), data["degrees"]
         squares = pt.sqr(standard).sum(axis=1)
         pm.Potential("student", -(degrees + shape[1]) / 2 * pt.log1p(squares / degrees))
         return standard
@@ -53,7 +53,7 @@ def student_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
 def diagonal_student_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     """``standard ~ StudentT``, each element by itself."""
     return reduced_model(
-        lambda data, _: pm.StudentT("standard", data["freedom"], sigma=1, dims=DIMS), terms, arrays
+        lambda data, _: pm.StudentT("standard", data["degrees"], sigma=1, dims=DIMS), terms, arrays
     )
 
 

@@ -123,10 +123,10 @@ def _test_subsets(
         batches.append(scores)
         keep = scores.accepted(level)
         masks, slopes = fits.masks[keep], -fits.weights[keep, :p] * scale[-1]
-        freedom = n - 1 - masks.sum(axis=1)
-        noise = scores.error[keep] * n / np.maximum(freedom, 1)
+        degrees = n - 1 - masks.sum(axis=1)
+        noise = scores.error[keep] * n / np.maximum(degrees, 1)
         reach = stats.norm.isf(level / 4) * np.sqrt(noise[:, None] * fits.variances[keep])
-        reach[masks & (freedom[:, None] < 1)] = np.inf
+        reach[masks & (degrees[:, None] < 1)] = np.inf
         lower = np.minimum(lower, (slopes - reach).min(axis=0, initial=np.inf))
         upper = np.maximum(upper, (slopes + reach).max(axis=0, initial=-np.inf))
     return Scores.join(batches), np.array([lower, upper]) / scale[:p] + 0.0

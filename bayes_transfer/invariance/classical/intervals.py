@@ -42,10 +42,10 @@ class Moments:
             whitening = axes[:, kept] / np.sqrt(variances[kept])
             slopes, new = self.products[-1, used] @ whitening, scaled[:, used] @ whitening
             half = np.inf
-            if (freedom := self.rows - 1 - kept.sum()) > 0:
-                noise = max(self.products[-1, -1] - slopes @ slopes, 0) / freedom
+            if (degrees := self.rows - 1 - kept.sum()) > 0:
+                noise = max(self.products[-1, -1] - slopes @ slopes, 0) / degrees
                 spread = np.sqrt(noise * (1 + 1 / self.rows + np.square(new).sum(axis=1)))
-                half = stats.t.ppf((1 + prob) / 2, freedom) * spread
+                half = stats.t.ppf((1 + prob) / 2, degrees) * spread
             mean = new @ slopes
             lower, upper = np.minimum(lower, mean - half), np.maximum(upper, mean + half)
         return lower * self.scale[-1] + self.centre[-1], upper * self.scale[-1] + self.centre[-1]

@@ -64,12 +64,12 @@ def gaussian(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndar
     rest = np.maximum((total[:, None] - squares - gaps**2 * n * m / n.sum()) / (m - 1), 1e-100)
 
     variance = own / n + rest / m
-    freedom = variance**2 / ((own / n) ** 2 / (n - 1) + (rest / m) ** 2 / (m - 1))
+    degrees = variance**2 / ((own / n) ** 2 / (n - 1) + (rest / m) ** 2 / (m - 1))
     t = np.abs(gaps) / np.sqrt(variance)
     larger = own > rest
     ratio = np.where(larger, own / rest, rest / own)
     tail = special.fdtrc(np.where(larger, n, m) - 1, np.where(larger, m, n) - 1, ratio)
-    smallest = 2 * np.minimum(special.stdtr(freedom, -t), np.minimum(tail, 1 - tail)).min(axis=1)
+    smallest = 2 * np.minimum(special.stdtr(degrees, -t), np.minimum(tail, 1 - tail)).min(axis=1)
     z = np.maximum(t, np.log(ratio) / np.sqrt(2 / (n - 1) + 2 / (m - 1)))
     return z.max(axis=1), np.minimum(smallest * 2 * (len(n) - 1), 1)
 

@@ -52,7 +52,7 @@ def posterior_of(prior):
     h, (n, p), rng = prior._fitted.hyperprior, WEIGHTS.shape, np.random.default_rng(0)
     scatter = h.scatter * np.eye(p) + n * np.cov(WEIGHTS.T, bias=True)
     if prior.covariance == "full":
-        law = stats.invwishart(h.freedom + p - 1 + n, scatter)
+        law = stats.invwishart(h.degrees + p - 1 + n, scatter)
         covariances = law.rvs(20_000, rng)
         density = stats.wishart(law.df, np.linalg.inv(scatter)).logpdf(
             np.linalg.inv(covariances[:3]).T
@@ -64,7 +64,7 @@ def posterior_of(prior):
             if shared
             else np.diag(scatter)
         )
-        law = stats.invgamma((h.freedom + n * (p if shared else 1)) / 2, scale=sums / 2)
+        law = stats.invgamma((h.degrees + n * (p if shared else 1)) / 2, scale=sums / 2)
         variances = law.rvs((20_000, len(sums)), rng)
         covariances, density = variances[..., None] * np.eye(p), law.logpdf(variances[:3]).sum(1)
     spread = covariances / (h.mean_weight + n)
@@ -108,9 +108,9 @@ def test_map_is_the_mode_of_the_normal_inverse_wishart_posterior(covariance):
     def energy(log_scale):
         matrix = np.exp(log_scale) * fitted
         variances = np.diag(matrix)[: 1 if covariance == "isotropic" else 3]
-        own = stats.invgamma.logpdf(variances, h.freedom / 2, scale=h.scatter / 2).sum()
+        own = stats.invgamma.logpdf(variances, h.degrees / 2, scale=h.scatter / 2).sum()
         if covariance == "full":
-            own = stats.invwishart.logpdf(matrix, h.freedom + 2, h.scatter * np.eye(3))
+            own = stats.invwishart.logpdf(matrix, h.degrees + 2, h.scatter * np.eye(3))
         own += stats.multivariate_normal.logpdf(mean, mean, matrix / h.mean_weight)
         return -own - stats.multivariate_normal.logpdf(WEIGHTS, mean, matrix).sum()
 
