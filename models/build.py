@@ -55,14 +55,12 @@ def _card(recipe: dict[str, Any], sets: dict[str, FeatureSet], rng: np.random.Ge
         # A user's classes had no part in the nuisance directions, so neither may these. The
         # directions may come from images of their kind, from other kinds, or be of no use at all.
         others = [other for other in one_occasion if other is not data]
-        bases = [(data, others, 4), (data, [], 2)]
+        # Most users classify another occasion's photos, so the one such set counts four times.
+        bases = [(data, others, 16), (data, [], 8)]
         if data.later is None:
             first, second = data.halves()
-            bases[:1] = [
-                (data, others, 2),
-                (first, [*others, second], 1),
-                (second, [*others, first], 1),
-            ]
+            bases = [(data, others, 2), (data, [], 2)]
+            bases += [(first, [*others, second], 1), (second, [*others, first], 1)]
         for tasks, base, share in bases:
             nuisance = fit_nuisance(base, **recipe["nuisance"]) if base else None
             cases += [(level, nuisance, share * recipe["repeats"]) for level in tasks.levels()]

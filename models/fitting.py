@@ -20,6 +20,7 @@ from bayes_transfer.fewshot.weights import centres
 DESIGNS = (
     *([1] * ways for ways in (2, 3, 5, 5, 10, 20)),
     *([2] * 5, [3] * 3, [5] * 2, [5] * 5, [5] * 10, [5] * 20, [12] * 2, [12] * 5),
+    [15] * 10,
     *([12, 1, 1, 1, 1], [10, 6, 3, 2, 1]),
 )
 # The share of tasks whose labels are shuffled, among those with examples enough to show it.
@@ -106,7 +107,7 @@ def episodes(
 
     for shots in DESIGNS * repeats:
         classes = np.unique(data.labels)
-        if data.groups is not None and rng.random() < 0.25:
+        if data.groups is not None and rng.random() < (0.25 if data.later is None else 0.5):
             alike = np.unique(data.labels[data.groups == rng.choice(data.groups)])
             classes = alike if len(alike) >= len(shots) else classes
         if len(classes) < len(shots):
