@@ -32,7 +32,7 @@ def plot_shares(ax: Axes, table: pd.DataFrame) -> None:
 def plot_by_site(
     figure: Figure,
     own: np.ndarray,
-    average: np.ndarray,
+    average: np.ndarray | None,
     terms: Sequence[str],
     sites: Sequence[str],
     role: str,
@@ -42,17 +42,18 @@ def plot_by_site(
     axes = figure.subplots(-(-len(terms) // across), across, sharey=True, squeeze=False).ravel()
     for j, (ax, term) in enumerate(zip(axes, terms, strict=False)):
         ax.axvline(0, color="0.8", linewidth=1)
-        band = ax.axvspan(*np.quantile(average[j], [0.05, 0.95]), color=ORANGE, alpha=0.25, lw=0)
+        ends = [] if average is None else [np.quantile(average[j], [0.05, 0.95])]
+        bands = [ax.axvspan(*each, color=ORANGE, alpha=0.25, lw=0) for each in ends]
         bars = _intervals(ax, own[:, j].mean(axis=1), *np.quantile(own[:, j], [0.05, 0.95], axis=1))
         ax.set_title(short_label(term), fontsize=10)
-        ax.set_xlabel("Effect", fontsize=8)
+        ax.set_xlabel("Slope" if average is None else "Effect", fontsize=8)
     for ax in axes[: len(terms) : across]:
         ax.set_ylabel(role.capitalize(), fontsize=8)
     for ax in axes[len(terms) :]:
         ax.remove()
     _name_rows(axes[0], sites)
-    labels = [f"in each {role} (90%)", "on average (90%)"]
-    figure.legend([bars, band], labels, loc="outside lower center", ncols=2, frameon=False)
+    labels = [f"in each {role} (90%)", "on average (90%)"][: 1 + len(bands)]
+    figure.legend([bars, *bands], labels, loc="outside lower center", ncols=2, frameon=False)
 
 
 def plot_forest(

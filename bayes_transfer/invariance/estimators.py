@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,12 +13,19 @@ import xarray as xr
 from bayes_transfer.data import validation
 from bayes_transfer.data.tables import columns
 from bayes_transfer.diagnostics.site_validation import Validation
+from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.invariance import summary
 from bayes_transfer.invariance.checks import Checks
-from bayes_transfer.invariance.stacking import stack
+from bayes_transfer.invariance.stacking import SETS, stack
 from bayes_transfer.invariance.verdict import Findings, Search
-from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
+from bayes_transfer.regression.estimator import (
+    Candidate,
+    Classifier,
+    Query,
+    Regressor,
+    TableEstimator,
+)
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.preparation import Prepared
 from bayes_transfer.regression.reporting import plot_by_site
@@ -157,7 +166,7 @@ class InvariantEstimator(TableEstimator[Findings]):
 
     def plot_coefficients(self, terms: list[str] | None = None) -> Figure:
         """Each environment's effect of some ``terms``; by default, of the 12 clearest."""
-        return plot_by_site(self._state, self._effects(), self._profiles(), terms)
+        return plot_by_site(self._state, self._drawn(), terms)
 
     def plot_coverage(self, ax: Axes | None = None) -> Axes:
         """Stated against observed probabilities, for each environment as `check_environments`."""
@@ -171,8 +180,7 @@ class InvariantEstimator(TableEstimator[Findings]):
 
         fitted, prob = self._state, validation.probability("prob", prob)
         writable_path(path)
-        drawn = None if fitted.frozen else (self._effects(), self._profiles())
-        reporting.write_report(path, fitted, self._site_checks(), drawn, prob)
+        reporting.write_report(path, fitted, self._site_checks(), self._drawn(), prob)
 
     def _candidates(
         self, prepared: Prepared, rng: np.random.Generator
@@ -180,6 +188,26 @@ class InvariantEstimator(TableEstimator[Findings]):
         problem = prepared.problem
         search = Search(problem, problem.fit(), self.family == "auto", rng, self.progressbar)
         return stack(search, search.run(), prepared.facts.scores)
+
+    def _query(self, X: Any, task: Any = None, exposure: Any = None) -> Query:
+        query, fitted = super()._query(X, task, exposure), self._state
+        if (extrapolation := fitted.findings.extrapolation) is None:
+            return query
+        rows = extrapolation.bounded(query.rows)
+        # A set that predicts alone never reads the unstable predictors.
+        if any(member.weight and not member.name.startswith(SETS) for member in fitted.members):
+            unlike = extrapolation.implausible(fitted.design, query.rows)
+            rows = replace(rows, values=np.where(unlike, np.nan, rows.values))
+            if unlike.any() and not query.given.out_of_range.any():
+                names = np.array(fitted.schema.names, object)[unlike.any(axis=0)]
+                warnings.warn(
+                    f"In {unlike.any(axis=1).sum():,} row(s), the unstable {listed(names)} lies "
+                    "further from what the invariant predictors suggest than in any training "
+                    "environment, so it is treated as missing there.",
+                    columns.ExtrapolationWarning,
+                    stacklevel=3,
+                )
+        return replace(query, rows=rows)
 
     def _site_checks(self) -> Checks:
         return self._stored("checks", Checks, Checks.of)

@@ -6,15 +6,18 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
-from scipy.special import gammaln, logsumexp
+from scipy.special import gammaln, softmax
 
 from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.invariance.extrapolation import Extrapolation
 from bayes_transfer.invariance.verdict import Findings, Search
 from bayes_transfer.regression.approximation import Approximation, Problem
 from bayes_transfer.regression.estimator import Candidate
 from bayes_transfer.regression.expansion import Estimate, locate, widened
 from bayes_transfer.regression.families import Family, Gamma, HurdleGamma, Normal
+from bayes_transfer.regression.hierarchy import LEVEL, NONE
 from bayes_transfer.regression.observations import Observations
+from bayes_transfer.regression.specification import PRIORS
 
 ALL, SETS, POOLED, STRAIGHT = "all predictors", "invariant set", "pooled", "pooled straight lines"
 # An exact set predicts alone once the median environment has this many rows. With fewer, it may
@@ -36,6 +39,7 @@ _STEPS, _SCORED_ROWS = 20, 6000
 _SHARPNESS = 1.5
 # An environment with this many rows counts half.
 _FEW_ROWS = 10
+_GRID = np.linspace(-5, 5, 401)
 
 
 def stack(
@@ -53,7 +57,7 @@ def stack(
     holds = found.exact and not search.uninformative
     others, weights = {ALL: search.full}, {SETS: 1.0, ALL: 0.0}
     if not (holds and np.median(counts) >= _FIRM_ROWS):
-        plain = _matching_means(problem, scores)
+        plain = matching_means(problem, scores)
         # Among amounts with zeros the lower tail is the zeros, so the gamma's does no harm.
         others[POOLED] = (plain if isinstance(plain.family, HurdleGamma) else problem).fit(
             variation="none"
@@ -72,7 +76,7 @@ def stack(
         prior = np.array(
             [(_PRIOR_FOR_SETS if favoured else _PRIOR)[name] for name in (SETS, *others)]
         )
-        shares = _posterior_weights(products, prior, counts[counts > 0])
+        shares = posterior_weights(products, prior, counts[counts > 0])
         weights = dict(zip((SETS, *others), shares.tolist(), strict=True))
         alone, stacked = _log_errors(products, np.array([np.eye(len(shares))[0], shares]))
         if found.verdict == "approximate" and np.mean(alone - stacked) > _MAX_REGRET:
@@ -87,13 +91,59 @@ def stack(
             members.append(
                 (f"{SETS}: {listed(names[chosen]) or 'no predictor'}", weights[SETS] * chance, fit)
             )
+    for name in others.keys() - {ALL}:
+        others[name] = _with_new_level(others[name])
     members = [(name, weights[name], fit) for name, fit in others.items()] + members
     members = [members[0], *(member for member in members[1:] if member[1] >= _LEAST_WEIGHT)]
     total = sum(weight for _, weight, _ in members)
+    found = replace(found, extrapolation=_extrapolation(search, found))
     return [(name, weight / total, fit) for name, weight, fit in members], found
 
 
-def _matching_means(problem: Problem, scores: dict[str, np.ndarray]) -> Problem:
+def _extrapolation(search: Search, found: Findings) -> Extrapolation:
+    """Where no set holds, no predictor counts as invariant or as unstable."""
+    design = search.problem.design
+    invariant, unstable = np.zeros((2, len(design.terms.kept)), bool)
+    if found.verdict != "none":
+        invariant[search.searched] = found.sets.members[0]
+    # Two environments can agree on a poor set by chance, so the rest is not set aside for it.
+    if found.verdict != "none" and design.sites > 2:
+        unstable[search.searched] = ~found.sets.members[0] & (found.sets.roles[:, 2] > 0.5)
+    return Extrapolation.learn(design, search.problem.rows, invariant, unstable)
+
+
+def _with_new_level(pooled: Approximation) -> Approximation:
+    """A pooled regression in which a new environment has an intercept of its own.
+
+    The prior of its spread is the posterior given how far each environment's level lies from a
+    pooled fit to the others. A log link gets none, since the spread would raise its means.
+    """
+    if pooled.regression.family.link == "log":
+        return pooled
+    regression, quadratic = pooled.regression, pooled.conditional.marginal.quadratic
+    levels = np.arange(regression.outputs) * regression.width
+    moved = pooled.common + pooled.conditional.without_each_site() - quadratic.point
+    scores = (quadratic.gradient - np.matvec(quadratic.information, moved))[:, levels].ravel()
+    precisions = quadratic.information[:, levels, levels].ravel()
+    median, width = PRIORS["intercept_spread"]
+    logs = np.log(median * regression.unit) + width * _GRID
+    variances = np.exp(2 * logs)[:, None]
+    growth = 1 + variances * precisions
+    heights = (scores**2 * variances / growth - np.log(growth)).sum(axis=1) - _GRID**2
+    chances = softmax(heights / 2)
+    centre = chances @ logs
+    prior = np.exp(centre), np.sqrt(chances @ (logs - centre) ** 2 + 1e-4)
+
+    hierarchy = regression.hierarchy.with_variable("intercept_spread", prior)
+    loadings = np.zeros((len(moved), len(levels), moved.shape[1]))
+    loadings[-1] = np.eye(moved.shape[1])[levels]
+    names = [f"(intercept){f', {name}' * (len(levels) > 1)}" for name in regression.family.outputs]
+    scales = (hierarchy.places("intercept_spread"), NONE)
+    hierarchy = hierarchy.with_components(names, loadings, LEVEL, scales)
+    return pooled.refined(replace(regression, hierarchy=hierarchy))
+
+
+def matching_means(problem: Problem, scores: dict[str, np.ndarray]) -> Problem:
     """With the normal or the gamma family, whose fitted means are right whatever the noise is.
 
     The normal must be a fair description of the target. It puts least squares in the stack.
@@ -128,7 +178,7 @@ def _log_errors(products: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.log(np.einsum("bi,eij,bj->be", weights, products, weights, optimize=True) + 1e-300)
 
 
-def _posterior_weights(products: np.ndarray, prior: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def posterior_weights(products: np.ndarray, prior: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The posterior mean of the weights, which have a Dirichlet ``prior``.
 
     A handful of environments cannot pin down the best weights, so this averages rather than picks.
@@ -138,4 +188,4 @@ def _posterior_weights(products: np.ndarray, prior: np.ndarray, counts: np.ndarr
     grid = grid[grid[:, -1] >= 0]
     heights = (gammaln(grid + prior) - gammaln(grid + 1)).sum(axis=1)
     heights -= _SHARPNESS * _log_errors(products, grid / _STEPS) @ (counts / (counts + _FEW_ROWS))
-    return np.exp(heights - logsumexp(heights)) @ grid / _STEPS
+    return softmax(heights) @ grid / _STEPS

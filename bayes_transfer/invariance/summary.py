@@ -39,7 +39,9 @@ def summarise(fitted: Fitted[Findings], effects: Effects | None) -> Summary:
     summary = Summary.of(paragraphs(fitted), leading(roles(fitted)), "{:.2f}".format)
     summary.predictors = roles(fitted)
     summary.coefficients = reporting.coefficients(fitted, effects)
-    summary.weights = pd.Series({m.name: m.weight for m in fitted.members}, name="weight")
+    weights = {member.name: member.weight for member in fitted.members}
+    saved = fitted.frozen and fitted.frozen.weights
+    summary.weights = pd.Series(saved or weights, name="weight", dtype=float)
     return summary
 
 

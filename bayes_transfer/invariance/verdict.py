@@ -8,6 +8,7 @@ import numpy as np
 
 from bayes_transfer.inference.convergence import warn
 from bayes_transfer.invariance.evidence import Check, SetFits, slope_conflict
+from bayes_transfer.invariance.extrapolation import Extrapolation
 from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
 from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
 from bayes_transfer.invariance.working import set_columns, set_fits
@@ -38,6 +39,7 @@ class Findings:
     searched : the positions in the schema of the predictors that ``sets`` covers
     check : of the most probable set
     exact : whether ``sets`` is the posterior of exact invariance, and not of approximate
+    extrapolation : how rows far from those of training are read. Frozen fits have none.
     """
 
     searched: np.ndarray
@@ -45,6 +47,7 @@ class Findings:
     check: Check
     exact: bool
     verdict: str
+    extrapolation: Extrapolation | None = None
 
 
 @dataclass

@@ -244,8 +244,7 @@ class MultiTaskEstimator(TableEstimator[Findings]):
 
         fitted, prob = self._state, validation.probability("prob", prob)
         writable_path(path)
-        drawn = None if fitted.frozen else (self._effects(), self._profiles())
-        reporting.write_report(path, fitted, self._site_checks(), drawn, prob)
+        reporting.write_report(path, fitted, self._site_checks(), self._drawn(), prob)
 
     def _candidates(
         self, prepared: Prepared, rng: np.random.Generator
@@ -264,7 +263,7 @@ class MultiTaskEstimator(TableEstimator[Findings]):
                 f"The column(s) {empty[:10]} are empty in every task, so they are not used.",
                 stacklevel=4,
             )
-        members, sets = stack(problem, counts.sum(axis=1), given)
+        members, sets = stack(problem, prepared.facts, given)
         weighted = [(fit, weight) for _, weight, fit in members if weight]
         fits, weights = zip(*weighted, strict=True)
         return members, Findings(sets, Checks.of(list(fits), np.array(weights)))

@@ -24,12 +24,16 @@ from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.evidence import GaussianEvidence
 from bayes_transfer.invariance.sets import masks
+from bayes_transfer.invariance.stacking import matching_means, posterior_weights
 from bayes_transfer.invariance.working import set_columns, set_fits
 from bayes_transfer.regression.approximation import ROUGH, Approximation, Problem
 from bayes_transfer.regression.estimator import Candidate
+from bayes_transfer.regression.families import Normal, Skewed
 from bayes_transfer.regression.families.additive import Additive
 from bayes_transfer.regression.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
 from bayes_transfer.regression.marginal import Conditional, Marginal
+from bayes_transfer.regression.preparation import Facts
+from bayes_transfer.regression.specification import ROWS_PER_SLOPE
 
 _MAX_ENUMERATED, _MAX_COLUMNS = 16, 64
 _RIDGE = 0.05
@@ -56,34 +60,66 @@ class Sets:
     given: bool
 
 
-def stack(
-    problem: Problem, rows: np.ndarray, given: np.ndarray | None
-) -> tuple[list[Candidate], Sets]:
-    """The members and their sets. ``rows`` counts all rows of each task.
+def stack(problem: Problem, facts: Facts, given: np.ndarray | None) -> tuple[list[Candidate], Sets]:
+    """The members and their sets.
 
     Effects need wide priors on the slopes. If learning the slopes' size predicts clearly better,
     such a model takes a share of the weight of all predictors.
     """
     full, schema = problem.fit(), problem.labels.schema
-    sets, fits = _weigh_sets(problem, full, rows, given)
+    sets, fits = _weigh_sets(problem, full, facts.counts.sum(axis=1), given)
     weight, others = float(sets.probability @ sets.members.all(axis=1)), []
     few = len(problem.rows) < _AMPLE_ROWS * full.regression.n_straight
     if weight and few and given is None and "slope_scale" not in full.regression.hierarchy.name:
         shrunk = replace(problem, shrunk=True).fit()
-        if (gain := shrunk.log_score() - full.log_score()) > 0.5:
-            others.append(("all predictors, shrunk", weight * expit(2 * gain), shrunk))
-            weight *= expit(-2 * gain)
+        gain = np.inf if _hardly_measured(problem) else shrunk.log_score() - full.log_score()
+        if gain > 0.5:
+            others.append(("all predictors, shrunk", weight * expit(gain / 2), shrunk))
+            weight *= expit(-gain / 2)
     names = np.array(schema.names, object)[problem.design.terms.kept]
     for chosen, chance, fit in zip(sets.members, sets.probability, fits, strict=True):
         if fit is not full:
             others.append((f"shared set: {listed(names[chosen]) or 'no predictor'}", chance, fit))
-    return [("all predictors", weight, full), *others], sets
+    members = [("all predictors", weight, full), *others]
+    if given is None and isinstance(problem.family, Skewed):
+        members = _with_normal_noise(matching_means(problem, facts.scores), members)
+    return members, sets
+
+
+def _with_normal_noise(plain: Problem, members: list[Candidate]) -> list[Candidate]:
+    """A skewed law of noise is common to all tasks, and biases the mean of one that has another.
+
+    So normal noise, if it is a fair description, is weighed in by each task's leave-one-out error.
+    """
+    if not isinstance(plain.family, Normal) or plain.family.link != "identity":
+        return members
+
+    def residuals(fit: Approximation) -> np.ndarray:
+        return plain.rows.target - fit.regression.family.mean(fit.expansion.left_out())
+
+    normal = plain.fit()
+    both = np.array([sum(share * residuals(fit) for _, share, fit in members), residuals(normal)])
+    own = [both[:, rows] for _, rows in normal.batch.sites]
+    products, counts = zip(*((x @ x.T / x.shape[1], x.shape[1]) for x in own), strict=True)
+    kept, added = posterior_weights(np.array(products), np.ones(2), np.array(counts))
+    members = [(name, kept * share, fit) for name, share, fit in members]
+    return [*members, ("all predictors, normal noise", added, normal)]
+
+
+def _hardly_measured(problem: Problem) -> bool:
+    """Whether a predictor of classes has values in few rows.
+
+    Those rows then set how far all others' odds are flattened, which leave-one-out scores overlook.
+    """
+    terms = problem.design.terms
+    counts = (~np.isnan(problem.rows.values[:, terms.kept])).sum(axis=0)
+    return bool(problem.family.classes and counts.min() < ROWS_PER_SLOPE * terms.n_straight)
 
 
 def _weigh_sets(
     problem: Problem, full: Approximation, rows: np.ndarray, given: np.ndarray | None
 ) -> tuple[Sets, list[Approximation]]:
-    """The sets that matter, and the fit under each."""
+    """The sets that matter, and the fit under each. ``rows`` counts all rows of each task."""
     additive = isinstance(problem.family, Additive) and problem.family.continuous
     additive = additive and problem.design.terms.n_main <= _MAX_COLUMNS
     everything = np.ones(len(problem.design.terms.kept), bool)

@@ -20,6 +20,7 @@ from bayes_transfer.regression.specification import (
     Regression,
     Variation,
     specify,
+    with_base_rates,
     with_gain,
 )
 
@@ -99,11 +100,17 @@ class Problem:
             groups = GroupEffects.start(site, regression.outputs, mean.shape[1], prior)
         estimate = Estimate(mean, np.zeros((*mean.shape, mean.shape[1])), groups)
         start = np.zeros(len(regression.hierarchy.name))
-        # With shrunk slopes, one or two tasks could keep as their own gain what they should share.
-        few = np.count_nonzero(np.bincount(self.rows.site) >= regression.n_straight) < 3
-        if variation != "tasks" or (few and "slope_scale" in regression.hierarchy.name):
+        if variation != "tasks":
             return _iterate(regression, batch, estimate, start, tolerance)
         first = _iterate(regression, batch, estimate, start, ROUGH)
+        if self.family.link == "logit" and not self.family.noisy:
+            # Missing values flatten the log odds by as much as a gain would steepen them, so here
+            # a gain is not identified.
+            return first.refined(with_base_rates(regression, batch, first.common), tolerance)
+        # With shrunk slopes, one or two tasks could keep as their own gain what they should share.
+        few = np.count_nonzero(np.bincount(self.rows.site) >= regression.n_straight) < 3
+        if few and "slope_scale" in regression.hierarchy.name:
+            return first.refined(tolerance=tolerance)
         return first.refined(with_gain(regression, first.common), tolerance)
 
     def thinned(self, limit: int) -> Problem:

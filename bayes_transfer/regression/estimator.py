@@ -28,6 +28,7 @@ from bayes_transfer.regression import effects, pointwise, saving
 from bayes_transfer.regression.approximation import Approximation
 from bayes_transfer.regression.effects import Effects, Profiles
 from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.frozen_models import frozen_model
 from bayes_transfer.regression.members import NEEDS, Member, ModelOf, Sampler, unsampled
 from bayes_transfer.regression.model import model_data
 from bayes_transfer.regression.observations import Observations, Table, check_exposure
@@ -127,7 +128,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
     @property
     def model_(self) -> pm.Model:
         """The PyMC model with all predictors, from which `idata_` was drawn."""
-        if not pointwise.has_rows(self._state) and self._state.frozen is None:
+        if not pointwise.has_rows(self._state):
             warnings.warn(
                 "This fit's file holds no training rows, so model_ has none. It can predict, with "
                 "model_data. To sample it again, save the fit with save(path, data=True).",
@@ -305,13 +306,10 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         return self._unchanged_model(fitted, fitted.members[0])
 
     def _unchanged_model(self, fitted: Fitted[Findings], member: Member) -> pm.Model:
-        fitted.check_not_frozen("The PyMC model")
+        if fitted.frozen:
+            return frozen_model(fitted)
         rows = fitted.rows or Observations.new(np.zeros((0, len(fitted.schema.names))), 0)
         return member.model(fitted.design, fitted.labels, rows, fitted.classes)
-
-    @property
-    def _has_model(self) -> bool:
-        return not self._changes.lost and self._state.frozen is None
 
     def _tables(self) -> list[pd.DataFrame]:
         return [describe(super().model_)] if self._has_model else []
@@ -432,6 +430,9 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
 
     def _profiles(self) -> Profiles:
         return self._stored("profiles", Profiles, effects.profiles)
+
+    def _drawn(self) -> tuple[Effects, Profiles] | None:
+        return None if self._state.frozen else (self._effects(), self._profiles())
 
     def _contents(self, data: bool) -> Contents:
         fitted = self._state

@@ -80,8 +80,12 @@ class Expansion:
             blocks.append(
                 Block(len(blocks), 2 * batch.gaps.times(estimate.mean[:, own]), own.start)
             )
+        averaged, level = local, regression.n_linear
+        if family.noisy:  # The mean precision is that of a log noise less its own variance.
+            variance = estimate.covariance[batch.rows.site, level, level]
+            averaged = local._replace(log_noise=local.log_noise - variance)
         gradient, information = derivatives(
-            family, batch.rows.target, local, covariance, regression.unit, len(blocks)
+            family, batch.rows.target, averaged, covariance, regression.unit, len(blocks)
         )
         if family.noisy:  # What a row tells about its own fit, it cannot tell about the noise.
             leverage = (covariance * information[:, :outputs, :outputs]).sum(axis=(1, 2))
@@ -131,7 +135,21 @@ class Expansion:
         covariance = np.linalg.solve(np.eye(outputs) - leverage / total, self.covariance)
         moved = np.matvec(covariance, self.gradient[:, :outputs])
         linear = [own - moved[:, j] for j, own in enumerate(self.local.linear)]
-        return widened(self.local._replace(linear=linear), covariance)
+        local, first = self.local._replace(linear=linear), self.blocks[outputs - 1].columns.stop
+
+        # The noise and the shapes too, or else a family would gain by having more of them.
+        if rest := [block for block in self.blocks if block.start >= first]:
+            pulls = np.hstack([self.gradient[:, block.quantity, None] * block.x for block in rest])
+            steps = self.batch.times(self.estimate.covariance[:, first:, first:], pulls)
+            shifts = [
+                np.vecdot(block.x, steps[:, block.start - first :][:, : block.x.shape[1]])
+                for block in rest
+            ]
+            values = [local.log_noise, *local.shapes][-len(rest) :]
+            values = [x - shift.clip(-1, 1) for x, shift in zip(values, shifts, strict=True)]
+            log_noise, *shapes = [local.log_noise, *values][-1 - len(local.shapes) :]
+            local = local._replace(log_noise=log_noise, shapes=shapes)
+        return widened(local, covariance)
 
     def with_blocks(self, blocks: list[Block]) -> Expansion:
         return replace(self, blocks=blocks)

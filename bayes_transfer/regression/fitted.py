@@ -28,7 +28,7 @@ class Fitted[Findings]:
     rows : the labelled training rows, ordered by site, unless a file has left them out
     wild : the values that were set aside, as far as the rows are known
     stored : results that need the rows, as a file holds them in their place
-    frozen : the predictive distribution of a fit whose model this release cannot make again
+    frozen : the predictive distribution of a fit from a file of an earlier format
     """
 
     labels: Labels

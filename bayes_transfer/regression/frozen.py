@@ -1,4 +1,4 @@
-"""A predictive distribution that is held as data, because its model cannot be made again."""
+"""A predictive distribution that is held as data, as the fits of earlier file formats have."""
 
 from __future__ import annotations
 
@@ -35,6 +35,9 @@ class Frozen:
     rest : site (or 1) x draw x the family's other coefficients, of which the first is the log noise
     errors, normals : for each draw. Without ``normals``, z is integrated over and the deviation
         includes the noise; with them it is that of the row's missing values alone.
+    constants : those of the PyMC model, which `frozen_models` builds
+    weights : of the candidates that its centre was blended from
+    own, own_error : site x column, each site's fit to its own rows and the standard errors
     """
 
     mean: np.ndarray
@@ -43,8 +46,12 @@ class Frozen:
     departures: np.ndarray
     rest: np.ndarray
     errors: np.ndarray
+    constants: dict[str, np.ndarray]
     normals: np.ndarray | None = None
     training: Training | None = None
+    weights: dict[str, np.ndarray] | None = None
+    own: np.ndarray | None = None
+    own_error: np.ndarray | None = None
 
     def coefficients(self, count: int, sites: int) -> np.ndarray:
         """Site x coefficient x draw, in pairs about the mean."""

@@ -16,6 +16,7 @@ from bayes_transfer.regression.hierarchy import LEAST_DISTANCE, Hierarchy
 
 # In prior widths: far beyond any posterior, but short of overflow.
 FURTHEST = 9.0
+_SMALL = 8
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,16 @@ class Conditional:
 def _inverse_root(matrices: np.ndarray) -> np.ndarray:
     """The inverses of the lower Cholesky factors."""
     roots = np.ascontiguousarray(np.linalg.cholesky(matrices))
-    if roots.size:
-        for root in roots.reshape(-1, *roots.shape[-2:]):
-            lapack.dtrtri(root.T, 0, 0, 1)  # In place, as an upper triangle in Fortran's order.
+    if not roots.size:
+        return roots
+    flat = roots.reshape(-1, size := roots.shape[-1], size)
+    if size <= _SMALL and len(flat) > size**2:  # Forward substitution, in all of them at once.
+        lower, inverse = flat.transpose(1, 2, 0).copy(), np.zeros((size, size, len(flat)))
+        for i in range(size):
+            inverse[i, i] = 1 / lower[i, i]
+            inverse[i, :i] = np.einsum("kb,kjb->jb", lower[i, :i], inverse[:i, :i]) / -lower[i, i]
+        flat[:] = inverse.transpose(2, 0, 1)
+        return roots
+    for root in flat:
+        lapack.dtrtri(root.T, 0, 0, 1)  # In place, as an upper triangle in Fortran's order.
     return roots

@@ -19,6 +19,10 @@ from bayes_transfer.runtime.progress import progress
 _CHAIN_COST = 2e7
 # Warm-up's windows. The whitening is fitted again after each but the last.
 _WINDOWS = np.array([15, 30, 25])
+# A chain forks into at most so many runs, of at least so many draws and of this cost together.
+_MOST_RUNS, _LEAST_RUN, _BATCH_COST = 10, 100, 1e6
+# The moves that the runs of one chain make before their draws count.
+_PARTING = 8
 _LAPLACE_POSITIONS = 100
 _DIVERGENCE = 1000
 
@@ -38,11 +42,11 @@ def method_for(mode: Conditional, inference: str) -> str:
     A posterior so near a Gaussian has a known U-turn, so NUTS has nothing to add to HMC here.
     """
     inference = "hmc" if inference == "nuts" else inference
-    sites, components, size = mode.marginal.cross.shape
-    cost = sites * components * (components + size) ** 2 + size**3 / 2
     if inference in ("auto", "hmc") and not mode.positions.size:
         return "laplace"
-    return ("hmc" if cost <= _CHAIN_COST else "laplace") if inference == "auto" else inference
+    if inference == "auto":
+        return "hmc" if _cost(mode) <= _CHAIN_COST else "laplace"
+    return inference
 
 
 def point(mode: Conditional, options: Options, rng: np.random.Generator) -> Draws:
@@ -66,7 +70,7 @@ def laplace(mode: Conditional, options: Options, rng: np.random.Generator) -> Dr
         positions, np.array_split(np.arange(total), len(white)), strict=True
     ):
         here, count = mode.marginal.at(position[None]), len(share)
-        noise = rng.normal(size=(count, size - 1)), rng.normal(size=(count, sites, components))
+        noise = _antithetic(rng, count, size - 1), _antithetic(rng, count, sites, components)
         parts.append((np.repeat(here.logs, count, axis=0), *here.draw(*noise)))
     order = rng.permutation(total).reshape(chains, -1)
     logs, common, departures = (np.concatenate(part)[order] for part in zip(*parts, strict=True))
@@ -74,19 +78,29 @@ def laplace(mode: Conditional, options: Options, rng: np.random.Generator) -> Dr
 
 
 def hmc(mode: Conditional, options: Options, rng: np.random.Generator, thin: int = 1) -> Draws:
-    """Hamiltonian Monte Carlo, with the integrator and paths of `inference.kernels.hmc`."""
+    """Hamiltonian Monte Carlo, with the integrator and paths of `inference.kernels.hmc`.
+
+    A small model's gradients cost hardly more in a larger batch. So after warm-up each chain forks
+    into several runs, which are then laid end to end.
+    """
     chains = _Chains(mode, options.chains or 4, rng)
     accept = options.target_accept or (0.75 if thin == 1 else 0.9)
     windows = np.maximum(_WINDOWS * thin * (options.tune or _WINDOWS.sum()) // _WINDOWS.sum(), 2)
     for number, window in enumerate(windows):
         chains.warm_up(window, accept, refit=number < len(windows) - 1)
-    rows = []
-    for _ in progress(range(options.draws), "Sampling", "draw", options.progressbar):
+    count, rows = len(chains.state["lp"]), []
+    runs = max(int(min(_BATCH_COST / _cost(mode), options.draws / _LEAST_RUN, _MOST_RUNS)), 1)
+    chains.state = {name: np.repeat(x, runs, axis=0) for name, x in chains.state.items()}
+    for _ in range(_PARTING * (runs > 1)):
+        chains.move()
+    for _ in progress(range(-(-options.draws // runs)), "Sampling", "draw", options.progressbar):
         statistics = [chains.move() for _ in range(thin)]
         diverging = np.any([each["diverging"] for each in statistics], axis=0)
         rows.append(statistics[-1] | {"diverging": diverging} | chains.state)
     stacked = {name: np.stack([row[name] for row in rows], axis=1) for name in rows[0]}
     del stacked["position"], stacked["gradient"]
+    for name, x in stacked.items():
+        stacked[name] = x.reshape(count, runs * len(rows), *x.shape[2:])[:, : options.draws]
     return Draws(stacked.pop("logs"), stacked.pop("common"), stacked.pop("departures"), stacked)
 
 
@@ -157,6 +171,12 @@ def _whitening(mode: Conditional) -> Whitening:
     return Whitening(mode.positions[0], np.linalg.inv(np.linalg.cholesky(mode.curvature())).T)
 
 
-def _antithetic(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
-    half = rng.normal(size=(-(-count // 2), size))
+def _cost(mode: Conditional) -> float:
+    """The multiplications of one gradient, roughly."""
+    sites, components, size = mode.marginal.cross.shape
+    return sites * components * (components + size) ** 2 + size**3 / 2
+
+
+def _antithetic(rng: np.random.Generator, count: int, *shape: int) -> np.ndarray:
+    half = rng.normal(size=(-(-count // 2), *shape))
     return np.r_[half, -half][:count]

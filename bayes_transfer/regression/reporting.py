@@ -13,6 +13,7 @@ from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.sampling import check_of
 from bayes_transfer.regression import effects
 from bayes_transfer.regression.effects import Effects, Profiles
+from bayes_transfer.regression.families.base import normal_quantiles
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.runtime.files import PathLike
 
@@ -162,28 +163,41 @@ def plot_effect(
 
 
 def plot_by_site(
-    fitted: Fitted[Any], found: Effects, own: Profiles, terms: Any, shown: bool = True
+    fitted: Fitted[Any], drawn: tuple[Effects, Profiles] | None, terms: Any, shown: bool = True
 ) -> Figure:
     """Each site's effects beside the average. With several classes, on the last of them."""
     from bayes_transfer.diagnostics import environment_plots as plots
     from bayes_transfer.diagnostics.figures import new_figure
 
-    names, average = pd.Index(found.term.tolist()), found.average[:, -1]
+    if drawn is None:
+        (labels, predictor, own), average = _frozen_slopes(fitted), None
+    else:
+        labels, predictor, average = drawn[0].term, drawn[0].predictor, drawn[0].average[:, -1]
+        own = drawn[1].by_site[:, :, -1]
+    names = pd.Index(labels.tolist())
     if terms is None:
         # Numbers come before the levels of factors, which may be many.
-        size = np.abs(own.by_site[:, :, -1].mean(axis=2)).mean(axis=0) / (
-            average.std(axis=1) + 1e-300
-        )
-        many = np.bincount(found.predictor)[found.predictor] > 2
+        size = np.abs(own.mean(axis=2)).mean(axis=0) / (own.std(axis=2).mean(axis=0) + 1e-300)
+        many = np.bincount(predictor)[predictor] > 2
         places = np.sort(np.lexsort([-size, many])[:_PANELS])
     elif (places := names.get_indexer([*map(str, terms)])).min(initial=0) < 0 or not len(terms):
         raise ValueError(f"terms must be a list among {names[:40].tolist()}; got {terms!r}.")
     across, sites = min(len(places), 4 if len(places) not in (5, 6, 9) else 3), fitted.labels.sites
     height = -(-len(places) // across) * (1.1 + 0.19 * min(len(sites), plots.MAX_NAMED)) + 0.6
     canvas = new_figure(max(1.2 + 2.1 * across, 6), height, shown=shown)
-    drawn = own.by_site[:, places, -1], average[places]
-    plots.plot_by_site(canvas, *drawn, names[places], sites, fitted.labels.role, across)
+    chosen = own[:, places], None if average is None else average[places]
+    plots.plot_by_site(canvas, *chosen, names[places], sites, fitted.labels.role, across)
     return canvas
+
+
+def _frozen_slopes(fitted: Fitted[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The terms, their predictors, and quantiles of each site's own slopes per unit."""
+    frozen, terms = fitted.frozen, fitted.design.terms
+    assert frozen is not None and frozen.own is not None and frozen.own_error is not None
+    slopes = frozen.own[..., None] + frozen.own_error[..., None] * normal_quantiles(400)
+    straight = slice(1, terms.n_straight)
+    names = np.array(terms.names(fitted.schema))[straight]
+    return names, terms.encoding.source, slopes[:, straight] / terms.encoding.scale[:, None]
 
 
 def write_report(
@@ -207,6 +221,6 @@ def write_report(
         effects=table,
         ratio=fitted.family.ratio,
         members=fitted.members,
-        by_site=drawn and png(plot_by_site(fitted, drawn[0], drawn[1], None, shown=False)),
+        by_site=drawn and png(plot_by_site(fitted, drawn, None, shown=False)),
         **content,
     )

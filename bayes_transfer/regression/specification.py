@@ -36,13 +36,13 @@ COEFFICIENT_SCALE = 2.5
 # Sites seldom differ in their means by as large a factor as the rows of a skewed target do.
 _LARGEST_UNIT = {"identity": np.inf, "log": 0.6, "logit": 1.0}
 # The prior of `intercept_spread` for tasks with classes. That a few agree on their base rates says
-# little of the next.
-_BASE_RATES = (0.55, 0.7)
+# little of the next. A pilot fit leaves their intercepts free.
+_BASE_RATES, _FREE_RATES = (0.45, 0.7), (5.0, 0.01)
 NOISE_WIDTH, TREND_WIDTH = 1.0, 0.25
 # With more components than this, the predictors with the weakest slopes have one slope everywhere.
 MAX_COMPONENTS = 64
 # With fewer rows than this for each straight term, slopes are shrunk by a scale that is learnt.
-_ROWS_PER_SLOPE = 5
+ROWS_PER_SLOPE = 5
 NEW_SITE = "(new)"
 
 
@@ -140,7 +140,7 @@ def specify(
     mean[0, 0], deviation[:] = family.centre, np.where(block < 0, COEFFICIENT_SCALE * scale, 1)
     rest = [(np.log(family.first_noise(residual)), NOISE_WIDTH), (0, TREND_WIDTH)] * family.noisy
     centres, widths = np.reshape([*rest, *(shape[2:] for shape in family.shapes)], (-1, 2)).T
-    shrunk = shrunk or variation == "none" or len(batch.x) < _ROWS_PER_SLOPE * straight
+    shrunk = shrunk or variation == "none" or len(batch.x) < ROWS_PER_SLOPE * straight
     if shrunk := shrunk and straight > 1:
         deviation[:, 1:straight] = 1
     hierarchy = Hierarchy.of(np.r_[mean.ravel(), centres], np.r_[deviation.ravel(), widths])
@@ -189,14 +189,31 @@ def with_gain(regression: Regression, common: np.ndarray) -> Regression:
     )
 
 
+def with_base_rates(regression: Regression, batch: Batch, common: np.ndarray) -> Regression:
+    """Let tasks' intercepts differ by at least as much as their predictors' means would move them.
+
+    A predictor may matter only against its task's norm, as a bird's size does for its sex.
+    """
+    slopes = common[: regression.n_linear].reshape(regression.outputs, -1)
+    levels = np.array([slopes @ batch.x[rows].mean(axis=0) for _, rows in batch.sites])
+    hierarchy = regression.hierarchy
+    own = hierarchy.name == "intercept_spread"
+    median = np.hypot(_BASE_RATES[0], np.sqrt(levels.var(axis=0).mean()))
+    prior = {
+        "median": np.where(own, median, hierarchy.median),
+        "width": np.where(own, _BASE_RATES[1], hierarchy.width),
+    }
+    return replace(regression, hierarchy=replace(hierarchy, **prior))
+
+
 def _with_variation(
     regression: Regression, terms: Terms, labels: Labels, strength: np.ndarray, variation: Variation
 ) -> Regression:
     """Each site has its own intercept, noise, and slope for each number and each level."""
     family, size = regression.family, len(regression.hierarchy.mean)
     hierarchy = with_prior(regression.hierarchy, "intercept_spread", regression.unit)
-    if variation == "tasks" and family.classes:
-        hierarchy = regression.hierarchy.with_variable("intercept_spread", _BASE_RATES)
+    if variation == "tasks" and family.link == "logit" and not family.noisy:
+        hierarchy = regression.hierarchy.with_variable("intercept_spread", _FREE_RATES)
     hierarchy = with_prior(hierarchy, "slope_spread", regression.unit)
     schema = labels.schema.select(terms.kept)
     owner = np.r_[LEVEL, terms.encoding.source][regression.columns[: regression.n_straight]]

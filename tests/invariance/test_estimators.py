@@ -17,6 +17,7 @@ import bayes_transfer as bt
 from bayes_transfer.invariance import verdict
 from tests.benchmarks.regression import tables
 from tests.invariance.simulations import clinic, quick
+from tests.regression.simulations import sites
 
 CAUSES = ["dose", "age", "ward"]
 
@@ -55,8 +56,8 @@ def test_the_summary_explains_in_the_users_units(regressor):
     assert "They are adjusted for marker" in " ".join(summary.paragraphs)
     X, y, site = clinic()
     table = quick(X[CAUSES], y, site).summary().coefficients.loc[truth.index]
-    np.testing.assert_allclose(table["mean"], truth, atol=0.15)
-    assert ((table["new_lower"] < truth) & (truth < table["new_upper"])).all()
+    np.testing.assert_allclose(table["mean"], truth, atol=0.12)
+    assert ((table["lower"] < truth) & (truth < table["upper"])).all()
 
 
 def test_the_classifier_ignores_the_marker(classifier):
@@ -113,7 +114,25 @@ def test_a_shifted_effect_is_left_out(rows):
     fitted = quick(X.assign(marker=X["marker"] + 2 * (site == "site 1")), y, site)
     assert fitted.verdict_ == "invariant" and fitted.inclusion_["marker"] < 0.01
     X, y, _ = clinic(seed=1, rows=1000, gains=[1])
-    assert np.mean((fitted.predict(X.assign(marker=X["marker"] + 4)) - y) ** 2) < 1.2
+    assert np.mean((fitted.predict(X.assign(marker=X["marker"] + 15)) - y) ** 2) < 1.2
+
+
+def test_where_no_set_holds_a_far_value_cannot_take_the_prediction_with_it():
+    X, y, site = clinic(rows=100)
+    X = X[CAUSES]
+    far = X[:1].assign(dose=1000.0)
+    varying = quick(X, y + 3 * site.str[-1].astype(int) * X["dose"], site)
+    with pytest.warns(bt.ExtrapolationWarning):
+        assert varying.verdict_ == "none" and 40 < varying.predict(far) < 150
+    with pytest.warns(bt.ExtrapolationWarning):
+        assert quick(X, y, site).predict(far) == pytest.approx(2000, rel=0.1)
+
+
+def test_every_member_lets_a_new_environments_level_differ():
+    X, y, site, _ = sites("normal", count=12, rows=40)
+    fitted = quick(X, y + np.random.default_rng(0).normal(0, 2, 12)[site], site)
+    means = fitted.predict_draws(X)["expected"].mean("sample").groupby("member").std()
+    assert "pooled" in means["member"] and ((means > 1) & (means < 2.5)).all()
 
 
 @pytest.mark.parametrize(
@@ -140,6 +159,7 @@ def test_a_skewed_target_is_predicted_by_its_mean():
     X, y = new_site(noise=noise)
     fitted = quick(*clinic(rows=1000, noise=noise))
     assert abs(np.mean(fitted.predict(X) - y)) < 0.15
+    # Two normals cannot follow the exponential's hard edge, so the lower end has room to spare.
     assert 0.88 < coverage(fitted, X, y) < 0.97
 
 
@@ -225,7 +245,7 @@ def test_a_real_table_is_predicted_as_well_as_by_pooling_with_better_intervals()
     scores = bt.invariance.leave_one_environment_out(estimator, *tables.task(tables.SHARED[4])[1:])
     means = scores.mean(numeric_only=True)
     assert means["mse"] < 1.1 * means["pooled_mse"]
-    assert means["interval_score"] < 0.9 * means["pooled_interval_score"]
+    assert means["interval_score"] < 0.8 * means["pooled_interval_score"]
 
 
 class AlternateRows(bt.InvariantRegressor):

@@ -17,6 +17,10 @@ def plain():
     return quick(X, Y, SITE)
 
 
+def _terms(fitted):
+    return fitted._state.idata["posterior"]["term"].to_numpy().tolist()
+
+
 def assert_sound(fitted, new=NEW, limit=1.3):
     interval = fitted.predict_interval(new)
     assert np.isfinite(interval.to_dataarray()).all() and fitted.inclusion_.between(0, 1).all()
@@ -38,7 +42,10 @@ def assert_sound(fitted, new=NEW, limit=1.3):
 )
 def test_the_same_data_gives_the_same_answer(change, plain):
     fitted = quick(change(X).iloc[ORDER], Y.iloc[ORDER], SITE.iloc[ORDER].tolist())
-    np.testing.assert_allclose(fitted.predict(change(NEW)), plain.predict(NEW), atol=0.04)
+    # Terms in another order get other random numbers.
+    reordered = _terms(fitted) != _terms(plain)
+    tolerance = 0.005 if reordered else 1e-5
+    np.testing.assert_allclose(fitted.predict(change(NEW)), plain.predict(NEW), atol=tolerance)
     np.testing.assert_allclose(fitted.inclusion_[X.columns], plain.inclusion_, atol=1e-5)
 
 

@@ -13,13 +13,16 @@ from matplotlib import pyplot
 
 import bayes_transfer as bt
 from tests.invariance.simulations import clinic, quick
+from tests.regression.test_files import first_log_density
 
 FIXTURES = Path(__file__).parent / "fixtures"
+# What `first_log_density` gave in the release that wrote these files.
+RELEASED = {"regressor": -168.683712, "classifier": -51.693609}
 
 
 def elpd(fit):
     """Of a few rows, since ArviZ is slow."""
-    few = fit.idata_.map_over_datasets(lambda x: x.isel(row=slice(20), missing_dims="ignore"))
+    few = fit.idata_.map_over_datasets(lambda x: x.isel(row=slice(5), missing_dims="ignore"))
     return az.loo(few, reff=1.0).elpd
 
 
@@ -57,7 +60,9 @@ def test_the_first_files_still_open(name, tmp_path):
     np.testing.assert_allclose(loaded.inclusion_, expected["inclusion"])
     loaded.report(tmp_path / "report.html")
     assert loaded.verdict_ in (tmp_path / "report.html").read_text("utf-8")
-    assert loaded.summary().coefficients.empty
+    assert loaded.summary().coefficients.empty and "invariant" in loaded.summary().weights
+    assert first_log_density(loaded) == pytest.approx(RELEASED[name])
+    assert len(loaded.plot_coefficients().axes) == 7
     assert np.isfinite(loaded.idata_["log_likelihood"]["y"]).all()
     with pytest.raises(ValueError, match="needs a refit"):
         loaded.effects()

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import bayes_transfer as bt
 from bayes_transfer.cli import app
 from tests.multitask.simulations import basel, clinics, quick
+from tests.regression.test_files import first_log_density
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FIT = "sites.csv --target y --task site --inference laplace --draws 400 --linear"
@@ -31,6 +32,7 @@ def test_a_file_of_format_2_still_opens():
     interval = loaded.predict_interval(rows).to_dataframe()[["mean", "lower", "upper"]]
     np.testing.assert_allclose(interval, rows[["mean", "lower", "upper"]], atol=1e-3)
     assert loaded.summary().tasks["labelled"]["Basel"] == 10
+    assert first_log_density(loaded) == pytest.approx(-111.738957)  # As when it was written.
 
 
 def test_a_notebook_cell_shows_what_borrowing_gained(regressor):

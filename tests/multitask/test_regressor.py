@@ -9,16 +9,20 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import RidgeCV
+from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
+from statsmodels.api import Logit
 
 import bayes_transfer as bt
 from bayes_transfer.multitask import classical, sharing
 from tests.benchmarks.multitask import generator, tables
+from tests.benchmarks.regression.tables import BINARY, FOLDER
 from tests.multitask.simulations import CAUSES, basel, clinics, coverage, error, quick
 
 # The variance of the target in Basel, given all the predictors.
@@ -127,6 +131,37 @@ def test_the_error_without_borrowing_is_that_of_ridge():
     found = quick(X, y, task).check_tasks().loc["Basel"]
     assert found["own_error"] == pytest.approx(np.sqrt(-ridge.best_score_))
     assert found["gain"] == pytest.approx(1 + found["error"] ** 2 / ridge.best_score_)
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+def test_leaving_one_out_agrees_with_psis():
+    model = quick(*clinics(seed=1, rows=40, labelled=25), invariant=CAUSES)
+    idata = model.members_[-1].idata
+    scores = az.loo(idata, pointwise=True, reff=1.0).elpd_i.to_numpy()
+    by_task = pd.Series(scores).groupby(idata["observed_data"]["task_name"].to_numpy()).mean()
+    np.testing.assert_allclose(model.check_tasks()["log_score"], by_task, atol=0.06)
+
+
+def test_a_predictor_of_classes_may_count_only_against_its_tasks_norm():
+    rng, task = np.random.default_rng(0), np.repeat([0, 1, 2], [30, 200, 200])
+    x = rng.normal(size=(len(task), 2))
+    y = rng.logistic(size=len(task)) < x @ [2, 2]
+    norms = np.array([4, 0, 0.5])[task, None]
+    model = bt.MultiTaskClassifier(inference="laplace", random_state=0).fit(x + norms, y, task)
+    new = rng.normal(size=(300, 2))
+    free = Logit(y, np.c_[np.eye(3)[task], x]).fit(disp=False).params
+    expected = expit(free[0] + new @ free[3:])
+    assert np.abs(model.predict_proba(new + 4, 0)[:, 1] - expected).mean() < 0.035
+
+
+@pytest.mark.skipif(not FOLDER.exists(), reason="needs ../shared/data/tables")
+def test_classes_whose_predictors_only_the_small_task_measured():
+    _, X, y, site = tables.read(BINARY[0])
+    own = np.random.default_rng(3).permutation(np.flatnonzero(site == "cleveland"))
+    kept = ~y.index.isin(own[30:])
+    model = bt.MultiTaskClassifier(inference="laplace", random_state=0)
+    chances = model.fit(X[kept], y[kept], site[kept]).predict_proba(X[~kept], "cleveland")
+    assert log_loss(y[~kept], chances) < 0.5
 
 
 def test_curves():

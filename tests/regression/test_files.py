@@ -11,6 +11,14 @@ from tests.regression.simulations import sites
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
+def first_log_density(fit):
+    """Of ``model_`` at the first draw, on the unconstrained scale."""
+    model, draw = fit.model_, fit._state.idata["posterior"].isel(chain=0, draw=0)
+    names = {variable.name: model.rvs_to_values[variable].name for variable in model.free_RVs}
+    point = {free: draw[k] if free == k else np.log(draw[k]) for k, free in names.items()}
+    return model.compile_logp(mode="FAST_COMPILE")({k: x.to_numpy() for k, x in point.items()})
+
+
 def answers(fit):
     X = sites("normal", count=1, rows=4)[0].assign(none=[0, 1, np.nan, 2])
     interval = fit.predict_interval(X, **({"task": 0} if hasattr(fit, "tasks_") else {}))

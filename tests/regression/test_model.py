@@ -123,13 +123,15 @@ def test_the_samplers_settings_are_passed_on():
     fit = estimator(
         "normal",
         True,
-        inference="auto",
+        inference="nuts",
         draws=50,
         chains=2,
         tune=40,
         target_accept=0.99,
         device="cpu",
     )
-    with pytest.warns(bt.ConvergenceWarning):
+    with pytest.warns(bt.ConvergenceWarning) as caught:
         statistics = fit.fit(X, Y, SITE).members_[0].idata["sample_stats"]
+    assert fit.members_[0].posterior.attrs["inference"] == "hmc"
+    assert not any("NUTS" in str(warning.message) for warning in caught)
     assert statistics["lp"].shape == (2, 50) and statistics["acceptance_rate"].mean() > 0.85

@@ -181,9 +181,9 @@ def squared_variation(local: Local) -> Any:
 
 def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     """The draws of one row are stratified, which steadies the ends of its interval."""
-    return rng.permutation(_quantiles(*shape)) if len(shape) == 1 else rng.normal(size=shape)
+    return rng.permutation(normal_quantiles(*shape)) if len(shape) == 1 else rng.normal(size=shape)
 
 
 @cache
-def _quantiles(count: int) -> np.ndarray:
+def normal_quantiles(count: int) -> np.ndarray:
     return special.ndtri((np.arange(count) + 0.5) / count)

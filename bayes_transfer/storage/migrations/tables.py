@@ -1,7 +1,7 @@
 """Fits to tables, from formats 1 and 2 to format 3.
 
-Their models are gone, so the predictive distribution is frozen as data. The posterior, the sets,
-the checks and the training rows are kept.
+Their predictive distribution is frozen as data. The model's constants, its posterior, the sets, the
+checks and the training rows are kept.
 """
 
 from __future__ import annotations
@@ -44,6 +44,9 @@ def invariant(saved: Saved) -> Saved:
         **{name: predictive[name] for name in ("reach", "normals")},
         "rest": rest(predictive["noise"])[None],
         "errors": predictive["noise"] * predictive["errors"],
+        "constants": {k: old[k] for k in ("modelled", "centre", "scale", "unit", "degrees")},
+        "weights": fit["weights"],
+        **{name: old[name] for name in ("own", "own_error")},
         "training": {
             "x": x,
             "site": site,
@@ -107,6 +110,7 @@ def multitask(saved: Saved) -> Saved:
         "departures": own[:, ::step] - own[:, ::step].mean(axis=1, keepdims=True),
         "rest": rest[:, ::step],
         "errors": np.zeros(rest[:, ::step].shape[1]),
+        "constants": _below(old, "priors.") | {"centre": old["design.centre"], "unit": unit},
         "training": training | {"coefficients": np.dstack([own, rest]).mT},
     }
     moments, variance = old["joint.moments"][:, :-1, :-1], old["joint.doubt"][:, :-1]
@@ -167,19 +171,9 @@ def _assembled(
     """With one member, whose regression only says how the frozen coefficients are laid out."""
     width, text, number = records["frozen"]["mean"].shape[1], np.zeros(0, str), np.zeros(0)
     hierarchy = dict.fromkeys(("name", "label", "component"), text)
-    for name in [
-        "median",
-        "width",
-        "origin",
-        "mean",
-        "deviation",
-        "shrunk_by",
-        "loadings",
-        "predictor",
-        "scaled_by",
-        "distant",
-    ]:
-        hierarchy[name] = number
+    hierarchy |= dict.fromkeys(("median", "width", "origin", "mean", "deviation"), number)
+    hierarchy |= dict.fromkeys(("shrunk_by", "loadings", "predictor", "scaled_by"), number)
+    hierarchy["distant"] = number
     family = {"centre": 0.0, "scale": unit, "lower": -np.inf, "upper": np.inf, "censored": False}
     regression = {
         "family": family | {"ceiling": np.inf, "classes": len(fit["classes"] or ())},

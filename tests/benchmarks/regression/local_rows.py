@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 
 import bayes_transfer as bt
 from tests.benchmarks.multitask.tables import numeric
-from tests.benchmarks.regression.tables import BINARY, task
+from tests.benchmarks.regression.tables import GROUPS, task
 
 
 def refitted(logits, y, new):
@@ -20,11 +20,11 @@ def refitted(logits, y, new):
     return expit(new + optimize.brentq(lambda a: expit(logits + a).mean() - rate, -30, 30))
 
 
-def local_rows(labelled: int = 30, repeats: int = 2, rows: int = 300):
+def local_rows(group: str = "binary", labelled: int = 30, repeats: int = 4, rows: int = 300):
     """Up to four sites of each table are the target in turn; the others keep ROWS rows."""
     warnings.simplefilter("ignore")
     records = {}
-    for name, X, y, site in map(task, BINARY):
+    for name, X, y, site in map(task, GROUPS[group]):
         y, site, losses = pd.factorize(y, sort=True)[0], site.astype(str).to_numpy(), []
         names, counts = np.unique(site, return_counts=True)
         for repeat, target in np.ndindex(repeats, min((counts > 2 * labelled).sum(), 4)):

@@ -79,6 +79,17 @@ BINARY = [
     "lme4/VerbAgg r2 btype Anger Gender situ mode",
     "AER/NMES1988 insurance region age school income chronic health gender afam",
 ]
+UNSEEN_BINARY = [
+    "AER/SmokeBan smoker education ban age afam hispanic gender",
+    "ISLR/OJ Purchase StoreID LoyalCH PriceDiff SpecialCH SpecialMM",
+    "modeldata/credit_data Status Job Seniority Time Age Records Expenses Income Amount Price",
+    "modeldata/attrition Attrition Department Age OverTime MonthlyIncome DistanceFromHome",
+    "mlmRev/Contraception use livch age urban",
+    "AER/HMDA deny phist pirat lvrat insurance selfemp single afam",
+    "modeldata/mlc_churn churn area_code international_plan total_day_minutes "
+    "number_customer_service_calls",
+    "mlmRev/guImmun immun momEd kid2p mom25p ord ethn rural pcInd81",
+]
 # Counts, costs and proportions, as they are.
 OUTCOMES = [
     "sampleSelection/RandHIE meddol site logc xage female child disea physlm linc hlthp hlthf",
@@ -92,6 +103,7 @@ GROUPS = {
     "tuning": TUNING,
     "unseen": UNSEEN,
     "binary": BINARY,
+    "unseen-binary": UNSEEN_BINARY,
     "outcomes": OUTCOMES,
 }
 

@@ -1,0 +1,77 @@
+"""Far from the training rows, only an invariant relation is followed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayes_transfer.regression.design import Design
+from bayes_transfer.regression.observations import Observations
+
+# In standard deviations. A normal residual lies further out in one row of 16,000.
+_IMPLAUSIBLE = 4.0
+
+
+@dataclass(frozen=True)
+class Extrapolation:
+    """How a new row's numbers are read if they are unlike those of training.
+
+    Attributes
+    ----------
+    reach : for each predictor, the ends beyond which it grows only logarithmically
+    stable, unstable : the straight columns of the invariant set, and those of unstable numbers
+    weights, limit : the regression of the latter on the former, and its largest plausible residual
+    """
+
+    reach: np.ndarray
+    stable: np.ndarray
+    unstable: np.ndarray
+    weights: np.ndarray
+    limit: np.ndarray
+
+    @classmethod
+    def learn(
+        cls, design: Design, rows: Observations, invariant: np.ndarray, unstable: np.ndarray
+    ) -> Extrapolation:
+        """The masks are over the predictors that the design uses."""
+        terms, encoding = design.terms, design.terms.encoding
+        low, high = np.fmin.reduce(rows.values), np.fmax.reduce(rows.values)
+        reach = np.array([low - (high - low) / 2, high + (high - low) / 2])
+        reach[:, terms.kept[invariant]] = np.nan
+        stable = np.flatnonzero(np.r_[True, invariant[encoding.source]])
+        watched = 1 + np.flatnonzero(unstable[encoding.source] & (encoding.level < 0))
+        x, z = _columns(design, rows, stable, watched)
+        weights, limit = np.zeros((len(stable), len(watched))), np.full(len(watched), np.inf)
+        for j, known in enumerate(~np.isnan(z.T)):
+            if known.sum() > 3 * len(stable):
+                weights[:, j] = np.linalg.lstsq(x[known], z[known, j])[0]
+                residuals = z[known, j] - x[known] @ weights[:, j]
+                limit[j] = max(_IMPLAUSIBLE * residuals.std(), np.abs(residuals).max()) + 1e-6
+        return cls(reach, stable, watched, weights, limit)
+
+    def implausible(self, design: Design, rows: Observations) -> np.ndarray:
+        """Row x predictor: the unstable values that no training site came near, given the set."""
+        found = np.zeros(rows.values.shape, bool)
+        if len(self.unstable) and len(rows):
+            x, z = _columns(design, rows, self.stable, self.unstable)
+            predictors = design.terms.kept[design.terms.encoding.source[self.unstable - 1]]
+            found[:, predictors] = np.abs(z - x @ self.weights) > self.limit
+        return found
+
+    def bounded(self, rows: Observations) -> Observations:
+        """The bend is smooth, and its scale is a tenth of the training range."""
+        (low, high), values = self.reach, rows.values
+        beyond = np.fmax(values - high, 0) - np.fmax(low - values, 0)
+        scale = np.where(high > low, (high - low) / 20, 1)
+        bent = np.sign(beyond) * scale * np.log1p(np.abs(beyond) / scale)
+        return replace(rows, values=np.where(beyond != 0, values.clip(low, high) + bent, values))
+
+
+def _columns(
+    design: Design, rows: Observations, stable: np.ndarray, unstable: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The stable columns with their gaps filled, and the unstable ones as they are."""
+    x = design.terms.design(rows.values)
+    z = x[:, unstable]
+    return design.completed(rows.at(design.sites), x, stable).x, z
