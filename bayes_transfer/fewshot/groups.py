@@ -10,8 +10,8 @@ from scipy.sparse.csgraph import connected_components
 
 MAX_FOLDS = 10
 # Two embeddings of one class are near-copies if their squared distance is below this share of the
-# mean between classes. Saving a photo again, resizing it or trimming it moves it by less.
-_NEAR = 0.08
+# mean to the nearest other class. Saving a photo again, resizing it or trimming it moves it less.
+_NEAR = 0.1
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Groups:
         links = [np.zeros((2, 0), int)]
         for label in np.unique(labels):
             own = np.flatnonzero(labels == label)
-            links.append(own[np.array(np.nonzero(squared_distances(rows[own]) <= tolerance))])
+            near = squared_distances(rows[own]) <= tolerance[label]
+            links.append(own[np.array(np.nonzero(near))])
         if named is not None and (given := np.flatnonzero(named)).size:
             _, leader, position = np.unique(named[given], return_index=True, return_inverse=True)
             links.append(np.array([given, given[leader[position]]]))
@@ -93,12 +94,13 @@ def squared_distances(rows: np.ndarray) -> np.ndarray:
 
 
 def copy_distance(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The squared distance up to which two embeddings of one class are near-copies."""
+    """For each class, the squared distance up to which two of its embeddings are near-copies."""
     counts = np.bincount(labels)
     averaging = (labels == np.arange(len(counts))[:, None]) / counts[:, None]
     means = averaging @ rows
-    within = np.square(rows - means[..., labels, :]).sum(axis=-1) @ averaging.mean(axis=0)
-    return _NEAR * 2 * (means.var(axis=-2, ddof=1).sum(axis=-1) + within)
+    within = np.square(rows - means[..., labels, :]).sum(axis=-1) @ averaging.T
+    between = squared_distances(means) + within[..., None] + within[..., None, :]
+    return _NEAR * np.where(np.eye(len(counts), dtype=bool), np.inf, between).min(axis=-1)
 
 
 def _folds(group: np.ndarray, labels: np.ndarray, leaders: np.ndarray) -> np.ndarray:

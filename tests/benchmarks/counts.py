@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import typer
+from matplotlib.figure import Figure
 from scipy import stats
 
 import bayes_transfer as bt
 from tests.benchmarks.episodes import scoring_features
 
+app = typer.Typer()
 WAYS, ROWS, AUDITED, AUDITED_TO_ACCEPT, PRECISION = 5, 300, 40, 30, 0.9
 
 
@@ -87,7 +89,8 @@ def batch_figures(data, rng, backbone, shots, peers):
     return figures
 
 
-def main(
+@app.command()
+def coverage(
     images: Path,
     backbone: str = "dinov2-small",
     shots: int = 5,
@@ -106,5 +109,33 @@ def main(
     print(pd.DataFrame(table).round(2).to_string())
 
 
+@app.command()
+def picture(images: Path, path: Path):
+    """The README's picture: one batch of flower photos, in which roses are rare."""
+    [data], rng = scoring_features(images, "dinov2-small", "flowers"), np.random.default_rng(0)
+    classes, sizes = np.unique(data.labels), [60, 85, 9, 51, 95]
+    own = [rng.permutation(np.flatnonzero(data.labels == name)) for name in classes]
+    labelled = np.concatenate([rows[:5] for rows in own])
+    batch = rng.permutation(np.concatenate([r[5 : 5 + n] for r, n in zip(own, sizes, strict=True)]))
+    clf = bt.FewShotClassifier(random_state=0).fit(data.X[labelled], data.labels[labelled])
+    audit = np.where(np.arange(ROWS) < AUDITED, data.labels[batch], None)
+
+    figure, places = Figure((8, 2.8), layout="constrained"), np.arange(WAYS)
+    ax = figure.subplots()
+    for shift, name, given in ((-0.2, "no audit", None), (0.2, f"{AUDITED} checked", audit)):
+        count = clf.count(data.X[batch], given)
+        ends = [count["mean"] - count["lower"], count["upper"] - count["mean"]]
+        ax.errorbar(
+            count["mean"], places + shift, xerr=ends, fmt="o", label=f"90% interval, {name}"
+        )
+    predicted = (clf.predict(data.X[batch])[:, None] == classes).sum(axis=0)
+    ax.plot(predicted, places, "x", color="0.4", label="counted predictions")
+    ax.plot(sizes, places, "k|", markersize=22, label="truth")
+    ax.set(xlabel=f"Photos in a batch of {ROWS}", yticks=places, yticklabels=classes)
+    ax.set_ylim(WAYS - 0.5, -0.5)
+    figure.legend(loc="outside right center", frameon=False, labelspacing=1.4)
+    figure.savefig(path, dpi=110)
+
+
 if __name__ == "__main__":
-    typer.run(main)
+    app()

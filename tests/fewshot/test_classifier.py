@@ -289,4 +289,5 @@ def test_it_stays_calibrated_with_many_classes(inference, ways, shots, width, se
         X, y, new, truth = embeddings(rng, [shots] * ways, width, separation=separation)
         probabilities = classifier(inference).fit(X, y).predict_proba(new)
         gaps.append(probabilities.max(axis=1) - (probabilities.argmax(axis=1) == truth))
-    assert abs(np.mean(gaps)) < 0.06
+    # A held-out example meets a fit to fewer examples, which errs on the side of doubt.
+    assert -0.08 < np.mean(gaps) < 0.03

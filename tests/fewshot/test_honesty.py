@@ -45,6 +45,16 @@ def test_near_copies_add_no_confidence(shots):
     assert abs(np.mean(gains)) < 0.02
 
 
+def test_a_distant_class_does_not_turn_similar_ones_into_copies():
+    rng, y = np.random.default_rng(0), np.arange(60) % 3
+    centres = rng.normal(size=(3, 64))
+    centres[1] = centres[0] + 0.2 * rng.normal(size=64)
+    X = centres[y] + 0.1 * rng.normal(size=(60, 64))
+    clf = fit(X[:30], y[:30], "map")
+    assert clf.summary()["independent"].tolist()[:2] == [10, 10]
+    assert confidence(clf, X[30:]) > 0.95
+
+
 def test_named_groups_are_held_out_together_and_outlast_a_file(tmp_path):
     rng = np.random.default_rng(0)
     burst, y = np.arange(60) // 4, np.arange(60) // 20

@@ -37,7 +37,8 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     own, page = Page(tmp_path / "own.html"), Page(tmp_path / "new.html")
 
     assert sum(source.startswith("data:image/jpeg") for source in own.sources) == 9
-    assert " labelled examples, each held out" in own.text
+    # This network sees only the tint, so each class's pictures are near-copies of one another.
+    assert "the examples that the model was fitted to" in own.text
     assert all(source.startswith("data:image/") for source in page.sources)
     assert not page.tags & {"b", "script", "link"}
     assert MARKUP in page.text

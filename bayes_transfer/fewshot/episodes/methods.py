@@ -150,7 +150,7 @@ def _batched_if_plain(
     episodes = batched.in_order(order, episodes)
     rows = embedded[episodes.labelled]
     limit = copy_distance(rows.reshape(len(rows), -1, rows.shape[-1]), episodes.labels)
-    near = squared_distances(rows) <= limit[:, None, None, None]
+    near = squared_distances(rows) <= limit[..., None, None]
     plain = (near.sum(axis=(1, 2, 3)) == len(episodes.labels)) & order[episodes.labelled].all(
         (1, 2)
     )
