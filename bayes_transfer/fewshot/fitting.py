@@ -24,6 +24,9 @@ from bayes_transfer.inference.sampling import infer, method_named
 
 # Fewer draws of whole weights are kept, down to 100, where they would exceed this many numbers.
 _MAX_WEIGHTS = 2**26
+# Up to so many independent examples, the deviations can give the temperature a mode near zero
+# that its marginal does not show.
+_FEW = 23
 # The default draws of this many parameters take 2 GiB.
 MAX_SAMPLED = 2**17
 
@@ -80,7 +83,13 @@ def _with_gaussian_deviations(
         coefficients, peak = recipe.data["transport"], np.log(marginal.mode)
         normal = optimize.brentq(lambda z: transported(z, coefficients, np)[0] - peak, -1e4, 1e4)
         return infer(replace(recipe, mode=np.array([normal])), options, rng, coords)
-    recipe = reduced.recipe_of(task, marginal, reduced.gaussian_model, standardised=True)
+    jump, prior = None, task.temperature
+    if prior is not None and prior.null and method_named(options.inference).chains:
+        independent = task.rows.get("weight", np.ones(len(task.rows["labels"]))).sum()
+        if independent <= _FEW or marginal.grid[0] < prior.location - 6 * prior.scale:
+            marginal, jump = marginal.widened(prior), reduced.redraw_temperature
+    how: dict[str, Any] = {"standardised": True, "jump": jump}
+    recipe = reduced.recipe_of(task, marginal, reduced.gaussian_model, **how)
     sizes = {"component": task.rows["design"].shape[1], "contrast": task.loadings.shape[1]}
     idata = infer(recipe, options, rng, {**coords, **{k: np.arange(n) for k, n in sizes.items()}})
     *runs, _, contrasts = idata["posterior"]["deviation"].shape

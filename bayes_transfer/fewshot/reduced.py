@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bayes_transfer.fewshot.models import Task
@@ -38,6 +40,19 @@ def point_model(terms: tuple[str, ...], **arrays: np.ndarray) -> pm.Model:
     with pm.Model(check_bounds=False) as model:
         observe(0, terms, as_data(arrays))
     return model
+
+
+def redraw_temperature(key: Any, position: Any, data: Mapping[str, Any], log_density: Any) -> Any:
+    """A Gibbs step for `gaussian_model`'s temperature, on a grid that holds its present value.
+
+    With few or doubtful labels it has a second mode near zero, and trajectories seldom cross.
+    """
+    index = data["design"].shape[1] * data["loadings"].shape[1]
+    grid = (position[index] + jnp.arange(8) + 4) % 8 - 4
+    candidates = jnp.tile(position, (8, 1)).at[:, index].set(grid)
+    densities = jax.vmap(log_density, (0, None))(candidates, data)
+    chosen = candidates[jax.random.categorical(key, jnp.nan_to_num(densities, nan=-jnp.inf))]
+    return jnp.where(abs(position[index]) < 4, chosen, position)
 
 
 def as_data(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:

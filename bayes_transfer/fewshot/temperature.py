@@ -111,6 +111,13 @@ class Marginal:
         spacing = self.grid[..., 1:2] - self.grid[..., :1]
         return np.exp(np.take_along_axis(self.grid, top, -1) + shift * spacing)[..., 0]
 
+    def widened(self, prior: TemperaturePrior) -> Marginal:
+        """With a fifth of the prior mixed in, so that `transport` makes room for both its modes."""
+        ends = [*self.grid[[0, -1]], prior.null_location - 3, prior.location + 3 * prior.scale]
+        grid = np.linspace(min(ends), max(ends), 200)
+        own = special.softmax(np.interp(grid, self.grid, self.log_density, -np.inf, -np.inf))
+        return Marginal(grid, np.log(0.8 * own + 0.2 * special.softmax(prior.log_density(grid))))
+
     def transport(self) -> np.ndarray:
         """The coefficients with which `transported` turns a standard normal into this posterior."""
         fine = np.linspace(self.grid[0], self.grid[-1], 1000)

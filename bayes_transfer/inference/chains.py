@@ -212,7 +212,8 @@ def _advance(
     def move(shared_key: Any, step: Any, key: Any, state: Any) -> tuple[Any, Any]:
         if target.jump is not None:  # Such a model's whitening is diagonal.
             key, jump_key = jax.random.split(key)
-            landed = target.jump(jump_key, whitening.position(state.position), data)
+            position = whitening.position(state.position)
+            landed = target.jump(jump_key, position, data, target.log_density)
             state = blackjax.hmc.init(whitening.white(landed), log_density)
         return getattr(kernels, kernel)(key, shared_key, state, log_density, step)
 

@@ -57,8 +57,8 @@ class Recipe:
         ``repr`` must tell them apart.
     standardised : whether the free variables have priors of about unit scale and the posterior is
         not far from them. Sampling then needs neither float64 nor a search for the mode.
-    jump : for a posterior with separate modes, a random move ``(key, position, data) -> position``
-        between them that leaves it unchanged. The chains make one before every draw.
+    jump : for a posterior with separate modes, a random move between them that leaves it unchanged:
+        ``(key, position, data, log_density) -> position``. The chains make one before every draw.
     starts : positions from which to look for the mode, if one start is not enough
     mode : its position, if it has been found by other means
     """

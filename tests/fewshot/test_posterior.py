@@ -179,3 +179,26 @@ def test_each_card_fits_features_of_its_width(card, width):
     X, y, new, truth = embeddings(np.random.default_rng(0), [5] * 5, width=width)
     assert shipped_priors(card).nuisance.shape == (64, width)
     assert bt.FewShotClassifier(card, inference="map").fit(X, y).score(new, truth) > 0.8
+
+
+@pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarning")
+@pytest.mark.parametrize("separation", [0.3, 1.5])
+def test_both_modes_of_the_temperature_get_their_weight(separation):
+    """With six labels, importance sampling from the prior is exact enough."""
+    X, y, _, _ = embeddings(np.random.default_rng(1), [3, 3], separation=separation)
+    clf, rng = bt.FewShotClassifier(None, random_state=0).fit(X, y), np.random.default_rng(0)
+    task, n = clf._state.arrays.task, 100_000
+    prior, rows = task.temperature, task.rows
+    null = rng.random(n) < prior.null
+    logs = rng.normal(
+        *np.where(null, [[prior.null_location], [NULL[1]]], [[prior.location], [prior.scale]])
+    )
+    noise = rows["design"] @ rng.normal(size=(n, rows["design"].shape[1], 1)) @ task.loadings.T
+    logits = np.exp(logs)[:, None, None] * rows["scores"] + noise + rows["offsets"]
+    weights = special.softmax(special.log_softmax(logits, axis=2)[:, range(6), y].sum(axis=1))
+    expected = weights @ (logs < 1.5)
+    assert 0.02 < expected < 0.98
+    found = (np.log(clf.idata_["posterior"]["temperature"]) < 1.5).mean()
+    assert float(found) == pytest.approx(
+        expected, abs=4 * np.sqrt(expected * (1 - expected) / 1500)
+    )

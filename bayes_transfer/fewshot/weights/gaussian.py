@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 from scipy import linalg, optimize
 
@@ -14,6 +13,7 @@ from bayes_transfer.fewshot.weights import base, conjugate
 from bayes_transfer.fewshot.weights.conjugate import Conjugate
 from bayes_transfer.fewshot.weights.densities import Density, DiagonalStudent
 from bayes_transfer.fewshot.weights.elliptical import Elliptical, log_kernel
+from bayes_transfer.inference.deferred import pm
 
 _MEAN_WEIGHT = 0.01
 _FOLDS = 5

@@ -85,7 +85,7 @@ def mixture_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     return reduced_model(deviations, terms, arrays)
 
 
-def jump_between_modes(key: jax.Array, position: jax.Array, data: Mapping[str, Any]) -> jax.Array:
+def jump_between_modes(key: Any, position: Any, data: Mapping[str, Any], _: Any) -> jax.Array:
     """A move between the modes of `mixture_model` that leaves its posterior unchanged.
 
     Draw each class's assignment given its weights, and hold the weights fixed in that Gaussian's
