@@ -22,8 +22,6 @@ from bayes_transfer.regression.prediction import Predictor
 _PENALTIES = np.logspace(-3, 3, 13)
 _LEAST_OWN_ROWS, _DRAWS = 3, 1000
 
-__all__ = ["LEVELS", "Checks", "Findings"]
-
 
 class _LeftOut(NamedTuple):
     """A row's expected value, its target's density, and the chances of less and of no more."""

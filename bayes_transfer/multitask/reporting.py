@@ -12,8 +12,9 @@ from bayes_transfer.diagnostics.environment_plots import plot_calibration_curves
 from bayes_transfer.diagnostics.figures import BLUE, ORANGE, new_axes, short_label
 from bayes_transfer.diagnostics.pages import png
 from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.invariance.checks import LEVELS
 from bayes_transfer.multitask import summary
-from bayes_transfer.multitask.checks import LEVELS, Checks, Findings
+from bayes_transfer.multitask.checks import Checks, Findings
 from bayes_transfer.regression import reporting
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.runtime.files import PathLike

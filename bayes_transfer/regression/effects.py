@@ -79,12 +79,13 @@ def effects(fitted: Fitted[Any], model_of: ModelOf | None) -> Effects:
     for contrast, known in _contrasts(fitted, rows):
         few = known.spaced(max(2 * _ROWS // len(contrast.settings), 40))
         fewer = few.spaced(max(len(few) // 3, 40))
-        new = _differences(drawn, contrast, fewer.at(fitted.new_site)).mean(axis=1)
+        many, site = known.spaced(_MANY_ROWS), fitted.new_site
+        new = _average(drawn, contrast, fewer.at(site), many.at(site), common=False)
         ratio = np.full_like(new, np.nan)
         if fitted.family.ratio:
             typical = replace(fewer, group=np.full(len(fewer), TYPICAL_GROUP))
             ratio = _differences(_averaged(drawn, contrast, fewer), contrast, typical, True).mean(1)
-        count, average = len(new), _average(drawn, contrast, few, known.spaced(_MANY_ROWS))
+        count, average = len(new), _average(drawn, contrast, few, many, common=True)
         names = (contrast.terms, [contrast.reference] * count, [contrast.predictor] * count)
         parts.append((*names, average, new, ratio))
     return Effects(*map(np.concatenate, zip(*parts, strict=True)))
@@ -158,16 +159,23 @@ def _contrasts(fitted: Fitted[Any], rows: Observations) -> Iterator[tuple[_Contr
 
 
 def _average(
-    drawn: Predictor, contrast: _Contrast, few: Observations, many: Observations
+    drawn: Predictor, contrast: _Contrast, few: Observations, many: Observations, common: bool
 ) -> np.ndarray:
-    """The mean over ``many`` rows, with the mean over ``few`` of them as a control variate."""
-    average = _differences(_averaged(drawn, contrast, few), contrast, few).mean(axis=1)
+    """The mean over ``many`` rows, with the mean over ``few`` of them as a control variate.
+
+    It is taken with the ``common`` slopes, or else with those of the rows' own sites.
+    """
+
+    def mean(drawn: Predictor, rows: Observations) -> np.ndarray:
+        drawn = _averaged(drawn, contrast, rows) if common else drawn
+        return _differences(drawn, contrast, rows).mean(axis=1)
+
+    average = mean(drawn, few)
     if len(many) > len(few):
         step = average.shape[-1] // _CONTROL_DRAWS
         some = drawn.with_draws({name: values[::step] for name, values in drawn.draws.items()})
         many = many.spaced(max(4 * _MANY_ROWS // len(contrast.settings), len(few)))
-        whole = _differences(_averaged(some, contrast, many), contrast, many).mean(axis=1)
-        average += (whole - average[..., ::step]).mean(axis=-1, keepdims=True)
+        average += (mean(some, many) - average[..., ::step]).mean(axis=-1, keepdims=True)
     return average
 
 

@@ -81,9 +81,10 @@ class Expansion:
                 Block(len(blocks), 2 * batch.gaps.times(estimate.mean[:, own]), own.start)
             )
         averaged, level = local, regression.n_linear
-        if family.noisy:  # The mean precision is that of a log noise less its own variance.
+        # The mean precision is that of a log noise less its variance, while that is small.
+        if family.noisy and not family.censored:
             variance = estimate.covariance[batch.rows.site, level, level]
-            averaged = local._replace(log_noise=local.log_noise - variance)
+            averaged = local._replace(log_noise=local.log_noise - variance.clip(0, 0.1))
         gradient, information = derivatives(
             family, batch.rows.target, averaged, covariance, regression.unit, len(blocks)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,8 @@ from bayes_transfer.regression.priors import with_priors
 from bayes_transfer.regression.specification import Labels, Regression
 
 NEEDS = ("expected", "y", "terms", "row_site")
+# In prior widths.
+_FAR = 3.0
 _REDUCED = {"hmc": reduced.hmc, "laplace": reduced.laplace, "map": reduced.point}
 
 
@@ -74,6 +77,8 @@ class Sampler:
                 f"The approximation of the likelihood did not settle for the model with {name}, so "
                 "its intervals may be off. Name a simpler family, or pass inference='pymc'."
             )
+        if first and fit.regression.family.classes:
+            _check_separation(fit)
         member = unsampled(name, weight, fit)
         exact = self.options.inference == "pymc" or self.changes.structural
         changed = None if exact else with_priors(fit, self.changes.priors, first)
@@ -81,6 +86,8 @@ class Sampler:
             return self._from_model(member, fit, first)
         mode = changed.conditional.marginal.mode(changed.conditional.positions[0])
         method = reduced.method_for(mode, self.options.inference)
+        if method == "hmc" and _nearly_separated(changed):
+            method = "laplace"
         member = replace(member, held_out=mode.without_each_site())
         idata = self._labelled(
             member, changed, _REDUCED[method](mode, self.options, self.rng), method
@@ -176,6 +183,28 @@ def flat_draws(posterior: xr.Dataset, count: int | None = None) -> dict[str, np.
         str(name): values.to_numpy().reshape(total, *values.shape[2:])[chosen]
         for name, values in posterior.items()
     }
+
+
+def _nearly_separated(fit: Approximation) -> bool:
+    """Whether log odds are so steep that a shrinkage scale lies far in its prior's tail.
+
+    The quadratic likelihood then understates the evidence against flat ones (Hauck and Donner,
+    1977), and chains would leave the mode for them.
+    """
+    regression = fit.regression
+    scales = np.isin(regression.hierarchy.name, ["slope_scale", "basis_scale"])
+    steep = (fit.conditional.positions[0, scales] > _FAR).any()
+    return bool(steep and regression.family.link == "logit" and not regression.family.noisy)
+
+
+def _check_separation(fit: Approximation) -> None:
+    chances, rows = fit.regression.family.mean(fit.expansion.local), fit.batch.rows
+    if len(rows) > 10 * fit.regression.n_straight and (chances.argmax(1) == rows.target).all():
+        warnings.warn(
+            "The predictors separate the classes perfectly, so the size of the odds ratios comes "
+            "largely from the prior. Check that no predictor was derived from the target.",
+            stacklevel=6,
+        )
 
 
 def _start_at(plain: pm.Model, name: str, value: np.ndarray) -> None:

@@ -119,6 +119,8 @@ def describe_effects(fitted: Fitted[Any], unstable: list[Any] | None = None) -> 
     text = (
         f"Effects are adjusted associations: differences in {what}, with all other predictors held."
     )
+    if fitted.exposed:
+        text += " They are for the rows' own exposures; the ratios do not depend on those."
     if unstable:
         text += (
             f" They are adjusted for {listed(unstable)}, which the data show to be unstable. "
@@ -158,7 +160,8 @@ def plot_effect(
         what = "probability" if classes else f"P({what} = {fitted.classes[1]})"
     reference = ticks[0] if ticks else figure(values[0])
     ax.set_xlabel(short_label(predictor))
-    ax.set_ylabel(f"Change in {short_label(what)} from {short_label(reference)}")
+    against = f"{short_label(predictor)} = {short_label(reference)}"
+    ax.set_ylabel(f"Change in {short_label(what)},\nagainst {against}")
     return ax
 
 
@@ -167,7 +170,7 @@ def plot_by_site(
 ) -> Figure:
     """Each site's effects beside the average. With several classes, on the last of them."""
     from bayes_transfer.diagnostics import environment_plots as plots
-    from bayes_transfer.diagnostics.figures import new_figure
+    from bayes_transfer.diagnostics.figures import new_figure, short_label
 
     if drawn is None:
         (labels, predictor, own), average = _frozen_slopes(fitted), None
@@ -187,6 +190,8 @@ def plot_by_site(
     canvas = new_figure(max(1.2 + 2.1 * across, 6), height, shown=shown)
     chosen = own[:, places], None if average is None else average[places]
     plots.plot_by_site(canvas, *chosen, names[places], sites, fitted.labels.role, across)
+    if len(fitted.classes or ()) > 2:
+        canvas.suptitle(f"On the probability of {short_label((fitted.classes or [])[-1])}", size=10)
     return canvas
 
 
@@ -220,6 +225,8 @@ def write_report(
         prob=prob,
         effects=table,
         ratio=fitted.family.ratio,
+        first_class=fitted.classes[0] if table.index.nlevels > 1 and fitted.classes else None,
+        ordered=fitted.family.name == "ordinal",
         members=fitted.members,
         by_site=drawn and png(plot_by_site(fitted, drawn, None, shown=False)),
         **content,

@@ -231,6 +231,8 @@ def _with_variation(
     for number, output in enumerate(family.outputs):
         suffix = f", {output}" * (regression.outputs > 1)
         identity = np.eye(len(owner), size, number * regression.width)
+        if number:  # Later linear predictors are log odds, whose unit is one.
+            identity /= regression.unit
         scales = (hierarchy.places("intercept_spread"), NONE)
         names = [f"(intercept){suffix}"]
         hierarchy = hierarchy.with_components(names, identity[None, :1], LEVEL, scales)

@@ -150,5 +150,10 @@ def test_a_class_at_one_site_and_separation_are_sound():
     y = y.mask((site == 0) & (X["large"] > 0), 3)
     chances = estimator("categorical", True).fit(X, y, site).predict_proba(X, site)[:, 3]
     assert chances[y == 3].mean() > 0.5 and chances[site > 0].mean() < 0.02
-    fit = estimator("bernoulli").fit(X, X["large"] > 0, site)
-    assert fit.score(X, X["large"] > 0) > 0.97 and np.isfinite(fit.effects()["upper"]).all()
+    separated, X = X["large"] > 0, X.assign(large=X["large"] + np.sign(X["large"]) / 50)
+    with pytest.warns(UserWarning, match="separate the classes"):
+        fit = estimator("bernoulli", inference="auto").fit(X, separated, site)
+    drawn = fit.predict_draws(X[X["large"] > 0.5])["expected"].sel({"class": True})
+    assert drawn.mean("sample").groupby("member").mean().min() > 0.95
+    effect = fit.effects().loc["large"]
+    assert effect["new_lower"] < effect["mean"] < effect["new_upper"] < np.inf
