@@ -42,7 +42,7 @@ def examples(page):
 
 @pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarning")
 @pytest.mark.parametrize("page", sorted(filter(examples, PAGES.keys() - RUN_ELSEWHERE.keys())))
-def test_the_examples_run(page, resnet18, tmp_path, monkeypatch):
+def test_the_examples_run(page, resnet18, dinov2, tmp_path, monkeypatch):
     image_folder(tmp_path / "photos" / "labelled")
     image_folder(tmp_path / "photos" / "new", seed=1)
     monkeypatch.chdir(tmp_path)
@@ -70,7 +70,7 @@ def test_the_pictures_are_those_of_the_notebooks():
     script = runpy.run_path(ROOT / "docs" / "pictures.py")
     copies = {path.stem: path.read_bytes() for path in ROOT.glob("docs/pictures/*")}
     shown = re.findall(r"pictures/([\w-]+)\.png", "".join(PAGES.values()))
-    assert set(shown) == set(copies) == set(script["PICTURES"])
+    assert set(shown) == set(copies) == {*script["PICTURES"], "flowers"}  # A benchmark draws that.
     stale = [
         name
         for name, place in script["PICTURES"].items()

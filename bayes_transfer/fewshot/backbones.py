@@ -52,7 +52,7 @@ class Backbone:
         side = max(self.preprocessing["input_size"][1:])
         return frames.views(decode(source, least_side=side), framing, self.preprocessing)
 
-    def embed(self, batch: list[np.ndarray], device: torch.device, half: bool) -> np.ndarray:
+    def embed(self, batch: list[np.ndarray], device: torch.device, precision: str) -> np.ndarray:
         """Features (image x feature) of prepared images; views, maps and tokens are averaged."""
         mean, std = (
             torch.tensor(self.preprocessing[name], dtype=torch.float32, device=device)
@@ -63,7 +63,9 @@ class Backbone:
         # Channels-last convolutions are faster, but they break a network that calls `view`.
         layout = torch.channels_last if _is_timm(self.network) else torch.contiguous_format
         self.network.to(device, memory_format=layout)
-        with torch.inference_mode(), torch.autocast(device.type, torch.float16, enabled=half):
+        half = precision != "float32"
+        rounding = torch.autocast(device.type, getattr(torch, precision), enabled=half)
+        with torch.inference_mode(), rounding:
             output = self.network(inputs.contiguous(memory_format=layout))
         output = getattr(output, "pooler_output", output)
         if not isinstance(output, torch.Tensor) or output.ndim not in (2, 3, 4):
@@ -79,17 +81,24 @@ class Backbone:
         starts = (np.cumsum(counts) - counts).astype(int)
         return np.add.reduceat(output.cpu().numpy(), starts) / counts[:, None]
 
-    def takes_half_precision(self, device: torch.device) -> bool:
-        """Whether half precision is quick on ``device``, and changes features by less than 1%."""
-        if device.type != "cuda":
-            return False
-        expected, found = self.signature, self.embed([self._test_picture], device, half=True)[0]
-        return bool(np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected))
+    def precision_on(self, device: torch.device) -> str:
+        """Half precision where it is quick and leaves the features equal in effect, or float32.
+
+        On CUDA, float16 must change a test picture's features by less than 1%. A CPU's bfloat16
+        is coarser, and so serves only the default backbone, whose accuracy was measured with it.
+        """
+        if device.type == "cuda":
+            expected, found = self.signature, self.embed([self._test_picture], device, "float16")
+            if np.linalg.norm(found[0] - expected) < 0.01 * np.linalg.norm(expected):
+                return "float16"
+        if device.type == "cpu" and self.name == zoo.source_of(zoo.DEFAULT) and _has_bfloat16():
+            return "bfloat16"
+        return "float32"
 
     @cached_property
     def signature(self) -> np.ndarray:
         """The features of a fixed test picture: equal, up to rounding, for equal backbones."""
-        return self.embed([self._test_picture], torch.device("cpu"), half=False)[0]
+        return self.embed([self._test_picture], torch.device("cpu"), "float32")[0]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -233,6 +242,11 @@ def _class_names(network: torch.nn.Module, count: int) -> np.ndarray:
             [f"{id_} {word}" for id_, word in zip(info.label_names(), words, strict=True)]
         )
     return np.array([f"class {i}" for i in range(count)])
+
+
+def _has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 itself. Emulated, it is slower than float32."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def _is_timm(network: torch.nn.Module) -> bool:

@@ -158,8 +158,8 @@ def embed_images(
         from bayes_transfer.runtime.tensors import choose_device
 
         network, place = load_backbone(backbone), choose_device("cpu" if client else device)
-        half = network.takes_half_precision(place)
-        how = f"workers {device}" if client else place.type, "float16" if half else "float32"
+        precision = "float32" if client else network.precision_on(place)
+        how = f"workers {device}" if client else place.type, precision
         known = Identity(network.name, network.fingerprint, network.signature, *how)
         _check_signature(known, expected)
         if cache and client is None:
@@ -172,7 +172,7 @@ def embed_images(
         prepared = _read_ahead(prepare, ([index_of[key] for key in batch] for batch in batches))
         # After a fault, the rest are only read, to name every other one.
         wanted = (pixels for pixels in prepared if not faults)
-        results = spread(_embed, (network, device, half), wanted, client)
+        results = spread(_embed, (network, device, precision), wanted, client)
         # Small arrays that outlive their batches would fragment the heap, by 0.5 MB an image.
         block = np.empty((len(missing), len(known.signature)), np.float32)
         vectors.update(zip(missing, block, strict=True))
@@ -204,11 +204,11 @@ def _check_signature(known: Identity, expected: np.ndarray | None) -> None:
         )
 
 
-def _embed(network: tuple[Backbone, str | None, bool], pixels: list[Any]) -> np.ndarray:
+def _embed(network: tuple[Backbone, str | None, str], pixels: list[Any]) -> np.ndarray:
     from bayes_transfer.runtime.tensors import choose_device
 
-    backbone, device, half = network
-    return backbone.embed(pixels, choose_device(device), half)
+    backbone, device, precision = network
+    return backbone.embed(pixels, choose_device(device), precision)
 
 
 def _read_ahead[T](read: Callable[[int], T], batches: Iterable[Iterable[int]]) -> Iterator[list[T]]:

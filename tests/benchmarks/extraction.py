@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -12,38 +13,52 @@ import typer
 from PIL import Image, ImageFilter, ImageOps
 
 import bayes_transfer as bt
-from models.image_sets import zipped
+from models.image_sets import scoring_sets, zipped
 
 app = typer.Typer()
 
 
-@app.command()
-def speed(images: Path, count: int = 100):
-    """Flower photos as files. Loading the weights is left out on both sides."""
+def plain_loop():
+    """A function from image files to their features, as transformers' manual would have it."""
     source = "facebook/dinov2-small"
     processor = transformers.AutoImageProcessor.from_pretrained(source)
     model = transformers.AutoModel.from_pretrained(source).eval()
-    bt.extract_features(np.zeros((1, 8, 8), np.uint8), cache=False)
 
     @torch.inference_mode()
-    def plain(paths):
-        for start in range(0, len(paths), 32):
-            batch = [Image.open(path).convert("RGB") for path in paths[start : start + 32]]
-            model(**processor(batch, return_tensors="pt"))
+    def features(paths):
+        opened = ([Image.open(path).convert("RGB") for path in part] for part in batched(paths, 32))
+        inputs = (processor(batch, return_tensors="pt") for batch in opened)
+        return np.vstack([model(**batch).pooler_output for batch in inputs])
 
-    with tempfile.TemporaryDirectory() as scratch:
-        paths = [Path(scratch) / f"{number}.jpg" for number in range(count)]
-        for path, photo in zip(
-            paths, zipped(images / "flowers.zip")[0][:: 500 // count], strict=False
-        ):
-            photo.save(path)
-        for name, run in {
-            "plain": plain,
-            "ours": lambda p: bt.extract_features(p, cache=False),
-        }.items():
-            start = time.perf_counter()
-            run(paths)
-            print(f"{name}: {count / (time.perf_counter() - start):.1f} images/s")
+    return features
+
+
+def accuracy(X, labels):
+    """In percent, over the same 600 episodes of 5-way 5-shot for any features."""
+    results = bt.fewshot.evaluate(X, labels, shots=5, episodes=600, random_state=0)
+    return 100 * results["accuracy"].sel(estimate="mean").item()
+
+
+@app.command()
+def speed(images: Path, most: int = 600):
+    """Images a second and accuracy, on each image set as files. Loading weights is left out."""
+    loops = [plain_loop(), lambda paths: bt.extract_features(paths, cache=False).to_numpy()]
+    bt.extract_features(np.zeros((1, 8, 8), np.uint8), cache=False)
+    for data in scoring_sets(images):
+        rows = [np.flatnonzero(data.labels == label) for label in np.unique(data.labels)]
+        rows = [own for own in rows if len(own) >= 20][: most // 20]
+        rows = np.concatenate([own[:: max(len(own) * len(rows) // most, 1)] for own in rows])
+        cells = []
+        with tempfile.TemporaryDirectory() as scratch:
+            paths = [Path(scratch) / f"{row}.jpg" for row in rows]
+            for path, image in zip(paths, (data.images[row] for row in rows), strict=True):
+                Image.fromarray(np.asarray(image)).save(path, quality=95)
+            for loop in loops:
+                start = time.perf_counter()
+                X = loop(paths)
+                rate = len(paths) / (time.perf_counter() - start)
+                cells += [f"{rate:.1f}", f"{accuracy(X, data.labels[rows]):.1f}"]
+        print(f"| {data.name} | {len(rows)} |", " | ".join(cells), "|", flush=True)
 
 
 def off_centre(photo, ratio, rng):

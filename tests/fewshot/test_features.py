@@ -50,12 +50,14 @@ def test_other_timm_models_use_their_own_preprocessing(name):
     np.testing.assert_allclose(features, timm_features(model, images), atol=1e-4)
 
 
-def test_dinov2_matches_plain_transformers():
+@pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 1e-3), (True, 0.04)])
+def test_dinov2_matches_plain_transformers(bfloat16, tolerance, monkeypatch):
     import transformers
 
+    monkeypatch.setattr("bayes_transfer.fewshot.backbones._has_bfloat16", lambda: bfloat16)
     image = picture(0, (320, 256))
     try:
-        features = bt.extract_features([image], framing="crop")
+        features = bt.extract_features([image], framing="crop", cache=False)
     except BackboneUnavailableError:
         pytest.skip("the weights of dinov2-small cannot be downloaded")
     inputs = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")(
@@ -63,7 +65,8 @@ def test_dinov2_matches_plain_transformers():
     )
     with torch.no_grad():
         expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(**inputs)
-    np.testing.assert_allclose(features, expected.pooler_output, atol=1e-2)
+    expected = expected.pooler_output.numpy()
+    assert np.linalg.norm(features - expected) < tolerance * np.linalg.norm(expected)
 
 
 def test_a_module_runs_in_evaluation_mode_and_is_left_as_it_was():
