@@ -35,7 +35,8 @@ def plain_loop():
 
 def accuracy(X, labels):
     """In percent, over the same 600 episodes of 5-way 5-shot for any features."""
-    results = bt.fewshot.evaluate(X, labels, shots=5, episodes=600, random_state=0)
+    options = {"backbone": "dinov2-small", "shots": 5, "episodes": 600, "random_state": 0}
+    results = bt.fewshot.evaluate(X, labels, "hierarchical", **options)
     return 100 * results["accuracy"].sel(estimate="mean").item()
 
 
