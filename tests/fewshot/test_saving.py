@@ -103,10 +103,14 @@ def test_files_of_format_1_still_open(prior, tmp_path):
     assert (tmp_path / "report.html").read_text("utf-8").count("image/jpeg") == thumbnails
 
 
-@pytest.mark.parametrize("kind", ["unlabelled", "mixture", "online"])
+@pytest.mark.parametrize(
+    "name", ["2-unlabelled", "2-mixture", "2-online", "3-default", "3-environments", "3-online"]
+)
 @pytest.mark.filterwarnings("ignore:inference=.map.")
-def test_classifiers_of_format_2_still_open(kind, tmp_path):
-    clf, expected = bt.load(FIXTURES / f"format-2-{kind}.nc"), np.load(FIXTURES / "format-2.npz")
+def test_classifiers_of_later_formats_still_open(name, tmp_path):
+    version, kind = name.split("-")
+    clf = bt.load(FIXTURES / f"format-{name}.nc")
+    expected = np.load(FIXTURES / f"format-{version}.npz")
     interval = clf.predict_interval(expected["X"]).to_dataarray()
     np.testing.assert_allclose(interval, expected[kind], atol=1e-5)
     assert clf.model_.coords["class"] == ("blue", "green", "red")
