@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, Self
@@ -33,8 +34,14 @@ class Estimator[Fitted](Routed, Displayed, BaseEstimator):
         """Write the fit to one netCDF file without code, which `bayes_transfer.load` restores.
 
         A table's rows, thumbnails and file names are left out unless ``data`` is true, or the fit
-        was loaded from a file that held them.
+        was loaded from a file that held them. It then warns, and ``data=False`` drops them.
         """
+        if data is None and self._saved_with_data:
+            warnings.warn(
+                f"This fit was loaded with its training data, so {path} holds them too. Leave them "
+                "out with save(path, data=False), or with --drop-data.",
+                stacklevel=2,
+            )
         storage.write(path, self._to_saved(self._saved_with_data if data is None else data))
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -12,6 +12,7 @@ from bayes_transfer.diagnostics.site_validation import covered
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.members import ModelOf
 from bayes_transfer.regression.prediction import Mixture
+from bayes_transfer.runtime.memory import joined
 
 _DRAWS, _ROWS, _BINS = 600, 5000, 8
 LEVELS = np.linspace(0, 1, 101)
@@ -38,7 +39,8 @@ class Checks:
         rows, found = fitted.training_rows("The checks").thinned(_ROWS), []
         for e in range(fitted.new_site):
             own = rows[rows.site == e].at(fitted.new_site)
-            expected, outcome = mixture.without_site(e).draws(own, fitted.seed + 2)
+            chunks = mixture.without_site(e).chunks(own, fitted.seed + 2)
+            expected, outcome = joined(chunks, len(own))
             found.append(_check(own.target, expected.mean(axis=1), outcome))
         return cls(*map(np.array, zip(*found, strict=True)))
 

@@ -178,9 +178,9 @@ class InvariantEstimator(TableEstimator[Findings]):
         """Write one self-contained HTML page: the verdict, effects, plots and checks."""
         from bayes_transfer.invariance import reporting
 
-        fitted, prob = self._state, validation.probability("prob", prob)
+        _, prob = self._state, validation.probability("prob", prob)
         writable_path(path)
-        reporting.write_report(path, fitted, self._site_checks(), self._drawn(), prob)
+        reporting.write_report(path, *self._without_rows(), prob)
 
     def _candidates(
         self, prepared: Prepared, rng: np.random.Generator
@@ -196,7 +196,7 @@ class InvariantEstimator(TableEstimator[Findings]):
         rows = extrapolation.bounded(query.rows)
         # A set that predicts alone never reads the unstable predictors.
         if any(member.weight and not member.name.startswith(SETS) for member in fitted.members):
-            unlike = extrapolation.implausible(fitted.design, query.rows)
+            unlike = extrapolation.implausible(fitted.design.for_new_rows, query.rows)
             rows = replace(rows, values=np.where(unlike, np.nan, rows.values))
             if unlike.any() and not query.given.out_of_range.any():
                 names = np.array(fitted.schema.names, object)[unlike.any(axis=0)]
@@ -211,6 +211,13 @@ class InvariantEstimator(TableEstimator[Findings]):
 
     def _site_checks(self) -> Checks:
         return self._stored("checks", Checks, Checks.of)
+
+    def _shareable_findings(self, withheld: np.ndarray) -> Findings:
+        fitted = self._state
+        if fitted.rounded or (exact := fitted.findings.extrapolation) is None:
+            return fitted.findings
+        extrapolation = exact.rounded(fitted.design.terms, fitted.facts.counts.sum())
+        return replace(fitted.findings, extrapolation=extrapolation)
 
     def _adopt(self, fitted: Fitted[Findings], changes: Changes | None = None) -> Self:
         super()._adopt(fitted, changes)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_transfer.regression.design import Design
+from bayes_transfer.regression.disclosure import rounded
 from bayes_transfer.regression.observations import Observations
+from bayes_transfer.regression.terms import Terms
 
 # In standard deviations. A normal residual lies further out in one row of 16,000.
 _IMPLAUSIBLE = 4.0
@@ -48,7 +50,28 @@ class Extrapolation:
                 weights[:, j] = np.linalg.lstsq(x[known], z[known, j])[0]
                 residuals = z[known, j] - x[known] @ weights[:, j]
                 limit[j] = max(_IMPLAUSIBLE * residuals.std(), np.abs(residuals).max()) + 1e-6
-        return cls(reach, stable, watched, weights, limit)
+        return cls(reach, stable, watched, weights, limit).rounded(terms, len(rows))
+
+    def rounded(self, terms: Terms, rows: int) -> Extrapolation:
+        """So that it holds neither an extreme value nor the mean of a rare level.
+
+        Distances from a predictor's mean move by at most 9%, and weights by half a standard error.
+        """
+        encoding, reach = terms.encoding, np.full_like(self.reach, np.nan)
+        numbers = encoding.level < 0
+        places, centre = terms.kept[encoding.source[numbers]], encoding.centre[numbers]
+        distance = (self.reach[:, places] - centre) / encoding.scale[numbers]
+        distance = np.sign(distance) * 2 ** rounded(np.log2(np.abs(distance) + 1e-300), 1 / 4)
+        reach[:, places] = centre + distance * encoding.scale[numbers]
+
+        rarest = np.ones(len(numbers))
+        for factor in np.unique(encoding.source[~numbers]):
+            shares = encoding.centre[encoding.source == factor]
+            rarest[encoding.source == factor] = max(min(*shares, 1 - shares.sum()), 1 / rows)
+        limit = 2 ** (np.ceil(8 * np.log2(self.limit)) / 8)
+        deviation = np.where(np.isfinite(limit), limit / _IMPLAUSIBLE, 1)
+        errors = deviation / np.sqrt(rows * np.r_[1, rarest][self.stable, None])
+        return replace(self, reach=reach, weights=rounded(self.weights, errors), limit=limit)
 
     def implausible(self, design: Design, rows: Observations) -> np.ndarray:
         """Row x predictor: the unstable values that no training site came near, given the set."""

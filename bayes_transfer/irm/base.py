@@ -11,6 +11,7 @@ from bayes_transfer import storage
 from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.irm.inputs import Examples, Layout
+from bayes_transfer.regression.disclosure import with_rounded_ranges
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,11 @@ class EnvironmentEstimator(Estimator[Fitted]):
         return tags
 
     def _contents(self, data: bool) -> Contents:
-        fitted = self._state
+        fitted, schema = self._state, self._state.schema
+        if schema is not None and not data:  # An earlier release's ranges are exact.
+            schema = with_rounded_ranges(schema, np.full(len(schema.names), np.inf))
         settings = {
-            "schema": fitted.schema and vars(fitted.schema),
+            "schema": schema and vars(schema),
             "environments": fitted.environments,
             "facts": fitted.facts,
         }

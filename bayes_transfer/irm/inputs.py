@@ -17,6 +17,7 @@ from bayes_transfer.data.tables import columns
 from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.data.tables.encoding import Encoding, informative
 from bayes_transfer.data.tables.grouped import GroupedTable, Rows
+from bayes_transfer.regression import disclosure
 from bayes_transfer.runtime.progress import progress
 
 MAX_COLUMNS = 4096
@@ -86,12 +87,23 @@ def read_table(X: Any, y: Any, environment: Any, categorical: bool = False) -> E
                 f"y has {columns.MAX_LEVELS} classes or more, which is beyond the limit. Merge "
                 "some, or use IRMRegressor if it is a measurement."
             )
-    kept = _varying(informative(values))
-    encoding = Encoding.learn(values[:, kept], table.schema.select(kept))
-    _check_size(len(values), len(encoding.source))
-    layout = Layout(kept, encoding.with_gaps(values[:, kept]))
+    kept = _varying(disclosure.usable(values))
+    layout = Layout(kept, _shareable_encoding(values[:, kept], table.schema.select(kept)))
     rows = layout.from_values(values[:, kept])
-    return _checked(Examples(rows, target, group, table.groups, classes, table.schema, layout))
+    schema = disclosure.with_rounded_ranges(table.schema, (~np.isnan(values)).sum(axis=0))
+    return _checked(Examples(rows, target, group, table.groups, classes, schema, layout))
+
+
+def _shareable_encoding(values: np.ndarray, schema: Schema) -> Encoding:
+    """Gaps are filled from one Gaussian, which is saved with the fit."""
+    values = disclosure.with_rare_values_rounded(values)
+    encoding = Encoding.learn(values, schema)
+    _check_size(len(values), len(encoding.source))
+    encoding = encoding.with_gaps(values)
+    moments = disclosure.SiteMoments.of_rows(
+        encoding, schema, encoding.moments[None], [values], np.array([len(values)])
+    )
+    return encoding.with_moments(moments.shareable(False)[0]) if moments.exposes_rows else encoding
 
 
 def read_images(

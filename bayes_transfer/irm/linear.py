@@ -12,12 +12,15 @@ from sklearn.base import RegressorMixin
 
 from bayes_transfer.data import validation
 from bayes_transfer.data.pairing import paired
+from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.estimator.base import Contents
 from bayes_transfer.irm import plots
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
 from bayes_transfer.irm.inputs import Examples, read_table
 from bayes_transfer.irm.minimax import minimax
 from bayes_transfer.irm.risks import Risks
 from bayes_transfer.irm.solutions import enumerate_solutions
+from bayes_transfer.regression.disclosure import too_few, unusual_rows
 
 MAX_ROBUST_TERMS = 1000
 MAX_INVARIANT_TERMS = 50
@@ -44,6 +47,23 @@ class LinearEstimator(RegressorMixin, EnvironmentEstimator):
         places = pd.Index(fitted.environments, name="environment")
         self.risks_ = pd.Series(arrays["risks"], places, name="risk")
         return super()._adopt(fitted)
+
+    def _contents(self, data: bool) -> Contents:
+        """Without data, the moments of too few rows are left out, as ``facts`` lists them."""
+        settings, groups = super()._contents(data)
+        for name, environments in self._state.facts.get("withheld", {}).items():
+            if not data and name in groups["arrays"]:
+                groups["arrays"][name] = groups["arrays"][name].copy()
+                groups["arrays"][name][environments] = np.nan
+        return settings, groups
+
+    def _adopt_new(self, examples: Examples, arrays: dict[str, np.ndarray]) -> Self:
+        rows = [examples.X[examples.environment == e] for e in range(len(examples.environments))]
+        small = [e for e, own in enumerate(rows) if len(own) < FEWEST_ROWS]
+        # Only the plot of two terms reads the environments' moments.
+        thin = [e for e, x in enumerate(rows) if x.shape[1] != 2 or too_few(unusual_rows(x)).any()]
+        withheld = {"risks": small, "xx": thin, "xy": thin}
+        return self._adopt(Fitted.of(examples, arrays, withheld=withheld))
 
     def _read(self, X: Any, y: Any, environment: Any, most: int) -> tuple[Examples, np.ndarray]:
         """The examples, and their target standardised."""
@@ -91,7 +111,7 @@ class RobustRegressor(LinearEstimator):
         w, weights = minimax(risks, risks(risks.own) * regret)
         raw = basis @ w * examples.y.std()
         arrays = {"w": raw[1:], "offset": raw[0] + examples.y.mean(), "weights": weights}
-        return self._adopt(Fitted.of(examples, arrays | {"risks": risks(w) * examples.y.var()}))
+        return self._adopt_new(examples, arrays | {"risks": risks(w) * examples.y.var()})
 
     def _adopt(self, fitted: Fitted) -> Self:
         super()._adopt(fitted)
@@ -166,13 +186,18 @@ class LinearInvariantRegressor(LinearEstimator):
             "xx": plain.xx,
             "xy": plain.xy * sd,
         }
-        return self._adopt(Fitted.of(examples, arrays))
+        return self._adopt_new(examples, arrays)
 
     def plot_ellipsoids(self, ax: Axes | None = None) -> Axes:
         """For two predictors: each environment's ellipse of solutions, and where they meet."""
         arrays, terms = self._state.arrays, self.coef_.index.tolist()
         if len(terms) != 2:
             raise ValueError(f"The plot needs exactly two terms, and this fit has {len(terms)}.")
+        if np.isnan(arrays["xx"]).any():
+            raise ValueError(
+                "The plot needs moments of a few rows, which this fit's file leaves out. Save the "
+                "fit with save(path, data=True)."
+            )
         xx, xy = arrays["xx"] * np.outer(self._scale, self._scale), arrays["xy"] * self._scale
         solutions = self.solutions_.iloc[:, 3:].to_numpy()
         return plots.plot_ellipsoids(xx, xy, solutions, self.environments_, terms, ax)

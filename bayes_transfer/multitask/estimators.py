@@ -22,6 +22,7 @@ from bayes_transfer.regression import effects
 from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.preparation import Prepared
+from bayes_transfer.regression.withholding import blanked
 from bayes_transfer.runtime.files import PathLike, writable_path
 
 if TYPE_CHECKING:
@@ -176,7 +177,8 @@ class MultiTaskEstimator(TableEstimator[Findings]):
             validation.probability("prob", prob),
             validation.positive_integer("draws", draws),
         )
-        return imputation.impute(self._state, query, prob, draws, self._generator(random_state))
+        fitted = self._state.for_new_rows
+        return imputation.impute(fitted, query, prob, draws, self._generator(random_state))
 
     def model_data(
         self, X: Any, task: Any = None, *, exposure: Any = None
@@ -242,9 +244,9 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         """Write one self-contained HTML page: the summary, effects, plots and checks."""
         from bayes_transfer.multitask import reporting
 
-        fitted, prob = self._state, validation.probability("prob", prob)
+        _, prob = self._state, validation.probability("prob", prob)
         writable_path(path)
-        reporting.write_report(path, fitted, self._site_checks(), self._drawn(), prob)
+        reporting.write_report(path, *self._without_rows(), prob)
 
     def _candidates(
         self, prepared: Prepared, rng: np.random.Generator
@@ -272,6 +274,10 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         if self._changes:
             return self._stored("checks", Checks, Checks.by_reweighting)
         return self._state.findings.checks
+
+    def _shareable_findings(self, withheld: np.ndarray) -> Findings:
+        findings = self._state.findings
+        return replace(findings, checks=blanked(findings.checks, withheld))
 
     def _saved_parameters(self) -> dict[str, Any]:
         invariant = None if self.invariant is None else list(self.invariant)

@@ -12,6 +12,7 @@ from bayes_transfer.regression.estimator import Query
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.observations import Observations
 from bayes_transfer.regression.prediction import Mixture, Predictor
+from bayes_transfer.runtime.memory import check_size
 
 # The Gaussian's linear estimate of a level's probability can be negative.
 _LEAST_CHANCE = 0.005
@@ -24,6 +25,13 @@ def impute(
     design, schema, samples = fitted.design.terms, fitted.schema, query.given.coords["sample"]
     encoding, values = design.encoding, query.rows.values.copy()
     terms = design.design(values)[:, : design.n_main]
+    # The gaps' draws are held about five times over while they are put in order.
+    gaps_in_terms = int(np.isnan(terms).sum())
+    check_size(
+        5 * 8 * draws * gaps_in_terms,
+        f"Imputing {draws:,} draws for {gaps_in_terms:,} gaps",
+        "Pass X in parts, or ask for fewer draws.",
+    )
     unused = np.setdiff1d(np.arange(len(schema.names)), design.kept)
     values[:, unused] = schema.select(unused).values(query.given.frame)
     predictors, parts = Mixture.of(fitted, None, draws).predictors, []

@@ -199,7 +199,8 @@ def _tied(
     size, main = len(regression.hierarchy.mean), terms.n_main
     own = shared.regression.columns[shared.regression.columns < main]
     picks, inside = np.eye(size)[own], np.isin(np.arange(size), shared.regression.columns)
-    grams = problem.design.joint.moments * np.append(rows, rows.mean())[:, None, None]
+    # The prior is saved with the fit, so it is made of moments that may be shared.
+    grams = problem.design.for_new_rows.joint.moments * np.append(rows, rows.mean())[:, None, None]
     labelled = np.bincount(problem.rows.site, minlength=len(grams))
 
     noise, variance = (

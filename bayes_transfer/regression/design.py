@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from bayes_transfer.data.tables.gaps import Joint
+from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.data.tables.gaps import Joint, typical_weights
 from bayes_transfer.data.tables.patterns import Patterns, complete_rows
+from bayes_transfer.regression.disclosure import SiteMoments, with_rare_values_rounded
 from bayes_transfer.regression.observations import Observations
 from bayes_transfer.regression.terms import Terms
 
@@ -86,10 +88,14 @@ class Batch:
 
 @dataclass(frozen=True)
 class Design:
-    """``joint`` is a Gaussian for the main terms at each site, and last at a new one."""
+    """``joint`` is a Gaussian for the main terms at each site, and last at a new one.
+
+    If it is exact, it serves the training rows only, and a ``shareable`` one serves all others.
+    """
 
     terms: Terms
     joint: Joint
+    shareable: Joint | None = None
 
     @classmethod
     def learn(cls, terms: Terms, rows: Observations, sites: int) -> Design:
@@ -97,14 +103,24 @@ class Design:
         if np.isnan(rows.values[:, terms.kept]).any():
             rows = rows.thinned(_ROWS_WITH_GAPS)
         target = (rows.target - np.nanmean(rows.target)) / (np.nanstd(rows.target) or 1)
-        main = terms.encoding.terms(rows.values[:, terms.kept])
+        main = terms.encoding.terms(with_rare_values_rounded(rows.values[:, terms.kept]))
         main[:, np.isnan(main).all(axis=0)] = 0
         columns = np.c_[np.ones(len(rows)), main, target.clip(-6, 6)]
         joint = Joint.fit(Patterns.of(columns, rows.site), sites)
         counts = np.bincount(rows.site, minlength=sites)
         moments, variance = joint.moments[:, :-1, :-1], joint.mean_variance[:, :-1]
-        new = np.average(moments, axis=0, weights=counts / (counts + 10))
+        new = np.average(moments, axis=0, weights=typical_weights(counts))
         return cls(terms, Joint(np.r_[moments, new[None]], np.pad(variance, [(0, 1), (0, 0)])))
+
+    def with_shareable(self, moments: SiteMoments, by_site: bool) -> Design:
+        """A site that gets a new one's Gaussian has the doubt about its mean in that already."""
+        own = np.r_[moments.sizes >= FEWEST_ROWS, False] & by_site
+        variance = self.joint.mean_variance * own[:, None]
+        return replace(self, shareable=Joint(moments.shareable(by_site), variance))
+
+    @property
+    def for_new_rows(self) -> Design:
+        return Design(self.terms, self.shareable or self.joint)
 
     @property
     def sites(self) -> int:

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.data.tables.encoding import quantiles
 from bayes_transfer.regression.design import Batch
+from bayes_transfer.regression.disclosure import with_rare_values_rounded
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.hierarchy import ALL_SLOPES
 from bayes_transfer.regression.members import ModelOf
@@ -46,7 +49,8 @@ class Profiles:
 
     Attributes
     ----------
-    by_site : site x term x class x draw, each site's own effects
+    by_site : site x term x class x draw, each site's own effects. They are averaged over its own
+        rows or, if it has too few, over those of all sites.
     predictor, value : the points at which the next are taken, with each predictor's reference first
     average, new_site : point x class x draw, the change in the expected outcome from the reference
     """
@@ -98,16 +102,17 @@ def profiles(fitted: Fitted[Any], model_of: ModelOf | None) -> Profiles:
     for contrast, known in _contrasts(fitted, rows):
         each = max(min(200, 4000 // (sites * len(contrast.settings))), 5)
         own = [known[known.site == k].spaced(each) for k in range(sites)]
-        own = [x if len(x) else known.spaced(each).at(k) for k, x in enumerate(own)]
+        enough = known.individuals(sites) >= FEWEST_ROWS
+        own = [x if enough[k] else known.spaced(each).at(k) for k, x in enumerate(own)]
         joined = zip(*(vars(x).values() for x in own), strict=True)
         differences = _differences(drawn, contrast, Observations(*map(np.concatenate, joined)))
         blocks = np.split(differences, np.cumsum([len(x) for x in own])[:-1], axis=1)
         by_site.append([block.mean(axis=1) for block in blocks])
 
         if contrast.relative:
-            values = known.values[:, contrast.predictor]
-            grid = np.linspace(np.quantile(values, 0.02), np.quantile(values, 0.98), _GRID)
-            contrast = contrast._replace(settings=np.r_[np.median(values), grid])
+            values = with_rare_values_rounded(known.values[:, [contrast.predictor]])[:, 0]
+            median, low, high = quantiles(values, np.array([0.5, 0.02, 0.98]))
+            contrast = contrast._replace(settings=np.r_[median, np.linspace(low, high, _GRID)])
         contrast, few = contrast._replace(step=1.0, relative=False), known.spaced(60)
         variants = ((_averaged(drawn, contrast, few), few), (drawn, few.at(sites)))
         changes = [_differences(source, contrast, x).mean(axis=1) for source, x in variants]
@@ -119,7 +124,8 @@ def profiles(fitted: Fitted[Any], model_of: ModelOf | None) -> Profiles:
 
 def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> pd.DataFrame:
     """See ``effects`` of the estimators. ``own`` are the draws at one site."""
-    ends, drawn = [(1 - prob) / 2, (1 + prob) / 2], found.average if own is None else own
+    # Sorted, as a file without rows holds them, so that the means agree to the last digit.
+    drawn, ends = np.sort(found.average if own is None else own), [(1 - prob) / 2, (1 + prob) / 2]
     lower, upper = np.quantile(drawn, ends, axis=2)
     columns = {"mean": drawn.mean(axis=2), "lower": lower, "upper": upper}
     if own is None:
@@ -150,7 +156,7 @@ def _contrasts(fitted: Fitted[Any], rows: Observations) -> Iterator[tuple[_Contr
                 _Contrast(j, np.arange(len(levels), dtype=float), 1, False, terms, levels[0]),
                 known,
             )
-        elif len(values := np.unique(known.values[:, j])) == 2:
+        elif len(values := np.unique(with_rare_values_rounded(known.values[:, [j]]))) == 2:
             yield _Contrast(j, values, values[1] - values[0], False, [name], "per unit"), known
         else:
             half = 0.03 * encoding.scale[encoding.source == position][0]

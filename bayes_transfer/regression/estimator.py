@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -24,7 +25,7 @@ from bayes_transfer.estimator.bayesian import BayesianEstimator
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes, describe
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.regression import effects, pointwise, saving
+from bayes_transfer.regression import effects, exact_fits, pointwise, saving, withholding
 from bayes_transfer.regression.approximation import Approximation
 from bayes_transfer.regression.effects import Effects, Profiles
 from bayes_transfer.regression.fitted import Fitted
@@ -35,6 +36,7 @@ from bayes_transfer.regression.observations import Observations, Table, check_ex
 from bayes_transfer.regression.prediction import Mixture
 from bayes_transfer.regression.preparation import Prepared, prepare
 from bayes_transfer.regression.specification import Variation
+from bayes_transfer.runtime import memory
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -137,6 +139,19 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         return super().model_
 
     @property
+    def idata_(self) -> xr.DataTree:
+        """The posterior with its prior, likelihood and predictive groups, for ArviZ."""
+        first, idata = "idata" not in getattr(self, "_cache", ()), super().idata_
+        if first and "log_likelihood" not in idata.children and not pointwise.has_rows(self._state):
+            warnings.warn(
+                "This fit's file holds no training rows, so idata_ has no log likelihood and no "
+                "observed data. For az.loo and predictive checks, use the fit in memory, or save "
+                "it with save(path, data=True).",
+                stacklevel=2,
+            )
+        return idata
+
+    @property
     def members_(self) -> list[StackMember]:
         """The models whose mixture predicts. The first is `model_`, and may have no weight."""
 
@@ -188,6 +203,10 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         """The subject's predictive checks, through `_stored`."""
         raise NotImplementedError
 
+    def _shareable_findings(self, withheld: np.ndarray) -> Findings:
+        """The findings, with nothing exact of a few rows or of the sites that are ``withheld``."""
+        raise NotImplementedError
+
     def _prepare(self, X: Any, y: Any, site: Any, group: Any, exposure: Any) -> Prepared:
         if not isinstance(self.nonlinear, bool | np.bool_) and self.nonlinear != "auto":
             raise ValueError(f"nonlinear must be 'auto', True or False; got {self.nonlinear!r}.")
@@ -234,6 +253,9 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         prepared = self._prepare(*arguments)
         problem, member = prepared.problem, unsampled("", 1.0, prepared.problem.fit())
         rows = problem.rows.thinned(pointwise.MAX_ROWS)
+        size = 8 * validation.positive_integer("draws", draws) * len(rows)
+        size *= 1 + len(prepared.table.grouped.classes or [0])
+        memory.check_size(size, f"{draws:,} draws for {len(rows):,} rows", "Ask for fewer draws.")
         model = member.model(problem.design, problem.labels, rows, prepared.table.grouped.classes)
         rng = validation.random_generator(self.random_state if seed is None else seed)
         drawn = forward.prior_predictive(
@@ -323,7 +345,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
 
     def _mixture(self) -> Mixture:
         model_of = self._model_of
-        return self._cached("mixture", lambda fitted: Mixture.of(fitted, model_of))
+        return self._cached("mixture", lambda fitted: Mixture.of(fitted.for_new_rows, model_of))
 
     def _mean(self, query: Query) -> np.ndarray:
         if self._state.frozen:
@@ -335,19 +357,25 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         return mean if self._state.classes is None else self.classes_[mean.argmax(axis=1)]
 
     def _draws(self, query: Query) -> xr.Dataset:
-        mixture = self._mixture()
-        drawn = (*mixture.draws(query.rows, self._state.seed), mixture.names[None])
-        expected, outcome, names = (pointwise.shuffled(x, mixture).swapaxes(0, 1) for x in drawn)
+        mixture, classes = self._mixture(), self._state.classes
+        names = pointwise.shuffled(mixture.names[None], mixture)[0]
+        width = 8 * len(classes) + self.classes_.itemsize if classes else 16
+        memory.check_draws(len(query.rows), len(names) * width)
+
+        def labelled(expected: np.ndarray, outcome: np.ndarray) -> list[np.ndarray]:
+            outcome = self.classes_[outcome.astype(int)] if classes else outcome
+            return [pointwise.shuffled(values, mixture) for values in (expected, outcome)]
+
+        chunks = starmap(labelled, mixture.chunks(query.rows, self._state.seed))
+        expected, outcome = (x.swapaxes(0, 1) for x in memory.joined(chunks, len(query.rows)))
         coords, dims = self._coords(query), ("draw", "sample", "class")
-        if self._state.classes is not None:
-            outcome = self.classes_[outcome.astype(int)]
         variables = {"expected": (dims[: expected.ndim], expected), "outcome": (dims[:2], outcome)}
         return xr.Dataset(
-            variables, coords | {"draw": np.arange(len(names)), "member": ("draw", names[:, 0])}
+            variables, coords | {"draw": np.arange(len(names)), "member": ("draw", names)}
         )
 
     def _interval(self, query: Query, prob: float) -> xr.Dataset:
-        fitted, prob, parts = self._state, validation.probability("prob", prob), []
+        fitted, prob, parts = self._state.for_new_rows, validation.probability("prob", prob), []
         ends, classes = [(1 - prob) / 2, (1 + prob) / 2], fitted.classes is not None
         if frozen := fitted.frozen:
             for rows in query.rows.chunks(256):
@@ -369,7 +397,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         )
 
     def _model_data(self, query: Query, member: int) -> dict[str, np.ndarray]:
-        fitted = self._state
+        fitted = self._state.for_new_rows
         fitted.check_not_frozen("model_data")
         regression = fitted.members[member].regression
         batch = fitted.design.batch(query.rows, regression.columns)
@@ -377,11 +405,14 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
 
     def _simulate(self, query: Query | None, random_state: Any) -> xr.DataTree:
         fitted, seed = self._state, int(self._generator(random_state).integers(2**62))
+        fitted = fitted if query is None else fitted.for_new_rows
         first, sizes = fitted.members[0], fitted.idata["posterior"].sizes
         mixture = Mixture.of(fitted, self._model_of, sizes["chain"] * sizes["draw"])
         if query is None:
             return xr.DataTree.from_dict(pointwise.replicated(fitted, mixture, first, seed))
-        outcome = pointwise.shuffled(mixture.draws(query.rows, seed)[1], mixture)
+        memory.check_draws(len(query.rows), 8 * len(mixture.names))
+        chunks = ([pointwise.shuffled(x, mixture)] for _, x in mixture.chunks(query.rows, seed))
+        (outcome,) = memory.joined(chunks, len(query.rows))
         rows = replace(query.rows, label=query.given.coords["sample"])
         return xr.DataTree.from_dict(
             {"posterior_predictive": pointwise.by_draw(fitted, first, outcome, rows)}
@@ -431,18 +462,37 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
     def _profiles(self) -> Profiles:
         return self._stored("profiles", Profiles, effects.profiles)
 
-    def _drawn(self) -> tuple[Effects, Profiles] | None:
+    def _drawn(self) -> withholding.Drawn | None:
         return None if self._state.frozen else (self._effects(), self._profiles())
 
+    def _without_rows(self) -> tuple[Fitted[Findings], Any, withholding.Drawn | None]:
+        """The fit, its checks and its effects, as a report or a file without rows holds them."""
+        fitted, drawn = self._state, self._drawn()
+        if not fitted.rounded:
+            fitted, drawn = exact_fits.rounded(fitted, drawn)
+        fitted = withholding.without_rows(fitted)
+        withheld = fitted.facts.withheld
+        return (
+            replace(fitted, findings=self._shareable_findings(withheld)),
+            withholding.blanked(self._site_checks(), withheld),
+            withholding.unlinked(drawn),
+        )
+
     def _contents(self, data: bool) -> Contents:
-        fitted = self._state
-        stored = {"checks": storage.pack(self._site_checks())} | fitted.stored
-        if fitted.frozen is None:
-            stored |= {"effects": storage.pack(self._effects())}
-            stored |= {"profiles": storage.pack(self._profiles())}
-        if not data and "log_likelihood" not in stored:
-            stored["log_likelihood"] = pointwise.compressed(fitted)
-        return saving.contents(fitted, stored, data)
+        fitted, checks, drawn = self._state, self._site_checks(), self._drawn()
+        if not data:
+            fitted, checks, drawn = self._without_rows()
+        elif not pointwise.has_rows(fitted):
+            fitted.training_rows("data=True")
+        if not (data or self._state.rounded):
+            warnings.warn(
+                "This fit is from an earlier release. Its new file holds nothing per row, but "
+                "keeps what its predictions need, such as knots of curves that are single rows' "
+                "values. To leave those out too, fit again.",
+                stacklevel=5,
+            )
+        results = dict(zip(("effects", "profiles"), drawn or (), strict=False))
+        return saving.contents(fitted, results | {"checks": checks})
 
     @classmethod
     def _fitted_from(cls, saved: storage.Saved) -> Fitted[Findings]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xarray as xr
@@ -29,6 +29,7 @@ class Fitted[Findings]:
     wild : the values that were set aside, as far as the rows are known
     stored : results that need the rows, as a file holds them in their place
     frozen : the predictive distribution of a fit from a file of an earlier format
+    rounded : whether the constants that predictions use are those of `disclosure`, and not exact
     """
 
     labels: Labels
@@ -44,6 +45,7 @@ class Fitted[Findings]:
     wild: list[str]
     stored: dict[str, xr.Dataset] = field(default_factory=dict)
     frozen: Frozen | None = None
+    rounded: bool = True
 
     @property
     def idata(self) -> xr.DataTree:
@@ -60,6 +62,11 @@ class Fitted[Findings]:
     @property
     def new_site(self) -> int:
         return len(self.labels.sites)
+
+    @property
+    def for_new_rows(self) -> Fitted[Findings]:
+        """The fit as it predicts, whether it is live or from a file without rows."""
+        return replace(self, design=self.design.for_new_rows)
 
     def training_rows(self, purpose: str) -> Observations:
         self.check_not_frozen(purpose)

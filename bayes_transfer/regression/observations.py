@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -14,6 +15,7 @@ import pandas as pd
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables import columns, grouped
 from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.identifiers import INDIVIDUALS
 from bayes_transfer.data.tables.partitions import Part, map_parts, per_row
 
 MAX_GROUPS = 50_000
@@ -58,6 +60,12 @@ class Observations:
     def labelled(self) -> Observations:
         known = ~np.isnan(self.target)
         return self if known.all() else self[known]
+
+    def individuals(self, sites: int) -> np.ndarray:
+        """How many each site has. A row that is in no group is one by itself."""
+        first = np.unique(self.group, return_index=True)[1]
+        counted = (self.group < 0) | np.isin(np.arange(len(self)), first)
+        return np.bincount(self.site[counted], minlength=sites)
 
     def at(self, site: int) -> Observations:
         """The same rows, as if of new individuals at ``site``."""
@@ -106,6 +114,17 @@ class Table:
         if taken := [value for value in given.values() if isinstance(value, str)]:
             X = frame.drop(columns=taken)
         table = GroupedTable.read(X, y, site, role=role, **reading)
+        repeated = [name for name, fault in table.schema.left_out.items() if fault == INDIVIDUALS]
+        if group is None and repeated:
+            group = frame[repeated[0]]
+            series["group"] = group.compute() if columns.is_dask(group) else group
+            warnings.warn(
+                f"{repeated[0]!r} is taken as `group`, so each of its individuals has an intercept "
+                "of its own, and predictions are for new ones. If it is a factor, make it a pandas "
+                "Categorical with another name than an identifier's.",
+                columns.SuspectDataWarning,
+                stacklevel=5,
+            )
         lengths = map_parts(_length, table.parts)
         extras = np.c_[np.arange(sum(lengths)), np.full((sum(lengths), 2), [1.0, NEW_GROUP])]
         for name, values in series.items():

@@ -18,7 +18,6 @@ from bayes_transfer.regression.prediction import Mixture, Predictor
 from bayes_transfer.regression.specification import NEW_SITE, Labels
 
 MAX_ROWS = 10_000
-_SAVED_CELLS, _LEVELS = 16_000_000, 2**16 - 1
 
 
 def shown_rows(fitted: Fitted[Any], purpose: str) -> Observations:
@@ -76,8 +75,6 @@ def has_rows(fitted: Fitted[Any]) -> bool:
 def row_groups(fitted: Fitted[Any], member: Member, model_of: ModelOf | None) -> dict[str, Any]:
     groups = {"posterior": posterior(fitted, member)}
     if not has_rows(fitted):
-        if member is fitted.members[0]:
-            groups["log_likelihood"] = _expanded(fitted.stored["log_likelihood"])
         return groups
     alone = Mixture([Predictor.of(fitted, member, None, model_of)])
     groups["log_likelihood"] = log_likelihood(fitted, member)
@@ -121,21 +118,3 @@ def row_coords(labels: Labels, rows: Observations) -> dict[str, Any]:
     unique = len(set(rows.label.tolist())) == len(rows)
     sites = np.array([*labels.sites, NEW_SITE])[rows.site]
     return {"row": rows.label if unique else rows.position, f"{labels.role}_name": ("row", sites)}
-
-
-def compressed(fitted: Fitted[Any]) -> xr.Dataset:
-    """The first member's log likelihood for a file: in 16 bits, and with positions for labels."""
-    values = log_likelihood(fitted, fitted.members[0])["y"].to_numpy()
-    values = values[:, :: -(-values.size // _SAVED_CELLS)]
-    low = values.min(axis=(0, 1))
-    step = np.maximum(values.max(axis=(0, 1)) - low, 1e-30) / _LEVELS
-    levels = np.rint((values - low) / step).clip(0, _LEVELS).astype(np.uint16)
-    position = ("row", shown_rows(fitted, "").position)
-    parts = {"low": ("row", low), "step": ("row", step), "position": position}
-    return xr.Dataset({"level": (("chain", "draw", "row"), levels), **parts})
-
-
-def _expanded(stored: xr.Dataset) -> xr.Dataset:
-    values = stored["level"] * stored["step"].astype(float) + stored["low"]
-    coords = {dim: np.arange(values.sizes[dim]) for dim in ("chain", "draw")}
-    return xr.Dataset({"y": values}, coords | {"row": stored["position"].to_numpy()})

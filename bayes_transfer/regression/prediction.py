@@ -152,10 +152,6 @@ class Mixture:
     def mean(self, rows: Observations) -> np.ndarray:
         return np.concatenate([expected.mean(axis=1) for expected, _ in self.chunks(rows)])
 
-    def draws(self, rows: Observations, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        expected, outcome = map(np.concatenate, zip(*self.chunks(rows, seed), strict=True))
-        return expected, outcome
-
 
 def _keys(fitted: Fitted[Any], rows: Observations) -> list[tuple[int, int]]:
     """Each row's hash, and how many equal rows came before it."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
 from bayes_transfer.data.tables.encoding import informative
-from bayes_transfer.regression import families, family_choice, screening
+from bayes_transfer.regression import disclosure, families, family_choice, screening
 from bayes_transfer.regression.approximation import Approximation, Problem
 from bayes_transfer.regression.design import Design
 from bayes_transfer.regression.observations import Observations, Table
@@ -35,9 +35,10 @@ class Facts:
     counts : each site's labelled and unlabelled rows
     measured : site x predictor, the share of rows that have a value
     varied : which predictors are neither constant nor empty
-    outcome : each site's mean target, or its share of each class
+    outcome : the mean target, or the share of each class
     wild : how many values were set aside
     scores : each family's leave-one-out log score, if several were tried
+    withheld : the sites whose checks a fit without rows leaves out
     """
 
     counts: np.ndarray
@@ -46,6 +47,7 @@ class Facts:
     outcome: np.ndarray
     wild: int
     scores: dict[str, np.ndarray]
+    withheld: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,16 @@ def prepare(
     _kinds(family, given.labelled, table)  # A wrong family is refused before any row is set aside.
     screen = Screen.of(given, schema, classes is None)
     rows = screen.cleaned(given)
-    schema, varied = _with_details(schema, rows), informative(rows.values)
+    schema, varied = _with_details(schema, rows, screen), disclosure.usable(rows.values)
+    by_site = [rows.values[rows.site == k] for k in range(len(sites))]
+    measured = np.array([(~np.isnan(values)).sum(axis=0) for values in by_site])
     named = _named_pairs(interactions, schema, varied)
     kept = _predictors(rows.labelled, schema, varied, variation, named or ())
     pairs = named and [(int(a), int(b)) for a, b in np.searchsorted(kept, named)]
-    straight = Terms.straight(rows.values, schema, kept)
+    straight = Terms.straight(disclosure.with_rare_values_rounded(rows.values), schema, kept)
     _check_size(straight.n_straight - 1, len(sites), table.role)
-    labels, groups = Labels(schema, sites, table.role), int(given.group.max()) + 1
+    labels = Labels(disclosure.with_rounded_ranges(schema, measured.sum(axis=0)), sites, table.role)
+    groups = int(given.group.max()) + 1
 
     def posed(rows: Observations, kind: type[families.Family]) -> tuple[Problem, Approximation]:
         labelled, design = rows.labelled, Design.learn(straight, rows, len(sites))
@@ -117,17 +122,25 @@ def prepare(
         problem = replace(problem, family=chosen)
 
     wild_cells = _name_wild(screen, given, schema)
-    sizes = np.maximum(np.bincount(rows.site, minlength=len(sites)), 1)
-    measured = [np.bincount(rows.site, ~np.isnan(x), len(sites)) / sizes for x in rows.values.T]
+    moments = disclosure.SiteMoments.of_rows(
+        problem.design.terms.encoding,
+        schema.select(kept),
+        problem.design.joint.moments[:-1],
+        [values[:, kept] for values in by_site],
+        rows.individuals(len(sites)),
+    )
+    design = problem.design.with_shareable(moments, by_site=variation == "tasks")
+    problem = replace(problem, design=design, variation=variation)
     facts = Facts(
         counts,
-        np.transpose(measured),
+        measured / np.maximum([*map(len, by_site)], 1)[:, None],
         varied,
-        _outcome(problem.rows, len(sites), len(classes or ())),
+        _outcome(problem.rows, counts[:, 0], len(classes or ())),
         len(wild_cells),
         {name: np.array(score) for name, score in scores.items()},
+        np.zeros(len(sites), bool),
     )
-    return Prepared(table, replace(problem, variation=variation), rows, screen, facts, wild_cells)
+    return Prepared(table, problem, rows, screen, facts, wild_cells)
 
 
 def _first(kinds: families.Kinds) -> type[families.Family]:
@@ -177,8 +190,11 @@ def _predictors(
     return np.union1d(screening.screen(rows, schema, among), np.array(named, int))
 
 
-def _with_details(schema: Schema, rows: Observations) -> Schema:
-    """Mark the predictors that are constant within every site, and those with two values."""
+def _with_details(schema: Schema, rows: Observations, screen: Screen) -> Schema:
+    """Mark the predictors that are constant within every site, and those with two values.
+
+    A wild value is no part of its column's range.
+    """
     starts = np.unique(rows.site, return_index=True)[1]
     low, high = (extreme.reduceat(rows.values, starts) for extreme in (np.fmin, np.fmax))
     level = ~(high > low).any(axis=0) & informative(low)
@@ -190,7 +206,9 @@ def _with_details(schema: Schema, rows: Observations) -> Schema:
     for j in np.flatnonzero((low < high) & ~between & ~level):
         balance = 2 * np.nanstd(rows.values[:, j]) / (high[j] - low[j])
         details[schema.names[j]] = {"balance": float(balance)}
-    return schema.with_details(details)
+    wild = np.flatnonzero(np.isfinite([screen.low, screen.high]).any(axis=0)[:-1])
+    ranges = {schema.names[j]: {"range": [float(low[j]), float(high[j])]} for j in wild}
+    return schema.with_details(details).with_details(ranges)
 
 
 def _named_pairs(given: Any, schema: Schema, varied: np.ndarray) -> list[tuple[int, int]] | None:
@@ -259,7 +277,7 @@ def _name_wild(screen: Screen, rows: Observations, schema: Schema) -> list[str]:
     return [f"{names[j]} in row {rows.label[i]}" for i, j in places]
 
 
-def _outcome(rows: Observations, sites: int, classes: int) -> np.ndarray:
+def _outcome(rows: Observations, counts: np.ndarray, classes: int) -> np.ndarray:
+    """``counts`` are the sites' labelled rows, of which ``rows`` may be a sample."""
     values = rows.target[:, None] == np.arange(classes) if classes else rows.target[:, None]
-    totals = np.transpose([np.bincount(rows.site, column, sites) for column in values.T])
-    return totals / np.maximum(np.bincount(rows.site, minlength=sites), 1)[:, None]
+    return np.average(values, axis=0, weights=counts[rows.site] / np.bincount(rows.site)[rows.site])

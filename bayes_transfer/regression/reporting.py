@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.tables.columns import FEWEST_ROWS
 from bayes_transfer.diagnostics.pages import figure, png, write_page
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.sampling import check_of
@@ -36,8 +37,8 @@ def outcome_name(fitted: Fitted[Any]) -> str:
 
 def describe_outcome(fitted: Fitted[Any]) -> str:
     """Its name, and its mean or its events."""
-    counts, name = fitted.facts.counts[:, 0], outcome_name(fitted)
-    totals, rows = counts @ fitted.facts.outcome, counts.sum()
+    rows, name = fitted.facts.counts[:, 0].sum(), outcome_name(fitted)
+    totals = rows * fitted.facts.outcome
     if fitted.classes is None:
         return f"{name}, with a mean of {figure(totals[0] / rows)} in {rows:,} rows"
     if len(fitted.classes) == 2:
@@ -77,14 +78,16 @@ def describe_model(fitted: Fitted[Any]) -> str:
 
 
 def describe_data(fitted: Fitted[Any]) -> Iterator[str]:
-    """Missing values, wild values and unused columns."""
+    """Missing values, wild values, unused columns, and what a fit without rows withholds."""
     facts, schema, kept = fitted.facts, fitted.schema, fitted.design.terms.kept
     rows, notes = facts.counts.sum(axis=1), []
-    missing = {schema.names[j]: 1 - rows @ facts.measured[:, j] / rows.sum() for j in kept}
+    known = rows * ~np.isnan(facts.measured[:, 0])
+    shares = known @ np.nan_to_num(1 - facts.measured) / max(known.sum(), 1)
+    missing = {schema.names[j]: shares[j] for j in kept}
     ranked = sorted((name for name in missing if missing[name] > 1e-9), key=lambda n: -missing[n])
     if ranked:
-        shares = listed(f"{name} ({100 * missing[name]:.2g}%)" for name in ranked)
-        notes.append(f"Values are missing in {shares}, and are taken to be missing at random.")
+        gaps = listed(f"{name} ({100 * missing[name]:.2g}%)" for name in ranked)
+        notes.append(f"Values are missing in {gaps}, and are taken to be missing at random.")
     for j in kept[(facts.measured[:, kept] < _SPARSE).any(axis=0)][:6]:
         thin = facts.measured[:, j] < _SPARSE
         notes.append(
@@ -95,18 +98,25 @@ def describe_data(fitted: Fitted[Any]) -> Iterator[str]:
     if notes:
         yield " ".join(notes)
     notes = [
-        f"{name} looks like {fault}, and is not used." for name, fault in schema.left_out.items()
+        f"{name} looks like {fault}, and is no predictor."
+        for name, fault in schema.left_out.items()
     ]
     if facts.wild:
         which = f": {listed(fitted.wild)}" if fitted.wild else ""
         notes.append(f"{facts.wild} wild value(s) were treated as missing{which}.")
     unused = [n for n, varies in zip(schema.names, facts.varied, strict=True) if not varies]
     if unused := [name for name in unused if name not in schema.left_out]:
-        notes.append(f"Constant or empty, and so unused: {listed(unused)}.")
+        notes.append(f"Constant or all but empty, and so unused: {listed(unused)}.")
     if len(kept) < facts.varied.sum():
         notes.append(
             f"Screening kept {len(kept)} of the {len(schema.names):,} predictors. Having been "
             "chosen for their size, their effects may be overstated."
+        )
+    if facts.withheld.any():
+        notes.append(
+            f"The checks of {listed(np.array(fitted.labels.sites)[facts.withheld])} are withheld, "
+            f"since they describe fewer than {FEWEST_ROWS} rows or individuals. The fit in memory "
+            "has them, and so does one that is saved with data=True."
         )
     if notes:
         yield " ".join(notes)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from bayes_transfer import storage
 from bayes_transfer.data.tables.columns import Schema
@@ -21,9 +20,6 @@ from bayes_transfer.regression.observations import Observations
 from bayes_transfer.regression.preparation import Facts
 from bayes_transfer.regression.specification import Labels, Regression
 
-# These have a value for each individual, so they go where the rows go.
-_INDIVIDUAL = ("group", "row")
-
 
 @dataclass(frozen=True)
 class _Structure:
@@ -32,10 +28,9 @@ class _Structure:
     held_out: np.ndarray
 
 
-def contents(fitted: Fitted[Any], stored: dict[str, xr.Dataset], data: bool) -> Contents:
-    """``stored`` holds the results that need the rows."""
-    labels, frozen = fitted.labels, fitted.frozen
-    rows = fitted.training_rows("data=True") if data and not (frozen and frozen.training) else None
+def contents(fitted: Fitted[Any], results: dict[str, Any]) -> Contents:
+    """All that ``fitted`` holds, and the ``results`` that need the rows."""
+    labels, rows = fitted.labels, fitted.rows
     fit = {
         "sites": list(labels.sites),
         "role": labels.role,
@@ -44,21 +39,19 @@ def contents(fitted: Fitted[Any], stored: dict[str, xr.Dataset], data: bool) -> 
         "exposed": fitted.exposed,
         "members": [[m.name, m.weight, m.regression.family.name] for m in fitted.members],
         "seed": fitted.seed,
-        "wild": fitted.wild if data else [],
+        "wild": fitted.wild,
+        "rounded": fitted.rounded,
     }
-    records = {name: getattr(fitted, name) for name in ("design", "facts", "findings")}
-    records["frozen"] = replace(frozen, training=None) if frozen and not data else frozen
+    records = {name: getattr(fitted, name) for name in ("design", "facts", "findings", "frozen")}
+    records |= {f"stored/{name}": result for name, result in results.items()}
     if rows is not None:
         label = rows.label if rows.label.dtype.kind in "iuf" else np.array([*map(str, rows.label)])
         records["rows"] = replace(rows, label=label)
     groups = {name: storage.pack(record) for name, record in records.items() if record is not None}
-    groups |= {f"stored/{name}": group for name, group in stored.items()}
     for i, member in enumerate(fitted.members):
         structure = _Structure(member.regression, member.centring, member.held_out)
         groups[f"members/{i}/structure"] = storage.pack(structure)
-        for name, group in storage.Saved.folder_of(member.idata, f"members/{i}/idata").items():
-            if len(kept := group if data else group.drop_dims(_INDIVIDUAL, errors="ignore")):
-                groups[name] = kept
+        groups |= storage.Saved.folder_of(member.idata, f"members/{i}/idata")
     return {"fit": fit, "schema": vars(labels.schema)}, groups
 
 
@@ -87,4 +80,5 @@ def fitted_from[Findings](saved: storage.Saved, findings: type[Findings]) -> Fit
         fit["wild"],
         saved.below("stored"),
         storage.unpack(Frozen, groups["frozen"]) if "frozen" in groups else None,
+        fit["rounded"],
     )

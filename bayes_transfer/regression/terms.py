@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bayes_transfer.data.tables.columns import Schema
-from bayes_transfer.data.tables.encoding import Encoding, spline, spline_table
+from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
+from bayes_transfer.data.tables.encoding import Encoding, quantiles, spline, spline_table
+from bayes_transfer.regression.disclosure import rounded
 
 PRODUCT, SURFACE = 0, 1
 # A surface has this many functions of each of two numbers, and at most so many columns.
@@ -45,9 +46,8 @@ class Terms:
     def straight(cls, values: np.ndarray, schema: Schema, kept: np.ndarray) -> Terms:
         encoding = Encoding.learn(values[:, kept], schema.select(kept)).without_first_levels()
         terms = encoding.terms(values[:, kept])
-        low, high = np.nanquantile(terms, [0.01, 0.99], axis=0)
-        few = (encoding.level >= 0) | (low == high)
-        low, high = np.where(few, [np.fmin.reduce(terms), np.fmax.reduce(terms)], [low, high])
+        ends = np.transpose([quantiles(x, np.array([0.01, 0.99, 0, 1])) for x in terms.T])
+        low, high = np.where((encoding.level >= 0) | (ends[0] == ends[1]), ends[2:], ends[:2])
         return cls(kept, encoding, np.array([low - (high - low) / 4, high + (high - low) / 4]))
 
     def with_curves(self, values: np.ndarray, predictors: Iterable[int] | None = None) -> Terms:
@@ -68,11 +68,13 @@ class Terms:
         blocks = {(a, b, kind): self.interaction(main, a, b, kind) for a, b, kind in pairs}
         blocks = {pair: x for pair, x in blocks.items() if x.size and not np.isnan(x).all()}
         columns = np.hstack([main[:, :0], *blocks.values()])
+        # A rare level's product with a number would otherwise hold the total of that level's rows.
+        step = FEWEST_ROWS / len(columns)
         return replace(
             self,
             pairs=np.array([*blocks], int).reshape(-1, 3),
-            centre=np.nanmean(columns, axis=0),
-            variance=np.nanvar(columns, axis=0),
+            centre=rounded(np.nanmean(columns, axis=0), step),
+            variance=np.ceil(np.nanvar(columns, axis=0) / step) * step,
             pair=np.repeat(np.arange(len(blocks)), [x.shape[1] for x in blocks.values()] or 0),
         )
 

@@ -36,14 +36,16 @@ def test_a_saved_fit_is_the_same_fit(name, tmp_path):
     assert loaded.get_params() == fitted.get_params() and loaded.summary() == fitted.summary()
     xr.testing.assert_identical(loaded.predict_interval(X), fitted.predict_interval(X))
     assert loaded.effects().equals(fitted.effects())
-    assert elpd(loaded) == pytest.approx(elpd(fitted), abs=0.001)
-    assert "observed_data" not in loaded.idata_.children
+    with pytest.warns(UserWarning, match="data=True"):
+        assert not {"observed_data", "log_likelihood"} & set(loaded.idata_.children)
     assert "rows" not in xr.open_datatree(tmp_path / "fit.nc", phony_dims="sort").load().children
     assert (loaded.check_environments() == fitted.check_environments()).all(axis=None)
     with pytest.raises(ValueError, match="data=True"):
         loaded.sample_posterior_predictive()
     fitted.save(tmp_path / "rows.nc", data=True)
-    bt.load(tmp_path / "rows.nc").save(tmp_path / "again.nc")
+    with pytest.warns(UserWarning, match="loaded with its training data"):
+        bt.load(tmp_path / "rows.nc").save(tmp_path / "again.nc")
+    assert elpd(bt.load(tmp_path / "again.nc")) == pytest.approx(elpd(fitted))
     again = bt.load(tmp_path / "again.nc").sample_posterior_predictive()
     xr.testing.assert_equal(again, fitted.sample_posterior_predictive())
     content = (tmp_path / "fit.nc").read_bytes()

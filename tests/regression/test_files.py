@@ -1,4 +1,4 @@
-"""Files of the present format, as they were first written."""
+"""Files of formats 3 and 4, as they were first written."""
 
 from pathlib import Path
 
@@ -25,8 +25,9 @@ def answers(fit):
     return np.r_[interval.to_dataarray().to_numpy().ravel(), fit.effects()["upper"]]
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.nc")), ids=lambda path: path.stem)
-def test_a_file_of_format_3_gives_what_it_gave(path):
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-*.nc")), ids=lambda path: path.stem)
+def test_a_file_gives_what_it_gave(path):
     fit = bt.load(path)
-    np.testing.assert_allclose(answers(fit), np.load(FIXTURES / "expected.npz")[path.stem], 1e-6)
+    expected = {**np.load(FIXTURES / "expected.npz"), **np.load(FIXTURES / "expected-4.npz")}
+    np.testing.assert_allclose(answers(fit), expected[path.stem], 1e-6)
     assert f"Its family is {fit.family_}" in fit.summary().paragraphs[1 + hasattr(fit, "tasks_")]

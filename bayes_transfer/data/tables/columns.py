@@ -16,6 +16,8 @@ from scipy import sparse
 
 MAX_PREDICTORS = 20_000
 MAX_LEVELS = 200
+# What may be shared describes no fewer rows than this, by the usual rule of disclosure control.
+FEWEST_ROWS = 5
 # Text with more distinct numbers than this is a measurement, not a list of codes.
 _MAX_CODES = 31
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
@@ -37,9 +39,9 @@ class Schema:
     ----------
     named : whether the names came with the table, so that later ones are matched by them
     details : for each predictor, those of the following that apply, as plain JSON. ``range`` is
-        its least and greatest value in training; ``codes`` are numbers that mean "missing";
-        ``dates`` says whether it held dates; ``left_out`` says why it is no predictor; and
-        ``written`` says how its cells were written in a file.
+        its least and greatest value in training, perhaps ``rounded``; ``codes`` are numbers that
+        mean "missing"; ``dates`` says whether it held dates; ``left_out`` says why it is no
+        predictor; and ``written`` says how its cells were written in a file.
     """
 
     names: list[Any]
@@ -133,7 +135,7 @@ class Schema:
             np.datetime64(int(end), "D") if facts.get("dates") else f"{end:g}"
             for end in facts["range"]
         )
-        return f"seen: {low} to {high}"
+        return f"seen: about {low} to {high}"
 
     def _renamed(self, X: Any, estimator: str) -> pd.DataFrame:
         frame, named = as_frame(X)

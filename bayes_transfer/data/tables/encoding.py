@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
 from bayes_transfer.data.tables.gaps import Joint
 from bayes_transfer.data.tables.patterns import Patterns, complete_rows
 
@@ -67,9 +67,16 @@ class Encoding:
         """Learn how the terms go together, which `design` needs to fill gaps."""
         terms = self.terms(values[:: -(-len(values) // _GAUSSIAN_ROWS)])
         patterns = Patterns.of(np.c_[np.ones(len(terms)), terms], np.zeros(len(terms), int))
-        (moments,) = Joint.fit(patterns, 1).moments
-        mean, precision = moments[0, 1:], np.linalg.inv(moments)[1:, 1:]
-        return replace(self, mean=mean, precision=precision)
+        return self.with_moments(Joint.fit(patterns, 1).moments[0])
+
+    def with_moments(self, moments: np.ndarray) -> Encoding:
+        return replace(self, mean=moments[0, 1:], precision=np.linalg.inv(moments)[1:, 1:])
+
+    @property
+    def moments(self) -> np.ndarray:
+        """``E[z z']``, for ``z = [1, terms]``."""
+        mean = np.r_[1, self.mean]
+        return np.outer(mean, mean) + np.pad(np.linalg.inv(self.precision), (1, 0))
 
     @property
     def owner(self) -> np.ndarray:
@@ -108,9 +115,7 @@ class Encoding:
         """A column of ones beside the terms, with their gaps filled."""
         design = np.c_[np.ones(len(terms)), terms]
         if np.isnan(terms).any():
-            mean = np.r_[1, self.mean]
-            moments = np.outer(mean, mean) + np.pad(np.linalg.inv(self.precision), (1, 0))
-            completion, order = complete_rows(design, np.zeros(len(terms), int), moments[None])
+            completion, order = complete_rows(design, np.zeros(len(terms), int), self.moments[None])
             design[order] = completion.filled
         return design
 
@@ -125,6 +130,15 @@ def informative(values: np.ndarray) -> np.ndarray:
     """Which columns vary by more than rounding."""
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     return high - low > 1e-13 * np.maximum(np.abs(low), np.abs(high))
+
+
+def quantiles(x: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """None is one row's own value: each is one that five rows share, or the mean of five rows."""
+    x = np.sort(x[~np.isnan(x)])
+    ranks, count = np.round(levels * (len(x) - 1)).astype(int), min(FEWEST_ROWS, len(x))
+    starts = np.minimum(ranks - np.round(levels * (count - 1)).astype(int), len(x) - count)
+    ties = np.searchsorted(x, x[ranks], "right") - np.searchsorted(x, x[ranks])
+    return np.where(ties >= count, x[ranks], x[starts[:, None] + np.arange(count)].mean(axis=1))
 
 
 def _indicators(values: np.ndarray, source: np.ndarray, level: np.ndarray) -> np.ndarray:
@@ -142,7 +156,7 @@ def spline_table(x: np.ndarray) -> np.ndarray | None:
     tail = np.clip(5 / len(x), 0.001, 0.01)
     count = 5 if len(x) < 500 else 6 if len(x) < 2500 else 8
     spacing = (1 - np.cos(np.linspace(0, np.pi, count))) / 2
-    knots = np.unique(np.quantile(x, np.clip(spacing, tail, 1 - tail), method="nearest"))
+    knots = np.unique(quantiles(x, np.clip(spacing, tail, 1 - tail)))
     x = np.clip(x, knots[0], knots[-1])
     if len(knots) < 3 or len(np.unique(x)) < max(_MIN_DISTINCT, len(knots)):
         return None

@@ -39,7 +39,7 @@ class Joint:
         centre = (trust * means).sum(axis=0) / trust.sum(axis=0)
         within = _within_sites(patterns, means)
 
-        rows = float(max(width, 8))
+        rows = prior_rows(width)
         prior = rows * within + _PRIOR_ROWS_OF_MEAN * np.outer(centre, centre)
         start = np.where(seen > 0, means, centre)
         moments = _maximise(patterns, prior, rows, within + start[:, :, None] * start[:, None])
@@ -47,6 +47,16 @@ class Joint:
         spread = (trust * (means - centre) ** 2).sum(axis=0) + within.diagonal() / 2
         between = spread / np.maximum(trust.sum(axis=0), 1)
         return cls(moments, between / (1 + seen * between / (within.diagonal() + 1e-12)))
+
+
+def prior_rows(width: int) -> float:
+    """How many rows the prior of a site's covariance is worth."""
+    return float(max(width, 8))
+
+
+def typical_weights(sizes: np.ndarray) -> np.ndarray:
+    """The sites' weights in a typical one. They are nearly equal, unless a site is very small."""
+    return sizes / (sizes + 10)
 
 
 def _within_sites(patterns: Patterns, means: np.ndarray) -> np.ndarray:
@@ -62,7 +72,7 @@ def _within_sites(patterns: Patterns, means: np.ndarray) -> np.ndarray:
 
 
 def _maximise(
-    patterns: Patterns, prior: np.ndarray, prior_rows: float, moments: np.ndarray
+    patterns: Patterns, prior: np.ndarray, rows: float, moments: np.ndarray
 ) -> np.ndarray:
     """EM, with the Gaussian as a chain of regressions from the fullest column to the emptiest.
 
@@ -81,7 +91,7 @@ def _maximise(
         for site, places in enumerate(np.ix_(columns, columns) for columns in order):
             own = stages[:, 0] == site
             moments[site][places] = _chain(
-                prior[places], prior_rows, grams[own][:, *places], counts[own], stages[own, 1]
+                prior[places], rows, grams[own][:, *places], counts[own], stages[own, 1]
             )
         if np.abs(moments - before).max() < _TOLERANCE:
             break

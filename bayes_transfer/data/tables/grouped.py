@@ -137,7 +137,8 @@ class GroupedTable:
         if not counts.sum():
             return table
         rows = table.sample()
-        schema = leave_out_columns(schema, rows.values, rows.target, rows.group, role)
+        declared = example.select_dtypes("category").columns
+        schema = leave_out_columns(schema, rows.values, rows.target, rows.group, role, declared)
         return replace(table, schema=schema)
 
     def select(self, predictors: Sequence[int]) -> GroupedTable:

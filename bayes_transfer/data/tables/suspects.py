@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
@@ -15,6 +15,7 @@ import pandas as pd
 
 from bayes_transfer.data.tables import columns, screening
 from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
+from bayes_transfer.data.tables.identifiers import identifier
 from bayes_transfer.data.tables.partitions import Part, map_parts
 
 # The group of a row of sums. It keeps its place in the partition, but belongs to no real group.
@@ -77,15 +78,26 @@ def plausible(table: pd.DataFrame, group: np.ndarray | None = None) -> pd.DataFr
 
 
 def leave_out_columns(
-    schema: Schema, values: np.ndarray, target: np.ndarray, group: np.ndarray, role: str
+    schema: Schema,
+    values: np.ndarray,
+    target: np.ndarray,
+    group: np.ndarray,
+    role: str,
+    declared: Collection[Any],
 ) -> Schema:
-    """``schema``, with the columns marked that a sample of the rows shows to be no predictors."""
+    """``schema``, with the columns marked that a sample of the rows shows to be no predictors.
+
+    The ``declared`` columns are pandas Categoricals.
+    """
     faults = schema.left_out
     for name, levels, facts, column in zip(
         schema.names, schema.levels, schema.details, values.T, strict=True
     ):
         called = name if schema.named and not facts.get("dates") else None
-        if fault := screening.fault(called, column, levels is not None, target, group, role):
+        fault = screening.fault(called, column, levels is not None, target, group, role)
+        if levels and not fault:
+            fault = identifier(str(name), levels, column, group, name in declared)
+        if fault:
             faults[name] = fault
     if not faults:
         return schema

@@ -21,6 +21,12 @@ STEPS: dict[int, dict[str, Callable[[Saved], Saved]]] = {
         "InvariantRegressor": tables.invariant,
         "MultiTaskRegressor": tables.multitask,
     },
+    4: {
+        "InvariantClassifier": tables.with_exact_constants,
+        "InvariantRegressor": tables.with_exact_constants,
+        "MultiTaskClassifier": tables.with_exact_constants,
+        "MultiTaskRegressor": tables.with_exact_constants,
+    },
 }
 
 

@@ -1,7 +1,7 @@
-"""Fits to tables, from formats 1 and 2 to format 3.
+"""Fits to tables, from each earlier format to the next.
 
-Their predictive distribution is frozen as data. The model's constants, its posterior, the sets, the
-checks and the training rows are kept.
+The predictive distribution of a fit of format 2 is frozen as data. The model's constants, its
+posterior, the sets, the checks and the training rows are kept.
 """
 
 from __future__ import annotations
@@ -157,6 +157,22 @@ def multitask(saved: Saved) -> Saved:
     return _assembled(
         saved, schema | {"details": details}, settings, facts, records, idata, float(unit)
     )
+
+
+def with_exact_constants(saved: Saved) -> Saved:
+    """From format 3, which has each site's mean target and, without rows, their log likelihood."""
+    groups, facts = dict(saved.groups), saved.groups["facts"]
+    counts = facts["counts"].to_numpy()[:, 0]
+    outcome = counts @ facts["outcome"].to_numpy() / counts.sum()
+    added = pack({"outcome": outcome, "withheld": np.zeros(len(counts), bool)})
+    groups["facts"] = facts.drop_vars("outcome").merge(added)
+    if (stored := groups.pop("stored/log_likelihood", None)) is not None:
+        values = stored["level"] * stored["step"].astype(float) + stored["low"]
+        coords = {dim: np.arange(values.sizes[dim]) for dim in ("chain", "draw")}
+        coords["row"] = stored["position"].to_numpy()
+        groups["members/0/idata/log_likelihood"] = xr.Dataset({"y": values}, coords)
+    settings = saved.settings | {"fit": saved.settings["fit"] | {"rounded": False}}
+    return Saved(saved.kind, settings, groups)
 
 
 def _assembled(
