@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_transfer.regression.design import Design
-from bayes_transfer.regression.disclosure import rounded
+from bayes_transfer.regression.disclosure import rounded, rounded_distance
 from bayes_transfer.regression.observations import Observations
 from bayes_transfer.regression.terms import Terms
 
@@ -61,8 +61,7 @@ class Extrapolation:
         numbers = encoding.level < 0
         places, centre = terms.kept[encoding.source[numbers]], encoding.centre[numbers]
         distance = (self.reach[:, places] - centre) / encoding.scale[numbers]
-        distance = np.sign(distance) * 2 ** rounded(np.log2(np.abs(distance) + 1e-300), 1 / 4)
-        reach[:, places] = centre + distance * encoding.scale[numbers]
+        reach[:, places] = centre + rounded_distance(distance) * encoding.scale[numbers]
 
         rarest = np.ones(len(numbers))
         for factor in np.unique(encoding.source[~numbers]):

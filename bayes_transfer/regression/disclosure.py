@@ -24,6 +24,11 @@ def rounded(values: np.ndarray, step: float | np.ndarray) -> np.ndarray:
     return np.round(values / step) * step
 
 
+def rounded_distance(distance: np.ndarray) -> np.ndarray:
+    """To a power of the fourth root of two, which moves it by at most 9%."""
+    return np.sign(distance) * 2 ** rounded(np.log2(np.abs(distance) + 1e-300), 1 / 4)
+
+
 def usable(values: np.ndarray) -> np.ndarray:
     """Which columns vary, and have enough values for their mean and deviation to be kept."""
     return informative(values) & ((~np.isnan(values)).sum(axis=0) >= min(FEWEST_ROWS, len(values)))

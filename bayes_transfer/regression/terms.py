@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
-from bayes_transfer.data.tables.encoding import Encoding, quantiles, spline, spline_table
-from bayes_transfer.regression.disclosure import rounded
+from bayes_transfer.data.tables.encoding import Encoding, spline, spline_table
+from bayes_transfer.regression.disclosure import rounded, rounded_distance
 
 PRODUCT, SURFACE = 0, 1
 # A surface has this many functions of each of two numbers, and at most so many columns.
@@ -46,9 +46,11 @@ class Terms:
     def straight(cls, values: np.ndarray, schema: Schema, kept: np.ndarray) -> Terms:
         encoding = Encoding.learn(values[:, kept], schema.select(kept)).without_first_levels()
         terms = encoding.terms(values[:, kept])
-        ends = np.transpose([quantiles(x, np.array([0.01, 0.99, 0, 1])) for x in terms.T])
-        low, high = np.where((encoding.level >= 0) | (ends[0] == ends[1]), ends[2:], ends[:2])
-        return cls(kept, encoding, np.array([low - (high - low) / 4, high + (high - low) / 4]))
+        low, high = np.nanquantile(terms, [0.01, 0.99], axis=0)
+        few = (encoding.level >= 0) | (low == high)
+        low, high = np.where(few, [np.fmin.reduce(terms), np.fmax.reduce(terms)], [low, high])
+        reach = np.array([low - (high - low) / 4, high + (high - low) / 4])
+        return cls(kept, encoding, rounded_distance(reach))
 
     def with_curves(self, values: np.ndarray, predictors: Iterable[int] | None = None) -> Terms:
         chosen = None if predictors is None else set(predictors)

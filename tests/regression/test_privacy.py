@@ -209,9 +209,11 @@ def test_shared_moments_fill_gaps_as_well_as_exact_ones(tasks):
 @given(st.integers(6, 300), st.integers(0, 100), st.floats(0, 1))
 def test_a_quantile_is_no_single_value_unless_five_rows_share_it(count, seed, level):
     x = np.random.default_rng(seed).lognormal(size=count)
-    (found,), ordered = quantiles(x, np.array([level])), np.sort(x)
-    assert found not in x and abs(np.searchsorted(ordered, found) - level * (count - 1)) < 5
-    assert quantiles(np.repeat(x, 5), np.array([level]))[0] in x
+    levels = np.array([level / 4, 0.5, 1 - level / 4])
+    found, exact = quantiles(x, levels), np.quantile(x, levels, method="nearest")
+    assert not np.isin(found, x).any() and (np.diff(found) > 0).all()
+    assert (np.abs(found - exact) <= np.diff(exact).max() / 8).all()
+    assert np.isin(quantiles(np.repeat(x, 5), levels), x).all()
 
 
 @pytest.mark.parametrize(

@@ -133,12 +133,12 @@ def informative(values: np.ndarray) -> np.ndarray:
 
 
 def quantiles(x: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """None is one row's own value: each is one that five rows share, or the mean of five rows."""
-    x = np.sort(x[~np.isnan(x)])
-    ranks, count = np.round(levels * (len(x) - 1)).astype(int), min(FEWEST_ROWS, len(x))
-    starts = np.minimum(ranks - np.round(levels * (count - 1)).astype(int), len(x) - count)
-    ties = np.searchsorted(x, x[ranks], "right") - np.searchsorted(x, x[ranks])
-    return np.where(ties >= count, x[ranks], x[starts[:, None] + np.arange(count)].mean(axis=1))
+    """One that is the value of fewer than five rows is rounded, by up to 1/8 of the nearest gap."""
+    found = np.quantile(x, levels, method="nearest")
+    gaps = np.abs(found[:, None] - np.r_[found, np.median(x)])
+    steps = 2 ** np.floor(np.log2(np.where(gaps > 0, gaps, np.ptp(x) or 1).min(axis=1) / 4))
+    shared = np.array([np.count_nonzero(x == value) for value in found]) >= FEWEST_ROWS
+    return np.where(shared, found, (np.floor(found / steps) + 0.5) * steps)
 
 
 def _indicators(values: np.ndarray, source: np.ndarray, level: np.ndarray) -> np.ndarray:
