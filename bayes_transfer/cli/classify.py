@@ -17,8 +17,9 @@ from bayes_transfer.cli.options import (
     load_fit,
     read_prior,
 )
-from bayes_transfer.cli.outputs import check_outputs, save_fit, unused
-from bayes_transfer.runtime.files import printable, writable_folder
+from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, unused
+from bayes_transfer.runtime import formats
+from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,17 +100,12 @@ def classify(
         probability("--prob", prob)
         if precision is not None or audit or sort_into:
             precision = probability("--precision", 0.95 if precision is None else precision)
-        if sort_into:
-            writable_folder(sort_into)
-        if audit_sheet and audit_sheet.exists():
-            raise ValueError(
-                f"--audit-sheet {audit_sheet} exists, and may have been filled in. Pass it as "
-                "--audit, or choose another name."
-            )
         inputs = [labelled, *new, labels, backbone, prior, audit, groups]
         outputs = {"--out": out, "--report": report, "--save": save}
         outputs |= {"--counts": counts, "--audit-sheet": audit_sheet}
-        check_outputs(outputs, inputs, _KINDS)
+        check_outputs(outputs, inputs, _KINDS, formats.PHOTO_PREDICTIONS)
+        if sort_into:  # Among the labelled images, the copies would become examples.
+            check_folder("--sort-into", sort_into, [labelled], outputs)
         reading = given(encoding=encoding, separator=separator, sheet=sheet)
         shares = given(
             class_frequencies=class_frequencies and _parse_frequencies(class_frequencies)
@@ -136,7 +132,7 @@ def classify(
             classifier = bt.FewShotClassifier(**{"random_state": 0, **settings, **shares})
             classifier._check_parameters()
         out = outputs["--out"] = out or unused(tables.OUT, "--out")
-        check_outputs(outputs, [], _KINDS)
+        check_outputs(outputs, [], _KINDS, formats.PHOTO_PREDICTIONS)
         checked = None if audit is None else photos.read_by_file(audit, reading)
         if not saved:
             # One pass over both folders names every unreadable file at once, and fills the cache.
@@ -168,7 +164,9 @@ def classify(
         if sort_into:
             audits.copy_into_folders(images, table, sort_into)
         if report:
-            classifier.report(report, images, prob=prob, audit=checked)
+            classifier.report(
+                report, images, prob=prob, audit=checked, **given(precision=precision)
+            )
             typer.echo(f"Wrote the report to {printable(report)}")
 
 

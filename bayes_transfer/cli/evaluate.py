@@ -12,6 +12,7 @@ from bayes_transfer.cli import photos, tables
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import BACKBONE_HELP, given, read_prior
 from bayes_transfer.cli.outputs import check_outputs, save_plot
+from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def evaluate(
     """Score few-shot methods on random episodes of your labelled images."""
     with plain_messages():
         inputs = [labelled, labels, backbone, *(method or [])]
-        check_outputs({"--out": out, "--plot": plot}, inputs)
+        check_outputs({"--out": out, "--plot": plot}, inputs, out=formats.EVALUATION)
         reading = given(encoding=encoding, separator=separator, sheet=sheet)
         chosen: dict[str, Any] = {"shots": shots} if shots else {}
         if method:

@@ -100,7 +100,6 @@ def invariant(
             _, query = tables.Query.open(
                 predict, schema, reading | {"sheet": predict_sheet}, exposure
             )
-            tables.refuse_data_as_output(out, query.X.columns)
             outputs["--out"] = out or unused(tables.OUT, "--out")
             check_outputs(outputs, [], _KINDS)
         if not saved:

@@ -130,7 +130,6 @@ def multitask(
             tasks = _tasks(file, query.X, task, in_task, known)
             if task == "task" and in_task is None:
                 query = tables.Query(query.X, query.carried.drop(columns=task))
-            tables.refuse_data_as_output(out, [n for n in schema.names if n not in schema.left_out])
             outputs["--out"] = out or unused(tables.OUT, "--out")
             check_outputs(outputs, [], _KINDS)
         elif out:

@@ -11,14 +11,18 @@ from typing import Any
 import typer
 
 from bayes_transfer.runtime import formats
-from bayes_transfer.runtime.files import printable, writable_path
+from bayes_transfer.runtime.files import printable, writable_folder, writable_path
 
-_TABLES = ("--out", "--counts", "--audit-sheet")
-_SUFFIXES = {
-    **dict.fromkeys(_TABLES, (".csv", ".tsv", ".txt", ".xlsx", ".parquet")),
-    "--plot": (".png", ".svg", ".pdf"),
+_TABLES, _PLOTS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet"), (".png", ".svg", ".pdf")
+# The kind of file that an option writes. That of --out depends on the command.
+_KINDS = {
+    "--counts": formats.COUNTS,
+    "--audit-sheet": formats.AUDIT,
+    "--report": formats.REPORT,
+    "--plot": formats.PLOT,
+    "--save": formats.FIT,
+    "--checkpoint": formats.FIT,
 }
-_FORMATS = {"--report": formats.REPORT, "--save": formats.FIT, "--checkpoint": formats.FIT}
 
 
 def unused(default: Path, option: str) -> Path:
@@ -35,11 +39,15 @@ def unused(default: Path, option: str) -> Path:
 
 
 def check_outputs(
-    outputs: dict[str, Path | None], inputs: Iterable[Any], kinds: Collection[str] = ()
+    outputs: dict[str, Path | None],
+    inputs: Iterable[Any],
+    classes: Collection[str] = (),
+    out: str = formats.ROW_PREDICTIONS,
 ) -> None:
     """Refuse files that cannot be written, or that would replace an input or another kind of file.
 
-    ``kinds`` are the classes of the saved fits that the command may replace.
+    ``classes`` are those of the saved fits that the command may replace, and ``out`` is the kind
+    of file that its --out writes.
     """
     taken = {Path(path).expanduser().resolve(): "an input" for path in inputs if path}
     for option, path in outputs.items():
@@ -50,20 +58,30 @@ def check_outputs(
             if other == target or (target.exists() and other.exists() and target.samefile(other)):
                 raise ValueError(f"{option} {path} would overwrite {role}. Choose another name.")
         taken[target] = f"the file of {option}"
-        if option in _SUFFIXES and target.suffix.lower() not in ("", *_SUFFIXES[option]):
-            raise ValueError(f"{option} {path} must end in one of {', '.join(_SUFFIXES[option])}.")
-        written = _FORMATS.get(option) or formats.format_by_suffix(
-            target if target.suffix else target.with_suffix(_SUFFIXES[option][0])
-        )
-        assert written is not None
-        formats.check_format(target, written)
-        held = formats.saved_kind(target) if written == formats.FIT and target.exists() else None
-        if option == "--save" and held and held not in kinds:
+        kind = _KINDS.get(option, out)
+        if kind in (formats.FIT, formats.REPORT):
+            formats.check_suffix(target, formats.FIT if kind == formats.FIT else formats.PAGE)
+        elif target.suffix.lower() not in (
+            "",
+            *(ends := _PLOTS if kind == formats.PLOT else _TABLES),
+        ):
+            raise ValueError(f"{option} {path} must end in one of {', '.join(ends)}.")
+        formats.check_replaceable(target, kind)
+        held = formats.saved_class(target) if kind == formats.FIT and target.exists() else None
+        if held and option != "--checkpoint" and held not in classes:
             raise ValueError(f"{option} {path} would overwrite a {held}. Choose another name.")
-        if option in _TABLES:
-            from bayes_transfer.data.tables.writing import check_replaceable
 
-            check_replaceable(target)
+
+def check_folder(
+    option: str, path: Path, inputs: Iterable[Path], outputs: dict[str, Path | None]
+) -> None:
+    """Refuse a folder for images that is not new, lies in an input or would hold another output."""
+    folder = writable_folder(path)
+    if any(folder.is_relative_to(given.expanduser().resolve()) for given in inputs):
+        raise ValueError(f"{option} {path} lies inside an input folder. Choose one outside it.")
+    for other, file in outputs.items():
+        if file and file.expanduser().resolve().is_relative_to(folder):
+            raise ValueError(f"{other} {file} lies inside {option}. Choose a place outside it.")
 
 
 def save_fit(fit: Any, path: Path, keep_data: bool) -> None:
@@ -76,5 +94,5 @@ def save_plot(figure: Any, path: Path) -> None:
     from bayes_transfer.runtime.files import atomic_write
 
     with atomic_write(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower() or "png", dpi=150)
+        figure.savefig(scratch, format=path.suffix[1:].lower() or "png", dpi=formats.PLOT_DPI)
     typer.echo(f"Wrote the plot to {printable(path)}")

@@ -14,8 +14,8 @@ import bayes_transfer as bt
 from bayes_transfer.cli import photos
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import fitting, given, load_fit
-from bayes_transfer.cli.outputs import check_outputs, save_fit, save_plot
-from bayes_transfer.runtime.files import atomic_folder, printable, writable_folder
+from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, save_plot
+from bayes_transfer.runtime.files import atomic_folder, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +51,7 @@ def restore(
     with plain_messages():
         files = {"--save": save, "--plot": plot, "--checkpoint": checkpoint}
         check_outputs(files, [clean, distorted, out], ["CompetingExperts"])
-        _check_folder(out, [clean, distorted], files)
+        check_folder("--out", out, [clean, distorted], files)
         settings = given(n_experts=experts, n_iterations=iterations, random_state=seed)
 
         from bayes_transfer.data.images.finding import find_images
@@ -72,15 +72,6 @@ def restore(
         names = [printable(distorted.name)] if distorted.is_file() else list(images.names)
         complete = partial(photos.with_faults, listed, faults) if skip_unreadable else None
         _write(fit, images, _png_names(names), complete, out, steps, plot)
-
-
-def _check_folder(out: Path, inputs: list[Path], files: dict[str, Path | None]) -> None:
-    folder = writable_folder(out)
-    if any(folder.is_relative_to(path.resolve()) for path in inputs):
-        raise ValueError(f"--out {out} lies inside an input folder. Choose one outside it.")
-    for option, file in files.items():
-        if file and file.resolve().is_relative_to(folder):
-            raise ValueError(f"{option} {file} lies inside --out. Choose a place outside it.")
 
 
 def _write(

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -207,17 +206,6 @@ def interval_table(interval: Any) -> pd.DataFrame:
     return rounded(table[["prediction", "lower", "upper"]]).assign(
         out_of_range=table["out_of_range"].to_numpy()
     )
-
-
-def refuse_data_as_output(out: Path | None, predictors: Collection[Any]) -> None:
-    """Predictions hold no predictors, so a file that has them all is one of the user's tables."""
-    from bayes_transfer.data.tables.reading import TableFile
-
-    found = None
-    with suppress(ValueError, OSError):
-        found = out and TableFile.open(out, [*map(str, predictors)], encoding="latin-1")
-    if found and "prediction" not in found.cells:
-        raise ValueError(f"--out {out} would overwrite a table of data. Choose another name.")
 
 
 def deliver(

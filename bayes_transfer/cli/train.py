@@ -12,8 +12,8 @@ from bayes_transfer.cli import photos, tables
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given
 from bayes_transfer.cli.outputs import check_outputs
+from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
-from bayes_transfer.runtime.formats import saved_kind
 
 
 def train(
@@ -35,9 +35,7 @@ def train(
     with plain_messages():
         if out.suffix.lower() != ".nc":
             raise ValueError(f"--out {out} must end in .nc, by which --backbone knows a file.")
-        check_outputs({"--checkpoint": out}, [])
-        if (held := saved_kind(out)) not in (None, "BaseNetwork"):
-            raise ValueError(f"--out {out} would overwrite a {held}. Choose another name.")
+        check_outputs({"--out": out}, [labels], ["BaseNetwork"], formats.FIT)
         reading = given(encoding=encoding, separator=separator, sheet=sheet)
         network = bt.fewshot.train_backbone(
             photos.read_labelled(labelled, labels, skip_unreadable, reading),

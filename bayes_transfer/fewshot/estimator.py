@@ -40,6 +40,7 @@ from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.sampling import check_of, method_named, method_of
 from bayes_transfer.inference.small_models import blas_threads_for
+from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import PathLike, writable_path
 
 type Setup = tuple[Posed, np.ndarray, dict[str, Any]]
@@ -187,19 +188,28 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return reporting.class_table(self)
 
     def report(
-        self, path: PathLike, X: Any = None, y: Any = None, *, prob: float = 0.9, audit: Any = None
+        self,
+        path: PathLike,
+        X: Any = None,
+        y: Any = None,
+        *,
+        prob: float = 0.9,
+        audit: Any = None,
+        precision: float = 0.95,
     ) -> None:
         """Write one self-contained HTML page: a verdict, the counts, the checks and some images.
 
         The page describes ``X`` if it is given, and otherwise the labelled examples. Its quality is
         measured on ``X`` if ``y`` or its subfolders give its classes, or else on the ``audit``.
+        It says how many predictions `accept` leaves unchecked at this ``precision``.
         """
         _, prob = self._state, validation.probability("prob", prob)
-        writable_path(path)
+        precision = validation.probability("precision", precision)
+        formats.check_replaceable(writable_path(path), formats.REPORT)
         if X is None and not (y is None and audit is None):
             raise ValueError("y or audit was given without X. Pass the images that it labels too.")
         batch = None if X is None else reporting.Batch.read(self, X, y, audit)
-        reporting.write_report(path, self, batch, prob)
+        reporting.write_report(path, self, batch, prob, precision)
 
     def _pose(self, given: Labelled, point: bool, **arguments: Any) -> Setup:
         """The task, all classes, and the optional fields of `Arrays`."""

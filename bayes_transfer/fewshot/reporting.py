@@ -23,7 +23,6 @@ from bayes_transfer.inference.sampling import method_of
 from bayes_transfer.runtime.files import PathLike
 
 NOVELTY_THRESHOLD = 0.95
-PRECISION = 0.95
 _SHOWN = 12
 _CLASSES_SHOWN = 3
 
@@ -110,7 +109,9 @@ def labelled_thumbnails(clf: Classifier, given: Labelled) -> dict[str, np.ndarra
     return kept
 
 
-def write_report(path: PathLike, clf: Classifier, batch: Batch | None, prob: float) -> None:
+def write_report(
+    path: PathLike, clf: Classifier, batch: Batch | None, prob: float, precision: float
+) -> None:
     """See `FewShotClassifier.report`."""
     fitted: Fitted = clf._state
     own = validation.FeatureTable(fitted.arrays.features, fitted.samples, None)
@@ -124,7 +125,7 @@ def write_report(path: PathLike, clf: Classifier, batch: Batch | None, prob: flo
             "class",
             np.bincount(probabilities.argmax(axis=1), None, len(clf.classes_)),
         )
-        accepted = int(clf.accept(batch.table, PRECISION, batch.audit).sum())
+        accepted = int(clf.accept(batch.table, precision, batch.audit).sum())
     report.write_classification_report(
         path,
         title="Few-shot classification",
@@ -132,7 +133,7 @@ def write_report(path: PathLike, clf: Classifier, batch: Batch | None, prob: flo
         idata=fitted.idata,
         evidence=evidence,
         counts=counts,
-        accepted=None if accepted is None else (accepted, len(shown.table), PRECISION),
+        accepted=None if accepted is None else (accepted, len(shown.table), precision),
         galleries=_galleries(clf, shown, probabilities, prob, batch is not None),
         examples=class_table(clf).filter(["examples", "independent"]),
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import platformdirs
 
-from bayes_transfer.runtime.formats import check_format, format_by_content
+from bayes_transfer.runtime import formats
 
 type PathLike = str | os.PathLike[str]
 
@@ -69,8 +69,10 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     target = writable_path(path)
     with _replacing(target) as scratch:
         yield scratch
-        if written := format_by_content(scratch):
-            check_format(target, written)
+        if written := formats.format_by_content(scratch):
+            formats.check_suffix(target, written)
+        if target.exists():
+            formats.check_replaceable(target, formats.kind_of(scratch))
 
 
 @contextmanager

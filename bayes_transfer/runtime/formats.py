@@ -1,24 +1,52 @@
-"""The formats of the files that we write, and which files they may replace."""
+"""The files that we write: their formats, and which earlier files each may replace.
+
+An output replaces only a file of its own kind, and a file's kind is told from what it holds.
+"""
 
 from __future__ import annotations
 
 import mimetypes
+import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-FIT, REPORT, TEXT = "a saved fit", "an HTML page", "text"
+if TYPE_CHECKING:
+    import pandas as pd
+
+FIT, PAGE, TEXT = "a saved fit", "an HTML page", "text"
+_WORKBOOK, _PARQUET, _PNG = "a workbook", "a Parquet table", "a PNG picture"
 # Each format's suffixes, and how its content starts.
 _FORMATS: dict[str, tuple[tuple[str, ...], tuple[bytes, ...]]] = {
     FIT: ((".nc", ".nc4", ".netcdf", ".cdf", ".h5", ".hdf5"), (b"\x89hdf",)),
-    REPORT: ((".html", ".htm"), (b"<!doctype html", b"<html")),
+    PAGE: ((".html", ".htm"), (b"<!doctype html", b"<html")),
     TEXT: ((".csv", ".tsv", ".txt"), ()),
-    "a workbook": ((".xlsx",), (b"pk\x03\x04",)),
-    "a Parquet table": ((".parquet",), (b"par1",)),
-    "a PNG picture": ((".png",), (b"\x89png",)),
+    _WORKBOOK: ((".xlsx",), (b"pk\x03\x04",)),
+    _PARQUET: ((".parquet",), (b"par1",)),
+    _PNG: ((".png",), (b"\x89png",)),
     "an SVG picture": ((".svg",), (b"<?xml", b"<svg")),
     "a PDF document": ((".pdf",), (b"%pdf",)),
 }
-_PLOTS = (".png", ".svg", ".pdf")
+SHEET, PLOT_DPI = "results", 150
+
+REPORT, PLOT, AUDIT = "a report", "a plot", "an audit sheet"
+PHOTO_PREDICTIONS, ROW_PREDICTIONS = "predictions for photos", "predictions for a table"
+COUNTS, EVALUATION = "counts of classes", "the figures of an evaluation"
+_DATA = "a table of data, or results that have been edited"
+# The columns of each kind of table, with a tab after each.
+_CLASSES = r"(?:probability_(?P<name>[^\t]*)\tlower_(?P=name)\tupper_(?P=name)\t)+"
+_HEADERS = {
+    AUDIT: r"image\tlabel\t",
+    COUNTS: r"class\tmean\tlower\tupper\t",
+    EVALUATION: r"shots\tclassifier\tmeasure\t((difference_)?(mean|lower|upper)\t){6}versus\t",
+    PHOTO_PREDICTIONS: r"image\tprediction\tprobability\tlower\tupper\tcredible_set\tnovelty\t"
+    rf"(accepted\t)?{_CLASSES}(error\t)?",
+    ROW_PREDICTIONS: r"row\t(?P<copied>.*?)(task\t)?prediction\t"
+    rf"(lower\tupper\t|{_CLASSES})out_of_range\t",
+}
+_OWN_PAGE = (b"\n.caution { background: #fdf3e1;", b"\n<h2>Convergence</h2>")
+# Text as `write_table` writes it: numbers and truth values are bare, and all else is quoted.
+_OWN_TEXT = re.compile(rb'(\xef\xbb\xbf)?(?:"[^"]*+"|[-\d.,\t\r\n]++|True|False|inf)*+')
 
 
 def format_by_suffix(path: Path) -> str | None:
@@ -35,7 +63,52 @@ def format_by_content(path: Path) -> str | None:
     return next(found, None if b"\0" in start else TEXT)
 
 
-def saved_kind(path: Path) -> str | None:
+def check_suffix(path: Path, written: str) -> None:
+    """Refuse a name whose suffix promises another format than ``written``."""
+    promised = format_by_suffix(path)
+    foreign = mimetypes.MimeTypes().guess_type(path.name)[0] or "application/octet-stream"
+    if promised != written and (promised or foreign != "application/octet-stream"):
+        raise ValueError(
+            f"Cannot write {written} to {path.name}, whose suffix stands for another format. End "
+            f"the name in {_FORMATS[written][0][0]}."
+        )
+
+
+def check_replaceable(path: Path, kind: str) -> None:
+    """Refuse to write ``kind`` over anything but an earlier output of that kind.
+
+    An audit sheet is never replaced, since someone may be filling it in.
+    """
+    if not (path.is_file() and path.stat().st_size):
+        return
+    if (found := kind_of(path)) == AUDIT:
+        raise ValueError(
+            f"{path.name} already exists, and is an audit sheet or a table of labels, which may "
+            "have been filled in. Choose another name."
+        )
+    if found != kind:
+        raise ValueError(
+            f"{path.name} already exists, and holds {found}. Writing {kind} there would lose it. "
+            "Choose another name, or remove that file first."
+        )
+
+
+def kind_of(path: Path) -> str:
+    """The kind of output that a file holds, or else words that say what it holds instead."""
+    form = format_by_content(path)
+    if form in (TEXT, _WORKBOOK, _PARQUET):
+        return _kind_of_table(path, form)
+    if form == FIT:
+        return "another program's netCDF data" if saved_class(path) == "" else FIT
+    if form == PAGE:
+        page = path.read_bytes()
+        return REPORT if all(part in page for part in _OWN_PAGE) else "a page that is not a report"
+    if form is None:
+        return "another program's data"
+    return PLOT if _is_plot(path, form) else f"{form} from elsewhere"
+
+
+def saved_class(path: Path) -> str | None:
     """The class that a saved fit names, "" for another program's file, or None if it is damaged."""
     import h5py
 
@@ -46,28 +119,56 @@ def saved_kind(path: Path) -> str | None:
     return None
 
 
-def check_format(path: Path, written: str) -> None:
-    """Refuse a name whose suffix promises another format, or a file that holds something else."""
-    suffixes, promised = _FORMATS[written][0], format_by_suffix(path)
-    foreign = mimetypes.MimeTypes().guess_type(path.name)[0] or "application/octet-stream"
-    if promised != written and (promised or foreign != "application/octet-stream"):
-        raise ValueError(
-            f"Cannot write {written} to {path.name}, whose suffix stands for another format. End "
-            f"the name in {suffixes[0]}."
-        )
-    if not (path.is_file() and path.stat().st_size):
-        return
-    found = format_by_content(path)
-    if found == written == FIT:
-        alike = saved_kind(path) != ""
-    elif found == written and suffixes[0] in _PLOTS:
-        alike = b"Matplotlib" in path.read_bytes()
-    elif found == written == TEXT and not promised:
-        alike = path.read_bytes().removeprefix(b"\xef\xbb\xbf").startswith(b'"')
-    else:
-        alike = found == written or (found == TEXT and promised == written)
-    if not alike:
-        raise ValueError(
-            f"{path.name} already exists, and is not the kind of file that is being written. "
-            "Choose another name, or remove that file first."
-        )
+def _is_plot(path: Path, form: str) -> bool:
+    from PIL import Image
+
+    drawn = b"Matplotlib" in path.read_bytes()
+    if not drawn or form != _PNG:
+        return drawn
+    with Image.open(path) as picture:
+        return round(picture.info.get("dpi", [0])[0]) == PLOT_DPI
+
+
+def _kind_of_table(path: Path, form: str) -> str:
+    """Results have exactly our columns, and no rows or corrections of the user's."""
+    import pandas as pd
+
+    try:
+        if form == _WORKBOOK:
+            with pd.ExcelFile(path, "openpyxl") as book:
+                if book.sheet_names != [SHEET]:
+                    return "sheets that would be lost"
+                # We stream a sheet, and so do not state its size as a spreadsheet program does.
+                as_written = book.book[SHEET].max_row is None
+                table = book.parse(dtype=str, na_filter=False)
+        elif form == _PARQUET:
+            table, as_written = pd.read_parquet(path).astype("str").fillna(""), True
+        else:
+            text = path.read_bytes()
+            separator = "\t" if b"\t" in text[:12] else ","
+            table = pd.read_csv(path, sep=separator, dtype=str, na_filter=False)
+            as_written = bool(_OWN_TEXT.fullmatch(text))
+    except Exception:  # Each reader reports a file that is not its own through other types.
+        return _DATA
+    header = "".join(f"{name}\t" for name in table.columns)
+    for kind, columns in _HEADERS.items():
+        if match := re.fullmatch(columns, header, re.DOTALL):
+            # A column that was copied from the input looks just like one that was added later.
+            # Remarks in a workbook may be comments or colours, which no column shows.
+            hidden = match.groupdict().get("copied") or form == _WORKBOOK
+            intact = (as_written or not hidden) and _has_own_rows(table, kind)
+            return kind if intact or kind == AUDIT else _DATA
+    return _DATA
+
+
+def _has_own_rows(table: pd.DataFrame, kind: str) -> bool:
+    """Whether no row has been added to the results, and no photo's prediction corrected."""
+    if table.index.dtype.kind != "i":  # pandas makes an index of rows that outrun the header.
+        return False
+    if kind == PHOTO_PREDICTIONS:
+        predicted, sets = (table[name].str.lstrip("'") for name in ("prediction", "credible_set"))
+        agreed = (f"{s} | ".startswith(f"{p} | ") for p, s in zip(predicted, sets, strict=True))
+        return all(agreed) and bool(table.iloc[:, 1:].ne("").any(axis="columns").all())
+    if kind == ROW_PREDICTIONS:
+        return bool(table["row"].str.isdecimal().all())
+    return bool(table.iloc[:, -1].ne("").all())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.runtime.files import PathLike, atomic_write, printable
+from bayes_transfer.runtime.formats import SHEET
 
-_SHEET = "results"
 _WORKBOOK_SIZE = (1_048_575, 16_384)
 # With their full-width forms, which Excel also takes in East Asian locales.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
@@ -34,20 +33,6 @@ def write_table(table: pd.DataFrame, path: PathLike) -> None:
             text = "".join(f"{separator.join(row)}\n" for row in zip(*columns, strict=True))
             # Excel reads UTF-8 only after a byte-order mark, which plain ASCII can do without.
             scratch.write_bytes(printable(text).encode("ascii" if text.isascii() else "utf-8-sig"))
-
-
-def check_replaceable(path: Path) -> None:
-    """Refuse a workbook with other sheets than that of `write_table`, since they would be lost."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    with suppress(CalamineError, OSError):
-        if path.suffix.lower() == ".xlsx" and CalamineWorkbook.from_path(path).sheet_names != [
-            _SHEET
-        ]:
-            raise ValueError(
-                f"{path.name} already exists, and has sheets that would be lost. Choose another "
-                "name, or remove that file first."
-            )
 
 
 def rounded(interval: pd.DataFrame) -> pd.DataFrame:
@@ -82,7 +67,7 @@ def _write_workbook(table: pd.DataFrame, path: Path) -> None:
     if np.greater(table.shape, _WORKBOOK_SIZE).any():
         raise ValueError(f"A workbook cannot hold {table.shape} cells. Write a .csv file instead.")
     book = Workbook(write_only=True)
-    sheet = book.create_sheet(_SHEET)
+    sheet = book.create_sheet(SHEET)
 
     def cell(value: Any) -> Any:
         if pd.isna(value):
