@@ -89,8 +89,7 @@ def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch)
 
 
 def test_features_of_weights_that_have_changed_are_not_mixed_in(empty_cache, resnet18):
-    from bayes_transfer.data.images.finding import content_key
-    from bayes_transfer.fewshot.feature_cache import FeatureCache
+    from bayes_transfer.fewshot.feature_cache import FeatureCache, content_key
 
     images = [picture(0), picture(1)]
     stale = identity.Identity("resnet18", "0" * 64, np.zeros(512), "cpu", "float32")

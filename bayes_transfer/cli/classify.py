@@ -104,8 +104,10 @@ def classify(
         outputs = {"--out": out, "--report": report, "--save": save}
         outputs |= {"--counts": counts, "--audit-sheet": audit_sheet}
         check_outputs(outputs, inputs, _KINDS, formats.PHOTO_PREDICTIONS)
-        if sort_into:  # Among the labelled images, the copies would become examples.
-            check_folder("--sort-into", sort_into, [labelled], outputs)
+        if sort_into:
+            check_folder(
+                "--sort-into", sort_into, filter(None, [labelled, *new, unlabelled]), outputs
+            )
         reading = given(encoding=encoding, separator=separator, sheet=sheet)
         shares = given(
             class_frequencies=class_frequencies and _parse_frequencies(class_frequencies)
@@ -133,7 +135,7 @@ def classify(
             classifier._check_parameters()
         out = outputs["--out"] = out or unused(tables.OUT, "--out")
         check_outputs(outputs, [], _KINDS, formats.PHOTO_PREDICTIONS)
-        checked = None if audit is None else photos.read_by_file(audit, reading)
+        checked = None if audit is None else photos.read_audit(audit, images, reading)
         if not saved:
             # One pass over both folders names every unreadable file at once, and fills the cache.
             reader = classifier._new_reader(examples)

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_transfer.data.images.finding import ImageSet
+from bayes_transfer.data.images.finding import IMAGE_SUFFIX, ImageSet
 from bayes_transfer.data.tables.columns import is_dask, label
 from bayes_transfer.runtime.files import printable
 
-_HEADINGS = {"y": ("label", "class", "y"), "audit": ("audit", "label", "class")}
+_HEADINGS = {"y": ("label", "class", "y", "choice"), "audit": ("audit", "label", "class", "choice")}
+_ABSOLUTE = re.compile(r"\s*([/\\~]|\.\.|\w+:[/\\])")
+# What Label Studio puts before a file's name, and the apostrophe that guards a cell of a CSV file.
+_SERVED = re.compile(r".*upload/\d+/[0-9a-f]{8}-|.*\?d=|^'")
 
 
 def paired(
@@ -44,16 +50,13 @@ def paired(
         values = values.compute()
     elif isinstance(values, xr.DataArray) and values.ndim == 1 and values.indexes:
         values = values.to_series()
-    elif isinstance(values, Mapping):
-        values = pd.Series(list(values.values()), list(values), dtype=object)
-        if (files := _files(rows)) is not None:
-            return _by_file(values, files, what, optional, strict)
-        index = _index(rows)
-        return _look_up(
-            values, pd.RangeIndex(len(rows)) if index is None else index, what, optional
-        )
-
     files, index = _files(rows), _index(rows)
+    if isinstance(values, Mapping):
+        values = pd.Series(list(values.values()), list(values), dtype=object)
+        if files is not None:
+            return _by_file(values, files, what, optional, strict)
+        index = pd.RangeIndex(len(rows)) if index is None else index
+        return _look_up(values, index, what, optional)
     listed = isinstance(rows, ImageSet) and rows.listed
     if isinstance(values, pd.DataFrame) and values.shape[1] > 1 and files is not None:
         return _by_file(_file_column(values, files, what), files, what, optional, strict)
@@ -143,50 +146,71 @@ def _tails(path: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def _match(names: Any, files: list[str]) -> np.ndarray:
-    """For each file, the position of the name that shares the longest ending with it, or -1.
+def _loosely(path: str) -> str:
+    """Without what exports change: capitals, the spelling of spaces and of JPEG, and escapes."""
+    return _SERVED.sub("", unquote(path)).casefold().replace(" ", "_").replace(".jpeg", ".jpg")
+
+
+def _by_ending(names: Mapping[int, str], files: list[str]) -> np.ndarray:
+    """For each file, the key of the one name that shares the longest ending with it, or -1.
 
     One of the two paths must end with the other. A name may lack the suffix.
     """
-    whole: dict[str, int] = {}
-    endings: dict[str, set[str]] = {}
-    for position, name in enumerate(map(_path, names)):
-        whole[name] = position
+    whole, endings = defaultdict(list), defaultdict(list)
+    for key, name in names.items():
+        whole[name].append(key)
         for tail in _tails(name):
-            endings.setdefault(tail, set()).add(name)
+            endings[tail].append(key)
 
     def find(file: str) -> int:
-        if file not in whole and len(longer := endings.get(file, ())) == 1:
-            return whole[next(iter(longer))]
         tails = (*_tails(file), *_tails(os.path.splitext(file)[0]))  # noqa: PTH122
-        return next((whole[tail] for tail in tails if tail in whole), -1)
+        fitting = (whole.get(file), endings.get(file), *map(whole.get, tails))
+        return next((keys[0] if len(keys) == 1 else -1 for keys in fitting if keys), -1)
 
     return np.array([find(file) for file in files], int)
+
+
+def _match(names: Any, files: list[str]) -> np.ndarray:
+    """For each file, the position of its name or -1: as it is written, or else `_loosely`.
+
+    A whole path that leads nowhere is from another machine, where the photos' folder lay elsewhere.
+    The folders above the photos are then left off, as few of them as will make any such path fit.
+    """
+    places, loose = _by_ending(dict(enumerate(map(_path, names))), files), [*map(_loosely, files)]
+    given, used = pd.Series([*names], dtype=object), places[places >= 0]
+    rest = given.drop(used).map(_path).map(_loosely)
+    places = np.where(places < 0, _by_ending(rest.to_dict(), loose), places)
+    left = given.drop(places[places >= 0]).map(str).items()
+    moved = {i: rest[i] for i, name in left if _ABSOLUTE.match(name) and not os.path.exists(name)}  # noqa: PTH110
+    for above in range(1, len(Path(os.path.commonpath([Path(f).parent for f in loose])).parts) + 1):
+        if moved and (found := _by_ending(moved, [_tails(f)[above] for f in loose])).max() >= 0:
+            return np.where(places < 0, found, places)
+    return places
 
 
 def _by_file(
     values: pd.Series, files: list[str], what: str, optional: bool, strict: bool
 ) -> pd.Series:
     entries = pd.DataFrame({"file": [*map(_path, values.index)], "value": values.to_numpy()})
-    if (twice := entries.drop_duplicates()["file"].loc[lambda file: file.duplicated()]).size:
+    values, names = values[~entries.duplicated().to_numpy()], entries.drop_duplicates()["file"]
+    if (twice := names[names.duplicated()]).size:
         raise ValueError(f"{what} gives {twice.iloc[0]!r} two different values. Keep one of them.")
     places = _match(values.index, files)
     claimed = pd.Series(places, files)[lambda place: (place >= 0) & ~place.index.duplicated()]
     if (repeated := claimed[claimed.duplicated()]).size:
         raise ValueError(
-            f"{entries['file'][repeated.iloc[0]]!r} in {what} fits several files, such as "
+            f"{names.iloc[repeated.iloc[0]]!r} in {what} fits several files, such as "
             f"{_tails(repeated.index[0])[-2:][0]!r}. Name each with its subfolder and suffix."
         )
     absent = [_tails(file)[-1] for file, place in zip(files, places, strict=True) if place < 0]
     if absent and (not optional or (len(absent) == len(files) and len(values))):
         raise ValueError(
             f"{what} has no entry for {len(absent):,} of the {len(files):,} files, such as "
-            f"{absent[:5]}; its own names are such as {entries['file'][:3].tolist()}. Add the "
-            "entries, or pass only the files that have one."
+            f"{absent[:5]}; its own names are such as {names[:3].tolist()}. Correct the names, "
+            "or add the entries."
         )
-    if unused := sorted(set(entries["file"]) - set(entries["file"].to_numpy()[claimed])):
-        text = f"{what} names {len(unused):,} file(s) that are not among the images, such as "
-        text += f"{unused[:5]}."
+    if unused := sorted(set(names) - set(names.iloc[claimed])):
+        text = f"{what} has {len(unused):,} name(s) that fit no one image, such as {unused[:5]}."
         if strict:
             raise ValueError(f"{text} Correct those names, or remove their entries.")
         warnings.warn(f"{text} Those entries are not used.", stacklevel=4)
@@ -210,15 +234,37 @@ def _taken(values: pd.Series, places: np.ndarray) -> pd.Series:
 
 
 def _file_column(table: pd.DataFrame, files: list[str], what: str) -> pd.Series:
-    """The values of a table by file. Its column of files is the one that names most of them."""
-    found = [len(set(_match(column, files)) - {-1}) for _, column in table.items()]
-    names = table.columns[int(np.argmax(found))]
-    others = [name for name in table.columns if name != names]
+    """The values of a table by file. Its column of files is the one that names most of them.
+
+    Its header is the fullest line above the first file. The line that was read as the header, -1
+    here, may instead be a title or the first file's own.
+    """
     headings = _HEADINGS.get(what, (what,))
-    chosen = others if len(others) == 1 else [n for n in others if label(n).lower() in headings]
-    if not max(found) or len(chosen) != 1:
+    top = [re.sub(r"^Unnamed: \d+$", "", x) if isinstance(x, str) else "" for x in table.columns]
+    lines = pd.DataFrame([top, *table.to_numpy(object)], range(-1, len(table)), dtype=object)
+    text = lines.map(label, na_action="ignore").fillna("")
+    suffixed = text.map(IMAGE_SUFFIX.search).notna()
+    candidates = text.loc[:, suffixed.any()] if suffixed.any(axis=None) else text
+    named = candidates.apply(lambda names: np.isin(range(len(names)), _match(names, files)))
+    key, *rivals = named.sum().nlargest(1, keep="all").index
+    start = (suffixed if suffixed[key].any() else named)[key].idxmax()
+    fullness = (text != "").sum(axis=1) + text.map(str.lower).isin(headings).any(axis=1)
+    first = fullness.loc[: start - 1].idxmax() + 1 if start >= 0 else -1
+    header, rows = text.reindex([first - 1], fill_value="").iloc[0], text.loc[first:]
+    filled = rows.drop(columns=key) != ""
+    others = [c for c in filled if header[c]] or [c for c in filled if filled[c].any()]
+    chosen = others if len(others) == 1 else [c for c in others if header[c].lower() in headings]
+    if len(chosen) != 1 or (rivals and not suffixed[key].any()):
         raise ValueError(
-            f"{what} has the columns {table.columns[:20].tolist()}. Give it one of file names, "
-            f"such as {_tails(files[0])[-1]!r}, and one called {headings[0]!r}."
+            f"{what} has the columns {text.loc[max(first - 1, -1)][:20].tolist()}. Give it one of "
+            f"file names, such as {_tails(files[0])[-1]!r}, and one called {headings[0]!r}."
         )
-    return table.set_index(names)[chosen[0]]
+    values, given = rows[chosen[0]], filled[chosen[0]]
+    for c in filled.columns[filled.any() & ~filled[given].any()]:
+        if not given.any() or rows[c].isin(values[given]).any():
+            raise ValueError(
+                f"In {what}, the column {header[c] or c + 1!r} is filled in where "
+                f"{header[chosen[0]]!r} is empty. Move its entries there, if they are the labels."
+            )
+    values = values if first < 0 else table.iloc[first:, chosen[0]]
+    return values.set_axis(rows[key])[(given | (rows[key] != "")).to_numpy()]

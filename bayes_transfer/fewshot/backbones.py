@@ -6,6 +6,7 @@ import copy
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from PIL import Image
 from bayes_transfer import storage
 from bayes_transfer.data.images.decoding import ImageSource, decode
 from bayes_transfer.fewshot import framing as frames
-from bayes_transfer.fewshot import zoo
+from bayes_transfer.fewshot import hub, zoo
 from bayes_transfer.runtime.tensors import seeded
 
 _DINOV2 = "facebook/dinov2"
+# The names under which weights are published. Safetensors come first, as they hold no code.
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 class BackboneUnavailableError(OSError):
@@ -169,7 +172,7 @@ def _load_named(source: str) -> Backbone:
         with seeded(0):  # A network draws weights before it loads its own.
             if source.startswith(_DINOV2):
                 return _load_dinov2(source)
-            return _wrap(source, timm.create_model(source, pretrained=True))
+            return _wrap(source, _load_timm(source))
     except Exception as error:  # The hub client's errors share no narrower base class.
         cause = str(error).strip().partition("\n")[0]
         raise BackboneUnavailableError(
@@ -178,18 +181,42 @@ def _load_named(source: str) -> Backbone:
         ) from error
 
 
+def _snapshot(repository: str, revision: str | None, settings: list[str]) -> Path:
+    """The folder with a model's weights and its files of ``settings``, all of one commit."""
+    folder = hub.fetch(repository, _WEIGHTS, revision).parent
+    for name in settings:
+        hub.fetch(repository, [name], folder.name)
+    return folder
+
+
+def _load_timm(source: str) -> torch.nn.Module:
+    """timm is given files, since it would ask the hub for news even of those that it has."""
+    origin, name = timm.models.parse_model_name(source)
+    if origin == "hf-hub":
+        repository, _, revision = name.partition("@")
+        folder = _snapshot(repository, revision or None, ["config.json"])
+        return timm.create_model(f"local-dir:{folder}", pretrained=True)
+    published, overlay = None if origin else timm.models.get_pretrained_cfg(name), {}
+    if published and published.hf_hub_id and not published.hf_hub_filename:
+        repository, _, revision = published.hf_hub_id.partition("@")
+        file = hub.fetch(repository, _WEIGHTS, zoo.revision_of(source) or revision or None)
+        overlay = {"file": str(file), "custom_load": False}  # The hub's copy is in Torch's layout.
+    return timm.create_model(source, pretrained=True, pretrained_cfg_overlay=overlay)
+
+
 def _load_dinov2(source: str) -> Backbone:
     import transformers
 
+    folder = _snapshot(source, zoo.revision_of(source), ["config.json", "preprocessor_config.json"])
     logs = transformers.utils.logging
     shows_bars = logs.is_progress_bar_enabled()
     logs.disable_progress_bar()
     try:
-        network = transformers.AutoModel.from_pretrained(source).eval()
+        network = transformers.AutoModel.from_pretrained(folder).eval()
     finally:
         if shows_bars:
             logs.enable_progress_bar()
-    settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
+    settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(folder)
     side = settings["crop_size"]["height"]
     preprocessing = {
         "input_size": (3, side, side),

@@ -68,7 +68,7 @@ def held_out(
     support, rows = fitted.arrays.support, fitted.arrays.task.rows
     if support is None or "scores" not in rows:
         return np.zeros(0, int), np.zeros((0, len(fitted.classes)))
-    data = {name: np.zeros_like(values) for name, values in rows.items()}
+    data = {name: np.full_like(values, name == "weight") for name, values in rows.items()}
     data |= {"scores": rows["scores"], "offsets": data["offsets"] + log_frequencies}
     if "unseen_design" in rows:
         data["unseen_design"][:, -1] = np.linalg.norm(rows["design"], axis=1)

@@ -46,7 +46,8 @@ class FewShotClassifier(BatchQuestions):
     backbone, framing
         As in `extract_features`, or None for embeddings from elsewhere. ``"auto"`` is the backbone
         with which features are tagged, and otherwise ``"dinov2-small"``; a weight prior needs
-        softmax weights, and gets ``"resnet18"``.
+        softmax weights, and gets ``"resnet18"``. For an array of another width than that
+        backbone's, it is None.
     prior
         ``"hierarchical"`` centres each class's weights on its mean and infers a temperature; it
         is calibrated without tuning. Or one of the weight priors in `bayes_transfer.fewshot`,

@@ -30,9 +30,9 @@ from bayes_transfer.fewshot.fitted import Arrays, Fitted, Source
 from bayes_transfer.fewshot.framing import FRAMINGS
 from bayes_transfer.fewshot.head import Head, ModelHead
 from bayes_transfer.fewshot.inputs import EmbeddedInputs
-from bayes_transfer.fewshot.models import LARGE
+from bayes_transfer.fewshot.models import LARGE, with_weights
 from bayes_transfer.fewshot.predictive import Predictive
-from bayes_transfer.fewshot.reading import Labelled, Reader, source_of
+from bayes_transfer.fewshot.reading import Labelled, Reader, automatic_backbone, source_of
 from bayes_transfer.fewshot.task import Posed
 from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.inference import forward
@@ -309,6 +309,9 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _default_model(self, fitted: Fitted) -> pm.Model:
         return fitting.plain_model(fitted.arrays.task, self._prior_as_given(), fitted.coords)
 
+    def _new_model(self) -> pm.Model:
+        return with_weights(super()._new_model())
+
     def _prior_as_given(self) -> WeightPrior | None:
         """A loaded `CustomPrior` gets its function back through the parameter."""
         prior = self._state.prior
@@ -361,7 +364,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _new_reader(self, X: Any) -> Reader:
         backbone, tagged = self.backbone, source_of(X)
         if isinstance(backbone, str) and backbone == "auto":
-            backbone = zoo.named_by(tagged.backbone) if tagged else self._default_backbone()
+            backbone = automatic_backbone(X, self._default_backbone())
         source = (
             tagged if tagged and backbone is None else Source(zoo.tag_of(backbone), self.framing)
         )

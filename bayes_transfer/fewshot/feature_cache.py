@@ -11,12 +11,26 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
+from bayes_transfer.data.images.decoding import ImageSource, UnreadableImageError, decode
 from bayes_transfer.runtime.files import cache_directory
 
 # Raise this whenever a change to decoding would give the same file other features.
-_VERSION = 3
+_VERSION = 4
 _DEFAULT_MEGABYTES = "2000"
+
+
+def content_key(source: ImageSource) -> bytes:
+    """A digest that changes whenever the image does, and not when it is moved or renamed."""
+    if isinstance(source, Path):
+        try:
+            with source.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+        except OSError as error:
+            raise UnreadableImageError(error.strerror) from error
+    pixels = np.ascontiguousarray(decode(source) if isinstance(source, Image.Image) else source)
+    return hashlib.sha256(f"{pixels.shape}{pixels.dtype}".encode() + pixels.tobytes()).digest()
 
 
 class FeatureCache:

@@ -14,10 +14,10 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.data.images.decoding import ImageSource, UnreadableImageError
-from bayes_transfer.data.images.finding import ImageSet, content_key, find_images
+from bayes_transfer.data.images.finding import ImageSet, find_images
 from bayes_transfer.data.validation import one_of, positive_integer
 from bayes_transfer.fewshot import identity, zoo
-from bayes_transfer.fewshot.feature_cache import FeatureCache
+from bayes_transfer.fewshot.feature_cache import FeatureCache, content_key
 from bayes_transfer.fewshot.framing import FRAMINGS
 from bayes_transfer.fewshot.identity import Identity
 from bayes_transfer.runtime.progress import progress

@@ -12,7 +12,7 @@ from scipy import optimize
 
 from bayes_transfer.fewshot import reduced
 from bayes_transfer.fewshot.head import PREDICTIVE_DRAWS
-from bayes_transfer.fewshot.models import Task, softmax_model
+from bayes_transfer.fewshot.models import Task, softmax_model, with_weights
 from bayes_transfer.fewshot.task import Posed
 from bayes_transfer.fewshot.temperature import transported
 from bayes_transfer.fewshot.weights.base import WeightPrior
@@ -49,7 +49,7 @@ def fit(
     task, deviations = posed.task, None
     if changes:
         model = changes.apply(plain_model(task, posed.prior, coords), needs=["label"])
-        idata = infer(model, options, rng, coords)
+        idata = infer(with_weights(model), options, rng, coords)
     elif posed.prior is not None and "design" in task.rows:
         idata, deviations = _under_weight_prior(posed, posed.prior, coords, options, rng)
     else:

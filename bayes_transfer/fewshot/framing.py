@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ FRAMINGS = ("whole", "crop")
 # A picture that would be squeezed by more than this is cut into tiles.
 _MOST_SQUEEZE = 1.55
 _MAX_TILES = 8
+_THUMBNAIL = 160
 
 
 def views(image: Image.Image, framing: str, settings: dict[str, Any]) -> np.ndarray:
@@ -33,9 +35,13 @@ def views(image: Image.Image, framing: str, settings: dict[str, Any]) -> np.ndar
 
 
 def thumbnail(source: decoding.ImageSource, framing: str) -> bytes:
-    """A JPEG of the part of a picture that the network saw."""
-    image = decoding.decode(source, least_side=160)
-    return decoding.thumbnail(_trimmed(image, 1) if framing == "crop" else image)
+    """A small JPEG of the part of a picture that the network saw, with none of its metadata."""
+    image = decoding.decode(source, least_side=_THUMBNAIL)
+    small = _trimmed(image, 1) if framing == "crop" else image.copy()
+    small.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    small.info = {}
+    small.save(buffer := io.BytesIO(), "JPEG", quality=85, subsampling=0)
+    return buffer.getvalue()
 
 
 def _tiles(image: Image.Image, shape: float) -> list[tuple[float, float, float, float]]:

@@ -55,5 +55,5 @@ def _path(backbone: object, device: str | None) -> Path | None:
         return None
     versions = map(metadata.version, ("timm", "torch", "transformers"))
     where = platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), device
-    key = repr((zoo.source_of(card), *versions, *where))
+    key = repr((zoo.source_of(card), zoo.revision_of(card), *versions, *where))
     return cache_directory() / "features" / hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -10,6 +10,7 @@ import numpy as np
 
 from bayes_transfer.fewshot.shortcuts.model import Environments
 from bayes_transfer.fewshot.temperature import TemperaturePrior
+from bayes_transfer.inference.changes import replace_distribution
 from bayes_transfer.inference.deferred import pm, pt
 
 # ArviZ reserves the name "sample", so the rows are called examples.
@@ -92,8 +93,23 @@ def softmax_model(
         logits = pm.Deterministic("logits", logits, dims=("example", outcome))
         expected = pt.special.softmax(logits, axis=1)
         expected = pm.Deterministic("expected", expected, dims=("example", outcome))
-        pm.Categorical("label", expected, observed=rows["labels"], dims="example")
+        observed = {"observed": rows["labels"], "dims": "example"}
         if "weight" in rows:
-            own = expected[pt.arange(expected.shape[0]), rows["labels"]]
-            pm.Potential("near_copies", (rows["weight"] - 1) * pt.log(own))
+            from bayes_transfer.fewshot.weighted import Weighted
+
+            Weighted("label", pm.Categorical.dist(expected), rows["weight"], **observed)
+        else:
+            pm.Categorical("label", expected, **observed)
     return model
+
+
+def with_weights(model: pm.Model) -> pm.Model:
+    """The model with its near-copies still counted as one, if ``label`` has been replaced."""
+    if "weight" not in model:
+        return model
+    from bayes_transfer.fewshot.weighted import Weighted, WeightedRV
+
+    if isinstance((label := model["label"]).owner.op, WeightedRV):
+        return model
+    unnamed = label.owner.clone().default_output()
+    return replace_distribution(model, "label", Weighted.dist(unnamed, model["weight"]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
+from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.fewshot import zoo
 from bayes_transfer.fewshot.features import embed_images
 from bayes_transfer.fewshot.fitted import Fitted, Source
+from bayes_transfer.fewshot.priors import shipped_priors
 
 MAX_CLASSES = 1000
 MAX_EXAMPLES = 10_000
@@ -63,6 +66,7 @@ class Reader:
             given = find_images(
                 X, labelled=y is None, least_classes=1 if earlier else least_classes
             )
+            given, y = only_labelled(given, y)
         else:
             given = self.read(X)
         names = validation.labels_of(given, y)
@@ -114,6 +118,37 @@ class Reader:
                 "is one greyscale image, pass [X]."
             )
         return table, signature
+
+
+def only_labelled(images: ImageSet, y: Any) -> tuple[ImageSet, Any]:
+    """Those of a folder's images that ``y`` gives a label, and their labels."""
+    if y is None or isinstance(y, str) or not images.listed:
+        return images, y
+    labels = paired(y, images, "y", optional=True)
+    rows = np.flatnonzero(labels.notna() & (labels.astype(str).str.strip() != ""))
+    if not len(rows):
+        raise ValueError("None of the images has a label. Fill in the labels of some of them.")
+    if len(rows) < len(images):
+        warnings.warn(
+            f"Only the {len(rows):,} of {len(images):,} images that have a label are used. Others, "
+            f"such as {np.delete(images.names, rows)[:3].tolist()}, have none.",
+            stacklevel=2,
+        )
+    kept: Any = images.take(rows.tolist())
+    return kept, labels.iloc[rows].set_axis([file.absolute() for file in kept.sources])
+
+
+def automatic_backbone(X: Any, default: str) -> str | None:
+    """What ``backbone="auto"`` means for ``X``: the one that made it, if that can be known.
+
+    Untagged features are taken for those of the ``default`` only if they have its width.
+    """
+    if tagged := source_of(X):
+        return zoo.named_by(tagged.backbone)
+    if is_images(X):
+        return default
+    nuisance, features = shipped_priors(default).nuisance, validation.read_features(X).values
+    return default if nuisance is not None and nuisance.shape[1] == features.shape[1] else None
 
 
 def source_of(X: Any) -> Source | None:

@@ -76,10 +76,9 @@ def observe(deviations: Any, terms: tuple[str, ...], data: Mapping[str, Any]) ->
         logits = pt.concatenate([logits, data["rivals"]])
     logits -= disconnected_grad(logits.max(axis=0))
     own = (logits * data["indicators"]).sum(axis=0) - pt.log(pt.exp(logits).sum(axis=0))
-    pm.Potential("near_copies", (data["weight"] - 1) * own)
     pm.modelcontext(None).add_coord("example", range(len(data["labels"].get_value())))
     observed = {"observed": data["labels"], "dims": "example", "dtype": "int64"}
-    pm.CustomDist("label", own, logp=lambda _, own: own, **observed)
+    pm.CustomDist("label", data["weight"] * own, logp=lambda _, own: own, **observed)
 
 
 def recipe_of(

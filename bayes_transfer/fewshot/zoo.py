@@ -44,6 +44,11 @@ def card_of(backbone: object) -> str | None:
     return next((name for name in names() if source_of(name) == source_of(backbone)), None)
 
 
+def revision_of(backbone: object) -> str | None:
+    """The commit of the published weights that a card's prior was fitted to."""
+    return recipes()[card]["revision"] if (card := card_of(backbone)) else None
+
+
 def is_file(backbone: object) -> bool:
     """Whether ``backbone`` names a file that `train_backbone` or its result wrote."""
     return isinstance(backbone, os.PathLike) or (

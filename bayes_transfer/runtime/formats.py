@@ -140,7 +140,7 @@ def _kind_of_table(path: Path, form: str) -> str:
                     return "sheets that would be lost"
                 # We stream a sheet, and so do not state its size as a spreadsheet program does.
                 as_written = book.book[SHEET].max_row is None
-                table = book.parse(dtype=str, na_filter=False)
+                table = pd.read_excel(book, dtype=str, na_filter=False)
         elif form == _PARQUET:
             table, as_written = pd.read_parquet(path).astype("str").fillna(""), True
         else:

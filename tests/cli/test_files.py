@@ -107,8 +107,9 @@ def test_labels_patterns_and_unreadable_files(resnet18):
 
     assert run(line.replace("a/*/0*.png", "a/red/1.png a/blue/1.png")).exit_code == 0
     assert pd.read_csv("p.csv")["prediction"].tolist() == ["red", "blue"]
-    Path("labels.csv").write_text("\n".join(["label;file", *lines[1:]]))
-    assert "labels.csv: y has no entry for 1 of" in run(line).stderr
+    Path("labels.csv").write_text("\n".join(lines[1:]))
+    assert "8 of 9 images that have a label" in run(f"{line} --skip-unreadable --save f.nc").stderr
+    assert bt.load("f.nc").summary()["examples"].to_dict() == {"blue": 3, "green": 3, "red": 2}
 
 
 def test_training_does_not_replace_another_fit():

@@ -1,10 +1,13 @@
+from pathlib import Path
+
 import imagecodecs
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image, ImageCms
 
-from bayes_transfer.data.images.decoding import UnreadableImageError, decode, thumbnail
+from bayes_transfer.data.images.decoding import UnreadableImageError, decode
+from bayes_transfer.fewshot.framing import thumbnail
 from tests.samples import picture
 
 
@@ -25,7 +28,6 @@ def difference(path, expected):
         ("a.TIF", "CMYK", 0),
         ("a.tiff", "RGB", 0),
         ("a.WebP", "RGB", 4),
-        ("a.HEIC", "RGB", 4),
         ("a.bmp", "RGB", 0),
         ("a.gif", "P", 0),
     ],
@@ -36,7 +38,7 @@ def test_formats_and_modes(tmp_path, name, mode, tolerance):
     assert difference(tmp_path / name, image) <= tolerance
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp", "heic"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
 @pytest.mark.parametrize(
     ("orientation", "stored"),
     [(3, "ROTATE_180"), (6, "ROTATE_90"), (8, "ROTATE_270"), (2, "FLIP_LEFT_RIGHT")],
@@ -47,6 +49,12 @@ def test_exif_rotation_is_honoured(tmp_path, suffix, orientation, stored):
     path = tmp_path / f"a.{suffix}"
     picture().transpose(Image.Transpose[stored]).save(path, exif=exif.tobytes())
     assert difference(path, picture()) < 5
+
+
+@pytest.mark.parametrize("name", ["upright.heic", "turned.heic"])
+def test_heic(name):
+    """Both files hold `picture()`. The second is stored on its side, as a phone stores it."""
+    assert difference(Path(__file__).with_name("fixtures") / name, picture()) < 4
 
 
 @pytest.mark.parametrize(
@@ -104,7 +112,7 @@ def test_thumbnails_carry_no_metadata(tmp_path):
     exif = Image.Exif()
     exif[0x010E] = "private place"
     picture().save(tmp_path / "a.jpg", exif=exif, comment="private place")
-    assert b"private" not in thumbnail(tmp_path / "a.jpg")
+    assert b"private" not in thumbnail(tmp_path / "a.jpg", "whole")
 
 
 RGB = np.asarray(picture(tint=(100, 100, 100)))
@@ -126,6 +134,47 @@ GREY = RGB[..., 0]
 def test_scientific_tiffs(tmp_path, stored, options, expected):
     tifffile.imwrite(tmp_path / "a.tif", stored, **options)
     assert difference(tmp_path / "a.tif", Image.fromarray(expected)) < 1
+
+
+PLANES = np.stack([GREY, ~GREY, GREY // 2, GREY // 3, GREY // 4])
+
+
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)])
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [
+        (PLANES[:2], {"imagej": True}),
+        (PLANES[:3], {"ome": True, "photometric": "minisblack", "metadata": {"axes": "CYX"}}),
+        (PLANES[:4].reshape(2, 2, *GREY.shape), {"imagej": True, "metadata": {"axes": "TCYX"}}),
+        (PLANES, {"metadata": None}),
+        (PLANES[:2], {"planarconfig": "separate", "photometric": "minisblack"}),
+        (np.dstack(PLANES[:3]), {"planarconfig": "contig", "photometric": "minisblack"}),
+        (np.dstack(PLANES[:4]), {"photometric": "rgb", "extrasamples": ["unspecified"]}),
+        (np.dstack(PLANES), {"photometric": "rgb", "extrasamples": ["unassalpha", "unspecified"]}),
+    ],
+)
+def test_no_channel_is_dropped(tmp_path, stored, options, scale):
+    tifffile.imwrite(tmp_path / "a.tif", stored * scale, **options)
+    with pytest.raises(UnreadableImageError, match="channels"):
+        decode(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "expected"),
+    [
+        (PLANES, {"imagej": True, "metadata": {"axes": "TYX"}}, GREY),
+        (np.stack([RGB, ~RGB]), {}, RGB),
+        (np.stack([RGB, ~RGB]), {"imagej": True, "metadata": {"axes": "TYXS"}}, RGB),
+        (RGB, {"ome": True}, RGB),
+        (GREY[None], {"ome": True, "metadata": {"axes": "CYX"}}, GREY),
+        (GREY[None], {"metadata": {"axes": "CYX"}}, GREY),
+        (RGB, {"metadata": {"axes": "YXC"}}, RGB),
+        (np.dstack([RGB, np.full_like(GREY, 255)]), {}, RGB),
+    ],
+)
+def test_frames_and_alpha_are_not_channels(tmp_path, stored, options, expected):
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    assert difference(tmp_path / "a.tif", Image.fromarray(expected)) == 0
 
 
 @pytest.mark.parametrize("pixels", [GREY, RGB])

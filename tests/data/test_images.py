@@ -1,8 +1,10 @@
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from bayes_transfer.data.images.finding import find_images, is_images
 from tests.samples import image_folder, picture
@@ -118,6 +120,30 @@ def test_raw_twins_and_links_into_the_tree_add_no_photos(tmp_path):
         (red / name).symlink_to(target)
     for images in (tmp_path / "photos", tmp_path / "photos" / "*" / "*"):
         assert find_images(images, labelled=True).names.tolist() == clean
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask"),
+    [
+        ("x.jpg", "x.png"),
+        ("x.png", "X.tif"),
+        ("x.png", "x_mask.png"),
+        ("images/x.jpg", "masks/x.png"),
+    ],
+)
+def test_a_mask_is_not_a_photo(tmp_path, photo, mask):
+    for name, image in {photo: picture(), mask: Image.fromarray(np.eye(32, dtype="u1"))}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        image.save(tmp_path / name)
+    with pytest.warns(UserWarning, match=rf"{Path(mask).name} \(skipped\)"):
+        assert find_images(tmp_path).names.tolist() == [photo]
+
+
+def test_two_photos_of_one_name_are_kept_and_named(tmp_path):
+    picture(1).save(tmp_path / "1.jpg")
+    picture(2).save(tmp_path / "1.png")
+    with pytest.warns(UserWarning, match=r"1\.jpg and .*1\.png\.$"):
+        assert find_images(tmp_path).names.tolist() == ["1.jpg", "1.png"]
 
 
 def test_a_class_may_be_a_link_to_elsewhere(tmp_path):

@@ -1,5 +1,7 @@
 """Labels, targets and sites reach their own rows and files, or are refused."""
 
+import io
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -73,6 +75,79 @@ def test_a_name_that_fits_two_files_is_refused(tmp_path):
         None,
         "x",
     ]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}.PNG",
+        "/home/ann/survey/{}.png",
+        "C:\\Users\\Ann\\My survey\\{}.PNG",
+        "s3://survey/{}.png",
+        "/data/upload/1/0a1b2c3d-{}.png",
+        "/data/local-files/?d={}%2Epng",
+    ],
+)
+def test_names_as_other_programs_and_machines_write_them(photos, form):
+    named = SERIES.rename(lambda name: form.format(name.removesuffix(".png")))
+    for labels in (named, named.rename_axis("image").reset_index(name="choice").assign(id=1)):
+        assert validation.labels_of(photos, labels).tolist() == [LABELS[n] for n in photos.names]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["/old/cam1/img1.png", "/old/cam2/img1.png"],
+        ["/data/upload/1/0a1b2c3d-img1.png", "/data/upload/1/ffffffff-img1.png"],
+        ["IMG1.png", "img1.PNG"],
+        ["train/img1.png"],
+        ["/old/{folder}/img2.png", "/old/other/img1.png"],
+    ],
+)
+def test_a_name_that_may_be_another_photos_is_shown_and_not_paired(photos, names, tmp_path):
+    audit = {name.format(folder=tmp_path.name): str(i) for i, name in enumerate(names)}
+    with pytest.raises(ValueError, match=f"fit no one image.*{names[-1].lstrip('/')}"):
+        paired(audit | {"img3.png": "x"}, photos, "audit", optional=True, strict=True)
+
+
+ROWS = "".join(f"{name},{label}\n" for name, label in LABELS.items())
+
+
+@pytest.mark.parametrize("header", ["infer", None])
+@pytest.mark.parametrize(
+    "text",
+    [
+        ROWS,
+        ROWS.replace(".png", ""),
+        f"Survey of May,\n,\nphoto,species\n{ROWS},\n",
+        f"Survey,May\nphoto,Label\n{ROWS.replace('.png', '')}",
+    ],
+)
+def test_the_header_may_be_absent_or_below_a_title(photos, text, header):
+    labels = pd.read_csv(io.StringIO(text), header=header)
+    assert validation.labels_of(photos, labels).tolist() == [LABELS[n] for n in photos.names]
+
+
+@pytest.mark.parametrize("labels", [[None, None], ["cat", None]])
+def test_labels_in_the_wrong_column_are_refused(photos, labels):
+    sheet = pd.DataFrame({"image": ["img1.png", "img2.png"], "label": labels})
+    with pytest.raises(ValueError, match="column 'checked' is filled in"):
+        paired(sheet.assign(checked=[None, "cat"]), photos, "audit", optional=True)
+
+
+def test_notes_and_predictions_beside_the_labels_are_not_labels(photos):
+    sheet = pd.DataFrame({"image": ["img1.png", "img2.png"], "label": ["cat", None]})
+    sheet = sheet.assign(prediction="cat", note=[None, "blurred"])
+    assert paired(sheet, photos, "audit", optional=True).dropna().to_dict() == {0: "cat"}
+
+
+def test_row_numbers_are_not_taken_for_file_names(tmp_path):
+    for i in range(3):
+        picture().save(tmp_path / f"{i}.png")
+    sheet = pd.DataFrame({"row": [0, 1, 2], "photo": [2, 0, 1], "label": [*"abc"]})
+    with pytest.raises(ValueError, match="Give it one of file names"):
+        paired(sheet, find_images(tmp_path), "y")
+    assert paired(sheet[["photo", "label"]], find_images(tmp_path), "y").tolist() == [*"bca"]
 
 
 def table(index):

@@ -13,11 +13,11 @@ from typing import Any, BinaryIO
 
 import imagecodecs
 import numpy as np
-import pillow_heif
+import pi_heif
 import tifffile
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-pillow_heif.register_heif_opener()
+pi_heif.register_heif_opener()
 
 type ImageSource = Path | np.ndarray | Image.Image
 
@@ -79,15 +79,6 @@ def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from error
 
 
-def thumbnail(source: ImageSource, side: int = 160) -> bytes:
-    """A JPEG that fits a square of ``side`` pixels and carries none of the original's metadata."""
-    small = decode(source, least_side=side).copy()
-    small.thumbnail((side, side))
-    small.info = {}
-    small.save(buffer := io.BytesIO(), "JPEG", quality=85, subsampling=0)
-    return buffer.getvalue()
-
-
 def eight_bits(values: np.ndarray, white: float | None = None) -> np.ndarray:
     """Scale by the range of the sensor, not of the picture, so that brightness is kept.
 
@@ -125,8 +116,8 @@ def _deep_tiff(file: BinaryIO) -> Image.Image | None:
         return None
     file.seek(0)
     with tifffile.TiffFile(file) as tiff:
-        page = tiff.pages.first
-        kinds = tifffile.PHOTOMETRIC
+        _check_channels(tiff)
+        page, kinds = tiff.pages.first, tifffile.PHOTOMETRIC
         plain = page.photometric in (kinds.MINISWHITE, kinds.MINISBLACK, kinds.RGB)
         if not plain or np.max(page.bitspersample) <= 8:
             return None
@@ -148,6 +139,22 @@ def _deep_tiff(file: BinaryIO) -> Image.Image | None:
         return image
 
 
+def _check_channels(tiff: Any) -> None:
+    """Refuse a TIFF whose first picture, as grey or colour with alpha, lacks some of its channels.
+
+    Grey pages of one size may be channels, unless the file says that they are times or slices.
+    """
+    page, series, kinds = tiff.pages.first, tiff.series[0], tifffile.PHOTOMETRIC
+    grey = page.samplesperpixel == 1 and page.bitspersample > 1
+    stacked = grey and len(tiff.pages) > 1 and tiff.pages[1].shape == page.shape
+    declared = "C" in series.axes and series.size > page.size
+    if declared or (stacked and {*series.axes}.isdisjoint("TZ")):
+        raise ValueError("its pages are a stack of channels; merge them as RGB, or export one")
+    colours = {kinds.RGB: 3, kinds.YCBCR: 3, kinds.CIELAB: 3, kinds.SEPARATED: 4}
+    if page.samplesperpixel > colours.get(page.photometric, 1) + any(page.extrasamples):
+        raise ValueError(f"it has {page.samplesperpixel} channels; export it as greyscale or RGB")
+
+
 def _deep_png(path: Path, opened: Image.Image) -> Image.Image:
     """Pillow keeps only the upper eight bits of colour, of which 12-bit data fills four."""
     values = imagecodecs.png_decode(path.read_bytes())
@@ -160,8 +167,6 @@ def _from_deep(
     values: np.ndarray, colours: int, alpha: bool, white: float | None = None
 ) -> Image.Image:
     values = np.atleast_3d(values)
-    if values.shape[2] > colours + 1 or (colours == 1 and values.shape[2] > 1 and not alpha):
-        raise ValueError(f"it has {values.shape[2]} channels; export it as greyscale or RGB")
     pixels = eight_bits(values[..., :colours], white)
     image = Image.fromarray(pixels if colours == 3 else pixels[..., 0])
     if alpha:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import glob
-import hashlib
 import os
 import re
 import unicodedata
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -30,7 +31,7 @@ from bayes_transfer.runtime.files import printable
 
 _CLUTTER = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", ".gitkeep"}
 # A file with one of these suffixes is meant as a picture, so failing to read it is an error.
-_IMAGE_SUFFIX = re.compile(
+IMAGE_SUFFIX = re.compile(
     r"\.(jpe?g|jpe|jfif|a?png|webp|tiff?|hei[cf]|hif|avif|bmp|gif|p[bgnp]m|jp2|j2k|jxl|svg|psd"
     r"|dcm)$",
     re.IGNORECASE,
@@ -38,6 +39,8 @@ _IMAGE_SUFFIX = re.compile(
 _SPLIT = re.compile(
     r"(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?|holdout)([-_ ]?(set|data|images))?"
 )
+# What the path of a photo and that of its mask may differ in.
+_MASK_WORDS = re.compile(r"[-_./](images|masks?|seg)\b|\.\w+$")
 _ACCEPTED = (
     "a folder, a pattern such as 'photos/*.jpg', a list of paths, or a uint8 array of shape "
     "N x H x W or N x H x W x 3"
@@ -89,21 +92,17 @@ class ImageSet:
         """The images apart from those with ``faults``, which one warning names."""
         if len(faults) == len(self):
             raise self.unreadable(faults)
-        if faults:
-            names = [f"{self.names[row]} ({cause})" for row, cause in sorted(faults.items())]
-            warnings.warn(f"Skipped unreadable images: {_listed(names)}.", stacklevel=2)
+        names = [f"{self.names[row]} ({cause})" for row, cause in sorted(faults.items())]
+        _warn("Skipped unreadable images", names)
         return self.take([row for row in range(len(self)) if row not in faults])
 
     def unreadable(self, causes: Mapping[int, str]) -> ValueError:
         """The one error that names every image that could not be read."""
-        lines = []
-        for index, cause in sorted(causes.items()):
-            source = self.sources[index]
-            where = printable(source) if isinstance(source, Path) else f"image {index}"
-            lines.append(f"  {where}: {cause}")
+        paths = {row: x for row, x in enumerate(self.sources) if isinstance(x, Path)}
+        lines = [f"  {paths.get(row, f'image {row}')}: {causes[row]}" for row in sorted(causes)]
         return ValueError(
             f"Cannot read {len(lines)} of {len(self)} images:\n"
-            + "\n".join(lines)
+            + printable("\n".join(lines))
             + "\nReplace or remove them, then run again."
         )
 
@@ -168,18 +167,6 @@ def _short_names(paths: list[Path]) -> np.ndarray:
     return np.array([printable("/".join(own[-depth:])) for own in parts])
 
 
-def content_key(source: ImageSource) -> bytes:
-    """A digest that changes whenever the image does, and not when it is moved or renamed."""
-    if isinstance(source, Path):
-        try:
-            with source.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").digest()
-        except OSError as error:
-            raise UnreadableImageError(error.strerror) from error
-    pixels = np.ascontiguousarray(decode(source) if isinstance(source, Image.Image) else source)
-    return hashlib.sha256(f"{pixels.shape}{pixels.dtype}".encode() + pixels.tobytes()).digest()
-
-
 def _stack(array: np.ndarray) -> np.ndarray:
     if array.ndim == 3 and array.shape[2] == 3:
         raise ValueError(
@@ -234,10 +221,9 @@ def _pattern(pattern: Path, labelled: bool) -> ImageSet:
     ]
     if not (paths := _images_among([files])[0]):
         raise ValueError(f"No image matches {printable(pattern)}. Check the pattern.")
-    sorted_into_folders = all(path.parent != root for path in paths)
     if labelled:
         _refuse_splits(root, [entry for entry in entries if entry.is_dir()])
-    return _in_folder(root, paths, labelled=sorted_into_folders)
+    return _in_folder(root, paths)
 
 
 def _splits(folders: Iterable[str]) -> list[str]:
@@ -257,11 +243,9 @@ def _refuse_splits(root: Path, folders: list[Path]) -> None:
 
 
 def _folder(root: Path) -> ImageSet:
-    paths = _images_among([_walk(root, ())])[0]
-    if not paths:
+    if not (paths := _images_among([_walk(root, ())])[0]):
         raise ValueError(f"{printable(root)} holds no images. Check the path.")
-    sorted_into_folders = all(path.parent != root for path in paths)
-    return _in_folder(root, paths, labelled=sorted_into_folders)
+    return _in_folder(root, paths)
 
 
 def _class_folders(root: Path, least_classes: int) -> ImageSet:
@@ -280,44 +264,64 @@ def _class_folders(root: Path, least_classes: int) -> ImageSet:
             f"{printable(root)} has a single subfolder, {printable(folders[0].name)!r}, but at "
             f"least 2 classes are needed. {layout}; if the classes lie inside it, pass that folder."
         )
-    found = _images_among([_walk(folder, (root,)) for folder in folders])
-    groups = dict(zip(folders, found, strict=True))
-    if empty := [folder for folder, paths in groups.items() if not paths]:
+    groups = _images_among([_walk(folder, (root,)) for folder in folders])
+    if empty := [folder for folder, paths in zip(folders, groups, strict=True) if not paths]:
         raise ValueError(
             f"These class folders hold no images: {_listed(empty)}. Add images or remove them."
         )
-    return _in_folder(root, [path for group in groups.values() for path in group], labelled=True)
+    return _in_folder(root, [path for group in groups for path in group])
 
 
-def _in_folder(root: Path, paths: list[Path], labelled: bool) -> ImageSet:
+def _in_folder(root: Path, paths: list[Path]) -> ImageSet:
     names = [printable(path.relative_to(root).as_posix()) for path in paths]
     # macOS stores accents apart from their letters; the class is the same on every system.
     labels = [unicodedata.normalize("NFC", name.partition("/")[0]) for name in names]
-    labelled = labelled and not _splits(labels)
+    labelled = all(path.parent != root for path in paths) and not _splits(labels)
     return ImageSet(paths, np.array(names), np.array(labels) if labelled else None, listed=True)
 
 
 def _images_among(listings: Iterable[Iterable[Path]]) -> list[list[Path]]:
-    """The images of each listing. A camera's RAW file or preview is the photo of its name."""
+    """The images of each listing, with `each_once`."""
     groups, skipped = [], []
     for listing in listings:
         verdicts = {path: _is_image(path) for path in listing}
-        images = [path for path, is_image in verdicts.items() if is_image]
-        twins = {p for p in images if RAW_SUFFIX.search(p.name) or p.suffix.lower() == ".thm"}
-        photos = {path.stem.lower() for path in images if path not in twins}
-        groups.append([p for p in images if p not in twins or p.stem.lower() not in photos])
+        groups.append(each_once([path for path, is_image in verdicts.items() if is_image]))
         skipped += [path for path, is_image in verdicts.items() if not is_image]
-    if skipped:
-        warnings.warn(f"Skipped files that are not images: {_listed(skipped)}.", stacklevel=2)
+    _warn("Skipped files that are not images", skipped)
     return groups
+
+
+def each_once(images: list[Path]) -> list[Path]:
+    """Without the RAW files, previews and masks of photos that are there too."""
+    twins = {p for p in images if RAW_SUFFIX.search(p.name) or p.suffix.lower() == ".thm"}
+    photos = {path.stem.lower() for path in images if path not in twins}
+    images = [p for p in images if p not in twins or p.stem.lower() not in photos]
+    namesakes = defaultdict(set)
+    for path in images:
+        namesakes[_MASK_WORDS.sub("", path.as_posix().lower())].add(path)
+    masks, pairs = set(), []
+    for group in (group for group in namesakes.values() if len(group) > 1):
+        masks |= (found := set() if all(map(_is_mask, group)) else {*filter(_is_mask, group)})
+        pairs.append(" and ".join(f"{p}{' (skipped)' * (p in found)}" for p in sorted(group)))
+    _warn("Some files share a name. Masks are skipped, and the rest count as photos", pairs)
+    return [path for path in images if path not in masks]
+
+
+def _is_mask(path: Path) -> bool:
+    """A mask has few colours. It is not saved as JPEG, which would blur them."""
+    with suppress(UnreadableImageError):
+        return path.suffix.lower() not in (".jpg", ".jpeg") and bool(decode(path).getcolors(32))
+    return False
+
+
+def _warn(text: str, files: Sequence[Path | str]) -> None:
+    if files:
+        warnings.warn(f"{text}: {_listed(files)}.", stacklevel=3)
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     for entry in _entries(folder, (*above, folder)):
-        if entry.is_dir():
-            yield from _walk(entry, (*above, folder))
-        else:
-            yield entry
+        yield from _walk(entry, (*above, folder)) if entry.is_dir() else [entry]
 
 
 def _entries(folder: Path, walked: tuple[Path, ...]) -> list[Path]:
@@ -343,7 +347,7 @@ def _entries(folder: Path, walked: tuple[Path, ...]) -> list[Path]:
 def _is_image(path: Path) -> bool:
     if path.exists() and not path.is_file():  # Reading a pipe would block.
         return False
-    named = _IMAGE_SUFFIX.search(path.name) or RAW_SUFFIX.search(path.name)
+    named = IMAGE_SUFFIX.search(path.name) or RAW_SUFFIX.search(path.name)
     return bool(named) or looks_like_image(path)
 
 

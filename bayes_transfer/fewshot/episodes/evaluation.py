@@ -12,12 +12,11 @@ import xarray as xr
 
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import find_images, is_images
-from bayes_transfer.fewshot import zoo
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes import scoring
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
 from bayes_transfer.fewshot.features import extract_features
-from bayes_transfer.fewshot.reading import source_of
+from bayes_transfer.fewshot.reading import automatic_backbone, only_labelled
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.sampling import method_named
 from bayes_transfer.inference.small_models import blas_threads_for
@@ -94,15 +93,15 @@ def evaluate(
     method_named(inference)
     prob, rng = validation.probability("prob", prob), validation.random_generator(random_state)
 
-    images = find_images(X, labelled=y is None) if is_images(X) else None
+    images = None
+    if is_images(X):
+        images, y = only_labelled(find_images(X, labelled=y is None), y)
     classes, labels = validation.read_classes(
         validation.labels_of(images or validation.read_features(X), y)
     )
     check_sizes(classes, labels, ways, sizes[-1], queries)
     if isinstance(backbone, str) and backbone == "auto":
-        backbone = (
-            zoo.named_by(tag.backbone) if (tag := source_of(X)) else known.backbone_for(named)
-        )
+        backbone = automatic_backbone(X, known.backbone_for(named))
     if images is not None:
         X = extract_features(images, backbone, progressbar=progressbar, client=client)
     rows = validation.read_features(X).values.astype(float)

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import ImageSet, find_images
+from bayes_transfer.fewshot.reading import only_labelled
 from bayes_transfer.fewshot.training.augmentation import augment
 from bayes_transfer.fewshot.training.networks import ARCHITECTURES, SIZES, BaseNetwork
 from bayes_transfer.runtime.files import PathLike
@@ -72,7 +73,7 @@ def train_backbone(
     seed = int(random_state if isinstance(random_state, Integral) else rng.integers(2**31))
     seed = file.seed(seed, random_state)
 
-    found = find_images(images, labelled=y is None)
+    found, y = only_labelled(find_images(images, labelled=y is None), y)
     classes, labels = validation.read_classes(validation.labels_of(found, y))
     with seeded([seed, 0]):
         network = BaseNetwork(architecture, size, classes)
