@@ -50,6 +50,8 @@ class Corpus:
         Of gensim's skip-gram model.
     lines
         Whether each line is a sentence. By default sentence marks and empty lines end them.
+    encoding
+        Of files that are in neither UTF-8 nor Windows-1252 and have no byte-order mark.
 
     Attributes
     ----------
@@ -71,7 +73,7 @@ class Corpus:
         dimensions: int = 300,
         epochs: int = 5,
         lines: bool = False,
-        encoding: str = "utf-8",
+        encoding: str | None = None,
         progressbar: bool = True,
         random_state: Any = None,
     ) -> None:

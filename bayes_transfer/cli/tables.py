@@ -79,7 +79,7 @@ DecimalMark = Annotated[str | None, _reading("The decimal mark, if it is ambiguo
 DayFirst = Annotated[
     bool | None, _reading("The order in dates such as 01/02/2024.", "--day-first/--month-first")
 ]
-Encoding = Annotated[str | None, _reading("Such as cp1252, if the text is not in UTF-8.")]
+Encoding = Annotated[str | None, _reading("Such as cp1251, if it is not UTF-8 or Windows-1252.")]
 Separator = Annotated[str | None, _reading("One character or tab, if it is not found.")]
 Sheet = Annotated[str | None, _reading("The sheet, if the workbook has several.")]
 PredictSheet = Annotated[str | None, _reading("The sheet of --predict.")]

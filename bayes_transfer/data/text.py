@@ -1,37 +1,53 @@
-"""Text files as a stream of sentences."""
+"""Text files: their bytes as text, and their text as a stream of sentences."""
 
 from __future__ import annotations
 
+import codecs
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import repeat, takewhile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import regex
+from bs4.dammit import EncodingDetector, UnicodeDammit
 from xopen import xopen
-
-from bayes_transfer.runtime.files import PathLike
 
 # Text without sentence marks is cut into pieces of this many words.
 MAX_SENTENCE = 100
 _CHUNK = 2**20
 _BOUNDARY = re.compile(r"[.!?][\"'\u201d\u2019)\]]*\s|\n\s*\n")
-_LETTERS = r"[^\W\d_]+"
-_PLAIN_WORD = re.compile(_LETTERS)
+_WORD = regex.compile(r"\p{L}[\p{L}\p{Mn}\p{Mc}]*")
+
+
+def decode(raw: bytes, encoding: str | None) -> tuple[str, str]:
+    """The text and its encoding: a byte-order mark's, or ``encoding``, or UTF-8, or cp1252."""
+    names = [codecs.lookup(encoding).name] if encoding else ["utf-8", "cp1252"]
+    # Any bytes are Latin-1, so the library stops there and never goes on to guess freely.
+    # It logs a complaint about an empty text, which therefore gets a line end.
+    found = UnicodeDammit(raw.ljust(4, b"\n"), user_encodings=[*names, "latin-1"])
+    if found.original_encoding not in (found.detector.sniffed_encoding, *names):
+        raise UnicodeError(f"its bytes are not {' or '.join(names)}")
+    return found.unicode_markup or "", str(found.original_encoding)
+
+
+@contextmanager
+def opened(file: Path, mode: str = "rb", encoding: str = "utf-8") -> Iterator[IO]:
+    """The file, decompressed."""
+    try:
+        with xopen(file, mode, threads=0, encoding=encoding) as stream:
+            yield stream
+    except (PermissionError, UnicodeError, LookupError):
+        raise
+    except Exception as error:  # Each decompressor reports damage through types of its own.
+        raise ValueError(f"The file is truncated or damaged ({error}). Copy it again.") from error
 
 
 def words_of(text: str) -> list[str]:
     """Runs of letters with their accents and vowel signs, in lower case."""
-    word = _PLAIN_WORD if text.isascii() else _marked_word()
-    return word.findall(unicodedata.normalize("NFC", text.lower()))
-
-
-@cache
-def _marked_word() -> re.Pattern[str]:
-    """``re`` has no class of combining marks, and takes them for the end of a word."""
-    marks = "".join(c for c in map(chr, range(2**16)) if unicodedata.category(c) in ("Mn", "Mc"))
-    return re.compile(f"{_LETTERS}(?:[{marks}]+(?:{_LETTERS})?)*")
+    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
 
 
 class Sentences:
@@ -41,7 +57,7 @@ class Sentences:
     ``lines``, every line ends a sentence; otherwise sentence marks and empty lines do.
     """
 
-    def __init__(self, source: PathLike | Sequence[PathLike], encoding: str, lines: bool) -> None:
+    def __init__(self, source: Any, encoding: str | None, lines: bool) -> None:
         paths = source if isinstance(source, list | tuple) else [source]
         self.files = [file for path in paths for file in _files(path)]
         self.encoding, self.lines = encoding, lines
@@ -68,20 +84,24 @@ class Sentences:
 
     def _chunks(self, file: Path) -> Iterator[str]:
         try:
-            with xopen(file, "rt", threads=0, encoding=self.encoding) as text:
+            # The first piece that is not ASCII shows the encoding. It must end between characters.
+            with opened(file) as stream:
+                while (piece := stream.read(_CHUNK)) and piece.isascii():
+                    pass
+                piece += b"".join(takewhile(lambda x: x > b"\x7f", map(stream.read, repeat(1))))
+            marked = EncodingDetector.strip_byte_order_mark(piece)[1]
+            with opened(file, "rt", marked or decode(piece, self.encoding)[1]) as text:
                 while chunk := text.read(_CHUNK):
                     if "\0" in chunk:
-                        raise UnicodeError
+                        raise UnicodeError("it holds a NUL")
                     yield chunk
         except (UnicodeError, LookupError) as error:
             raise ValueError(
-                f"{file} is not text in {self.encoding}. Name its encoding, as in "
-                "encoding='cp1252' or 'utf-16', or leave the file out."
+                f"{file} is not text ({error}). Name its encoding, as in encoding='cp1251' or "
+                "'utf-16-le', or leave the file out."
             ) from error
-        except Exception as error:  # Each decompressor reports damage through types of its own.
-            raise ValueError(
-                f"{file} cannot be read to its end ({error}). Copy it again."
-            ) from error
+        except ValueError as error:
+            raise ValueError(f"{file} cannot be read to its end. {error}") from error
 
 
 def _files(path: Any) -> list[Path]:

@@ -118,7 +118,7 @@ def test_sentences_do_not_depend_on_the_files_form(tmp_path, monkeypatch, chunk)
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("café".encode("cp1252"), "encoding"),
+        ("Ť".encode("cp1250"), "encoding"),
         (b"tiny", "more text"),
         (gzip.compress(b"a b")[:-9], "end"),
     ],

@@ -115,7 +115,7 @@ def test_options_settle_what_is_ambiguous(tmp_path):
         (b"x,y\n62%,1\n45,2\n30%,3\n", "'45' in the column 'x', line 3, is not written like"),
         (b"x,y\n" + b"".join(b"%d kg,1\n" % i for i in range(9)) + b"5 g,1\n", "one unit"),
         (b"x,y\n2024-01-02,1\n2024-01-03,1\nsoon,1\n", "'soon' .* line 4, is no date"),
-        ("x,y\nZürich,1\n".encode("cp1252"), "Line 2 is not text in utf-8.*--encoding"),
+        ("x,y\nŤ,1\n".encode("cp1250"), "not utf-8 or cp1252.*--encoding"),
         (gzip.compress(b"x,y\n1,2\n")[:-9], "truncated"),
         (b"x,y\n01/02/2024,1\n", "'01/02/2024'.* is ambiguous"),
         (b'y,x\n1,a\n2,"b\n3,c\n', "quotation mark on line 3 is not closed"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
@@ -17,28 +16,23 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import webencodings
-from xopen import xopen
 
 from bayes_transfer.data.tables import limits
 from bayes_transfer.data.tables.headers import LINES_SEARCHED, find_header
+from bayes_transfer.data.text import decode, opened
 
 _SEPARATORS = ["\t", ";", "|", ","]
 _SAMPLE_CHARACTERS = 2000
-_NOT_TEXT = (
-    "Name its encoding with --encoding, such as cp1252 (Western Windows), cp1251, shift_jis, "
-    "mac_roman or utf-16-le."
-)
 
 
 def read_delimited(
     file: Path, required: Sequence[str], encoding: str | None, separator: str | None
-) -> tuple[pd.DataFrame, str]:
-    """The cells as text under their header, indexed by line, and the separator.
+) -> tuple[pd.DataFrame, str, str]:
+    """The cells as text under their header, indexed by line, the encoding and the separator.
 
     Blank lines, comments and repeated headers are left out, but rows of empty cells are not.
     """
-    content = _utf8(file, encoding or "utf-8")
+    content, encoding = _utf8(file, encoding)
     top = [line.decode() for line in islice(io.BytesIO(content), LINES_SEARCHED)]
     separator = "\t" if separator in ("tab", "\\t") else separator or _separator(top, required)
     if len(separator.encode()) != 1:
@@ -57,7 +51,7 @@ def read_delimited(
     limits.check_cells(content.count(b"\n"), len(header))
     body = pa.py_buffer(content)[sum(len(line.encode()) for line in top[:above]) :]
     if not body.size:
-        return pd.DataFrame(columns=header), separator
+        return pd.DataFrame(columns=header), encoding, separator
     # The header and the rows may differ in whether a separator ends them.
     width = len(next((row for row in rows[above:] if len(row) > 1), header))
     if not any(header[width:]) and not any(any(row[len(header) :]) for row in rows[above:]):
@@ -70,7 +64,7 @@ def read_delimited(
     cells = table.select(range(len(header))).to_pandas().set_axis(lines)
     if quoted and f'{separator} "'.encode() in content:
         cells = cells.apply(lambda column: column.str.replace(r'^ +"(.*)"$', r"\1", regex=True))
-    unwanted, first = cells.index[:0], cells.iloc[:, 0]
+    first = cells.iloc[:, 0]
     doubtful = first.isna() | (first == rows[start][0]) | first.str.startswith("#")
     if len(header) > 1 and doubtful.any():
         suspects = cells[doubtful]
@@ -78,39 +72,29 @@ def read_delimited(
         lone = suspects.index[suspects.iloc[:, 1:].isna().all(axis=1)]
         text = content.split(b"\n") if len(lone) else []
         notes = [line for line in lone if text[line - 1].strip(b" ")[:1] in (b"", b"#")]
-        unwanted = suspects.index[repeated].union(notes)
-    return (cells.drop(unwanted) if len(unwanted) else cells).set_axis(header, axis=1), separator
+        cells = cells.drop(suspects.index[repeated].union(notes))
+    return cells.set_axis(header, axis=1), encoding, separator
 
 
-def _utf8(file: Path, encoding: str) -> bytes:
-    """The file's text with plain line ends. A byte-order mark overrides ``encoding``."""
-    try:
-        codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
-    except LookupError as error:
-        raise ValueError(f"There is no encoding {encoding!r}. {_NOT_TEXT}") from error
-    try:
-        # The first pass keeps nothing, so that a file beyond the limit takes no memory.
-        with xopen(file, "rb", threads=0) as stream:
-            size = sum(map(len, islice(iter(partial(stream.read, 2**20), b""), limits.MAX_MIB + 1)))
-        with xopen(file, "rb", threads=0) as stream:
-            raw = stream.read(size if size <= limits.MAX_MIB * 2**20 else 0)
-    except PermissionError:
-        raise
-    except Exception as error:  # Each decompressor reports damage through types of its own.
-        raise ValueError(f"The file is truncated or damaged ({error}). Copy it again.") from error
+def _utf8(file: Path, encoding: str | None) -> tuple[bytes, str]:
+    """The file's text with plain line ends, and the encoding that it had."""
+    # The first pass keeps nothing, so that a file beyond the limit takes no memory.
+    with opened(file) as stream:
+        size = sum(map(len, islice(iter(partial(stream.read, 2**20), b""), limits.MAX_MIB + 1)))
     limits.check_bytes(size)
     try:
-        ready = encoding == "utf-8" and raw.isascii()
-        content = raw if ready else webencodings.decode(raw, codec, errors="strict")[0].encode()
-    except UnicodeError as error:
-        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise ValueError(f"Line {line} is not text in {encoding}. {_NOT_TEXT}") from error
-    if (place := content.find(b"\0")) >= 0:
-        line = content.count(b"\n", 0, place) + 1
-        raise ValueError(f"Line {line} is not text in {encoding}: it holds a NUL. {_NOT_TEXT}")
-    if b"\r" in content:
-        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return content.rstrip(b"\x1a\n") + b"\n" if content.endswith((b"\x1a", b"\n\n")) else content
+        with opened(file) as stream:
+            text, encoding = decode(stream.read(size), encoding)
+        if "\0" in text:
+            raise UnicodeError("it holds a NUL")
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"The file is not text ({error}). Name its encoding with --encoding, such as cp1250, "
+            "cp1251, shift_jis, mac_roman or utf-16-le."
+        ) from error
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return (text.rstrip("\x1a\n") + "\n").encode(), encoding
 
 
 def _separator(top: list[str], required: Sequence[str]) -> str:

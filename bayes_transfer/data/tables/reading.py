@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,12 +29,14 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 class TableFile:
     """A file's cells as they are written, indexed by line number (from 1 for Parquet).
 
-    ``conventions`` is None for Parquet, whose columns have their types already.
+    ``conventions`` is None for Parquet, whose columns have their types already. ``encoding`` is
+    None for Parquet and for workbooks.
     """
 
     path: PathLike
     cells: pd.DataFrame
     conventions: Conventions | None
+    encoding: str | None = None
 
     @classmethod
     def open(
@@ -57,7 +59,7 @@ class TableFile:
         decimal, day_first
             The decimal mark and the order of a date, for a file in which they are ambiguous.
         encoding
-            Of text that is not in UTF-8 and has no byte-order mark.
+            Of text that is in neither UTF-8 nor Windows-1252 and has no byte-order mark.
         separator
             Of text whose separator is not found correctly.
         sheet
@@ -74,11 +76,11 @@ class TableFile:
                 start = stream.read(4)
         with _naming(path):
             if start == b"PAR1":
-                cells = _parquet(file, required)
+                cells, encoding = _parquet(file, required), None
             elif start in _WORKBOOKS:
-                cells, separator = read_workbook(file, required, sheet), None
+                cells, encoding, separator = read_workbook(file, required, sheet), None, None
             else:
-                cells, separator = read_delimited(file, required, encoding, separator)
+                cells, encoding, separator = read_delimited(file, required, encoding, separator)
             if missing := [name for name in required if name not in cells.columns]:
                 remedy = ", or name the separator with --separator" * (cells.shape[1] == 1)
                 raise ValueError(
@@ -89,11 +91,12 @@ class TableFile:
                 path,
                 cells,
                 None if start == b"PAR1" else Conventions(decimal, day_first, separator),
+                encoding,
             )
             if not len(filled := np.flatnonzero(found.filled)):
                 raise ValueError("There are no rows below the header. Give a table with data.")
         whole = filled[-1] + 1 == len(cells)
-        return found if whole else cls(path, cells.iloc[: filled[-1] + 1], found.conventions)
+        return found if whole else replace(found, cells=cells.iloc[: filled[-1] + 1])
 
     @cached_property
     def filled(self) -> np.ndarray:
