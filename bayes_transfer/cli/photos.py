@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from bayes_transfer.runtime.files import printable
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -64,6 +66,8 @@ def read_by_file(path: Path, reading: dict[str, Any]) -> pd.DataFrame:
     from bayes_transfer.data.tables.reading import TableFile
 
     file = TableFile.open(path, **reading)
+    if file.encoding:
+        typer.echo(f"Read {printable(path)} as {file.encoding} text.")
     if len(header := file.cells.columns) < 2:
         raise ValueError(
             f"{path} has one column, but needs one of file names and one that describes them. If "

@@ -266,5 +266,5 @@ def _file_column(table: pd.DataFrame, files: list[str], what: str) -> pd.Series:
                 f"In {what}, the column {header[c] or c + 1!r} is filled in where "
                 f"{header[chosen[0]]!r} is empty. Move its entries there, if they are the labels."
             )
-    values = values if first < 0 else table.iloc[first:, chosen[0]]
+    values = values.where(given) if first < 0 else table.iloc[first:, chosen[0]]
     return values.set_axis(rows[key])[(given | (rows[key] != "")).to_numpy()]

@@ -95,7 +95,7 @@ def _with_gaussian_deviations(
     *runs, _, contrasts = idata["posterior"]["deviation"].shape
     unseen = rng.standard_normal((*runs, task.rows["unseen_design"].shape[1], contrasts), "f4")
     idata["posterior"]["unseen"] = xr.DataArray(
-        unseen, dims=("chain", "draw", "direction", "contrast")
+        unseen, {"direction": range(unseen.shape[2])}, ("chain", "draw", "direction", "contrast")
     )
     return idata
 

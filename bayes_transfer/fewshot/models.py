@@ -112,4 +112,5 @@ def with_weights(model: pm.Model) -> pm.Model:
     if isinstance((label := model["label"]).owner.op, WeightedRV):
         return model
     unnamed = label.owner.clone().default_output()
+    unnamed.name = None
     return replace_distribution(model, "label", Weighted.dist(unnamed, model["weight"]))

@@ -6,9 +6,9 @@ from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.shape_utils import change_dist_size, rv_size_is_none
+from pymc.distributions.shape_utils import _change_dist_size, change_dist_size, rv_size_is_none
 from pymc.logprob.abstract import _logprob
-from pymc.pytensorf import normalize_size_param
+from pytensor.tensor.random.utils import normalize_size_param
 
 
 class WeightedRV(pm.SymbolicRandomVariable):
@@ -36,6 +36,12 @@ class Weighted(pm.Distribution):
     @classmethod
     def dist(cls, dist: Any, weight: Any, **settings: Any) -> Any:
         return super().dist([dist, pt.as_tensor(weight)], **settings)
+
+
+@_change_dist_size.register(WeightedRV)
+def _resized(op: WeightedRV, variable: Any, new_size: Any, expand: bool = False) -> Any:
+    dist, weight = variable.owner.inputs
+    return WeightedRV.rv_op(change_dist_size(dist, new_size, expand), weight)
 
 
 @_logprob.register(WeightedRV)

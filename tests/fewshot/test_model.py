@@ -62,6 +62,38 @@ def test_pymc_alone_recomputes_the_predictions(kind):
     assert clf.predict_draws(new).identical(ours)
 
 
+def with_copies():
+    X, y, new, _ = embeddings(np.random.default_rng(0), [4, 3, 5], width=40, queries=3)
+    return np.r_[X, X[:3], X[:3]], np.r_[y, y[:3], y[:3]], new
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("change", [None, noisy_labels])
+def test_near_copies_share_a_likelihood_and_are_simulated_singly(change):
+    X, y, new = with_copies()
+    clf = bt.FewShotClassifier(None, model=change, inference="laplace", draws=200, random_state=0)
+    model, idata = clf.fit(X, y).model_, clf.idata_
+    weight = model["weight"].get_value()
+    assert not model.potentials and weight.sum() == pytest.approx(12)
+
+    drawn = pm.sample_posterior_predictive(idata, model, var_names=["expected", "label"], **QUICK)
+    chances, labels = (drawn["posterior_predictive"][k].to_numpy() for k in ("expected", "label"))
+    if change:
+        rate = idata["posterior"]["noise"].to_numpy()[..., None, None]
+        chances = (1 - rate) * chances + rate / 3
+    own = np.log(chances[..., np.arange(len(y)), y])
+    np.testing.assert_allclose(idata["log_likelihood"]["label"], weight * own, atol=1e-3)
+    for simulated in (labels, idata["posterior_predictive"]["label"].to_numpy()):
+        shares = np.eye(3)[simulated].mean(axis=(0, 1))
+        np.testing.assert_allclose(shares, chances.mean(axis=(0, 1)), atol=0.12)
+
+    before = clf.sample_prior_predictive(X, y, draws=20)["prior_predictive"]["label"]
+    assert before.shape == (1, 20, len(y)) and set(np.unique(before)) == {0, 1, 2}
+    np.testing.assert_allclose(clf.predict_proba(new).sum(axis=1), 1, atol=1e-4)
+    assert clf.summary()["held_out_probability"].between(0, 1).all()
+    assert "Weighted(Categorical" in clf._repr_mimebundle_()["text/html"]
+
+
 def test_outcomes_follow_their_probabilities(fitted, task):
     draws = fitted.predict_draws(task[2])
     shares = (draws["outcome"] == draws["class"]).mean("draw").transpose("sample", "class")
