@@ -39,7 +39,7 @@ IMAGE_SUFFIX = re.compile(
 _SPLIT = re.compile(
     r"(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?|holdout)([-_ ]?(set|data|images))?"
 )
-# What the path of a photo and that of its mask may differ in.
+_LOSSY = re.compile(r"\.(jpe?g|hei[cf])$", re.IGNORECASE)
 _MASK_WORDS = re.compile(r"[-_./](images|masks?|seg)\b|\.\w+$")
 _ACCEPTED = (
     "a folder, a pattern such as 'photos/*.jpg', a list of paths, or a uint8 array of shape "
@@ -296,21 +296,21 @@ def each_once(images: list[Path]) -> list[Path]:
     twins = {p for p in images if RAW_SUFFIX.search(p.name) or p.suffix.lower() == ".thm"}
     photos = {path.stem.lower() for path in images if path not in twins}
     images = [p for p in images if p not in twins or p.stem.lower() not in photos]
-    namesakes = defaultdict(set)
+    namesakes = defaultdict(set)  # A photo and its mask differ only in `_MASK_WORDS`.
     for path in images:
         namesakes[_MASK_WORDS.sub("", path.as_posix().lower())].add(path)
     masks, pairs = set(), []
     for group in (group for group in namesakes.values() if len(group) > 1):
-        masks |= (found := set() if all(map(_is_mask, group)) else {*filter(_is_mask, group)})
-        pairs.append(" and ".join(f"{p}{' (skipped)' * (p in found)}" for p in sorted(group)))
+        masks |= found if (found := {*filter(_is_mask, group)}) != group else set()
+        pairs.append(" and ".join(f"{p}{' (skipped)' * (p in masks)}" for p in sorted(group)))
     _warn("Some files share a name. Masks are skipped, and the rest count as photos", pairs)
     return [path for path in images if path not in masks]
 
 
 def _is_mask(path: Path) -> bool:
-    """A mask has few colours. It is not saved as JPEG, which would blur them."""
+    """A mask has few colours. It is not saved as JPEG or HEIC, which would blur them."""
     with suppress(UnreadableImageError):
-        return path.suffix.lower() not in (".jpg", ".jpeg") and bool(decode(path).getcolors(32))
+        return not _LOSSY.search(path.name) and bool(decode(path).getcolors(32))
     return False
 
 
