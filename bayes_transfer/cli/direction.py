@@ -9,6 +9,7 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli import tables
+from bayes_transfer.cli.columns import describe
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given
 from bayes_transfer.cli.outputs import check_outputs, save_plot
@@ -28,6 +29,7 @@ def direction(
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
     decimal: tables.DecimalMark = None,
     day_first: tables.DayFirst = None,
+    clock: tables.Clock = None,
     encoding: tables.Encoding = None,
     separator: tables.Separator = None,
     sheet: tables.Sheet = None,
@@ -35,7 +37,7 @@ def direction(
     """Say which of two columns, or of two images, is the cause of the other."""
     with plain_messages():
         from bayes_transfer.data.images.decoding import looks_like_image
-        from bayes_transfer.data.tables.reading import read_table
+        from bayes_transfer.data.tables.reading import TableFile
 
         images = len(others) == 1 and (not file.is_file() or looks_like_image(file))
         if not images and len(set(others)) != 2:
@@ -48,9 +50,14 @@ def direction(
             pair: list[Any] = [file, Path(others[0])]
         else:
             reading = given(
-                decimal=decimal, day_first=day_first, encoding=encoding, separator=separator
+                decimal=decimal,
+                day_first=day_first,
+                clock=clock,
+                encoding=encoding,
+                separator=separator,
             )
-            table = read_table(file, required=others, only=True, sheet=sheet, **reading)
+            found = TableFile.open(file, others, sheet=sheet, **reading).screened()
+            table = found.table(others, measured=others)
             pair = [table[name] for name in dict.fromkeys(others)]
         result = bt.causal.direction(
             pair[0],
@@ -59,6 +66,8 @@ def direction(
             proxy=bt.causal.Patches() if images else None,
             random_state=seed,
         )
+        if not images:
+            typer.echo(printable(describe(found, table, {})))
         typer.echo(printable(result))
         if plot:
             from bayes_transfer.diagnostics.figures import new_figure

@@ -9,6 +9,7 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli import tables
+from bayes_transfer.cli.columns import describe
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given, load_fit
 from bayes_transfer.cli.outputs import check_outputs, unused
@@ -48,6 +49,7 @@ def invariant(
     seed: tables.Seed = None,
     decimal: tables.DecimalMark = None,
     day_first: tables.DayFirst = None,
+    clock: tables.Clock = None,
     encoding: tables.Encoding = None,
     separator: tables.Separator = None,
     sheet: tables.Sheet = None,
@@ -69,23 +71,28 @@ def invariant(
         settings |= tables.model_settings(family, interactions)
         choices, extras = (predictors, ignore, categorical), given(group=group, exposure=exposure)
         reading = given(
-            decimal=decimal, day_first=day_first, encoding=encoding, separator=separator
+            decimal=decimal,
+            day_first=day_first,
+            clock=clock,
+            encoding=encoding,
+            separator=separator,
         )
 
+        read = []
         if saved := tables.is_saved_fit(table):
             refused = bool(settings or extras) or any(
                 v is not None for v in (target, environment, classes, ordered, *choices)
             )
             estimator = load_fit(table, _KINDS, refused)
             schema, predict_sheet = estimator._state.schema, predict_sheet or sheet
-            exposure = estimator._state.named.get("exposure")
+            environment, exposure = map(estimator._state.named.get, ("site", "exposure"))
         else:
             if target is None or environment is None or target == environment:
                 raise ValueError(
                     "Name two different columns: the one to predict with --target, and the one "
                     "that says where each row comes from with --environment."
                 )
-            _, data = tables.read_training_table(
+            file, data = tables.read_training_table(
                 table, target, environment, choices, reading | {"sheet": sheet}, extras
             )
             if ordered:
@@ -94,12 +101,14 @@ def invariant(
             if classes is None:
                 classes = not exposure and tables.has_classes(plain, target, environment, family)
             schema = GroupedTable.read(plain, target, environment, categorical=classes).schema
+            roles = {"target": target, "environment": environment, **extras}
+            read.append(describe(file, data, roles, schema))
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
-            _, query = tables.Query.open(
-                predict, schema, reading | {"sheet": predict_sheet}, exposure
-            )
+            reading |= {"sheet": predict_sheet}
+            query = tables.Query.open(predict, schema, reading, environment, exposure)
+            read.append(describe(query.file, query.X, {"exposure": exposure}, schema, new=True))
             tables.refuse_data_as_output(out, query.X.columns)
             outputs["--out"] = out or unused(tables.OUT, "--out")
             check_outputs(outputs, [], _KINDS)
@@ -112,5 +121,8 @@ def invariant(
             outputs,
             prob,
             keep_data,
-            lambda: query.beside(tables.interval_table(estimator.predict_interval(query.X, prob))),
+            read,
+            lambda path: query.beside(
+                tables.interval_table(estimator.predict_interval(query.X, prob)), path
+            ),
         )

@@ -9,6 +9,7 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli import tables
+from bayes_transfer.cli.columns import describe
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given, load_fit
 from bayes_transfer.cli.outputs import check_outputs, unused
@@ -60,6 +61,7 @@ def multitask(
     seed: tables.Seed = None,
     decimal: tables.DecimalMark = None,
     day_first: tables.DayFirst = None,
+    clock: tables.Clock = None,
     encoding: tables.Encoding = None,
     separator: tables.Separator = None,
     sheet: tables.Sheet = None,
@@ -87,10 +89,15 @@ def multitask(
         settings |= tables.model_settings(family, interactions)
         choices, extras = (predictors, ignore, categorical), given(group=group, exposure=exposure)
         reading = given(
-            decimal=decimal, day_first=day_first, encoding=encoding, separator=separator
+            decimal=decimal,
+            day_first=day_first,
+            clock=clock,
+            encoding=encoding,
+            separator=separator,
         )
 
-        query = None
+        query: Any = None
+        read = []
         if saved := tables.is_saved_fit(table):
             refused = any((settings, extras, target, ordered, classes is not None, *choices))
             estimator = load_fit(table, _KINDS, refused)
@@ -116,20 +123,22 @@ def multitask(
                 plain, target, task, role="task", categorical=classes, keep_unlabelled=True
             )
             schema, known = checked.schema, checked.groups
+            read.append(describe(file, data, {"target": target, "task": task, **extras}, schema))
             positions, rows = checked.numbers(checked.parts[0])
             if len(lines := data.index[positions[np.isnan(rows.target)]]):
                 used = [target, *(name for name in schema.names if name not in schema.left_out)]
-                query = tables.Query(data.loc[lines], file.others(used).loc[lines])
+                query = tables.Query(file, data.loc[lines], used, lines)
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
-            file, query = tables.Query.open(
-                predict, schema, reading | {"sheet": predict_sheet}, exposure
-            )
+            reading |= {"sheet": predict_sheet}
+            query = tables.Query.open(predict, schema, reading, task, exposure)
+            roles = {"task": None if in_task else task, "exposure": exposure}
+            read.append(describe(query.file, query.X, roles, schema, new=True))
         if query:
-            tasks = _tasks(file, query.X, task, in_task, known)
+            tasks = _tasks(query.file, query.X, task, in_task, known)
             if task == "task" and in_task is None:
-                query = tables.Query(query.X, query.carried.drop(columns=task))
+                query.used.append(task)
             tables.refuse_data_as_output(out, [n for n in schema.names if n not in schema.left_out])
             outputs["--out"] = out or unused(tables.OUT, "--out")
             check_outputs(outputs, [], _KINDS)
@@ -143,7 +152,12 @@ def multitask(
             estimator = kind(**{"random_state": 0, **settings})
             estimator.fit(data, target, task=task, **extras)
         tables.deliver(
-            estimator, outputs, prob, keep_data, lambda: _predictions(estimator, query, tasks, prob)
+            estimator,
+            outputs,
+            prob,
+            keep_data,
+            read,
+            lambda path: query.beside(_predictions(estimator, query.X, tasks, prob), path),
         )
 
 
@@ -167,7 +181,7 @@ def _tasks(
     return [known[position] for position in NewRows(new, new, np.zeros(0)).tasks(labels, known)]
 
 
-def _predictions(estimator: Any, query: Any, tasks: list[str], prob: float) -> pd.DataFrame:
-    table = tables.interval_table(estimator.predict_interval(query.X, tasks, prob))
+def _predictions(estimator: Any, X: pd.DataFrame, tasks: list[str], prob: float) -> pd.DataFrame:
+    table = tables.interval_table(estimator.predict_interval(X, tasks, prob))
     table.insert(0, "task", tasks)
-    return query.beside(table)
+    return table

@@ -79,6 +79,7 @@ DecimalMark = Annotated[str | None, _reading("The decimal mark, if it is ambiguo
 DayFirst = Annotated[
     bool | None, _reading("The order in dates such as 01/02/2024.", "--day-first/--month-first")
 ]
+Clock = Annotated[str | None, _reading("What times of two parts are: h:mm or mm:ss.")]
 Encoding = Annotated[str | None, _reading("Such as cp1251, if it is not UTF-8 or Windows-1252.")]
 Separator = Annotated[str | None, _reading("One character or tab, if it is not found.")]
 Sheet = Annotated[str | None, _reading("The sheet, if the workbook has several.")]
@@ -112,10 +113,11 @@ def read_training_table(
     required = [target, group, *extras.values(), *predictors, *categorical]
     if both := sorted(set(required) & set(ignored)):
         raise ValueError(f"--ignore names {both}, which other options need. Take them out of it.")
-    file = TableFile.open(path, [*required, *ignored], **reading)
+    file = TableFile.open(path, [*required, *ignored], **reading).screened(group)
     names = required if predictors else [name for name in file.names if name not in ignored]
     text = [group, extras["group"]] if "group" in extras else [group]
-    return file, file.table(names, text=text, categorical=categorical)
+    measured = [target, *extras.values()]
+    return file, file.table(names, text=text, categorical=categorical, measured=measured)
 
 
 def model_settings(family: str | None, interactions: str | None) -> dict[str, Any]:
@@ -156,36 +158,48 @@ class Query:
 
     Attributes
     ----------
+    file : the table that holds them
     X : their predictors, indexed by line
-    carried : a row for each row of the output: ``row``, and the columns that are no predictors
+    used : the columns that are not copied to the output
+    lines : those that get a row in the output
     """
 
+    file: TableFile
     X: pd.DataFrame
-    carried: pd.DataFrame
+    used: list[str]
+    lines: pd.Index
 
     @classmethod
     def open(
-        cls, path: Path, schema: Schema, reading: dict[str, Any], exposure: str | None = None
-    ) -> tuple[TableFile, Query]:
+        cls,
+        path: Path,
+        schema: Schema,
+        reading: dict[str, Any],
+        site: str | None,
+        exposure: str | None,
+    ) -> Query:
         """A second table, read by the column types and conventions of the one that was fitted."""
         from bayes_transfer.data.tables.reading import TableFile
 
         names = {str(name): name for name in schema.names if name not in schema.left_out}
-        file = TableFile.open(path, list(names), **reading)
+        known = [level for levels in schema.levels for level in levels or ()]
+        file = TableFile.open(path, list(names), **reading).screened(site, known)
         X = file.table(names, fitted=schema).rename(columns=names)
         if not schema.named:
             X = X.reindex(columns=schema.names)
         if exposure is not None and exposure in file.cells:
-            X[exposure] = file.table([exposure])[exposure]
-        return file, cls(X, file.others(names))
+            X[exposure] = file.table([exposure], measured=[exposure])[exposure]
+        return cls(file, X, list(names), file.cells.index)
 
-    def beside(self, results: pd.DataFrame) -> pd.DataFrame:
-        """The ``results`` of `X`, each in its row. A row of empty cells has none."""
+    def beside(self, results: pd.DataFrame, out: Path) -> pd.DataFrame:
+        """The ``results`` of `X`, each in its row. A row that holds no data has none."""
         import pandas as pd
 
         results = results.set_axis(self.X.index)
         results = results.astype(dict.fromkeys(results.select_dtypes(bool), "boolean"))
-        own = self.carried.rename(columns=lambda x: f"{x}_input" if x in results else x)
+        typed = out.suffix.lower() in (".xlsx", ".parquet")
+        own = self.file.others(self.used, typed).loc[self.lines]
+        own = own.rename(columns=lambda x: f"{x}_input" if x in results else x)
         return pd.concat([own, results.reindex(own.index)], axis="columns")
 
 
@@ -225,16 +239,18 @@ def deliver(
     outputs: dict[str, Path | None],
     prob: float,
     keep_data: bool,
-    predictions: Callable[[], pd.DataFrame],
+    reading: list[str],
+    predictions: Callable[[Path], pd.DataFrame],
 ) -> None:
-    """Print the summary and write the files. The fit comes first, since it took longest."""
+    """Print the ``reading`` and the summary, and write the files, with the costly fit first."""
     from bayes_transfer.data.tables.writing import write_table
 
-    typer.echo(printable(estimator.summary()))
+    for text in [*reading, estimator.summary()]:
+        typer.echo(printable(text))
     if path := outputs["--save"]:
         save_fit(estimator, path, keep_data)
     if path := outputs["--out"]:
-        write_table(table := predictions(), path)
+        write_table(table := predictions(path), path)
         typer.echo(f"Wrote {table['prediction'].count():,} prediction(s) to {printable(path)}")
     if path := outputs["--report"]:
         estimator.report(path, prob=prob)

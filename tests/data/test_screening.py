@@ -1,5 +1,6 @@
 """Rows, values and columns that cannot be data, and rows beyond the training range."""
 
+import itertools
 import json
 import warnings
 
@@ -10,6 +11,7 @@ import pytest
 
 from bayes_transfer.data.tables.columns import ExtrapolationWarning, Schema, SuspectDataWarning
 from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.screening import summary_rows
 from bayes_transfer.data.tables.suspects import plausible
 
 NUMBERS = ["dose", "temp", "y"]
@@ -45,6 +47,8 @@ SUMMARIES = {
     "rounded": [T, summary(T, "about").round(-1).assign(temp=np.nan)],
     "means": [T, summary(T, "typical", "mean")],
     "sums and means": [T, summary(T, "s"), summary(T, "m", "mean")],
+    "means above": [summary(T, "m", "mean"), summary(T, "s", "std"), T],
+    "means by site": [T, *(summary(rows, f"{x} mean", "mean") for x, rows in T.groupby("site"))],
     "by site": with_subtotals(T, "{} together".format),
     "by site, alike": [summary(T, "all"), *with_subtotals(T, lambda _: "subtotal")],
     "by site, under its name": with_subtotals(T, str),
@@ -61,6 +65,96 @@ def test_rows_of_sums_are_left_out(name, keep_unlabelled):
         )
     assert found.groups == list("ABC") and found.schema == read(T).schema
     np.testing.assert_array_equal(found.sample().target, T["y"])
+
+
+STATISTICS = {
+    **{
+        name: name for name in ["count", "sum", "mean", "median", "std", "var", "sem", "min", "max"]
+    },
+    "std of a population": lambda x: x.std(ddof=0),
+    "quartile": lambda x: x.quantile(0.25),
+    "exclusive quartile": lambda x: np.nanquantile(x, 0.75, method="weibull"),
+    "range": lambda x: x.max() - x.min(),
+}
+FEET = [
+    *([name] for name in STATISTICS),
+    ["min", "max"],
+    ["mean", "skew", "std"],
+    ["count", "mean", "std", "min", "quartile", "median", "max"],
+]
+
+
+def with_foot(table, names, site="合計 {}".format):
+    numbers = table.drop(columns="site")
+    rows = pd.DataFrame([numbers.apply(STATISTICS.get(name, name)).round(2) for name in names])
+    rows = rows.assign(site=[site(i) for i in range(len(names))])
+    return pd.concat([table, rows], ignore_index=True)
+
+
+@pytest.mark.parametrize("names", FEET, ids=", ".join)
+@pytest.mark.parametrize("site", ["row {}".format, lambda _: None], ids=["named", "blank"])
+def test_a_foot_of_any_statistics_is_left_out_and_a_site_of_one_row_stays(names, site):
+    table = trial(rows=300)
+    table.loc[::9, "temp"], table.loc[299, "site"] = np.nan, "Mean"
+    with pytest.warns(SuspectDataWarning, match=f"^{len(names)} row.* statistics"):
+        found = read(with_foot(table, names, site))
+    assert found.groups == ["A", "B", "C", "Mean"]
+    np.testing.assert_array_equal(found.sample().target, table["y"])
+
+
+@pytest.mark.parametrize("site", ["Summary", "C"])
+def test_a_foot_may_share_one_name(site):
+    with pytest.warns(SuspectDataWarning, match="^4 row"):
+        assert (
+            read(with_foot(T, ["count", "mean", "std", "sem"], lambda _: site)).counts.sum() == 120
+        )
+
+
+def test_each_column_of_a_foot_may_have_its_own_statistic():
+    foot = T.agg({"dose": "mean", "temp": "count", "y": "sum"}).round(2).to_frame().T
+    with pytest.warns(SuspectDataWarning, match="row 120"):
+        assert read(pd.concat([T, foot.assign(site="all")], ignore_index=True)).groups == [*"ABC"]
+
+
+def test_the_foot_of_a_dask_table_sums_up_all_partitions():
+    with pytest.warns(SuspectDataWarning, match="^3 row"):
+        found = read(dd.from_pandas(with_foot(T, ["sum", "median", "std"]), 4))
+    np.testing.assert_array_equal(found.sample().target, T["y"])
+
+
+@pytest.mark.parametrize("name", ["Total", "Mean", "N"])
+def test_a_name_does_not_make_a_row_a_statistic(name, recwarn):
+    assert name in read(T.assign(site=[*T["site"][:-1], name])).groups and not recwarn
+
+
+@pytest.mark.parametrize("top", [1, 4, 20])
+def test_small_tables_of_whole_numbers_lose_no_row(top):
+    rng = np.random.default_rng(top)
+    for rows, width in itertools.product([10, 20, 60], [1, 2, 4, 12] * 4):
+        latent = rng.normal(size=(rows, width)) + rng.normal(size=(rows, 1))
+        values = (top / 2 + top / 4 * latent).round().clip(0, top)
+        assert not len(summary_rows(values, np.r_[np.arange(rows - 1) % 3, 3]))
+
+
+def test_the_centre_of_a_factorial_design_is_data(recwarn):
+    levels = [(150, 170), (1.0, 2.0), (0.2, 0.5)]
+    design = pd.DataFrame([*itertools.product(*levels)] * 2 + [np.mean(levels, axis=1)])
+    y = np.random.default_rng(0).normal(50, 5, 17).round(1)
+    assert read(design.assign(y=y, site=[*"AB" * 8, "C"])).counts.sum() == 17 and not recwarn
+
+
+@pytest.mark.parametrize("code", ["9999-12-31", "9999-12-31T23:59:59", "0001-01-01", "1900-01-01"])
+def test_dates_that_are_codes_are_missing_values(code):
+    born = np.datetime64("1930-01-01", "s") + np.timedelta64(230, "D") * np.arange(120)
+    born[7] = code
+    with pytest.warns(SuspectDataWarning, match=f"'born' holds {code[:10]}"):
+        found = read(T.assign(born=born))
+    assert np.flatnonzero(np.isnan(found.sample().values[:, 2])).tolist() == [7]
+
+
+def test_a_series_may_start_in_1900(recwarn):
+    years = pd.date_range("1900-01-01", periods=12, freq="10YS").repeat(10)
+    assert not np.isnan(read(T.assign(census=years)).sample().values).any() and not recwarn
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -11,7 +11,7 @@ import pytest
 
 from bayes_transfer.data.tables import limits
 from bayes_transfer.data.tables.grouped import GroupedTable
-from bayes_transfer.data.tables.plain import Plain
+from bayes_transfer.data.tables.quantities import Plain
 from bayes_transfer.data.tables.reading import TableFile, read_table
 
 PLAIN = "site,größe,kind,y\nNA,1234.5,a b,1\nZürich,,c,-2\nNA,0.25,,3\n"
@@ -107,14 +107,14 @@ def test_options_settle_what_is_ambiguous(tmp_path):
         (b"x,y\n1,2\n3\n", "Line 3 has 1 cell"),
         (b"x,y\n1,2\n1,5,2\n", "Line 3 has 3 cell"),
         (b"x;y\n1.234;1\n", "line 2, may have a decimal mark or a thousands separator"),
-        (b"x;y\n1.5;1\n2.5;1\n2,5;1\n", "line 4 has '2,5'"),
-        (b"x,y\n" + b"".join(b"%d,1\n" % i for i in range(9)) + b"<5,1\n", "line 11 has '<5'"),
+        (b"x;y\n1.5;1\n2.5;1\n2,5;1\n", "'2,5' in the column 'x', line 4, is not a number"),
+        (b"x,y\n" + b"".join(b"%d,1\n" % i for i in range(9)) + b"<5,1\n", "'<5' .* line 11"),
         (b'y,x\n1,"\n2,b\n3,"\n4,d\n', "quotation mark on line 2 is not closed"),
         (b"x,y\n" + b"".join(b"%d.5mmHg,1\n" % i for i in range(12)), "like a measurement"),
-        (b"x,y\n" + b"".join(b"20%d-Q1,1\n" % i for i in range(10, 22)), "--categorical"),
+        (b"x,y\n" + b"".join(b"20%d-H1,1\n" % i for i in range(10, 22)), "--categorical"),
         (b"x,y\n62%,1\n45,2\n30%,3\n", "'45' in the column 'x', line 3, is not written like"),
         (b"x,y\n" + b"".join(b"%d kg,1\n" % i for i in range(9)) + b"5 g,1\n", "one unit"),
-        (b"x,y\n2024-01-02,1\n2024-01-03,1\nsoon,1\n", "'soon' .* line 4, is no date"),
+        (b"x,y\n2024-01-02,1\n2024-01-03,1\nsoon,1\n", "'soon' .* line 4, is not a date"),
         ("x,y\nŤ,1\n".encode("cp1250"), "not utf-8 or cp1252.*--encoding"),
         (gzip.compress(b"x,y\n1,2\n")[:-9], "truncated"),
         (b"x,y\n01/02/2024,1\n", "'01/02/2024'.* is ambiguous"),
@@ -168,7 +168,7 @@ def test_a_typed_cell_is_never_parsed(tmp_path):
     ("cells", "message"),
     [
         ({"A3": "#DIV/0!"}, "'#DIV/0!' in the column 'x', line 3"),
-        ({"A3": "=B3*2"}, "formula in the column 'x', line 3, has no stored value"),
+        ({"A3": "=B3*2"}, "column 'x', line 3, is a formula with no stored value"),
         ({"XFD900": "stray"}, "XFD900"),
     ],
 )

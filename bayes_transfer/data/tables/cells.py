@@ -15,23 +15,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from bayes_transfer.data.tables.columns import Schema, label
-from bayes_transfer.data.tables.dates import is_date, parse_dates
-from bayes_transfer.data.tables.plain import Plain
-from bayes_transfer.data.tables.quantities import HOURS, NUMBER_START, Quantities
+from bayes_transfer.data.tables.dates import PERIODS, are_seasons, is_date, parse_dates
+from bayes_transfer.data.tables.quantities import HOURS, Plain, Quantities, without_mark
 from bayes_transfer.data.tables.workbooks import NO_VALUE
 
-_GAPS = ["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "--", *"?-.\u2013\u2014"]
+GAP_WORDS = ["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"]
+_GAPS = [*GAP_WORDS, "--", *"?-.\u2013\u2014"]
 _TRUTHS = {"true": True, "false": False}
-_ERROR = r"#(?:[A-Z/0]+[!?]|#+)"
-# Measurements and times in forms that are not read: 6.1mmHg, EUR 6.10, 120/80, 5'11", 2020-Q1.
+# Measurements and times in forms that are not read: 6.1mmHg, EUR 6.10, 120/80, 5'11", 3. Mai 2020.
 _MEASURED = (
     r"(?:[A-Z]{3} |[~≈<>≤≥]=? ?)?[-+]?\d+"
-    r"(?:[.,]\d+ ?(?:[^-\d\s.,t\x{2013}].*)?|[/']\d+\"?| ?[a-z]+)"
-    r"|(?:19|20)\d\d[- ]?[QW]\d\d?|Q\d[- /]?\d{2,4}|[A-Z][a-z]{2}-\d\d"
-    r"|.*\b\d\d?(?:\.|[a-z]{2})?,? (?:\pL+\.? )?(?:19|20)\d\d"
+    r"(?:[.,]\d+ ?(?:[^-\d\s.,t\u2013].*)?|[/']\d+\"?| ?[a-z]+)"
+    r"|.*\b\d\d?(?:\.|[a-z]{2})?,? (?:[^\W\d]+\.? )?(?:19|20)\d\d"
 )
 # The cells that are tried first, so that a long column of words is not taken apart in full.
 _PROBE = 2000
@@ -39,11 +36,23 @@ _PROBE = 2000
 
 @dataclass(frozen=True)
 class Conventions:
-    """What the user said of a file, and its separator. None leaves a matter to the cells."""
+    """How a file is written. None leaves a matter to the file itself.
+
+    Attributes
+    ----------
+    decimal, day_first, clock : the decimal mark, the order in 01/02/2024, and "h:mm" or "mm:ss"
+    separator : of delimited text
+    """
 
     decimal: str | None = None
     day_first: bool | None = None
+    clock: str | None = None
     separator: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in {"decimal": (".", ","), "clock": ("h:mm", "mm:ss")}.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"--{name} is {value!r}. Give {' or '.join(map(repr, choices))}.")
 
 
 def interpret(
@@ -51,43 +60,44 @@ def interpret(
     conventions: Conventions,
     text: Collection[str] = (),
     categorical: Collection[str] = (),
+    measured: Collection[str] = (),
     fitted: Schema | None = None,
 ) -> pd.DataFrame:
     """Give each column its type. The index, the line numbers, is quoted in messages.
 
     A column is numeric if nearly all its cells are; a stray word in it is then an error. The words
     that mark gaps in numeric columns do so in the other columns too, except those in ``text``.
-    ``attrs["written"]`` records each column's conventions, which a fit keeps in its `Schema`.
+    Leading zeros mark codes, except in the ``measured`` columns. ``attrs["written"]`` records each
+    column's conventions, which a fit keeps in its `Schema`.
     """
-    known = {} if fitted is None else {str(name): j for j, name in enumerate(fitted.names)}
-    columns, levels = {}, {}
-    for name, column in cells.items():
-        facts: dict[str, Any] = {}
-        if fitted is not None and name in known:
-            levels[name], facts = fitted.levels[known[name]], fitted.details[known[name]]
-        columns[name] = _Column(column, facts)
+    levels = dict(zip(map(str, fitted.names), fitted.levels, strict=True)) if fitted else {}
+    details = dict(zip(levels, fitted.details, strict=True)) if fitted else {}
+    columns = {name: Column(column, details.get(name)) for name, column in cells.items()}
     names = {name for name in columns if name in text or name in categorical or levels.get(name)}
     numeric = [c for name, c in columns.items() if name not in names and c.is_numeric]
     gaps = {word for column in numeric for word in column.gap_words}
-    shown = {mark for column in numeric for mark in column.shown_mark}
+    shown = {column.found.marks[0] for column in numeric if len(column.found.marks) == 1}
+    mark = conventions.decimal or (shown.pop() if len(shown) == 1 else None)
 
     result, written = {}, {}
     for name, column in columns.items():
-        facts = {}
+        column.check_errors()
         if name in names:
             own = column.gap_words if column.is_coded or levels.get(name) else gaps
             values = column.names(() if name in text else set(own) - set(levels.get(name) or ()))
             values = values.astype("category") if name in categorical else values
-        elif column.is_numeric:
-            values, facts = column.numbers(conventions, shown)
-        elif column.is_dated:
-            values, facts = column.dates(conventions.day_first)
-        elif (values := column.truths()) is None:
-            values = column.names(gaps)
+        elif column.fitted.get("dates", column.is_dated):
+            values, written[name] = column.dates(conventions.day_first)
+        elif name not in measured and column.has_leading_zeros():
+            values = column.names(column.gap_words)
+        elif not column.is_numeric and (truths := column.truths()) is not None:
+            values = truths
+        elif column.is_numeric or "dates" in column.fitted:
+            values, written[name] = column.numbers(conventions, mark)
+        else:
             column.check_names()
-        if name in levels and name not in names:
-            column.check_kind(values)
-        result[name], written[name] = values, facts
+            values = column.names(gaps)
+        result[name] = values
     table = pd.DataFrame(result, cells.index, copy=False)
     table.attrs["written"] = _Shared({name: facts for name, facts in written.items() if facts})
     return table
@@ -100,16 +110,13 @@ class _Shared(dict):
         return self
 
 
-class _Column:
+class Column:
     """One column's cells. All but plain numbers are read through their distinct values."""
 
-    def __init__(self, cells: pd.Series, fitted: Mapping[str, Any]) -> None:
-        self.cells, self.fitted = cells, fitted
-
-    @cached_property
-    def plain(self) -> Plain | None:
-        """The column as numbers, if the fast path can read it."""
-        return None if self.cells.dtype == object else Plain.of(pa.array(self.cells), _GAPS)
+    def __init__(self, cells: pd.Series, fitted: Mapping[str, Any] | None = None) -> None:
+        self.cells, self.fitted, self.is_new = cells, fitted or {}, fitted is not None
+        self.before = self.fitted.get("written", {})
+        self.plain = None if cells.dtype == object else Plain.of(pa.chunked_array(cells), _GAPS)
 
     @cached_property
     def _distinct(self) -> tuple[np.ndarray, pd.Series]:
@@ -121,42 +128,24 @@ class _Column:
 
     @cached_property
     def _written(self) -> pd.Series:
-        """The distinct cells that are text, by their position among all distinct cells."""
         found = self._distinct[1]
-        if found.dtype == object:
-            found = found[[isinstance(cell, str) for cell in found]].astype("str")
-        found = found.str.strip()
-        marked = found[found.str.startswith("#")]
-        if len(marked) and (errors := marked.str.fullmatch(_ERROR)).any():
-            place = self._where(errors.idxmax())
-            if found[errors.idxmax()] == NO_VALUE:
-                raise ValueError(
-                    f"{place.replace(repr(NO_VALUE), 'The formula')} has no stored value. Open the "
-                    "workbook in a spreadsheet program and save it."
-                )
-            raise ValueError(f"{place} is a spreadsheet's error. Correct it, or empty the cell.")
-        return found
+        return (found.map(_as_text).astype("str") if found.dtype == object else found).str.strip()
 
     @cached_property
     def _text(self) -> pd.Series:
+        """The distinct cells that are no gaps, by their position among all distinct cells."""
         short = self._written[self._written.str.len() < 5]
         gaps = short.index[short.str.lower().isin([*_GAPS, ""])]
         return self._written.drop(gaps) if len(gaps) else self._written
 
     @cached_property
-    def _typed(self) -> pd.Series:
-        found = self._distinct[1]
-        return (
-            found.drop(self._written.index) if found.dtype == object else found[:0].astype(object)
-        )
-
-    @cached_property
     def _quantities(self) -> Quantities:
-        return Quantities.of(self._text)
+        return Quantities(self._text)
 
-    @cached_property
-    def _typed_dates(self) -> np.ndarray:
-        return np.array([isinstance(cell, datetime.date) for cell in self._typed], bool)
+    @property
+    def found(self) -> Plain | Quantities:
+        """The cells as numbers, by the fast path if it can read them."""
+        return self.plain or self._quantities
 
     @property
     def gap_words(self) -> list[str]:
@@ -166,186 +155,203 @@ class _Column:
     @property
     def is_coded(self) -> bool:
         """Whether all cells but the gaps are numbers."""
-        return bool(self.plain or (self.is_numeric and self._quantities.numeric.all()))
+        return self.is_numeric and bool(self.found.marks)
+
+    @cached_property
+    def _has_numbers(self) -> bool:
+        """A quick test that every number passes, also in full-width digits."""
+        return self._text[:_PROBE].str.match(r"\W*(?:\d|[iI]nf$)|[^ -~]").any()
 
     @cached_property
     def is_numeric(self) -> bool:
         """Whether the column is meant as numbers. Codes such as 1, 2, 3 and "4+" are names."""
-        if self.plain:
+        if self.plain or not len(self._text):
             return True
-        if self.is_dated:
+        if self.is_dated or not self._has_numbers:
             return False
-        if not len(self._typed) and not self._text[:_PROBE].str.match(NUMBER_START).any():
-            return not len(self._text)
         numeric, units = self._quantities.numeric, self._quantities.units
-        numbers, words = numeric.sum() + len(self._typed), (~numeric).sum()
+        numbers, words = numeric.sum(), (~numeric).sum()
         if not words:  # A few values in several units, such as "1 week" and "1 year", are names.
             return numbers > 5 or units[~units.isin(["", "%"])].nunique() < 2
-        codes = self._distinct[0]
-        share = np.isin(codes, numeric.index[~numeric]).sum() / (codes >= 0).sum()
+        share = self._spread(~numeric).sum() / self.cells.count()
         bounds = self._text[~numeric].str.fullmatch(r"[<>≤≥]=? ?(?:[\d.,]+|LO[DQ])").all()
-        fractions = (self._quantities.digits[numeric].str.contains(r"[.,]\d*[1-9]")).any() or any(
-            isinstance(cell, float) and cell % 1 for cell in self._typed
-        )
+        fractions = self._quantities.digits[numeric].str.contains(r"[.,]\d*[1-9]|e-").any()
         return bool((numbers > 5 * words and (share < 0.5 or bounds)) or (fractions and bounds))
 
     @cached_property
     def is_dated(self) -> bool:
-        """Whether the column is meant as dates."""
-        top = self._text[:200]
-        alike = top.str.contains(r"\d\W|\W\d|^\d").any() and is_date(top).mean() > 0.5
-        return bool(alike or self._typed_dates.any())
+        """Whether the column is meant as dates. Seasons that run past 2011-12 are names."""
+        if self.plain or not (dated := is_date(self._text[:200])).mean() > 0.5:
+            return False
+        return dated.all() or not are_seasons(self._text[:200])
 
-    @property
-    def shown_mark(self) -> list[str]:
-        """The decimal mark, if only one can read this column."""
+    def has_leading_zeros(self) -> bool:
+        """Whether the column holds codes such as 02134. A fit's column of numbers stays one."""
+        if not self.is_coded or (self.plain and not self.plain.padded):
+            return False
+        if not ((padded := self._text.str.match(r"0\d")).any() and self._text.str.isdigit().all()):
+            return False
+        if not self.before.get("whole"):
+            padded &= self._text.str.lstrip("0").isin(self._text) & (not self.is_new)
+        self._refuse(
+            padded,
+            "has a leading zero like a code, but other rows or the fit have it as a plain number. "
+            "Write all in one way, or fit with the column in --categorical if it holds codes.",
+        )
+        return not self.is_new
+
+    def any_numbers(self) -> np.ndarray:
+        """Each cell's number, whatever the other cells hold: NaN for a gap and inf for a word."""
         if self.plain:
-            return [] if self.plain.doubtful else list(self.plain.mark)
-        return self._quantities.marks if len(self._quantities.marks) == 1 else []
+            return self.plain.values
+        found = self._quantities.values(self._quantities.usual) if self._has_numbers else np.inf
+        return self._spread(pd.Series(found, self._text.index).fillna(np.inf)).to_numpy()
 
-    def numbers(self, conventions: Conventions, shown: set[str]) -> tuple[pd.Series, dict]:
-        """The values and how they are written. ``shown`` are the marks that any column needs."""
-        table_mark = conventions.decimal or (next(iter(shown)) if len(shown) == 1 else None)
-        plain = self.plain
-        written = self.fitted.get("written", {})
-        point_groups = written.get("thousands") and written.get("decimal") == ","
-        likely = table_mark or ("." if conventions.separator == "," and not point_groups else None)
-        if plain and (not plain.doubtful or plain.mark == likely):
-            facts = {"decimal": plain.mark or table_mark, "unit": self._as_fitted("")}
-            return pd.Series(plain.values, self.cells.index, copy=False), facts
-        found = self._quantities
-        if not found.marks:
-            odd = (~found.fits[found.fits.sum().idxmax()]).idxmax()
-            raise ValueError(
-                f"The column {self.cells.name!r} holds numbers, but line {self._line(odd)} has "
-                f"{self._text[odd]!r}. Write it like the others, leave the cell empty if the value "
-                "is missing, or name the column in --categorical if it holds codes."
+    def numbers(self, conventions: Conventions, mark: str | None) -> tuple[pd.Series, dict]:
+        """The values and how they are written. ``mark`` is the table's decimal mark, if known."""
+        if not (found := self.found).marks:
+            self._refuse(
+                ~self._quantities.fits[self._quantities.usual],
+                "is not a number like the column's others. Write it as one, leave the cell empty "
+                "if the value is missing, or fit with the column in --categorical if it has codes.",
             )
-        mark = found.marks[0] if len(found.marks) == 1 else table_mark
-        if mark is None and (found.has(".") | found.has(",")).any():
-            mark = self._assumed_mark(conventions.separator)
-        clock = [isinstance(cell, datetime.time | datetime.timedelta) for cell in self._typed]
-        units = pd.Series(np.where(clock, HOURS, ""), self._typed.index, "str")
-        unit = self._unit(pd.concat([found.units, units]))
-        thousands = bool(mark and found.has(".,".replace(mark, "")).any())
-        typed = self._typed.map(_number).astype(float)
-        numbers = self._spread(pd.concat([found.values(mark or "."), typed]))
-        return numbers, {"decimal": mark, "unit": unit, "thousands": thousands}
+        mark = found.marks[0] if len(found.marks) == 1 else mark
+        if mark is None and found.used:
+            mark = self._assumed_mark(found.used, conventions.separator)
+        facts = {
+            "decimal": mark,
+            "thousands": found.used not in ("", mark),
+            "whole": not found.used,
+        }
+        if self.plain and not facts["thousands"]:
+            values, unit = pd.Series(self.plain.values, self.cells.index, copy=False), ""
+        else:
+            values, unit = self._quantities.values(mark or "."), self._unit()
+            values, facts = (
+                self._hours(values, conventions.clock) if unit == HOURS else (values, facts)
+            )
+            values = self._spread(values)
+        before = self.before.get("unit", unit)
+        # A workbook holds a percentage as a fraction without a unit.
+        if unit != before and (
+            unit or (before == "%" and self.cells.dtype != object and len(self._text))
+        ):
+            raise ValueError(
+                f"The column {self.cells.name!r} is written in {unit or 'no unit'}, but was "
+                f"written in {before or 'none'} in the fitted table. Write it in the same way."
+            )
+        return values, facts | {"unit": unit}
 
-    def _assumed_mark(self, separator: str | None) -> str:
+    def _assumed_mark(self, used: str, separator: str | None) -> str:
         """The mark of cells such as 1.234 or 3,801, in a table whose other cells do not show it."""
-        points, commas = self._quantities.has("."), self._quantities.has(",")
-        written = self.fitted.get("written", {})
-        mark = written.get("decimal")
-        if separator == "," and not commas.any():
-            if not (mark == "," and written.get("thousands")):
+        mark, thousands = self.before.get("decimal"), self.before.get("thousands")
+        if separator == "," and used == ".":
+            if not (mark == "," and thousands):
                 return "."
-        elif mark:
-            if written.get("thousands") or not (commas if mark == "." else points).any():
-                return mark
-        elif separator != ";" and not commas.any():
+        elif mark and (thousands or used == mark):
+            return mark
+        elif not mark and separator != ";" and used == ".":
             return "."
         raise ValueError(
-            f"{self._where((points | commas).idxmax())} may have a decimal mark or a thousands "
-            "separator. Name the decimal mark with --decimal."
+            f"{self._where(self._text.str.contains('[.,]').idxmax())} may have a decimal mark or "
+            "a thousands separator. Name the decimal mark with --decimal."
         )
 
-    def _unit(self, units: pd.Series) -> str:
-        """The one unit of all cells. Only a currency may be left off some of them."""
-        stated = units[units != ""]
-        unit = stated.mode()[0] if len(stated) else ""
-        if (odd := (stated if unit in [*"$€£¥₹"] else units) != unit).any():
-            usual = self._distinct[1][(units == unit).idxmax()]
-            raise ValueError(
-                f"{self._where(odd.idxmax())} is not written like the others, such as {usual!r}. "
-                "Give all its numbers in one unit, or name it in --categorical if it holds codes."
-            )
-        return self._as_fitted(unit)
+    def _hours(self, values: pd.Series, given: str | None) -> tuple[pd.Series, dict]:
+        """Times in hours. Two parts are h:mm, unless others have three, here or in the fit."""
+        short = self._text.str.fullmatch(r"\d+:\d\d")
+        own = {"h:mm": short, "h:mm:ss": self._text.str.fullmatch(r"\d+:\d\d[:.,][\d.,]+")}
+        fitted, clock = self.before.get("forms", []), self.before.get("clock") or given
+        forms = [form for form, cells in own.items() if cells.any() or form in fitted]
+        differs = "h:mm" in fitted and given not in (None, self.before["clock"] or "h:mm")
+        self._refuse(
+            (short if short.any() else ~short) & ((len(forms) > 1 and not clock) or differs),
+            "is among times of two and of three parts, in this table or with the fitted one. Say "
+            "what two parts are, in the fit too, with --clock mm:ss or --clock h:mm.",
+        )
+        return values / np.where(short & (clock == "mm:ss"), 60, 1), {
+            "clock": clock,
+            "forms": forms,
+        }
 
-    def _as_fitted(self, unit: str) -> str:
-        before = self.fitted.get("written", {}).get("unit", unit)
-        bare = self.cells.dtype == object and not len(self._text)
-        if unit != before and self.cells.notna().any() and (unit or (before == "%" and not bare)):
-            raise ValueError(
-                f"The column {self.cells.name!r} is written {_in(unit)}, but was written "
-                f"{_in(before)} in the table that was fitted. Write it in the same way."
-            )
+    def _unit(self) -> str:
+        """The one unit of all cells. Only a currency may be left off some of them."""
+        units = self._quantities.units
+        unit = stated.mode()[0] if len(stated := units[units != ""]) else ""
+        self._refuse(
+            (stated if unit in [*"$€£¥₹"] else units) != unit,
+            f"is not written like the others, which are in {unit}. Give all its numbers in one "
+            "unit, or name it in --categorical if it holds codes.",
+        )
         return unit
 
     def dates(self, day_first: bool | None) -> tuple[pd.Series, dict]:
         """The moments and how they are written."""
-        odd = [*self._text.index[~is_date(self._text)], *self._typed.index[~self._typed_dates]]
-        if odd:
+        self._refuse(
+            ~is_date(self._text),
+            "is not a date like the column's others. Write it as YYYY-MM-DD, or leave the cell "
+            "empty if the date is missing.",
+        )
+        if not self.is_new and are_seasons(self._text[:200]):
             raise ValueError(
-                f"{self._where(min(odd))} is no date, as the other cells are. Write it as "
-                "YYYY-MM-DD, or leave the cell empty if the date is missing."
+                f"{self._where(self._text.index[0])} is ambiguous: it may be a season or a month. "
+                "Name the column in --categorical if it holds seasons, or write YYYY-MM-DD."
             )
-        fitted = dict(self.fitted.get("written", {}))
+        fitted = dict(self.before)
         if self.fitted.get("dates") and self.fitted.get("range"):
             fitted["years"] = [int(1970 + days / 365.25) for days in self.fitted["range"]]
         parsed, facts = parse_dates(self._text, fitted, day_first, self._where)
-        typed = pd.to_datetime(self._typed, utc=True).dt.as_unit("us")
-        return self._spread(pd.concat([parsed, typed])), facts
+        return self._spread(parsed), facts
 
     def truths(self) -> pd.Series | None:
         """The column as True and False, if it holds nothing else."""
-        if len(self._text) > 20:
-            return None
-        words = pd.concat([self._text, self._typed.map(str).astype("str")]).str.lower()
-        if not words.isin(list(_TRUTHS)).all():
+        if len(self._text) > 20 or not (words := self._text.str.lower()).isin([*_TRUTHS]).all():
             return None
         return self._spread(words.map(_TRUTHS).astype("boolean"))
 
     def names(self, gaps: Collection[str]) -> pd.Series:
         """The cells as text, without the words in ``gaps``."""
-        names = self._written[~self._written.isin([*gaps, ""])]
-        if len(names) == len(self._distinct[1]) and names.equals(self._distinct[1]):
-            return self.cells.astype("str")
-        return self._spread(pd.concat([names, self._typed.map(label).astype("str")]))
+        found = self._distinct[1]
+        names = found.map(label).astype("str") if found.dtype == object else self._written
+        names = names[~names.isin([*gaps, ""])]
+        return self.cells.astype("str") if names.equals(found) else self._spread(names)
+
+    def check_errors(self) -> None:
+        """Refuse a formula that was never calculated, and a spreadsheet's error."""
+        if not self.plain and len(marked := self._written[self._written.str.startswith("#")]):
+            remedy = "Open the workbook in a spreadsheet program and save it."
+            self._refuse(marked == NO_VALUE, f"is a formula with no stored value. {remedy}")
+            errors = marked.str.fullmatch(r"#(?:[A-Z/0]+[!?]|#+)")
+            self._refuse(errors, "is a spreadsheet's error. Correct it, or empty the cell.")
 
     def check_names(self) -> None:
-        """Refuse many names that are written like measurements or dates."""
-        top = self._text[:200]
-        if len(top) >= 10 and top.str.contains(r"\d").any():
-            alike = np.array(pc.match_substring_regex(pa.array(top), f"^(?:{_MEASURED})$"))
-            if alike.mean() > 0.8:
-                raise ValueError(
-                    f"{self._where(top.index[alike.argmax()])} looks like a measurement or a date, "
-                    "in a form that cannot be read. Write plain numbers or YYYY-MM-DD, or name the "
-                    "column in --categorical or --ignore."
-                )
-
-    def check_kind(self, values: pd.Series) -> None:
-        """Refuse a column that is not of the kind that it was in the table that was fitted."""
-        dates = self.fitted.get("dates")
-        allowed = "biufM" if dates is None else "M" if dates else "biuf"
-        if values.dtype.kind not in allowed and values.notna().any():
-            odd = self._text.index[~self._quantities.numeric] if not self.plain else []
-            place = odd[0] if len(odd) else self._distinct[0][values.notna().argmax()]
-            raise ValueError(
-                f"{self._where(place)} is not a {'date' if dates else 'number'}, as the column's "
-                "cells were in the table that was fitted. "
-                + ("Write dates as YYYY-MM-DD." if dates else "Write it as a number.")
-            )
+        """Refuse names that are written like periods, and many that are like measurements."""
+        top = self._text[:200].astype(object)
+        alike = top.str.fullmatch(f"(?:{PERIODS}|{_MEASURED})" if len(top) >= 10 else PERIODS)
+        self._refuse(
+            alike & (alike.mean() > 0.8 and not are_seasons(top)),
+            "looks like a measurement or a date, in a form that cannot be read. Write plain "
+            "numbers or YYYY-MM-DD, or name the column in --categorical or --ignore.",
+        )
 
     def _spread(self, distinct: pd.Series) -> pd.Series:
         codes, found = self._distinct
         values = distinct.reindex(found.index).array.take(codes, allow_fill=True)
         return pd.Series(values, self.cells.index, copy=False)
 
-    def _line(self, place: int) -> int:
-        return self.cells.index[np.argmax(self._distinct[0] == place)]
+    def _refuse(self, cells: pd.Series, message: str) -> None:
+        """Raise an error about the first of the distinct ``cells`` that is marked, if any is."""
+        if cells.any():
+            raise ValueError(f"{self._where(cells.idxmax())} {message}")
 
     def _where(self, place: int) -> str:
-        cell = self._distinct[1][place]
-        return f"{cell!r} in the column {self.cells.name!r}, line {self._line(place)},"
+        codes, found = self._distinct
+        line = self.cells.index[np.argmax(codes == place)]
+        return f"{found[place]!r} in the column {self.cells.name!r}, line {line},"
 
 
-def _number(cell: Any) -> float:
-    if isinstance(cell, datetime.time):
-        return cell.hour + cell.minute / 60 + cell.second / 3600
-    return cell / datetime.timedelta(hours=1) if isinstance(cell, datetime.timedelta) else cell
-
-
-def _in(unit: str) -> str:
-    return f"in {unit}" if unit else "without a unit"
+def _as_text(cell: Any) -> str:
+    """A workbook's cell in a form that has only one reading."""
+    if isinstance(cell, datetime.timedelta):
+        return f"{without_mark(cell / datetime.timedelta(hours=1))} {HOURS}"
+    return without_mark(cell) if isinstance(cell, float) and cell % 1 else label(cell)

@@ -250,7 +250,7 @@ def numbers(column: pd.Series, subject: str) -> np.ndarray:
     if column.dtype.kind == "c":
         raise ValueError(f"Complex data not supported. {subject} must hold real numbers.")
     if column.dtype.kind == "M":
-        column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
+        column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")
     if column.dtype.kind == "m":
         column = column / pd.Timedelta(days=1)
     if column.dtype.kind not in "biuf":
@@ -293,8 +293,9 @@ def positions(column: pd.Series, levels: Sequence[str]) -> tuple[np.ndarray, lis
     codes, labels = factorize(column)
     known = {level: float(i) for i, level in enumerate(levels)}
     if any(name not in known for name in labels):
-        spelt = {key: known[same[0]] for key, same in _spellings(levels).items() if len(same) == 1}
-        known = {name: known.get(name, spelt.get(_spelling(name), np.nan)) for name in labels}
+        spellings = _spellings(levels, _unpadded).items()
+        spelt = {key: known[same[0]] for key, same in spellings if len(same) == 1}
+        known = {name: known.get(name, spelt.get(_unpadded(name), np.nan)) for name in labels}
     places = np.array([*(known[name] for name in labels), np.nan])
     return places[codes], [name for name in labels if np.isnan(known[name])]
 
@@ -335,10 +336,15 @@ def _spelling(name: str) -> str:
     return name.casefold() if len(name) > 2 or name.casefold() == "no" else name
 
 
-def _spellings(names: Iterable[str]) -> dict[str, list[str]]:
+def _unpadded(name: str) -> str:
+    """Spreadsheets and ``read_csv`` turn the code 02134 into 2134."""
+    return re.sub(r"^0+(?=\d+$)", "", _spelling(name))
+
+
+def _spellings(names: Iterable[str], key: Any = _spelling) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in names:
-        found.setdefault(_spelling(name), []).append(name)
+        found.setdefault(key(name), []).append(name)
     return found
 
 
@@ -360,7 +366,8 @@ def sort_labels(labels: Iterable[str]) -> list[str]:
 def holds_numbers(levels: Collection[str]) -> bool:
     """Whether a column of text with these ``levels`` is a measurement."""
     numeric = _is_number(pd.Series([*levels], dtype=object))
-    return bool(numeric.sum() > _MAX_CODES and numeric.mean() > 0.5)
+    padded = any(re.fullmatch(r"0\d+", level) for level in levels)
+    return bool(numeric.sum() > _MAX_CODES and numeric.mean() > 0.5 and not padded)
 
 
 def _is_number(text: pd.Series) -> pd.Series:

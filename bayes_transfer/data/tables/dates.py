@@ -2,27 +2,44 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-_ISO = (
-    r"\d{4}[-/]\d\d?[-/]\d\d?(?:[T ].*)?|\d{4}\.\d\d?\.\d\d?|(?:1[89]|20)\d\d[-/](?:0[1-9]|1[0-2])"
-)
+from bayes_transfer.data.tables.columns import SuspectDataWarning
+
+_YEAR = r"(?:1[89]|20)\d\d"
+_ISO = rf"\d{{4}}[-/]\d\d?[-/]\d\d?(?:[T ].*)?|\d{{4}}\.\d\d?\.\d\d?|{_YEAR}[-/](?:0[1-9]|1[0-2])"
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _TIME = r"(?:,? \d\d?:\d\d(?::\d\d(?:\.\d+)?)? ?(?:[ap]m)?)?"
 _WORDED = (
     rf"(?:\d\d?[- ]?{_MONTH}|{_MONTH} \d\d?),?[- ]?(?:\d\d|\d{{4}}){_TIME}"
-    rf"|(?:{_MONTH}[- ]|(?:0?[1-9]|1[0-2])/)(?:1[89]|20)\d\d"
+    rf"|(?:{_MONTH}[- ]|(?:0?[1-9]|1[0-2])/){_YEAR}"
 )
 _LOCAL = r"\d\d?[-/.]\d\d?[-/.](?:\d\d|\d{4})(?:,? .*)?"
+_QUARTER = r"(?:(?:q|qtr|quarter) ?[1-4]|[1-4](?:st|nd|rd|th)? ?(?:q|qtr|quarter))"
+_QUARTERS = rf"{_YEAR}[-/.:_ ]*{_QUARTER}|{_QUARTER}[-/.,_ ]*{_YEAR}|(?:q[1-4][-/' ]+|[1-4]q'?)\d\d"
+# Periods that are not read: 2020-W05, H1 2020, FY21 Q3, and Jan-20, which may be a day or a year.
+PERIODS = (
+    rf"(?i:{_YEAR}[- ]?[hstw]\d\d?|[hstw]\d\d?[-/ ]{_YEAR}|fy ?\d+\W*q\d|q\d\W*fy ?\d+"
+    rf"|{_MONTH}[-' ]\d\d|\d\d?-{_MONTH})"
+)
 
 
 def is_date(cells: pd.Series) -> pd.Series:
     """Whether each cell is written like a date."""
-    return cells.str.fullmatch(f"(?:{_ISO}|{_WORDED}|{_LOCAL})", case=False)
+    return cells.str.fullmatch(f"(?:{_ISO}|{_WORDED}|{_LOCAL}|{_QUARTERS})", case=False)
+
+
+def are_seasons(cells: pd.Series) -> bool:
+    """Whether most of these distinct cells end in the year after their first, as 2001-02 does."""
+    pairs = cells[cells.str.fullmatch(rf"{_YEAR}[-/](?:\d\d){{1,2}}")]
+    follow = sum((int(cell[:4]) + 1) % 100 == int(cell[-2:]) for cell in pairs)
+    return follow > max(len(cells) / 2, 1)
 
 
 def parse_dates(
@@ -32,11 +49,16 @@ def parse_dates(
 
     ``fitted`` is how the column was written in the training table; ``where`` describes a cell.
     """
+    if (codes := cells.str.contains(r"^(?:[^:]*[-/ .])?(?:9999|000[01])\b")).any():
+        message = f"{where(codes.idxmax())} is a code for a missing date, and is treated as one."
+        warnings.warn(message, SuspectDataWarning, stacklevel=2)
+    cells = cells[~codes]
+    if (quarters := cells.str.fullmatch(f"(?:{_QUARTERS})", case=False)).any():
+        cells = cells.mask(quarters, cells[quarters].map(_first_day))
     dates, written = pd.Series(pd.NaT, cells.index, "datetime64[us, UTC]"), {}
     iso, local = cells.str.fullmatch(f"(?:{_ISO})"), cells.str.fullmatch(_LOCAL)
-    if iso.any():
-        plain = cells[iso].str.replace(r"^(\d+)[/.](\d+)[/.]", r"\1-\2-", regex=True)
-        dates[iso] = _moments(plain, "ISO8601")
+    plain = cells[iso].str.replace(r"^(\d+)[/.](\d+)[/.]", r"\1-\2-", regex=True)
+    dates[iso] = _moments(plain, "ISO8601")
     if (rest := ~local & dates.isna()).any():
         dates[rest] = _moments(cells[rest], "mixed")
     if local.any():
@@ -44,11 +66,9 @@ def parse_dates(
         clock = parts[3].str.strip().replace("", "0:00")
         times = _moments("2000-01-01 " + pd.Series(clock.unique(), clock.unique()), "mixed")
         offset = clock.map(times - pd.Timestamp("2000-01-01", tz="UTC"))
-        year = parts[2].astype(int)
-        year += np.where(parts[2].str.len() > 2, 0, np.where(year < 69, 2000, 1900))
+        year = parts[2].where(parts[2].str.len() > 2, "20" + parts[2])
         readings = {
-            first: _moments(year.astype(str) + "-" + parts[m] + "-" + parts[1 - m], "%Y-%m-%d")
-            + offset
+            first: _moments(year + "-" + parts[m] + "-" + parts[1 - m], "%Y-%m-%d") + offset
             for first, m in ((True, 1), (False, 0))
         }
         possible = [first for first, reading in readings.items() if reading.notna().all()]
@@ -68,10 +88,15 @@ def parse_dates(
             f"{where(dates.isna().idxmax())} is an impossible date. Correct it, or write the dates "
             "as YYYY-MM-DD."
         )
-    short = ~iso & ~cells.str.contains(r"\d{4}")
-    if short.any():
+    if (short := ~iso & ~cells.str.contains(r"\d{4}")).any():
         dates[short] = _with_century(dates[short], fitted.get("years"), where)
     return dates, written
+
+
+def _first_day(cell: str) -> str:
+    """A quarter as its first day, with the year's digits as they were."""
+    quarter, year = sorted(re.findall(rf"{_YEAR}|\d\d$|\d", cell), key=len)
+    return f"1 {('Jan', 'Apr', 'Jul', 'Oct')[int(quarter) - 1]} {year}"
 
 
 def _moments(cells: pd.Series, form: str) -> pd.Series:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,28 +16,34 @@ import pandas as pd
 import pyarrow.dataset
 
 from bayes_transfer.data.tables import limits
-from bayes_transfer.data.tables.cells import Conventions, interpret
-from bayes_transfer.data.tables.columns import check_distinct, label
+from bayes_transfer.data.tables.cells import GAP_WORDS, Column, Conventions, interpret
+from bayes_transfer.data.tables.columns import check_distinct, factorize, label
+from bayes_transfer.data.tables.dates import is_date
 from bayes_transfer.data.tables.delimited import read_delimited
 from bayes_transfer.data.tables.headers import find_header
+from bayes_transfer.data.tables.screening import summary_rows
+from bayes_transfer.data.tables.suspects import warn, warn_of_summaries
 from bayes_transfer.data.tables.workbooks import read_workbook
 from bayes_transfer.runtime.files import PathLike
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# What a spreadsheet would change if it were a number: 007, +4179, 12E3 and a long identifier.
+_CODE = r" *(?:[0+]\d+|\d+[eE]\d+|\d{12,}|-?[iI]nf\w*) *"
 
 
 @dataclass(frozen=True)
 class TableFile:
     """A file's cells as they are written, indexed by line number (from 1 for Parquet).
 
-    ``conventions`` is None for Parquet, whose columns have their types already. ``encoding`` is
-    None for Parquet and for workbooks.
+    ``conventions`` is None for Parquet, whose columns have their types already, and ``encoding`` is
+    None for Parquet and workbooks. ``notes`` are the lines that `screened` found to be no data.
     """
 
     path: PathLike
     cells: pd.DataFrame
     conventions: Conventions | None
     encoding: str | None = None
+    notes: Sequence[int] = ()
 
     @classmethod
     def open(
@@ -44,55 +51,37 @@ class TableFile:
         path: PathLike,
         required: Sequence[str] = (),
         *,
-        decimal: str | None = None,
-        day_first: bool | None = None,
         encoding: str | None = None,
-        separator: str | None = None,
         sheet: str | None = None,
+        **given: Any,
     ) -> TableFile:
         """Read the cells below the line that has the ``required`` names.
 
-        Rows of empty cells stay, unless they end the file.
-
-        Parameters
-        ----------
-        decimal, day_first
-            The decimal mark and the order of a date, for a file in which they are ambiguous.
-        encoding
-            Of text that is in neither UTF-8 nor Windows-1252 and has no byte-order mark.
-        separator
-            Of text whose separator is not found correctly.
-        sheet
-            Of a workbook in which several sheets have the required columns.
+        Rows of empty cells stay, unless they end the file. ``encoding``, ``sheet`` and the
+        `Conventions` that are ``given`` settle what the file leaves open.
         """
-        file = Path(path).expanduser()
+        file, conventions, start = Path(path).expanduser(), Conventions(**given), b"PAR1"
         if not file.exists():
             raise FileNotFoundError(f"There is no file {path}. Check the path.")
-        if decimal not in (None, ".", ","):
-            raise ValueError(f"The decimal mark must be '.' or ','; got {decimal!r}.")
-        start = b"PAR1"
         if not file.is_dir():
             with file.open("rb") as stream:
                 start = stream.read(4)
         with _naming(path):
             if start == b"PAR1":
-                cells, encoding = _parquet(file, required), None
+                found = cls(path, _parquet(file, required), None)
             elif start in _WORKBOOKS:
-                cells, encoding, separator = read_workbook(file, required, sheet), None, None
+                cells = read_workbook(file, required, sheet)
+                found = cls(path, cells, replace(conventions, separator=None))
             else:
-                cells, encoding, separator = read_delimited(file, required, encoding, separator)
+                cells, name, mark = read_delimited(file, required, encoding, conventions.separator)
+                found = cls(path, cells, replace(conventions, separator=mark), name)
+            cells = found.cells
             if missing := [name for name in required if name not in cells.columns]:
                 remedy = ", or name the separator with --separator" * (cells.shape[1] == 1)
                 raise ValueError(
                     f"There is no column {missing[0]!r}. The columns are "
                     f"{cells.columns[:40].tolist()}. Check the spelling{remedy}."
                 )
-            found = cls(
-                path,
-                cells,
-                None if start == b"PAR1" else Conventions(decimal, day_first, separator),
-                encoding,
-            )
             if not len(filled := np.flatnonzero(found.filled)):
                 raise ValueError("There are no rows below the header. Give a table with data.")
         whole = filled[-1] + 1 == len(cells)
@@ -100,14 +89,41 @@ class TableFile:
 
     @cached_property
     def filled(self) -> np.ndarray:
-        """Whether each row holds anything."""
+        """Whether each row holds anything, and is no note."""
         filled = np.zeros(len(self.cells), bool)
         for _, column in self.cells.items():
             blank = column.str.isspace() if column.dtype == "str" else False
             filled |= (column.notna() & ~np.asarray(blank)).to_numpy()
             if filled.all():
                 break
-        return filled
+        return filled & ~self.cells.index.isin(self.notes)
+
+    def screened(self, site: str | None = None, known: Collection[str] = ()) -> TableFile:
+        """With a row of units below the header, and rows of statistics, as ``notes``.
+
+        They are found before the columns get their types, which their words would change. ``site``
+        is the column of groups, and ``known`` are names that mark a row as data.
+        """
+        cells = self.cells[self.filled]
+        labels = cells.loc[:, cells.columns == site]
+        cells = cells.loc[:, cells.columns != site].iloc[:, :50]
+        cells = cells if self.conventions else cells.astype("str")
+        values = cells.apply(lambda column: Column(column).any_numbers()).to_numpy(float)
+        numeric = np.isfinite(values).sum(axis=0) >= np.isinf(values).sum(axis=0).clip(1)
+        values = values[:, numeric]
+        if labels.empty:  # A column of repeated names serves as well.
+            labels = cells.loc[:, ~numeric].loc[:, lambda names: 2 * names.nunique() <= len(names)]
+        group = np.zeros(len(cells), int) if labels.empty else factorize(labels.iloc[:, 0])[0]
+        first = cells.iloc[0].fillna("").map(label).astype("str")
+        words = first[numeric & ~first.str.lower().isin(["", *GAP_WORDS])].tolist()
+        data = np.isfinite(values[0]).any() or (is_date(first) | first.isin(known)).any()
+        if units := bool(words) and not data and (labels.empty or group[0] not in group[1:]):
+            warn(f"Line {cells.index[0]} of {self.path} holds units, {words[:5]}, and is left out.")
+        group[np.isinf(values).any(axis=1)] = -1
+        values[np.isinf(values)] = np.nan
+        lines = cells.index[units + summary_rows(values[units:], group[units:])]
+        warn_of_summaries([f"line {line} of {self.path}" for line in lines])
+        return replace(self, notes=[*cells.index[:units], *lines])
 
     @property
     def names(self) -> list[str]:
@@ -136,10 +152,11 @@ class TableFile:
                 return cells.astype(dict.fromkeys(kinds.get("categorical", ()), "category"))
             return interpret(cells, self.conventions, **kinds)
 
-    def others(self, names: Collection[str]) -> pd.DataFrame:
-        """``row``, which counts from 1, and the columns apart from ``names``, as they are written.
+    def others(self, names: Collection[str], typed: bool = False) -> pd.DataFrame:
+        """``row``, which counts from 1, and the columns apart from ``names``.
 
-        A column without a name is called ``index``, unless it is empty.
+        They are as written, or ``typed`` for a format that tells numbers from text. A column
+        without a name is called ``index``, unless it is empty.
         """
         columns: dict[str, Any] = {"row": np.arange(1, len(self.cells) + 1)}
         for name, column in self.cells.items():
@@ -147,32 +164,27 @@ class TableFile:
                 name = name or "index"
                 while name in columns:
                     name += "_input"
-                typed = column.dtype == object
-                columns[name] = column.map(_as_written, na_action="ignore") if typed else column
+                if column.dtype == object and not typed:
+                    column = column.map(_as_written, na_action="ignore")
+                columns[name] = self._typed(column) if typed else column
         return pd.DataFrame(columns, self.cells.index)
+
+    def _typed(self, cells: pd.Series) -> pd.Series:
+        """Text becomes numbers if all of it is plain numbers. Other cells keep their types."""
+        if self.encoding and self.conventions and not cells.str.fullmatch(_CODE).any():
+            with suppress(ValueError), warnings.catch_warnings(action="ignore"):
+                table = interpret(cells[self.filled].to_frame("x"), self.conventions)
+                if table.attrs["written"].get("x", {}).get("unit") == "":
+                    cells = table["x"].astype(object).combine_first(cells[~self.filled])
+        return cells.infer_objects().convert_dtypes(convert_string=False)
 
 
 def read_table(
-    path: PathLike,
-    *,
-    required: Sequence[str] = (),
-    only: bool = False,
-    text: Collection[str] = (),
-    **options: Any,
+    path: PathLike, *, required: Sequence[str] = (), text: Collection[str] = (), **options: Any
 ) -> pd.DataFrame:
-    """The table without its empty rows, indexed by line number.
-
-    Parameters
-    ----------
-    required, only
-        Columns that must be there, and whether to read no others.
-    text
-        Columns of names, which stay as they are written, "NA" included.
-    options
-        Those of `TableFile.open`.
-    """
+    """The table without its empty rows, indexed by line. The columns ``text`` stay as written."""
     file = TableFile.open(path, required, **options)
-    return file.table(required if only else file.names, text=text)
+    return file.table(file.names, text=text)
 
 
 def _as_written(cell: Any) -> str:

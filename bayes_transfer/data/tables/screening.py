@@ -1,18 +1,23 @@
-"""What cannot be data: rows of sums, codes for missing values, identifiers and copies."""
+"""What cannot be data: rows of statistics, codes for missing values, identifiers and copies."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 _DIGITS = [
     *(float(digit * count) for digit in "789" for count in range(2, 10)),
     *(float("9" * count + last) for count in range(1, 9) for last in ("7", "8", ".9", ".99")),
 ]
 _CODES = np.sort([*_DIGITS, *np.negative(_DIGITS), -9.0, -1.0])
+# The first and last days of spreadsheets and databases, in days since 1970.
+_ENDS = "0001-01-01 1753-01-01 1800-01-01 1899-12-30 1899-12-31 1900-01-01 2099-12-31 2999-12-31"
+DATE_CODES = np.array([*_ENDS.split(), "9999-01-01", "9999-12-31"], "datetime64[D]").astype(float)
 _IDENTIFIER = re.compile(
     r"\b(id|no|nr|index|idx|key|code|mrn|serial|unnamed|zip)\b|(?<=\w )(num|number)$"
     r"|^(patient|subject|participant|person|record|sample|case|row|obs|site)(id|no)?$"
@@ -20,83 +25,113 @@ _IDENTIFIER = re.compile(
 _TIME = re.compile(r"\b(t|time|date|(second|minute|hour|day|week|month|year)s?|period|step|age)\b")
 # With fewer rows, a column can follow the target or lack ties by chance.
 _LEAST_ROWS = 30
-_MOST_CANDIDATES = 2000
+_MOST_COLUMNS, _DEEPEST_FOOT = 20, 40
+# The posterior odds that rows at the foot must have of being statistics rather than data.
+_ODDS = 70
+_SHARES = np.array([[0], [1], [0.25], [0.75], [0.5], [0.05], [0.1], [0.9], [0.95]])
 
 
 def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """The positions of rows that hold the sums or the means of other rows.
+    """The positions of rows whose numbers are statistics of other rows.
 
     ``values`` are the numeric columns, and ``group`` is each row's group or -1. A row that stands
-    out is compared with the sums of all rows, of each group, and of the rows since the last sum.
-    It must match half of its columns, and more closely than any of the comparisons would by chance.
+    out is compared with groups and blocks of rows. The foot is cut off where the rows below are
+    likeliest to be statistics of those above. A row in a group of some size needs more evidence.
     """
-    if len(values) < 5:
-        return np.zeros(0, int)
-    group = group + 1
-    sizes = np.bincount(group)
-    alone = (group == 0) | (sizes[group] == 1)
-    if not len(candidates := _conspicuous(values, group, alone)):
-        return candidates
-    filled = np.nan_to_num(values)
-    ordinary = (
-        np.delete(filled, candidates, axis=0) if len(candidates) < len(values) - 2 else filled
-    )
-    spread, whole = ordinary.std(axis=0), (filled == filled.round()).all(axis=0)
-    largest = np.abs(ordinary).max(axis=0)
-    totals = np.array([np.bincount(group, column) for column in filled.T]).T
-    running, found = np.cumsum(filled, axis=0), set[int]()
-    # A grand total above its subtotals is known only once they are.
-    for _ in range(2):
-        start = 0
-        for row in candidates.tolist():
-            own, used = filled[row], (filled[row] != 0) & (spread > 0)
-            if row not in found and used.any():
-                mine = np.arange(len(sizes)) == group[row]
-                block = running[row] - (running[start - 1] if start else 0)
-                sums = np.vstack([totals - np.outer(mine, own), totals.sum(0), running[-1], block])
-                sums[-3:] -= own
-                rows = np.r_[sizes - mine, len(values), len(values), row - start]
-                rounding = np.where(whole, 0.5, 1e-4 * np.abs(own) + 0.02 * spread)[used]
-                error = np.maximum(np.abs(sums - own)[:, used], rounding) / np.abs(own[used])
-                # A sum that dwarfs every ordinary value may be rounded, or a little out of date.
-                dwarfs = np.abs(own[used]) > 5 * largest[used]
-                hits = error <= np.maximum(rounding / np.abs(own[used]), 0.1 * dwarfs)
-                chance = np.where(hits, np.minimum(np.where(dwarfs, 0.1, 2) * error, 1), 1).prod(1)
-                tries = len(sums) * (alone.sum() if alone[row] else 10 * len(candidates))
-                summed = (hits.mean(axis=1) >= 0.5) & (rows >= 2) & (chance * tries < 0.01)
-                lone = alone[row] and alone.sum() <= len(found) + 3
-                if summed.any() or (lone and _is_mean(values, row, found, spread)):
-                    found.add(row)
-                    totals[group[row]] -= own
-            if row in found:
-                start = row + 1
-        if not found:
-            break
-    return np.array(sorted(found), int)
+    values, rows = values[:, -_MOST_COLUMNS:], np.arange(len(values))
+    if len(rows) < 4 or not values.size:
+        return rows[:0]
+    sizes = np.bincount(group + 1)
+    apart = (group < 0) | (sizes[group + 1] <= np.clip(np.median(sizes) / 4, 1, len(sizes)))
+    prior, found = np.where(apart, -1.5, -7.5), np.zeros(len(rows), bool)
+    for others, suspects in _comparisons(values, group, apart):
+        evidence = _evidence(values[suspects], values[others[~found[others]]])
+        found[suspects] |= evidence + prior[suspects] > np.log(10 * _ODDS * len(sizes))
+    rows, best, foot = rows[~found], np.log(_ODDS), rows[:0]
+    # For the sake of time, a large table's foot is searched less deeply where nothing marks it.
+    depth = max(np.argmin(apart[rows][::-1]), min(12, 1 + 10**7 // values.size))
+    for count in range(1, min(depth, _DEEPEST_FOOT, len(rows) - 3) + 1):
+        below = rows[-count:]
+        evidence = _evidence(values[below], values[rows[:-count]])
+        score = np.cumsum(np.maximum(evidence, -3) + prior[below]).max()
+        if (score := score - np.log(count) * (not apart[below].all())) > best:
+            # A row between two statistics is a third, of a kind that is not known here.
+            alike = below[evidence > np.where(apart[below], -3, 1)]
+            between = below[apart[below] & (alike[0] < below) & (below < alike[-1])]
+            best, foot = score, np.r_[alike, between]
+    return np.union1d(np.flatnonzero(found), foot)
 
 
-def _conspicuous(values: np.ndarray, group: np.ndarray, alone: np.ndarray) -> np.ndarray:
-    """The rows that are large in several columns, or that share their group with few others."""
-    sizes = np.bincount(group)
-    rare = sizes[group] <= min(len(sizes), np.median(sizes[sizes > 0]) / 4)
-    rank = len(values) - 1 - min(2 * len(sizes) + len(values) // 20, len(values) // 3)
-    large = np.zeros(len(values), int)
-    for column in values.T:
-        size = np.nan_to_num(np.abs(column))
-        large += size > 2.5 * (np.partition(size, rank)[rank] or np.inf)
-    rows = np.flatnonzero(alone | rare | (large >= min(2, values.shape[1])))
-    order = np.argsort(-(large + values.shape[1] * alone)[rows], kind="stable")
-    return np.sort(rows[order[:_MOST_CANDIDATES]])
+def _comparisons(values: np.ndarray, group: np.ndarray, apart: np.ndarray) -> Iterator[tuple]:
+    """Sets of rows, each with the rows that may be its totals: those ``apart``, and large ones."""
+    rows, size = np.arange(len(values)), np.nan_to_num(np.abs(values))
+    usual = np.quantile(size[:: 1 + len(size) // 10**4], 0.6, axis=0)
+    excess = np.sort(size / np.where(usual > 0, usual, np.inf), axis=1)[:, -2:][:, 0]
+    large = excess >= max(2.5, np.sort(excess)[-(2 * group.max() + 30) :][0])
+    if not len(odd := rows[apart | large]):
+        return
+    for own in pd.Series(rows).groupby(np.where(apart, np.nan, group)).indices.values():
+        own = own[:-1] if large[own[-1]] else own
+        near = np.abs(odd[:, None] - [own[0], own[-1], len(rows)]).min(axis=1) <= 12
+        yield own, np.setdiff1d(odd[near], own)
+    ends = apart if apart.any() else large
+    runs = np.split(rows, np.flatnonzero(np.diff(ends)) + 1)[int(ends[0]) :]
+    yield from zip(runs[::2], runs[1::2], strict=False) if len(runs) > 2 else ()
+    odd = odd[odd < rows[~ends].max(initial=0)]  # The others are the foot.
+    yield rows[~ends], odd[ends[odd]][:_DEEPEST_FOOT]
+    for row in odd[np.lexsort((excess[odd], apart[odd]))[-3:]]:
+        yield np.delete(rows, row), rows[[row]]
 
 
-def _is_mean(values: np.ndarray, row: int, found: set[int], spread: np.ndarray) -> bool:
-    """Whether each of a row's numbers is the mean of the other rows, rounded."""
-    used = ~np.isnan(values[row]) & (spread > 0)
-    others = np.delete(values[:, used], [row, *found], axis=0)
-    means, own = np.nanmean(others, axis=0), values[row, used]
-    rounded = np.any([np.abs(means.round(digits) - own) < 1e-9 for digits in range(9)], axis=0)
-    close = np.abs(means - own) / spread[used]
-    return used.sum() > 1 and bool(((rounded & (close < 0.05)) | (close < 1e-6)).all())
+def _statistics(rows: np.ndarray) -> np.ndarray:
+    """What people put below a table (statistic x column), each in its usual definitions."""
+    count, total = (~np.isnan(rows)).sum(axis=0), np.nansum(rows, axis=0)
+    mean, last = total / count, np.maximum(count - 1, 0)
+    sd = np.sqrt(np.nansum((rows - mean) ** 2, axis=0) / [count - 1, count])
+    places = [_SHARES * last, *(_SHARES[2:4] * (count + a) - (1 + a) / 2 for a in (0, 1))]
+    place, ordered = np.vstack(places).clip(0, last), np.sort(rows, axis=0)
+    low, high = (np.take_along_axis(ordered, f(place).astype(int), 0) for f in (np.floor, np.ceil))
+    quantiles = low + (high - low) * (place % 1)
+    spreads = [sd, sd**2, sd / np.sqrt(count), [[1], [100]] * sd[:1] / mean]
+    widths = quantiles[[1, 3]] - quantiles[[0, 2]]
+    return np.vstack([count, len(rows) - count, total, mean, *spreads, widths, quantiles])
+
+
+@np.errstate(all="ignore")
+def _evidence(suspects: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Each suspect's log likelihood ratio: a statistic of ``rows``, against one more such row.
+
+    A row of statistics has the same one in most cells, up to rounding, and now and then another,
+    as a total may have a mean. The chance that data match as well is that of their neighbours.
+    """
+    if len(rows) < 2 or not len(suspects):
+        return np.full(len(suspects), -np.inf)
+    expected, sample, size = _statistics(rows), rows[:: 1 + len(rows) // 2000], np.abs(suspects)
+    low, high, lower, upper = expected[-13:-9]
+    steps = np.minimum(10 ** (np.floor(np.log10(size)) - np.arange(7)[:, None, None]), 1)
+    written = np.abs(size / steps - np.round(size / steps)) < 1e-6
+    rounding = 0.5001 * np.where(size == 0, 1, np.where(written, steps, steps[-1]).max(axis=0))
+    # The data may have been rounded since, and a sum that dwarfs them may be a little out of date.
+    dwarfs = size > 5 * np.maximum(high, -low)
+    slack = np.where(dwarfs, 0.1 * size, 0.005 * (upper - lower))
+    error = np.abs(expected[:, None] - suspects)
+    hits = np.where(error <= rounding, 1, np.where(error <= slack, 0.2, 0))
+    filled, outside = ~np.isnan(suspects + low), (suspects < low) | (suspects > high)
+    evidence = np.where(2 * outside.sum(axis=1) > filled.sum(axis=1), -2, -np.inf)
+    for i in np.flatnonzero(2 * hits.any(axis=0).sum(axis=1) >= filled.sum(axis=1).clip(1)):
+        distance, width = np.abs(sample - suspects[i]), np.fmax(error[:, i], rounding[i])
+        ties, near, k = distance <= rounding[i], np.sort(distance, 0), int(np.sqrt(len(sample)))
+        matches = np.maximum(ties.sum(axis=0), near[0] <= width)
+        matches = np.maximum(matches, k * width / np.fmax(near[k], rounding[i]))
+        chance = np.fmax(matches / np.isfinite(near).sum(0), 2 * rounding[i] / np.fmax.reduce(near))
+        # Common values, and those that one row has together, may go together: they count once.
+        joint = (np.fmin.reduce(chance) > 0.05) | ties[ties.sum(axis=1).argmax()]
+        same = np.nan_to_num(hits[:, i] / np.where(joint, 1, chance.clip(max=1)))
+        unexplained = np.where(outside[i] | dwarfs[i].any(), 0.05, 1e-4)
+        ratios = (0.8 * same + 0.15 * same.mean(axis=0) + unexplained)[:, filled[i]]
+        ratio = ratios.prod(axis=1).mean() * len(ties) / max(ties[:, joint].all(axis=1).sum(), 1)
+        evidence[i] = max(evidence[i], np.log(ratio))
+    return evidence
 
 
 @dataclass(frozen=True)
@@ -108,8 +143,9 @@ class Extent:
     suspects: frozenset[float]
 
     @classmethod
-    def of(cls, column: np.ndarray) -> Extent:
-        suspect = _CODES[np.searchsorted(_CODES[:-1], column)] == column
+    def of(cls, column: np.ndarray, dates: bool = False) -> Extent:
+        codes, values = (DATE_CODES, np.floor(column)) if dates else (_CODES, column)
+        suspect = codes[np.searchsorted(codes[:-1], values)] == values
         rest = column[~suspect]
         return cls(
             float(np.fmin.reduce(rest, initial=np.inf)),
@@ -123,14 +159,18 @@ class Extent:
         )
 
     def codes(self) -> list[float]:
-        """The suspects that lie further from the other values than those do from each other."""
+        """The suspects that lie further from the other values than those do from each other.
+
+        A date such as 1900-01-01 is seldom real, and so need be only a fifth as far.
+        """
         width = self.high - self.low
         if not width > 0:
             return []
         return sorted(
             value
             for value in self.suspects
-            if max(self.low - value, value - self.high) > width or (value <= -99 and self.low >= 0)
+            if max(self.low - value, value - self.high) > width / (5 if value in DATE_CODES else 1)
+            or (value <= -99 and self.low >= 0)
         )
 
     def range(self) -> list[float] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,11 +18,13 @@ from bayes_transfer.data.tables.partitions import Part, map_parts
 
 # The group of a row of sums. It keeps its place in the partition, but belongs to no real group.
 SUMMARY = "\0summary"
-_TOTAL = re.compile(r"((grand|sub)[ -]?)?totals?\b.*|(sum|summe|gesamt|average|mean)\W*", re.I)
+# A spreadsheet holds no more rows, so a longer table has no foot that was made in one.
+_MOST_GATHERED = 2**20
 
 
 @dataclass(frozen=True)
 class _Findings:
+    ends_apart: bool
     summaries: np.ndarray
     described: list[str]
     extents: dict[Any, screening.Extent]
@@ -34,12 +35,17 @@ def leave_out_rows(
     parts: Sequence[Any], factors: list[Any], categorical: bool, keep_unlabelled: bool
 ) -> tuple[list[Any], dict[Any, dict[str, Any]]]:
     """The partitions without their rows of sums and coded targets, and the `Schema.details`."""
-    findings = map_parts(partial(_inspect, factors, categorical, keep_unlabelled), parts)
-    if described := [text for found in findings for text in found.described]:
-        _warn(
-            f"{len(described):,} row(s) hold the sums or means of other rows, and are left out: "
-            f"{', '.join(described[:10])}."
+    inspect = partial(_inspect, factors, categorical, keep_unlabelled)
+    findings = map_parts(inspect, parts)
+    starts = np.cumsum([0, *(len(found.summaries) for found in findings)])
+    if len(parts) > 1 and findings[-1].ends_apart and starts[-1] <= _MOST_GATHERED:
+        # The foot of the last partition may sum up all of them.
+        values, groups = zip(
+            *map_parts(partial(_numbers, factors, categorical), parts), strict=True
         )
+        rows = screening.summary_rows(np.vstack(values), columns.factorize(pd.concat(groups))[0])
+        findings = map_parts(inspect, parts, [rows - start for start in starts[:-1]])
+    warn_of_summaries([text for found in findings for text in found.described])
     details: dict[Any, dict[str, Any]] = {}
     for name in findings[0].extents:
         extent = reduce(add, (found.extents[name] for found in findings))
@@ -49,7 +55,7 @@ def leave_out_rows(
             _warn_of_codes(f"The column {name!r}", codes)
     if codes := reduce(add, (found.target for found in findings)).codes():
         _warn_of_codes("The target", codes)
-    if not (described or codes):
+    if not (codes or any(found.described for found in findings)):
         return list(parts), details
     clean: Any = _clean
     if not isinstance(parts[0], Part):
@@ -92,49 +98,69 @@ def leave_out_columns(
     found = "; ".join(f"{name!r} looks like {fault}" for name, fault in faults.items())
     if len(faults) == len(schema.names):
         raise ValueError(f"No column can serve as a predictor: {found}. Add measurements.")
-    _warn(f"{len(faults)} column(s) are left out of the fit: {found}.")
+    warn(f"{len(faults)} column(s) are left out of the fit: {found}.")
     return schema.leaving_out(faults)
 
 
-def _inspect(factors: list[Any], categorical: bool, keep_unlabelled: bool, part: Part) -> _Findings:
+def _numbers(factors: list[Any], categorical: bool, part: Part) -> tuple[np.ndarray, pd.Series]:
+    """The numeric columns with the target as the last, and the groups."""
     names = [name for name in part.X.columns if name not in factors]
     values = np.full((len(part.X), len(names) + 1), np.nan, order="F")
     for j, name in enumerate(names):
         values[:, j] = columns.numbers(part.X[name], f"The column {name!r}")
     if not categorical or part.y.dtype.kind in "biuf":
         values[:, -1] = columns.numbers(part.y, "The target")
-    group, labels = columns.factorize(part.group)
-    summaries = screening.summary_rows(values, group)
-    alone = np.flatnonzero(np.bincount(group + 1)[1:] == 1)
-    called_so = np.isin(group, [code for code in alone if _TOTAL.fullmatch(labels[code])])
-    summaries = np.union1d(summaries, np.flatnonzero(called_so))
+    return values, part.group
+
+
+def _inspect(
+    factors: list[Any], categorical: bool, keep_unlabelled: bool, part: Part, known: Any = ()
+) -> _Findings:
+    names = [name for name in part.X.columns if name not in factors]
+    values, (group, labels) = _numbers(factors, categorical, part)[0], columns.factorize(part.group)
+    summary = np.isin(np.arange(len(values)), [*known, *screening.summary_rows(values, group)])
     described = [
         f"row {part.X.index[row]}"
         + (f" ({labels[group[row]]!r})" if group[row] >= 0 and len(labels) > 1 else "")
-        for row in summaries
+        for row in np.flatnonzero(summary)
     ]
-    used = part.y.notna().to_numpy() | keep_unlabelled
-    used[summaries] = False
-    *extents, target = (screening.Extent.of(column[used]) for column in values.T)
-    if categorical:
-        target = screening.Extent.of(np.zeros(0))
-    return _Findings(summaries, described, dict(zip(names, extents, strict=True)), target)
+    used = (part.y.notna().to_numpy() | keep_unlabelled) & ~summary
+    extents = {
+        name: screening.Extent.of(column[used], columns.is_dates(part.X[name]))
+        for name, column in zip(names, values.T, strict=False)
+    }
+    target = screening.Extent.of(values[used & (not categorical), -1])
+    apart = (group[-1:] < 0).any() or np.isin(group, group[-1:]).sum() == 1
+    return _Findings(apart, summary, described, extents, target)
 
 
-def _clean(part: Part, summaries: np.ndarray, codes: list[float]) -> Part:
-    summary = np.isin(np.arange(len(part.y)), summaries)
+def _clean(part: Part, summary: np.ndarray, codes: list[float]) -> Part:
     coded = np.isin(columns.numbers(part.y, "The target"), codes) if codes else False
     y = part.y.astype(object) if part.y.dtype.kind in "biu" else part.y
     group = pd.Series(np.where(summary, SUMMARY, part.group.to_numpy(object)), y.index, object)
     return Part(part.X, y.mask(summary | coded), group)
 
 
+def warn_of_summaries(described: list[str]) -> None:
+    """Name the rows of statistics, if there are any."""
+    if described:
+        warn(
+            f"{len(described):,} row(s) hold statistics of other rows, such as their sums or "
+            f"means, and are left out: {', '.join(described[:10])}."
+        )
+
+
 def _warn_of_codes(subject: str, codes: list[float]) -> None:
-    _warn(
-        f"{subject} holds {', '.join(f'{code:.10g}' for code in codes)}, far from its other "
-        "values. That looks like a code for a missing value, and is treated as one."
+    shown = (
+        str(np.datetime64(int(x // 1), "D")) if x // 1 in screening.DATE_CODES else f"{x:.10g}"
+        for x in codes
+    )
+    warn(
+        f"{subject} holds {', '.join(shown)}, far from its other values. That looks like a code "
+        "for a missing value, and is treated as one."
     )
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
+    """Say that something cannot be data."""
     warnings.warn(message, SuspectDataWarning, stacklevel=5)

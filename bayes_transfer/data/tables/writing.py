@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from datetime import date, time, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,8 @@ def _write_workbook(table: pd.DataFrame, path: Path) -> None:
     def cell(value: Any) -> Any:
         if pd.isna(value):
             return None
-        if isinstance(value, int | float):
+        dated = isinstance(value, date | time | timedelta) and not getattr(value, "tzinfo", None)
+        if dated or isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e15):
             return value
         text = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", printable(value)))
         text.data_type = "s"  # Otherwise text that starts with "=" becomes a formula.
