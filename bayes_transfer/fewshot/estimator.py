@@ -30,9 +30,9 @@ from bayes_transfer.fewshot.fitted import Arrays, Fitted, Source
 from bayes_transfer.fewshot.framing import FRAMINGS
 from bayes_transfer.fewshot.head import Head, ModelHead
 from bayes_transfer.fewshot.inputs import EmbeddedInputs
-from bayes_transfer.fewshot.models import LARGE
+from bayes_transfer.fewshot.models import LARGE, with_weights
 from bayes_transfer.fewshot.predictive import Predictive
-from bayes_transfer.fewshot.reading import Labelled, Reader, source_of
+from bayes_transfer.fewshot.reading import Labelled, Reader, automatic_backbone, source_of
 from bayes_transfer.fewshot.task import Posed
 from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.inference import forward
@@ -40,6 +40,7 @@ from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.sampling import check_of, method_named, method_of
 from bayes_transfer.inference.small_models import blas_threads_for
+from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import PathLike, writable_path
 
 type Setup = tuple[Posed, np.ndarray, dict[str, Any]]
@@ -187,19 +188,28 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return reporting.class_table(self)
 
     def report(
-        self, path: PathLike, X: Any = None, y: Any = None, *, prob: float = 0.9, audit: Any = None
+        self,
+        path: PathLike,
+        X: Any = None,
+        y: Any = None,
+        *,
+        prob: float = 0.9,
+        audit: Any = None,
+        precision: float = 0.95,
     ) -> None:
         """Write one self-contained HTML page: a verdict, the counts, the checks and some images.
 
         The page describes ``X`` if it is given, and otherwise the labelled examples. Its quality is
         measured on ``X`` if ``y`` or its subfolders give its classes, or else on the ``audit``.
+        It says how many predictions `accept` leaves unchecked at this ``precision``.
         """
         _, prob = self._state, validation.probability("prob", prob)
-        writable_path(path)
+        precision = validation.probability("precision", precision)
+        formats.check_replaceable(writable_path(path), formats.REPORT)
         if X is None and not (y is None and audit is None):
             raise ValueError("y or audit was given without X. Pass the images that it labels too.")
         batch = None if X is None else reporting.Batch.read(self, X, y, audit)
-        reporting.write_report(path, self, batch, prob)
+        reporting.write_report(path, self, batch, prob, precision)
 
     def _pose(self, given: Labelled, point: bool, **arguments: Any) -> Setup:
         """The task, all classes, and the optional fields of `Arrays`."""
@@ -299,6 +309,9 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _default_model(self, fitted: Fitted) -> pm.Model:
         return fitting.plain_model(fitted.arrays.task, self._prior_as_given(), fitted.coords)
 
+    def _new_model(self) -> pm.Model:
+        return with_weights(super()._new_model())
+
     def _prior_as_given(self) -> WeightPrior | None:
         """A loaded `CustomPrior` gets its function back through the parameter."""
         prior = self._state.prior
@@ -351,7 +364,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _new_reader(self, X: Any) -> Reader:
         backbone, tagged = self.backbone, source_of(X)
         if isinstance(backbone, str) and backbone == "auto":
-            backbone = zoo.named_by(tagged.backbone) if tagged else self._default_backbone()
+            backbone = automatic_backbone(X, self._default_backbone())
         source = (
             tagged if tagged and backbone is None else Source(zoo.tag_of(backbone), self.framing)
         )
