@@ -47,9 +47,13 @@ def classify(
         Path | None, typer.Option(help="Also save the fit, to use as LABELLED later.")
     ] = None,
     keep_data: Annotated[
-        bool,
-        typer.Option("--keep-data", help="Keep thumbnails and file names in the file of --save."),
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--keep-data/--drop-data",
+            help="Whether the file of --save holds thumbnails and file names.",
+            show_default="only if a loaded fit has them",
+        ),
+    ] = None,
     prob: Annotated[float, typer.Option(help="The probability of intervals and sets.")] = 0.9,
     class_frequencies: Annotated[
         str | None,

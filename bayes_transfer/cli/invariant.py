@@ -32,7 +32,7 @@ def invariant(
     out: tables.Out = None,
     report: tables.Report = None,
     save: tables.Save = None,
-    keep_data: tables.KeepData = False,
+    keep_data: tables.KeepData = None,
     prob: tables.Prob = 0.9,
     predictors: tables.Predictors = None,
     ignore: tables.Ignore = None,

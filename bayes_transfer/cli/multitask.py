@@ -41,7 +41,7 @@ def multitask(
     out: tables.Out = None,
     report: tables.Report = None,
     save: tables.Save = None,
-    keep_data: tables.KeepData = False,
+    keep_data: tables.KeepData = None,
     prob: tables.Prob = 0.9,
     invariant: Annotated[
         str | None, tables.names_option("The invariant set; by default it is inferred.")

@@ -84,8 +84,8 @@ def check_folder(
             raise ValueError(f"{other} {file} lies inside {option}. Choose a place outside it.")
 
 
-def save_fit(fit: Any, path: Path, keep_data: bool) -> None:
-    fit.save(path, data=keep_data or None)
+def save_fit(fit: Any, path: Path, keep_data: bool | None) -> None:
+    fit.save(path, data=keep_data)
     typer.echo(f"Saved the fit to {printable(path)}")
 
 
@@ -93,6 +93,8 @@ def save_plot(figure: Any, path: Path) -> None:
     """Write the figure in the format of the suffix, or as PNG if there is none."""
     from bayes_transfer.runtime.files import atomic_write
 
+    form = path.suffix[1:].lower() or "png"
+    metadata = {"Software" if form == "png" else "Creator": formats.CREATOR}
     with atomic_write(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower() or "png", dpi=formats.PLOT_DPI)
+        figure.savefig(scratch, format=form, dpi=150, metadata=metadata)
     typer.echo(f"Wrote the plot to {printable(path)}")

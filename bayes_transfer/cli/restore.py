@@ -68,7 +68,7 @@ def restore(
             fit.fit(examples, images, checkpoint=checkpoint)
             typer.echo(fit.summary().round(2).to_string())
         if save:
-            save_fit(fit, save, keep_data=False)
+            save_fit(fit, save, keep_data=None)
         names = [printable(distorted.name)] if distorted.is_file() else list(images.names)
         complete = partial(photos.with_faults, listed, faults) if skip_unreadable else None
         _write(fit, images, _png_names(names), complete, out, steps, plot)

@@ -44,7 +44,12 @@ Out = Annotated[
 Report = Annotated[Path | None, typer.Option(help="Also write an HTML report.")]
 Save = Annotated[Path | None, typer.Option(help="Also save the fit, to use as TABLE later.")]
 KeepData = Annotated[
-    bool, typer.Option("--keep-data", help="Keep training rows in the file of --save.")
+    bool | None,
+    typer.Option(
+        "--keep-data/--drop-data",
+        help="Whether the file of --save holds the training rows.",
+        show_default="only if a loaded fit has them",
+    ),
 ]
 Prob = Annotated[float, typer.Option(help="The probability of intervals.")]
 Predictors = Annotated[str | None, names_option("The columns to use; by default all others.")]
@@ -226,7 +231,7 @@ def deliver(
     estimator: Any,
     outputs: dict[str, Path | None],
     prob: float,
-    keep_data: bool,
+    keep_data: bool | None,
     reading: list[str],
     predictions: Callable[[Path], pd.DataFrame],
 ) -> None:

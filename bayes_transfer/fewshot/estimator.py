@@ -40,7 +40,7 @@ from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.sampling import check_of, method_named, method_of
 from bayes_transfer.inference.small_models import blas_threads_for
-from bayes_transfer.runtime import formats
+from bayes_transfer.runtime import formats, memory
 from bayes_transfer.runtime.files import PathLike, writable_path
 
 type Setup = tuple[Posed, np.ndarray, dict[str, Any]]
@@ -70,6 +70,8 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         fitted, _ = self._state, self.prior_
         head, inputs = Head.of(fitted.predictive_draws(), None), fitted.arrays.linear
         assert inputs is not None
+        size = 8 * head.draws * inputs.shift.size
+        memory.check_size(size, "The draws of the weights", "Fit with fewer draws.")
         weights = inputs.shift[None] + (0 if head.weights is None else head.weights)
         if head.temperature is not None:
             weights = weights + head.temperature[:, None, None] * inputs.centre
@@ -82,7 +84,8 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         ``expected`` (draw, sample, class) holds the probabilities, and ``outcome`` (draw, sample) a
         class drawn from them. One draw has the same weights for all samples.
         """
-        table = self._read(X)
+        _ = self._state
+        table = self._read_for_draws(X, 4 * len(self.classes_) + self.classes_.itemsize)
         predictive = self._predictive(table.values)
         outcome = self.classes_[predictive.labels(table.values, self._generator(random_state))]
         variables = {
@@ -175,7 +178,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             observed = fitted.idata["observed_data"].to_dataset().copy(deep=True)
             groups = {"posterior_predictive": simulated, "observed_data": observed}
         else:
-            table = self._read(X)
+            table = self._read_for_draws(X, 8)
             labels = self._predictive(table.values).labels(table.values, rng)
             groups = {"posterior_predictive": checks.label_draws(labels[None], table.samples)}
         return xr.DataTree.from_dict(groups)
@@ -381,6 +384,12 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
 
     def _read(self, X: Any) -> validation.FeatureTable:
         return self._reader.read(X)
+
+    def _read_for_draws(self, X: Any, size: int) -> validation.FeatureTable:
+        """Refuse too many samples before any is embedded. One draw of one takes ``size`` bytes."""
+        given = self._find(X)
+        memory.check_draws(len(given), self._head.draws * size)
+        return self._read(given)
 
     def _find(self, X: Any) -> ImageSet | validation.FeatureTable:
         """What labels and audits are paired with."""

@@ -14,7 +14,6 @@ from bayes_transfer.fewshot.inputs import OldClasses
 from bayes_transfer.inference.small_models import blas_threads_for
 
 _CHUNK_ELEMENTS = 2**23
-MAX_ELEMENTS = 2**29
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,6 @@ class Predictive:
 
     def draws(self, X: np.ndarray) -> np.ndarray:
         """float32 (draw, sample, class)."""
-        if (size := self.head.draws * len(X) * self.classes) > MAX_ELEMENTS:
-            raise ValueError(
-                f"The draws for {len(X):,} samples would be {size:,} numbers; the limit is "
-                f"{MAX_ELEMENTS:,}. Pass X in parts: every call uses the same posterior draws."
-            )
         result = np.empty((self.head.draws, len(X), self.classes), np.float32)
 
         def fill(rows: slice, draws: np.ndarray) -> None:

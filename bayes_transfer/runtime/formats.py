@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FIT, PAGE, TEXT = "a saved fit", "an HTML page", "text"
-_WORKBOOK, _PARQUET, _PNG = "a workbook", "a Parquet table", "a PNG picture"
+_WORKBOOK, _PARQUET = "a workbook", "a Parquet table"
 # Each format's suffixes, and how its content starts.
 _FORMATS: dict[str, tuple[tuple[str, ...], tuple[bytes, ...]]] = {
     FIT: ((".nc", ".nc4", ".netcdf", ".cdf", ".h5", ".hdf5"), (b"\x89hdf",)),
@@ -23,11 +23,12 @@ _FORMATS: dict[str, tuple[tuple[str, ...], tuple[bytes, ...]]] = {
     TEXT: ((".csv", ".tsv", ".txt"), ()),
     _WORKBOOK: ((".xlsx",), (b"pk\x03\x04",)),
     _PARQUET: ((".parquet",), (b"par1",)),
-    _PNG: ((".png",), (b"\x89png",)),
+    "a PNG picture": ((".png",), (b"\x89png",)),
     "an SVG picture": ((".svg",), (b"<?xml", b"<svg")),
     "a PDF document": ((".pdf",), (b"%pdf",)),
 }
-SHEET, PLOT_DPI = "results", 150
+# A workbook's only sheet, and the program that a plot's metadata name.
+SHEET, CREATOR = "results", "bayes-transfer, with Matplotlib"
 
 REPORT, PLOT, AUDIT = "a report", "a plot", "an audit sheet"
 PHOTO_PREDICTIONS, ROW_PREDICTIONS = "predictions for photos", "predictions for a table"
@@ -105,7 +106,7 @@ def kind_of(path: Path) -> str:
         return REPORT if all(part in page for part in _OWN_PAGE) else "a page that is not a report"
     if form is None:
         return "another program's data"
-    return PLOT if _is_plot(path, form) else f"{form} from elsewhere"
+    return PLOT if CREATOR.encode() in path.read_bytes() else f"{form} from elsewhere"
 
 
 def saved_class(path: Path) -> str | None:
@@ -117,16 +118,6 @@ def saved_class(path: Path) -> str | None:
         text = {k: v.decode() if isinstance(v, bytes) else str(v) for k, v in header.items()}
         return text["kind"] if text["format"] == "bayes-transfer" else ""
     return None
-
-
-def _is_plot(path: Path, form: str) -> bool:
-    from PIL import Image
-
-    drawn = b"Matplotlib" in path.read_bytes()
-    if not drawn or form != _PNG:
-        return drawn
-    with Image.open(path) as picture:
-        return round(picture.info.get("dpi", [0])[0]) == PLOT_DPI
 
 
 def _kind_of_table(path: Path, form: str) -> str:

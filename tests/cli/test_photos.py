@@ -117,6 +117,9 @@ def test_the_library_keeps_someones_own_page():
 def test_a_plot_is_known_again(name):
     save_plot(Figure(), Path(name))
     assert formats.kind_of(Path(name)) == formats.PLOT
+    Figure().savefig(name, dpi=150)
+    with pytest.raises(ValueError, match="from elsewhere"):
+        save_plot(Figure(), Path(name))
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx", ".parquet"])
