@@ -94,7 +94,7 @@ def _statistics(rows: np.ndarray) -> np.ndarray:
     quantiles = low + (high - low) * (place % 1)
     spreads = [sd, sd**2, sd / np.sqrt(count), [[1], [100]] * sd[:1] / mean]
     widths = quantiles[[1, 3]] - quantiles[[0, 2]]
-    return np.vstack([count, len(rows) - count, total, mean, *spreads, widths, quantiles])
+    return np.vstack([total, mean, *spreads, count, len(rows) - count, widths, quantiles])
 
 
 @np.errstate(all="ignore")
@@ -106,16 +106,17 @@ def _evidence(suspects: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """
     if len(rows) < 2 or not len(suspects):
         return np.full(len(suspects), -np.inf)
-    expected, sample, size = _statistics(rows), rows[:: 1 + len(rows) // 2000], np.abs(suspects)
+    expected, sample, size = _statistics(rows), rows[:: 1 + len(rows) // 10**4], np.abs(suspects)
     low, high, lower, upper = expected[-13:-9]
     steps = np.minimum(10 ** (np.floor(np.log10(size)) - np.arange(7)[:, None, None]), 1)
     written = np.abs(size / steps - np.round(size / steps)) < 1e-6
     rounding = 0.5001 * np.where(size == 0, 1, np.where(written, steps, steps[-1]).max(axis=0))
-    # The data may have been rounded since, and a sum that dwarfs them may be a little out of date.
-    dwarfs = size > 5 * np.maximum(high, -low)
-    slack = np.where(dwarfs, 0.1 * size, 0.005 * (upper - lower))
-    error = np.abs(expected[:, None] - suspects)
-    hits = np.where(error <= rounding, 1, np.where(error <= slack, 0.2, 0))
+    # The data may have been rounded since their moments were taken, and a sum that dwarfs them may
+    # be a little out of date.
+    error, dwarfs = np.abs(expected[:, None] - suspects), size > 5 * np.maximum(high, -low)
+    hits = np.where(error <= rounding, 1.0, 0)
+    hits[:8] = np.maximum(hits[:8], 0.2 * (error[:8] <= 0.005 * (upper - lower)))
+    hits[0] = np.maximum(hits[0], 0.2 * (error[0] <= 0.1 * size * dwarfs))
     filled, outside = ~np.isnan(suspects + low), (suspects < low) | (suspects > high)
     evidence = np.where(2 * outside.sum(axis=1) > filled.sum(axis=1), -2, -np.inf)
     for i in np.flatnonzero(2 * hits.any(axis=0).sum(axis=1) >= filled.sum(axis=1).clip(1)):
@@ -123,13 +124,17 @@ def _evidence(suspects: np.ndarray, rows: np.ndarray) -> np.ndarray:
         ties, near, k = distance <= rounding[i], np.sort(distance, 0), int(np.sqrt(len(sample)))
         matches = np.maximum(ties.sum(axis=0), near[0] <= width)
         matches = np.maximum(matches, k * width / np.fmax(near[k], rounding[i]))
-        chance = np.fmax(matches / np.isfinite(near).sum(0), 2 * rounding[i] / np.fmax.reduce(near))
+        chance = matches / np.isfinite(near).sum(axis=0)
         # Common values, and those that one row has together, may go together: they count once.
         joint = (np.fmin.reduce(chance) > 0.05) | ties[ties.sum(axis=1).argmax()]
-        same = np.nan_to_num(hits[:, i] / np.where(joint, 1, chance.clip(max=1)))
+        # In a sorted or trending column, the next row is likely to lie near the last.
+        chance = np.fmax(chance, 0.1 * width / np.abs(suspects[i] - rows[-1])).clip(max=1)
+        same = np.nan_to_num(hits[:, i] / np.where(joint, 1, chance))
         unexplained = np.where(outside[i] | dwarfs[i].any(), 0.05, 1e-4)
         ratios = (0.8 * same + 0.15 * same.mean(axis=0) + unexplained)[:, filled[i]]
-        ratio = ratios.prod(axis=1).mean() * len(ties) / max(ties[:, joint].all(axis=1).sum(), 1)
+        # Columns are correlated, so their matches count as three at most.
+        ratio = np.minimum(ratios, ratios ** (3 / max(filled[i].sum(), 3))).prod(axis=1).mean()
+        ratio *= len(ties) / max(ties[:, joint].all(axis=1).sum(), 1)
         evidence[i] = max(evidence[i], np.log(ratio))
     return evidence
 
