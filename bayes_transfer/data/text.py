@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import repeat, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +19,7 @@ from xopen import xopen
 MAX_SENTENCE = 100
 _CHUNK = 2**20
 _BOUNDARY = re.compile(r"[.!?][\"'\u201d\u2019)\]]*\s|\n\s*\n")
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff]")
 _WORD = regex.compile(r"\p{L}[\p{L}\p{Mn}\p{Mc}]*")
 
 
@@ -34,7 +35,7 @@ def decode(raw: bytes, encoding: str | None) -> tuple[str, str]:
 
 
 @contextmanager
-def opened(file: Path, mode: str = "rb", encoding: str = "utf-8") -> Iterator[IO]:
+def opened(file: Path, mode: Any = "rb", encoding: str = "utf-8") -> Iterator[IO]:
     """The file, decompressed."""
     try:
         with xopen(file, mode, threads=0, encoding=encoding) as stream:
@@ -88,7 +89,7 @@ class Sentences:
             with opened(file) as stream:
                 while (piece := stream.read(_CHUNK)) and piece.isascii():
                     pass
-                piece += b"".join(takewhile(lambda x: x > b"\x7f", map(stream.read, repeat(1))))
+                piece += b"".join(takewhile(_BEYOND_ASCII.match, iter(lambda: stream.read(1), b"")))
             marked = EncodingDetector.strip_byte_order_mark(piece)[1]
             with opened(file, "rt", marked or decode(piece, self.encoding)[1]) as text:
                 while chunk := text.read(_CHUNK):

@@ -209,7 +209,7 @@ def test_fractions_of_a_second_are_no_code():
 @pytest.mark.parametrize("site", ["site", None])
 def test_a_row_of_units_is_no_data(units, site):
     file = opened(["site,dose,temp", units, *(f"a,{i % 3},{i}.5" for i in range(6))])
-    with pytest.warns(SuspectDataWarning, match=r"Line 2 of t\.csv holds units"):
+    with pytest.warns(SuspectDataWarning, match=r"t\.csv: The line\(s\) \[2\] hold units"):
         found = file.screened(site).table(file.names)
     assert found["dose"].to_dict() == {line: (line - 3) % 3 for line in range(3, 9)}
 
@@ -232,7 +232,15 @@ def test_the_label_of_a_foot_changes_no_type(place, suffix):
     write = pd.DataFrame.to_csv if suffix == ".csv" else pd.DataFrame.to_excel
     write(rows, f"clean{suffix}", index=False)
     write(pd.concat([rows, foot]), f"foot{suffix}", index=False)
-    with pytest.warns(SuspectDataWarning, match="^3 row.*line 92 of foot"):
+    with pytest.warns(SuspectDataWarning, match=r"\[92, 93, 94\] hold statistics"):
         file = TableFile.open(f"foot{suffix}").screened("site")
     expected = TableFile.open(f"clean{suffix}").table(file.names)
     pd.testing.assert_frame_equal(file.table(file.names), expected)
+
+
+def test_the_foot_of_a_parquet_file():
+    rows = pd.DataFrame(np.random.default_rng(0).normal(20, 3, (60, 2)), columns=["dose", "y"])
+    rows = pd.concat([rows, rows.agg(["sum", "std"])], ignore_index=True)
+    rows.assign(photo=b"\xff", tags=[[1]] * 62, n=pd.NA).astype({"n": "Int64"}).to_parquet("t.pq")
+    with pytest.warns(SuspectDataWarning, match="statistics"):
+        assert TableFile.open("t.pq").screened().notes == [61, 62]

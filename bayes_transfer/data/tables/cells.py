@@ -260,7 +260,7 @@ class Column:
     def _hours(self, values: pd.Series, given: str | None) -> tuple[pd.Series, dict]:
         """Times in hours. Two parts are h:mm, unless others have three, here or in the fit."""
         short = self._text.str.fullmatch(r"\d+:\d\d")
-        own = {"h:mm": short, "h:mm:ss": self._text.str.fullmatch(r"\d+:\d\d[:.,][\d.,]+")}
+        own = {"h:mm": short, "h:mm:ss": self._text.str.fullmatch(rf"\d+:\d\d[:.,].+|.* {HOURS}")}
         fitted, clock = self.before.get("forms", []), self.before.get("clock") or given
         forms = [form for form, cells in own.items() if cells.any() or form in fitted]
         differs = "h:mm" in fitted and given not in (None, self.before["clock"] or "h:mm")

@@ -94,7 +94,8 @@ def _utf8(file: Path, encoding: str | None) -> tuple[bytes, str]:
         ) from error
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return (text.rstrip("\x1a\n") + "\n").encode(), encoding
+    text = text.rstrip("\x1a\n") + "\n" if text.endswith(("\x1a", "\n\n")) else text
+    return text.encode(), encoding
 
 
 def _separator(top: list[str], required: Sequence[str]) -> str:

@@ -17,12 +17,11 @@ import pyarrow.dataset
 
 from bayes_transfer.data.tables import limits
 from bayes_transfer.data.tables.cells import GAP_WORDS, Column, Conventions, interpret
-from bayes_transfer.data.tables.columns import check_distinct, factorize, label
+from bayes_transfer.data.tables.columns import SuspectDataWarning, check_distinct, factorize, label
 from bayes_transfer.data.tables.dates import is_date
 from bayes_transfer.data.tables.delimited import read_delimited
 from bayes_transfer.data.tables.headers import find_header
 from bayes_transfer.data.tables.screening import summary_rows
-from bayes_transfer.data.tables.suspects import warn, warn_of_summaries
 from bayes_transfer.data.tables.workbooks import read_workbook
 from bayes_transfer.runtime.files import PathLike
 
@@ -107,23 +106,26 @@ class TableFile:
         cells = self.cells[self.filled]
         labels = cells.loc[:, cells.columns == site]
         cells = cells.loc[:, cells.columns != site].iloc[:, :50]
-        cells = cells if self.conventions else cells.astype("str")
-        values = cells.apply(lambda column: Column(column).any_numbers()).to_numpy(float)
+        cells = cells if self.conventions else cells.select_dtypes(["integer", "floating", "str"])
+        values = cells.apply(lambda x: x if x.dtype.kind in "iuf" else Column(x).any_numbers())
+        values = values.to_numpy(float, na_value=np.nan)
         numeric = np.isfinite(values).sum(axis=0) >= np.isinf(values).sum(axis=0).clip(1)
         values = values[:, numeric]
         if labels.empty:  # A column of repeated names serves as well.
             labels = cells.loc[:, ~numeric].loc[:, lambda names: 2 * names.nunique() <= len(names)]
         group = np.zeros(len(cells), int) if labels.empty else factorize(labels.iloc[:, 0])[0]
-        first = cells.iloc[0].fillna("").map(label).astype("str")
-        words = first[numeric & ~first.str.lower().isin(["", *GAP_WORDS])].tolist()
+        first = cells.iloc[0].map(label, na_action="ignore").astype("str")
+        words = numeric & first.notna() & ~first.str.lower().isin(GAP_WORDS)
         data = np.isfinite(values[0]).any() or (is_date(first) | first.isin(known)).any()
-        if units := bool(words) and not data and (labels.empty or group[0] not in group[1:]):
-            warn(f"Line {cells.index[0]} of {self.path} holds units, {words[:5]}, and is left out.")
-        group[np.isinf(values).any(axis=1)] = -1
-        values[np.isinf(values)] = np.nan
-        lines = cells.index[units + summary_rows(values[units:], group[units:])]
-        warn_of_summaries([f"line {line} of {self.path}" for line in lines])
-        return replace(self, notes=[*cells.index[:units], *lines])
+        units = int(words.any() and not data and (labels.empty or group[0] not in group[1:]))
+        group[np.isinf(values).any(axis=1)], values[np.isinf(values)] = -1, np.nan
+        found = cells.index[units + summary_rows(values[units:], group[units:])].tolist()
+        notes = {"units": cells.index[:units].tolist(), "statistics of other rows": found}
+        for kind, lines in notes.items():
+            if lines:
+                message = f"{self.path}: The line(s) {lines[:20]} hold {kind}, and are left out."
+                warnings.warn(message, SuspectDataWarning, stacklevel=2)
+        return replace(self, notes=notes["units"] + found)
 
     @property
     def names(self) -> list[str]:

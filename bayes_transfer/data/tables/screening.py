@@ -49,7 +49,7 @@ def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
         found[suspects] |= evidence + prior[suspects] > np.log(10 * _ODDS * len(sizes))
     rows, best, foot = rows[~found], np.log(_ODDS), rows[:0]
     # For the sake of time, a large table's foot is searched less deeply where nothing marks it.
-    depth = max(np.argmin(apart[rows][::-1]), min(12, 1 + 10**7 // values.size))
+    depth = max(int(np.argmin(apart[rows][::-1])), min(12, 1 + 10**7 // values.size))
     for count in range(1, min(depth, _DEEPEST_FOOT, len(rows) - 3) + 1):
         below = rows[-count:]
         evidence = _evidence(values[below], values[rows[:-count]])

@@ -16,10 +16,10 @@ from bayes_transfer.data.tables import columns, screening
 from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
 from bayes_transfer.data.tables.partitions import Part, map_parts
 
-# The group of a row of sums. It keeps its place in the partition, but belongs to no real group.
+# The group of a row of statistics. It keeps its place in the partition, but in no real group.
 SUMMARY = "\0summary"
-# A spreadsheet holds no more rows, so a longer table has no foot that was made in one.
-_MOST_GATHERED = 2**20
+# The most numbers that are fetched from Dask's workers to check the foot of a table.
+_MOST_GATHERED = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,21 @@ class _Findings:
 def leave_out_rows(
     parts: Sequence[Any], factors: list[Any], categorical: bool, keep_unlabelled: bool
 ) -> tuple[list[Any], dict[Any, dict[str, Any]]]:
-    """The partitions without their rows of sums and coded targets, and the `Schema.details`."""
+    """The partitions without rows of statistics and coded targets, and the `Schema.details`."""
     inspect = partial(_inspect, factors, categorical, keep_unlabelled)
     findings = map_parts(inspect, parts)
     starts = np.cumsum([0, *(len(found.summaries) for found in findings)])
-    if len(parts) > 1 and findings[-1].ends_apart and starts[-1] <= _MOST_GATHERED:
-        # The foot of the last partition may sum up all of them.
-        values, groups = zip(
-            *map_parts(partial(_numbers, factors, categorical), parts), strict=True
-        )
+    size = starts[-1] * (len(findings[0].extents) + 1)
+    if len(parts) > 1 and findings[-1].ends_apart and size <= _MOST_GATHERED:
+        pieces = map_parts(partial(_numbers, factors, categorical), parts)
+        values, groups = zip(*pieces, strict=True)
         rows = screening.summary_rows(np.vstack(values), columns.factorize(pd.concat(groups))[0])
         findings = map_parts(inspect, parts, [rows - start for start in starts[:-1]])
-    warn_of_summaries([text for found in findings for text in found.described])
+    if described := [text for found in findings for text in found.described]:
+        _warn(
+            f"{len(described):,} row(s) hold statistics of other rows, such as their sums or "
+            f"means, and are left out: {', '.join(described[:10])}."
+        )
     details: dict[Any, dict[str, Any]] = {}
     for name in findings[0].extents:
         extent = reduce(add, (found.extents[name] for found in findings))
@@ -55,7 +58,7 @@ def leave_out_rows(
             _warn_of_codes(f"The column {name!r}", codes)
     if codes := reduce(add, (found.target for found in findings)).codes():
         _warn_of_codes("The target", codes)
-    if not (codes or any(found.described for found in findings)):
+    if not (described or codes):
         return list(parts), details
     clean: Any = _clean
     if not isinstance(parts[0], Part):
@@ -67,7 +70,7 @@ def leave_out_rows(
 
 
 def plausible(table: pd.DataFrame, group: np.ndarray | None = None) -> pd.DataFrame:
-    """A table of numbers without its rows of sums, and with NaN for codes.
+    """A table of numbers without its rows of statistics, and with NaN for codes.
 
     ``group`` has a label for each row, by which subtotals are found too. ``attrs["codes"]`` lists
     the codes of each column that has some.
@@ -98,7 +101,7 @@ def leave_out_columns(
     found = "; ".join(f"{name!r} looks like {fault}" for name, fault in faults.items())
     if len(faults) == len(schema.names):
         raise ValueError(f"No column can serve as a predictor: {found}. Add measurements.")
-    warn(f"{len(faults)} column(s) are left out of the fit: {found}.")
+    _warn(f"{len(faults)} column(s) are left out of the fit: {found}.")
     return schema.leaving_out(faults)
 
 
@@ -131,7 +134,7 @@ def _inspect(
     }
     target = screening.Extent.of(values[used & (not categorical), -1])
     apart = (group[-1:] < 0).any() or np.isin(group, group[-1:]).sum() == 1
-    return _Findings(apart, summary, described, extents, target)
+    return _Findings(bool(apart), summary, described, extents, target)
 
 
 def _clean(part: Part, summary: np.ndarray, codes: list[float]) -> Part:
@@ -141,26 +144,16 @@ def _clean(part: Part, summary: np.ndarray, codes: list[float]) -> Part:
     return Part(part.X, y.mask(summary | coded), group)
 
 
-def warn_of_summaries(described: list[str]) -> None:
-    """Name the rows of statistics, if there are any."""
-    if described:
-        warn(
-            f"{len(described):,} row(s) hold statistics of other rows, such as their sums or "
-            f"means, and are left out: {', '.join(described[:10])}."
-        )
-
-
 def _warn_of_codes(subject: str, codes: list[float]) -> None:
     shown = (
         str(np.datetime64(int(x // 1), "D")) if x // 1 in screening.DATE_CODES else f"{x:.10g}"
         for x in codes
     )
-    warn(
+    _warn(
         f"{subject} holds {', '.join(shown)}, far from its other values. That looks like a code "
         "for a missing value, and is treated as one."
     )
 
 
-def warn(message: str) -> None:
-    """Say that something cannot be data."""
+def _warn(message: str) -> None:
     warnings.warn(message, SuspectDataWarning, stacklevel=5)
