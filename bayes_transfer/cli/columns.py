@@ -44,9 +44,7 @@ def describe(
         elif name in role:
             text = role[name]
         else:
-            text = (
-                "left out: no predictor of the fit" if new else "left out: ignored by the options"
-            )
+            text = "left out: no predictor of the fit" if new else "left out: ignored"
         lines.append(f"  {name:<{width}}  {text}".replace("\n", " "))
     return "\n".join([*lines, ""])
 

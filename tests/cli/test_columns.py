@@ -55,7 +55,7 @@ def test_each_column_gets_a_line(command, role, old):
     assert lines == {
         "Read": "120 row(s) of old.csv, in the encoding cp1252:",
         "site": f"{role}: factor of 3 level(s) (Genève, São Paulo, Zürich)",
-        "note": "left out: ignored by the options",
+        "note": "left out: ignored",
         "zip": "factor of 3 level(s) (00501, 02134, 60614)",
         "dose": "number, decimal comma, 1 to 9",
         "cents": "left out: a copy of the target",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import io
 import re
@@ -84,7 +85,7 @@ def _utf8(file: Path, encoding: str | None) -> tuple[bytes, str]:
     limits.check_bytes(size)
     try:
         with opened(file) as stream:
-            text, encoding = decode(stream.read(size), encoding)
+            text, encoding = decode(raw := stream.read(size), encoding)
         if "\0" in text:
             raise UnicodeError("it holds a NUL")
     except (UnicodeError, LookupError) as error:
@@ -92,10 +93,10 @@ def _utf8(file: Path, encoding: str | None) -> tuple[bytes, str]:
             f"The file is not text ({error}). Name its encoding with --encoding, such as cp1250, "
             "cp1251, shift_jis, mac_roman or utf-16-le."
         ) from error
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = text.rstrip("\x1a\n") + "\n" if text.endswith(("\x1a", "\n\n")) else text
-    return text.encode(), encoding
+    raw = raw.removeprefix(codecs.BOM_UTF8) if encoding == "utf-8" else text.encode()
+    if b"\r" in raw:
+        raw = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return raw.rstrip(b"\x1a\n") + b"\n" if raw.endswith((b"\x1a", b"\n\n")) else raw, encoding
 
 
 def _separator(top: list[str], required: Sequence[str]) -> str:

@@ -176,7 +176,7 @@ class TableFile:
         if self.encoding and self.conventions and not cells.str.fullmatch(_CODE).any():
             with suppress(ValueError), warnings.catch_warnings(action="ignore"):
                 table = interpret(cells[self.filled].to_frame("x"), self.conventions)
-                if table.attrs["written"].get("x", {}).get("unit") == "":
+                if table.attrs["written"].get("x", {}).get("unit") == "" and table["x"].count():
                     cells = table["x"].astype(object).combine_first(cells[~self.filled])
         return cells.infer_objects().convert_dtypes(convert_string=False)
 
