@@ -31,7 +31,7 @@ def describe(
     read = {str(name): column for name, column in table.items()}
     written = table.attrs.get("written", {})
     encoding = f", in the encoding {file.encoding}" if file.encoding else ""
-    lines = [f"Read {len(table):,} row(s) of {file.path}{encoding}:"]
+    lines = ["", f"Read {len(table):,} row(s) of {file.path}{encoding}:"]
     names = [name for name in file.cells.columns if name]
     width = min(max(map(len, names)), _LONGEST_NAME)
     for name in names:
@@ -46,7 +46,7 @@ def describe(
         else:
             text = "left out: no predictor of the fit" if new else "left out: ignored"
         lines.append(f"  {name:<{width}}  {text}".replace("\n", " "))
-    return "\n".join([*lines, ""])
+    return "\n".join(lines)
 
 
 def _kind(column: pd.Series, written: Mapping[str, Any], codes: list[float]) -> str:

@@ -66,9 +66,9 @@ def direction(
             proxy=bt.causal.Patches() if images else None,
             random_state=seed,
         )
+        typer.echo(printable(result))
         if not images:
             typer.echo(printable(describe(found, table, {})))
-        typer.echo(printable(result))
         if plot:
             from bayes_transfer.diagnostics.figures import new_figure
 

@@ -242,10 +242,10 @@ def deliver(
     reading: list[str],
     predictions: Callable[[Path], pd.DataFrame],
 ) -> None:
-    """Print the ``reading`` and the summary, and write the files, with the costly fit first."""
+    """Print the summary and the ``reading``, and write the files, with the costly fit first."""
     from bayes_transfer.data.tables.writing import write_table
 
-    for text in [*reading, estimator.summary()]:
+    for text in [estimator.summary(), *reading]:
         typer.echo(printable(text))
     if path := outputs["--save"]:
         save_fit(estimator, path, keep_data)

@@ -65,9 +65,10 @@ def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
 def _comparisons(values: np.ndarray, group: np.ndarray, apart: np.ndarray) -> Iterator[tuple]:
     """Sets of rows, each with the rows that may be its totals: those ``apart``, and large ones."""
     rows, size = np.arange(len(values)), np.nan_to_num(np.abs(values))
-    usual = np.quantile(size[:: 1 + len(size) // 10**4], 0.6, axis=0)
+    most = 2 * group.max() + 30
+    usual = np.quantile(size[:: 1 + len(size) // 10**4], max(0.95 - most / len(size), 0.6), axis=0)
     excess = np.sort(size / np.where(usual > 0, usual, np.inf), axis=1)[:, -2:][:, 0]
-    large = excess >= max(2.5, np.sort(excess)[-(2 * group.max() + 30) :][0])
+    large = excess >= max(2.5, np.sort(excess)[-most:][0])
     if not len(odd := rows[apart | large]):
         return
     for own in pd.Series(rows).groupby(np.where(apart, np.nan, group)).indices.values():
