@@ -49,7 +49,7 @@ def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
         found[suspects] |= evidence + prior[suspects] > np.log(10 * _ODDS * len(sizes))
     rows, best, foot = rows[~found], np.log(_ODDS), rows[:0]
     # For the sake of time, a large table's foot is searched less deeply where nothing marks it.
-    depth = max(np.argmin(apart[rows][::-1]), min(12, 1 + 10**7 // values.size))
+    depth = max(int(np.argmin(apart[rows][::-1])), min(12, 1 + 10**7 // values.size))
     for count in range(1, min(depth, _DEEPEST_FOOT, len(rows) - 3) + 1):
         below = rows[-count:]
         evidence = _evidence(values[below], values[rows[:-count]])
@@ -65,9 +65,10 @@ def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
 def _comparisons(values: np.ndarray, group: np.ndarray, apart: np.ndarray) -> Iterator[tuple]:
     """Sets of rows, each with the rows that may be its totals: those ``apart``, and large ones."""
     rows, size = np.arange(len(values)), np.nan_to_num(np.abs(values))
-    usual = np.quantile(size[:: 1 + len(size) // 10**4], 0.6, axis=0)
+    most = 2 * group.max() + 30
+    usual = np.quantile(size[:: 1 + len(size) // 10**4], max(0.95 - most / len(size), 0.6), axis=0)
     excess = np.sort(size / np.where(usual > 0, usual, np.inf), axis=1)[:, -2:][:, 0]
-    large = excess >= max(2.5, np.sort(excess)[-(2 * group.max() + 30) :][0])
+    large = excess >= max(2.5, np.sort(excess)[-most:][0])
     if not len(odd := rows[apart | large]):
         return
     for own in pd.Series(rows).groupby(np.where(apart, np.nan, group)).indices.values():
@@ -94,7 +95,7 @@ def _statistics(rows: np.ndarray) -> np.ndarray:
     quantiles = low + (high - low) * (place % 1)
     spreads = [sd, sd**2, sd / np.sqrt(count), [[1], [100]] * sd[:1] / mean]
     widths = quantiles[[1, 3]] - quantiles[[0, 2]]
-    return np.vstack([count, len(rows) - count, total, mean, *spreads, widths, quantiles])
+    return np.vstack([total, mean, *spreads, count, len(rows) - count, widths, quantiles])
 
 
 @np.errstate(all="ignore")
@@ -106,16 +107,17 @@ def _evidence(suspects: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """
     if len(rows) < 2 or not len(suspects):
         return np.full(len(suspects), -np.inf)
-    expected, sample, size = _statistics(rows), rows[:: 1 + len(rows) // 2000], np.abs(suspects)
+    expected, sample, size = _statistics(rows), rows[:: 1 + len(rows) // 10**4], np.abs(suspects)
     low, high, lower, upper = expected[-13:-9]
     steps = np.minimum(10 ** (np.floor(np.log10(size)) - np.arange(7)[:, None, None]), 1)
     written = np.abs(size / steps - np.round(size / steps)) < 1e-6
     rounding = 0.5001 * np.where(size == 0, 1, np.where(written, steps, steps[-1]).max(axis=0))
-    # The data may have been rounded since, and a sum that dwarfs them may be a little out of date.
-    dwarfs = size > 5 * np.maximum(high, -low)
-    slack = np.where(dwarfs, 0.1 * size, 0.005 * (upper - lower))
-    error = np.abs(expected[:, None] - suspects)
-    hits = np.where(error <= rounding, 1, np.where(error <= slack, 0.2, 0))
+    # The data may have been rounded since their moments were taken, and a sum that dwarfs them may
+    # be a little out of date.
+    error, dwarfs = np.abs(expected[:, None] - suspects), size > 5 * np.maximum(high, -low)
+    hits = np.where(error <= rounding, 1.0, 0)
+    hits[:8] = np.maximum(hits[:8], 0.2 * (error[:8] <= 0.005 * (upper - lower)))
+    hits[0] = np.maximum(hits[0], 0.2 * (error[0] <= 0.1 * size * dwarfs))
     filled, outside = ~np.isnan(suspects + low), (suspects < low) | (suspects > high)
     evidence = np.where(2 * outside.sum(axis=1) > filled.sum(axis=1), -2, -np.inf)
     for i in np.flatnonzero(2 * hits.any(axis=0).sum(axis=1) >= filled.sum(axis=1).clip(1)):
@@ -123,13 +125,17 @@ def _evidence(suspects: np.ndarray, rows: np.ndarray) -> np.ndarray:
         ties, near, k = distance <= rounding[i], np.sort(distance, 0), int(np.sqrt(len(sample)))
         matches = np.maximum(ties.sum(axis=0), near[0] <= width)
         matches = np.maximum(matches, k * width / np.fmax(near[k], rounding[i]))
-        chance = np.fmax(matches / np.isfinite(near).sum(0), 2 * rounding[i] / np.fmax.reduce(near))
+        chance = matches / np.isfinite(near).sum(axis=0)
         # Common values, and those that one row has together, may go together: they count once.
         joint = (np.fmin.reduce(chance) > 0.05) | ties[ties.sum(axis=1).argmax()]
-        same = np.nan_to_num(hits[:, i] / np.where(joint, 1, chance.clip(max=1)))
+        # In a sorted or trending column, the next row is likely to lie near the last.
+        chance = np.fmax(chance, 0.1 * width / np.abs(suspects[i] - rows[-1])).clip(max=1)
+        same = np.nan_to_num(hits[:, i] / np.where(joint, 1, chance))
         unexplained = np.where(outside[i] | dwarfs[i].any(), 0.05, 1e-4)
         ratios = (0.8 * same + 0.15 * same.mean(axis=0) + unexplained)[:, filled[i]]
-        ratio = ratios.prod(axis=1).mean() * len(ties) / max(ties[:, joint].all(axis=1).sum(), 1)
+        # Columns are correlated, so their matches count as three at most.
+        ratio = np.minimum(ratios, ratios ** (3 / max(filled[i].sum(), 3))).prod(axis=1).mean()
+        ratio *= len(ties) / max(ties[:, joint].all(axis=1).sum(), 1)
         evidence[i] = max(evidence[i], np.log(ratio))
     return evidence
 
