@@ -52,7 +52,7 @@ def test_zeros_before_decimals_and_in_a_target_do_not():
 
 
 def test_many_codes_are_a_factor_or_an_identifier():
-    assert len(fitted([f"{i:05}" for i in range(60)] * 2)["fitted"].levels[0]) == 60
+    assert len(fitted([f"{i:05}" for i in range(60)] * 3)["fitted"].levels[0]) == 60
     with pytest.warns(SuspectDataWarning, match="identifier"):
         rows = table([f"{i:05}" for i in range(300)]).assign(
             y=np.arange(300) % 7, z=np.arange(300) % 11

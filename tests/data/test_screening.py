@@ -230,3 +230,16 @@ def test_a_table_without_groups_loses_its_sums_and_codes():
         pd.testing.assert_frame_equal(plausible(dirty), table)
     with pytest.warns(UserWarning, match="'a' holds -999"):
         assert plausible(table.replace(table["a"][3], -999))["a"].isna().sum() == 1
+
+
+@pytest.mark.parametrize("statistic", ["median", "min", "max", None])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lone_row_at_the_foot_of_a_table_of_whole_numbers(statistic, seed):
+    """It is a site of its own, so only its numbers tell whether it is data."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame({"age": rng.integers(20, 80, 121), "weight": rng.poisson(700, 121)})
+    table = table.assign(y=rng.poisson(200, 121)).astype(float)
+    if statistic:
+        table.iloc[-1] = table[:-1].agg(statistic)
+    found = summary_rows(table.to_numpy(), np.r_[rng.integers(4, size=120), 4])
+    assert found.tolist() == ([120] if statistic else [])

@@ -245,3 +245,11 @@ def test_the_fast_path_agrees_with_the_slow_one(mark, tmp_path, monkeypatch):
     monkeypatch.setattr(Plain, "of", lambda *_: None)
     for found in (fast, read(tmp_path / "t.csv")):
         pd.testing.assert_frame_equal(found, table, check_dtype=False, check_exact=True)
+
+
+def test_two_title_lines_above_a_header_that_no_option_names(tmp_path):
+    (tmp_path / "labels.csv").write_text("Spring survey\nSecond round\nimage,label\na.jpg,fox\n")
+    assert read_table(tmp_path / "labels.csv").to_dict("list") == {
+        "image": ["a.jpg"],
+        "label": ["fox"],
+    }

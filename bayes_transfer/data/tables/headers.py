@@ -28,7 +28,8 @@ def find_header(lines: Sequence[Sequence[Any]], required: Sequence[str]) -> tupl
         names, below = row(position), row(position + 1)
         found = len(wanted.keys() & {name.casefold() for name in names})
         # A first column of row numbers need have no name.
-        full = any(below) and len(names[:1]) + sum(map(bool, names[1:])) >= sum(map(bool, below))
+        entries = len(names[:1]) + sum(map(bool, names[1:]))
+        full = len(names) > 1 and entries >= sum(map(bool, below)) > 0
         return any(names), found, full
 
     usual = rank(0) == (True, len(wanted), True)

@@ -48,8 +48,11 @@ def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
         evidence = _evidence(values[suspects], values[others[~found[others]]])
         found[suspects] |= evidence + prior[suspects] > np.log(10 * _ODDS * len(sizes))
     rows, best, foot = rows[~found], np.log(_ODDS), rows[:0]
+    # Rows apart from the groups are the more surprising at the foot, the fewer lie above it.
+    marked = int(np.argmin(apart[rows][::-1]))
+    prior[apart] += min(np.log(len(rows) / (1 + apart[rows].sum() - marked)), 3) * (marked > 0)
     # For the sake of time, a large table's foot is searched less deeply where nothing marks it.
-    depth = max(int(np.argmin(apart[rows][::-1])), min(12, 1 + 10**7 // values.size))
+    depth = max(marked, min(12, 1 + 10**7 // values.size))
     for count in range(1, min(depth, _DEEPEST_FOOT, len(rows) - 3) + 1):
         below = rows[-count:]
         evidence = _evidence(values[below], values[rows[:-count]])
