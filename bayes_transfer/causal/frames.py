@@ -18,7 +18,7 @@ from bayes_transfer.causal.pairs import METHODS, direction
 from bayes_transfer.causal.proxies import Patches, check_sizes
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import find_images
-from bayes_transfer.data.tables.encoding import informative
+from bayes_transfer.regression.design.encoding import informative
 from bayes_transfer.runtime.progress import progress
 
 MAX_FRAMES = 100

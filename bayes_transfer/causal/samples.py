@@ -10,8 +10,8 @@ import pandas as pd
 
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables.columns import numbers
-from bayes_transfer.data.tables.encoding import informative
 from bayes_transfer.data.tables.suspects import plausible
+from bayes_transfer.regression.design.encoding import informative
 
 LEAST_ROWS = 20
 # The calibration knows nothing of larger samples, in which any slight misfit looks decisive.

@@ -13,10 +13,10 @@ from sklearn.linear_model import LogisticRegression
 from bayes_transfer.data import validation
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables import columns, grouped
-from bayes_transfer.data.tables.encoding import Encoding, informative
 from bayes_transfer.data.tables.partitions import per_row
 from bayes_transfer.diagnostics.site_validation import Validation, scores
 from bayes_transfer.invariance.estimators import InvariantEstimator
+from bayes_transfer.regression.design.encoding import Encoding, informative
 from bayes_transfer.runtime.progress import progress
 
 

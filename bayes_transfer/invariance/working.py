@@ -10,8 +10,8 @@ from scipy import linalg, special
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.evidence import SetFits
 from bayes_transfer.regression.approximation import Approximation, Problem
+from bayes_transfer.regression.design.terms import PRODUCT
 from bayes_transfer.regression.expansion import Block
-from bayes_transfer.regression.terms import PRODUCT
 
 
 def set_columns(

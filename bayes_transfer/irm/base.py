@@ -11,7 +11,7 @@ from bayes_transfer import storage
 from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.irm.inputs import Examples, Layout
-from bayes_transfer.regression.disclosure import with_rounded_ranges
+from bayes_transfer.regression.design.disclosure import with_rounded_ranges
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables import columns
 from bayes_transfer.data.tables.columns import Schema
-from bayes_transfer.data.tables.encoding import Encoding, informative
 from bayes_transfer.data.tables.grouped import GroupedTable, Rows
-from bayes_transfer.regression import disclosure
+from bayes_transfer.regression.design import disclosure
+from bayes_transfer.regression.design.encoding import Encoding, informative
 from bayes_transfer.runtime.progress import progress
 
 MAX_COLUMNS = 4096

@@ -20,7 +20,7 @@ from bayes_transfer.irm.inputs import Examples, read_table
 from bayes_transfer.irm.minimax import minimax
 from bayes_transfer.irm.risks import Risks
 from bayes_transfer.irm.solutions import enumerate_solutions
-from bayes_transfer.regression.disclosure import too_few, unusual_rows
+from bayes_transfer.regression.design.disclosure import too_few, unusual_rows
 
 MAX_ROBUST_TERMS = 1000
 MAX_INVARIANT_TERMS = 50

@@ -14,7 +14,7 @@ from bayes_transfer.invariance.checks import LEVELS
 from bayes_transfer.multitask.sharing import Sets
 from bayes_transfer.regression import pointwise
 from bayes_transfer.regression.approximation import Approximation
-from bayes_transfer.regression.design import Batch
+from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.members import ModelOf, flat_draws
 from bayes_transfer.regression.prediction import Predictor

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.data.tables.patterns import complete_rows
+from bayes_transfer.regression.design.patterns import complete_rows
 from bayes_transfer.regression.estimator import Query
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.observations import Observations

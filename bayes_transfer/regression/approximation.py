@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from bayes_transfer.regression.design import Batch, Design
+from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.expansion import Estimate, Expansion
 from bayes_transfer.regression.families import Family
 from bayes_transfer.regression.groups import GroupEffects

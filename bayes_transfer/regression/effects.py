@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS
-from bayes_transfer.data.tables.encoding import quantiles
-from bayes_transfer.regression.design import Batch
-from bayes_transfer.regression.disclosure import with_rare_values_rounded
+from bayes_transfer.regression.design.disclosure import with_rare_values_rounded
+from bayes_transfer.regression.design.encoding import quantiles
+from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.hierarchy import ALL_SLOPES
 from bayes_transfer.regression.members import ModelOf

@@ -9,10 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from bayes_transfer.data.tables.columns import Schema
-from bayes_transfer.data.tables.gaps import Joint
 from bayes_transfer.data.tables.identifiers import identifier
-from bayes_transfer.regression.design import Design
-from bayes_transfer.regression.disclosure import SiteMoments, too_few, with_rounded_ranges
+from bayes_transfer.regression.design.disclosure import SiteMoments, too_few, with_rounded_ranges
+from bayes_transfer.regression.design.gaps import Joint
+from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.members import Member
 from bayes_transfer.regression.withholding import Drawn, blanked

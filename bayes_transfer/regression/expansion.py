@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayes_transfer.regression.design import Batch
+from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.families import Family
 from bayes_transfer.regression.families.base import Local
 from bayes_transfer.regression.groups import GroupEffects, GroupLikelihood

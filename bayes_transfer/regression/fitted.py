@@ -8,7 +8,7 @@ from typing import Any
 import xarray as xr
 
 from bayes_transfer.data.tables.columns import Schema
-from bayes_transfer.regression.design import Design
+from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.families import Family
 from bayes_transfer.regression.frozen import Frozen
 from bayes_transfer.regression.members import Member

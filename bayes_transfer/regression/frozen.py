@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from bayes_transfer.regression.design import Batch
+from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.families.base import Local
 
 

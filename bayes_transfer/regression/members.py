@@ -17,7 +17,7 @@ from bayes_transfer.inference.options import Options
 from bayes_transfer.inference.sampling import check_of, infer
 from bayes_transfer.regression import model, reduced
 from bayes_transfer.regression.approximation import Approximation, Problem
-from bayes_transfer.regression.design import Design
+from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.families.base import NUMPY
 from bayes_transfer.regression.model import Centring
 from bayes_transfer.regression.observations import Observations

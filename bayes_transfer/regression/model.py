@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayes_transfer.inference.deferred import pm, pt
-from bayes_transfer.regression.design import Batch
+from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.terms import Terms
 from bayes_transfer.regression.families.base import NUMPY, Local
 from bayes_transfer.regression.hierarchy import LEAST_DISTANCE, NONE
 from bayes_transfer.regression.observations import NEW_GROUP
 from bayes_transfer.regression.specification import NEW_SITE, Labels, Regression
-from bayes_transfer.regression.terms import Terms
 
 # The dimension of each hyperparameter that has several elements.
 _DIMENSIONS = {"relative_spread": "predictor", "basis_scale": "block"}

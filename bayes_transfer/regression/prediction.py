@@ -13,7 +13,7 @@ import xarray as xr
 
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.regression.design import Batch
+from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.families.base import Local
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.members import Member, ModelOf, flat_draws

@@ -10,7 +10,7 @@ import numpy as np
 from bayes_transfer import storage
 from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.estimator.base import Contents
-from bayes_transfer.regression.design import Design
+from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.families import FAMILIES
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.frozen import Frozen

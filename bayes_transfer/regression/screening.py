@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from bayes_transfer.data.tables.columns import Schema
-from bayes_transfer.data.tables.encoding import Encoding
+from bayes_transfer.regression.design.encoding import Encoding
 from bayes_transfer.regression.observations import Observations
 
 MAX_KEPT = 40

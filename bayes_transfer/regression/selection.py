@@ -10,10 +10,10 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bayes_transfer.regression.approximation import ROUGH, Approximation, Problem
-from bayes_transfer.regression.design import Design
+from bayes_transfer.regression.design.matrix import Design
+from bayes_transfer.regression.design.terms import PRODUCT, SURFACE, Terms
 from bayes_transfer.regression.expansion import Block
 from bayes_transfer.regression.specification import PRIORS
-from bayes_transfer.regression.terms import PRODUCT, SURFACE, Terms
 
 type Pair = tuple[int, int, int]
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.data.tables.moments import Moments
-from bayes_transfer.regression.design import Batch
+from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.terms import Terms
 from bayes_transfer.regression.families import Family
 from bayes_transfer.regression.families.base import NUMPY, Local
 from bayes_transfer.regression.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
-from bayes_transfer.regression.terms import Terms
 
 type Variation = Literal["none", "sites", "tasks"]
 

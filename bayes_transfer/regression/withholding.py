@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS
-from bayes_transfer.regression.disclosure import too_few
+from bayes_transfer.regression.design.disclosure import too_few
 from bayes_transfer.regression.effects import Effects, Profiles
 from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.members import Member

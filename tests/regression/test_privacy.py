@@ -17,8 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables.encoding import quantiles
 from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.regression.design.encoding import quantiles
 from tests.regression.test_files import FIXTURES, answers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayes_transfer.data.tables.columns import Schema
-from bayes_transfer.data.tables.encoding import Encoding
-from bayes_transfer.data.tables.gaps import Joint
 from bayes_transfer.data.tables.grouped import GroupedTable, sample_ranks
 from bayes_transfer.data.tables.moments import Moments
-from bayes_transfer.data.tables.patterns import Patterns, complete_rows
+from bayes_transfer.regression.design.encoding import Encoding
+from bayes_transfer.regression.design.gaps import Joint
+from bayes_transfer.regression.design.patterns import Patterns, complete_rows
 
 COVARIANCE = np.array([[1, 0.8, 0.3], [0.8, 1, 0.1], [0.3, 0.1, 1]])
 

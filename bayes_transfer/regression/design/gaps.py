@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayes_transfer.data.tables.patterns import Patterns, sum_by
+from bayes_transfer.regression.design.patterns import Patterns, sum_by
 
 _PRIOR_ROWS_OF_MEAN = 0.1
 _STEPS = 40

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
-from bayes_transfer.data.tables.gaps import Joint
-from bayes_transfer.data.tables.patterns import Patterns, complete_rows
+from bayes_transfer.regression.design.gaps import Joint
+from bayes_transfer.regression.design.patterns import Patterns, complete_rows
 
 _MIN_DISTINCT = 6
 _GAUSSIAN_ROWS = 20_000

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
-from bayes_transfer.data.tables.encoding import Encoding, informative
-from bayes_transfer.data.tables.gaps import prior_rows, typical_weights
-from bayes_transfer.data.tables.patterns import sum_by
+from bayes_transfer.regression.design.encoding import Encoding, informative
+from bayes_transfer.regression.design.gaps import prior_rows, typical_weights
+from bayes_transfer.regression.design.patterns import sum_by
 
 
 def too_few(count: np.ndarray) -> np.ndarray:

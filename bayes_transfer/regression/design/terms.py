@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
-from bayes_transfer.data.tables.encoding import Encoding, spline, spline_table
-from bayes_transfer.regression.disclosure import rounded, rounded_distance
+from bayes_transfer.regression.design.disclosure import rounded, rounded_distance
+from bayes_transfer.regression.design.encoding import Encoding, spline, spline_table
 
 PRODUCT, SURFACE = 0, 1
 # A surface has this many functions of each of two numbers, and at most so many columns.
