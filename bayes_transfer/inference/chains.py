@@ -63,17 +63,19 @@ def _sample(
         chains.warm_up(options.tune, options.target_accept or 0.8)
         check = convergence.check(idata := target.result(*chains.draw(draws)))
         automatic = options.tune is None and options.target_accept is None
-        if (
-            automatic
-            and not check.passed
-            and (check.needs_smaller_steps or count * draws >= _AMPLE_DRAWS)
-        ):
+        repeat = check.needs_smaller_steps or count * draws >= _AMPLE_DRAWS
+        repeat = repeat and automatic and not check.passed
+        for accept in (0.97 if check.needs_smaller_steps else 0.85, 0.995):
+            if not repeat:
+                break
             # Smaller steps follow a posterior that is far from Gaussian, and thinned draws are
             # less alike.
             del idata
             bar.reset(2 * count * draws)
-            chains.warm_up(500, 0.97 if check.needs_smaller_steps else 0.85)
+            chains.warm_up(500, accept)
             check = convergence.check(idata := target.result(*chains.draw(draws, thin=2)))
+            # A few divergences yield to still smaller steps. Many need another model.
+            repeat = 0 < check.divergences < count * draws / 100
     idata["posterior"].attrs |= check.as_attrs()
     return idata
 
