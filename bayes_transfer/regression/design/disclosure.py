@@ -6,6 +6,7 @@ A file without rows must predict as the live fit does. So the live fit uses thes
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -146,7 +147,7 @@ class SiteMoments:
     @property
     def exposes_rows(self) -> bool:
         """Whether a site, or a predictor or a level at a site, has too few rows."""
-        return bool(too_few(self.sizes).any() or self._thin().any())
+        return bool(too_few(self.sizes).any() or self._thin.any())
 
     def shareable(self, by_site: bool) -> np.ndarray:
         """The moments of each site and of a new one, from which no row's values can be solved.
@@ -166,13 +167,15 @@ class SiteMoments:
         new = np.average(moments, axis=0, weights=weights)
         return np.r_[np.where(own[:, None, None], moments[unit], new), new[None]]
 
+    @cached_property
     def _rare(self) -> dict[int, np.ndarray]:
         return {j: too_few(n) | too_few(n.sum(axis=0)) for j, n in self.levels.items()}
 
+    @cached_property
     def _thin(self) -> np.ndarray:
         """Site x predictor: whether it has too few values, or a level with too few rows."""
         thin = too_few(self.varying) | too_few(self.varying.sum(axis=0))
-        for j, rare in self._rare().items():
+        for j, rare in self._rare.items():
             thin[:, j] |= rare.any(axis=1)
         return thin
 
@@ -181,8 +184,8 @@ class SiteMoments:
 
         A rare level cannot be told from the commonest one by them.
         """
-        owner, thin = np.r_[-1, self.encoding.owner], np.flatnonzero(self._thin()[site])
-        identity, rare = np.eye(len(owner)), self._rare()
+        owner, thin = np.r_[-1, self.encoding.owner], np.flatnonzero(self._thin[site])
+        identity, rare = np.eye(len(owner)), self._rare
         parts = [identity[~np.isin(owner, thin)]]
         for j in rare.keys() & thin:
             if (counts := self.levels[j][site]).sum() >= FEWEST_ROWS and len(counts) > 2:
@@ -194,7 +197,7 @@ class SiteMoments:
 
     def _borrowed(self, weights: np.ndarray) -> np.ndarray:
         """With what is thin at a site as it is at the others, or else independent of the rest."""
-        owner, thin, moments = np.r_[-1, self.encoding.owner], self._thin(), self.moments.copy()
+        owner, thin, moments = np.r_[-1, self.encoding.owner], self._thin, self.moments.copy()
         everywhere = self.as_one._visible(0)
         for site in np.flatnonzero(thin.any(axis=1)).tolist():
             donors = weights * ~thin[:, thin[site]].any(axis=1)
