@@ -133,7 +133,7 @@ def has_classes(data: pd.DataFrame, target: str, site: str, family: str | None) 
     """A row of sums and a code for a missing value are no third value."""
     from bayes_transfer.data.tables.columns import factorize, holds_numbers, is_factor
     from bayes_transfer.data.tables.grouped import GroupedTable
-    from bayes_transfer.regression.families import FOR_CLASSES
+    from bayes_transfer.regression.model.families import FOR_CLASSES
 
     if family not in (None, "auto"):
         return family in [kind.name for kind in FOR_CLASSES]

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.diagnostics.site_validation import covered
-from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.members import ModelOf
-from bayes_transfer.regression.prediction import Mixture
+from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.results.prediction import Mixture
 from bayes_transfer.runtime.memory import joined
 
 _DRAWS, _ROWS, _BINS = 600, 5000, 8

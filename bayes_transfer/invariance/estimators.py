@@ -26,9 +26,9 @@ from bayes_transfer.regression.estimator import (
     Regressor,
     TableEstimator,
 )
-from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.preparation import Prepared
-from bayes_transfer.regression.reporting import plot_by_site
+from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.results.reporting import plot_by_site
 from bayes_transfer.runtime.files import PathLike, writable_path
 
 if TYPE_CHECKING:

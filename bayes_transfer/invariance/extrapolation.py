@@ -8,8 +8,8 @@ import numpy as np
 
 from bayes_transfer.regression.design.disclosure import rounded, rounded_distance
 from bayes_transfer.regression.design.matrix import Design
+from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.design.terms import Terms
-from bayes_transfer.regression.observations import Observations
 
 # In standard deviations. A normal residual lies further out in one row of 16,000.
 _IMPLAUSIBLE = 4.0

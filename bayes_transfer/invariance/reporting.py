@@ -13,8 +13,8 @@ from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance import summary
 from bayes_transfer.invariance.checks import Checks
 from bayes_transfer.invariance.verdict import Findings
-from bayes_transfer.regression import reporting
-from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.results import reporting
+from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.runtime.files import PathLike
 
 _SETS_SHOWN = 5

@@ -11,13 +11,13 @@ from scipy.special import gammaln, softmax
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.extrapolation import Extrapolation
 from bayes_transfer.invariance.verdict import Findings, Search
-from bayes_transfer.regression.approximation import Approximation, Problem
+from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.estimator import Candidate
-from bayes_transfer.regression.expansion import Estimate, locate, widened
-from bayes_transfer.regression.families import Family, Gamma, HurdleGamma, Normal
-from bayes_transfer.regression.hierarchy import LEVEL, NONE
-from bayes_transfer.regression.observations import Observations
-from bayes_transfer.regression.specification import PRIORS
+from bayes_transfer.regression.model.families import Family, Gamma, HurdleGamma, Normal
+from bayes_transfer.regression.model.hierarchy import LEVEL, NONE
+from bayes_transfer.regression.model.specification import PRIORS
+from bayes_transfer.regression.variational.approximation import Approximation, Problem
+from bayes_transfer.regression.variational.expansion import Estimate, locate, widened
 
 ALL, SETS, POOLED, STRAIGHT = "all predictors", "invariant set", "pooled", "pooled straight lines"
 # An exact set predicts alone once the median environment has this many rows. With fewer, it may

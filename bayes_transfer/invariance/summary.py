@@ -8,9 +8,9 @@ import pandas as pd
 from bayes_transfer.diagnostics.summaries import Explanation, listed
 from bayes_transfer.invariance.sets import ROLES
 from bayes_transfer.invariance.verdict import TOLERANCE_ROWS, Findings
-from bayes_transfer.regression import reporting
-from bayes_transfer.regression.effects import Effects
-from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.results import reporting
+from bayes_transfer.regression.results.effects import Effects
+from bayes_transfer.regression.results.fitted import Fitted
 
 PREDICTORS_SHOWN = 30
 

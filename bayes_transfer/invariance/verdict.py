@@ -12,10 +12,10 @@ from bayes_transfer.invariance.extrapolation import Extrapolation
 from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
 from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
 from bayes_transfer.invariance.working import set_columns, set_fits
-from bayes_transfer.regression import screening
-from bayes_transfer.regression.approximation import Approximation, Problem
-from bayes_transfer.regression.families import Normal, Skewed, Student
-from bayes_transfer.regression.family_choice import choose_family
+from bayes_transfer.regression.model.families import Normal, Skewed, Student
+from bayes_transfer.regression.selection import screening
+from bayes_transfer.regression.selection.family import choose_family
+from bayes_transfer.regression.variational.approximation import Approximation, Problem
 
 # The most probable set is exactly invariant unless its check's p-value is below this.
 LEVEL = 0.005

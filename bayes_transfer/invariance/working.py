@@ -9,9 +9,9 @@ from scipy import linalg, special
 
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.evidence import SetFits
-from bayes_transfer.regression.approximation import Approximation, Problem
 from bayes_transfer.regression.design.terms import PRODUCT
-from bayes_transfer.regression.expansion import Block
+from bayes_transfer.regression.variational.approximation import Approximation, Problem
+from bayes_transfer.regression.variational.expansion import Block
 
 
 def set_columns(

@@ -12,12 +12,12 @@ from scipy import special, stats
 from bayes_transfer.diagnostics.site_validation import covered
 from bayes_transfer.invariance.checks import LEVELS
 from bayes_transfer.multitask.sharing import Sets
-from bayes_transfer.regression import pointwise
-from bayes_transfer.regression.approximation import Approximation
 from bayes_transfer.regression.design.matrix import Batch
-from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.members import ModelOf, flat_draws
-from bayes_transfer.regression.prediction import Predictor
+from bayes_transfer.regression.results import pointwise
+from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.results.prediction import Predictor
+from bayes_transfer.regression.variational.approximation import Approximation
 
 _PENALTIES = np.logspace(-3, 3, 13)
 _LEAST_OWN_ROWS, _DRAWS = 3, 1000

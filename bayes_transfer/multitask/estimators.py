@@ -18,11 +18,11 @@ from bayes_transfer.inference.deferred import pm
 from bayes_transfer.multitask import imputation, inputs, summary
 from bayes_transfer.multitask.checks import Checks, Findings
 from bayes_transfer.multitask.sharing import stack
-from bayes_transfer.regression import effects
 from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
-from bayes_transfer.regression.fitted import Fitted
 from bayes_transfer.regression.preparation import Prepared
-from bayes_transfer.regression.withholding import blanked
+from bayes_transfer.regression.results import effects
+from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.results.withholding import blanked
 from bayes_transfer.runtime.files import PathLike, writable_path
 
 if TYPE_CHECKING:

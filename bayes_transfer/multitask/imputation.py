@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.design.patterns import complete_rows
 from bayes_transfer.regression.estimator import Query
-from bayes_transfer.regression.fitted import Fitted
-from bayes_transfer.regression.observations import Observations
-from bayes_transfer.regression.prediction import Mixture, Predictor
+from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.results.prediction import Mixture, Predictor
 from bayes_transfer.runtime.memory import check_size
 
 # The Gaussian's linear estimate of a level's probability can be negative.

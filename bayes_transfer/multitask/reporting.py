@@ -15,8 +15,8 @@ from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.checks import LEVELS
 from bayes_transfer.multitask import summary
 from bayes_transfer.multitask.checks import Checks, Findings
-from bayes_transfer.regression import reporting
-from bayes_transfer.regression.fitted import Fitted
+from bayes_transfer.regression.results import reporting
+from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.runtime.files import PathLike
 
 

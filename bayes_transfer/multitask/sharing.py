@@ -26,14 +26,14 @@ from bayes_transfer.invariance.evidence import GaussianEvidence
 from bayes_transfer.invariance.sets import masks
 from bayes_transfer.invariance.stacking import matching_means, posterior_weights
 from bayes_transfer.invariance.working import set_columns, set_fits
-from bayes_transfer.regression.approximation import ROUGH, Approximation, Problem
 from bayes_transfer.regression.estimator import Candidate
-from bayes_transfer.regression.families import Normal, Skewed
-from bayes_transfer.regression.families.additive import Additive
-from bayes_transfer.regression.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
-from bayes_transfer.regression.marginal import Conditional, Marginal
+from bayes_transfer.regression.model.families import Normal, Skewed
+from bayes_transfer.regression.model.families.additive import Additive
+from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
+from bayes_transfer.regression.model.specification import ROWS_PER_SLOPE
 from bayes_transfer.regression.preparation import Facts
-from bayes_transfer.regression.specification import ROWS_PER_SLOPE
+from bayes_transfer.regression.variational.approximation import ROUGH, Approximation, Problem
+from bayes_transfer.regression.variational.marginal import Conditional, Marginal
 
 _MAX_ENUMERATED, _MAX_COLUMNS = 16, 64
 _RIDGE = 0.05

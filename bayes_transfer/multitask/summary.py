@@ -10,10 +10,10 @@ import pandas as pd
 from bayes_transfer.diagnostics.pages import figure
 from bayes_transfer.diagnostics.summaries import Explanation, listed
 from bayes_transfer.multitask.checks import Checks, Findings
-from bayes_transfer.regression import pointwise, reporting
-from bayes_transfer.regression.effects import Effects
-from bayes_transfer.regression.fitted import Fitted
-from bayes_transfer.regression.hierarchy import LEAST_DISTANCE
+from bayes_transfer.regression.model.hierarchy import LEAST_DISTANCE
+from bayes_transfer.regression.results import pointwise, reporting
+from bayes_transfer.regression.results.effects import Effects
+from bayes_transfer.regression.results.fitted import Fitted
 
 TASKS_SHOWN = 30
 _SLIGHT_DRIFT = 0.2

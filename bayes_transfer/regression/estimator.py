@@ -25,17 +25,17 @@ from bayes_transfer.estimator.bayesian import BayesianEstimator
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes, describe
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.regression import effects, exact_fits, pointwise, saving, withholding
-from bayes_transfer.regression.approximation import Approximation
-from bayes_transfer.regression.effects import Effects, Profiles
-from bayes_transfer.regression.fitted import Fitted
-from bayes_transfer.regression.frozen_models import frozen_model
+from bayes_transfer.regression.design.observations import Observations, Table, check_exposure
 from bayes_transfer.regression.members import NEEDS, Member, ModelOf, Sampler, unsampled
-from bayes_transfer.regression.model import model_data
-from bayes_transfer.regression.observations import Observations, Table, check_exposure
-from bayes_transfer.regression.prediction import Mixture
+from bayes_transfer.regression.model.builder import model_data
+from bayes_transfer.regression.model.specification import Variation
 from bayes_transfer.regression.preparation import Prepared, prepare
-from bayes_transfer.regression.specification import Variation
+from bayes_transfer.regression.results import effects, exact_fits, pointwise, saving, withholding
+from bayes_transfer.regression.results.effects import Effects, Profiles
+from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.results.frozen_models import frozen_model
+from bayes_transfer.regression.results.prediction import Mixture
+from bayes_transfer.regression.variational.approximation import Approximation
 from bayes_transfer.runtime import memory
 
 if TYPE_CHECKING:
@@ -183,7 +183,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
 
     def plot_effect(self, predictor: Any, prob: float = 0.9, ax: Axes | None = None) -> Axes:
         """How the expected outcome changes with one predictor, on average and at a new site."""
-        from bayes_transfer.regression import reporting
+        from bayes_transfer.regression.results import reporting
 
         prob = validation.probability("prob", prob)
         return reporting.plot_effect(self._state, self._profiles(), predictor, prob, ax)

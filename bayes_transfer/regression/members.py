@@ -15,14 +15,15 @@ from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
 from bayes_transfer.inference.sampling import check_of, infer
-from bayes_transfer.regression import model, reduced
-from bayes_transfer.regression.approximation import Approximation, Problem
 from bayes_transfer.regression.design.matrix import Design
-from bayes_transfer.regression.families.base import NUMPY
-from bayes_transfer.regression.model import Centring
-from bayes_transfer.regression.observations import Observations
-from bayes_transfer.regression.priors import with_priors
-from bayes_transfer.regression.specification import Labels, Regression
+from bayes_transfer.regression.design.observations import Observations
+from bayes_transfer.regression.model import builder
+from bayes_transfer.regression.model.builder import Centring
+from bayes_transfer.regression.model.families.base import NUMPY
+from bayes_transfer.regression.model.specification import Labels, Regression
+from bayes_transfer.regression.variational import reduced
+from bayes_transfer.regression.variational.approximation import Approximation, Problem
+from bayes_transfer.regression.variational.priors import with_priors
 
 NEEDS = ("expected", "y", "terms", "row_site")
 # In prior widths.
@@ -44,17 +45,17 @@ class Member:
     def model(self, design: Design, labels: Labels, rows: Observations, classes: Any) -> pm.Model:
         """The default model, on ``rows`` in the user's order."""
         regression, rows = self.regression, rows[np.argsort(rows.position)]
-        coords = model.coordinates(regression, design.terms, labels)
+        coords = builder.coordinates(regression, design.terms, labels)
         coords |= {"class": classes} if classes else {}
         coords |= {"group": range(regression.groups)} if regression.groups else {}
         batch = design.batch(rows, regression.columns)
-        data = model.model_data(regression, batch, len(design.terms.block))
-        return model.build_model(regression, self.centring, data, coords, labels.role)
+        data = builder.model_data(regression, batch, len(design.terms.block))
+        return builder.build_model(regression, self.centring, data, coords, labels.role)
 
     def coefficients(self, draws: dict[str, np.ndarray], sites: Any = slice(None)) -> np.ndarray:
         """Site x draw x coefficient, from draws of the free variables."""
         count = len(self.held_out) - 1
-        common, departures = model.site_coefficients(
+        common, departures = builder.site_coefficients(
             self.regression, self.centring, draws, count, NUMPY
         )
         return self.regression.hierarchy.by_site(common, departures[sites], sites)
@@ -129,10 +130,10 @@ class Sampler:
         """The draws as those of the PyMC model's free variables."""
         regression, labels, lead = member.regression, self.problem.labels, ("chain", "draw")
         hierarchy, variables, shape = regression.hierarchy, {}, drawn.common.shape[:2]
-        for name, places, dims, link in model.common_variables(regression):
-            variables[name] = (*lead, *dims), model.unlinked(drawn.common[..., places], link)
+        for name, places, dims, link in builder.common_variables(regression):
+            variables[name] = (*lead, *dims), builder.unlinked(drawn.common[..., places], link)
         for name, places in hierarchy.variables.items():
-            dims = model.hyperparameter_dims(name, labels.role)
+            dims = builder.hyperparameter_dims(name, labels.role)
             variables[name] = (*lead, *dims), np.exp(drawn.logs[..., places if dims else places[0]])
         common = drawn.common.reshape(shape[0] * shape[1], -1)
         departures = drawn.departures.reshape(len(common), *drawn.departures.shape[2:])
@@ -141,7 +142,7 @@ class Sampler:
             offsets = departures / member.centring.split(scale, len(labels.sites))[1]
             offsets = offsets.reshape(drawn.departures.shape).astype(np.float32)
             variables["offset"] = (*lead, labels.role, "component"), offsets
-        coords = model.coordinates(regression, self.problem.design.terms, labels)
+        coords = builder.coordinates(regression, self.problem.design.terms, labels)
         coords |= {dim: np.arange(size) for dim, size in zip(lead, shape, strict=True)}
         posterior = _dataset(variables, coords)
         posterior.attrs = {"inference_library": "bayes-transfer", "inference": method}
@@ -161,7 +162,7 @@ class Sampler:
             spreads, offsets = effects.draw(moved, len(common), spread, self.rng)
             offsets = offsets.reshape(*shape, *offsets.shape[1 : 2 + (regression.outputs > 1)])
             posterior["group_spread"] = lead, spreads.reshape(shape)
-            posterior["group_offset"] = (*lead, *model.group_dims(regression)), offsets
+            posterior["group_offset"] = (*lead, *builder.group_dims(regression)), offsets
             posterior.coords["group"] = np.arange(regression.groups)
         return xr.DataTree.from_dict(groups)
 

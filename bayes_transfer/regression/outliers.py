@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_transfer.data.tables.columns import Schema
-from bayes_transfer.regression.observations import Observations
+from bayes_transfer.regression.design.observations import Observations
 
 # A column has at most this many wild values at each end. More are part of its distribution.
 MOST = 3

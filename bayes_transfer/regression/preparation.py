@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
-from bayes_transfer.regression import families, family_choice, screening
-from bayes_transfer.regression.approximation import Approximation, Problem
 from bayes_transfer.regression.design import disclosure
 from bayes_transfer.regression.design.encoding import informative
 from bayes_transfer.regression.design.matrix import Design
+from bayes_transfer.regression.design.observations import Observations, Table
 from bayes_transfer.regression.design.terms import Terms
-from bayes_transfer.regression.observations import Observations, Table
+from bayes_transfer.regression.model import families
+from bayes_transfer.regression.model.specification import Labels, Variation
 from bayes_transfer.regression.outliers import Screen
-from bayes_transfer.regression.selection import select_terms
-from bayes_transfer.regression.specification import Labels, Variation
+from bayes_transfer.regression.selection import family as family_choice
+from bayes_transfer.regression.selection import screening
+from bayes_transfer.regression.selection.terms import select_terms
+from bayes_transfer.regression.variational.approximation import Approximation, Problem
 
 MAX_TERMS, MAX_COEFFICIENTS, MAX_CLASSES = 500, 50_000, 20
 # Beyond this many predictors, or half as many as rows, those of an invariant fit are screened.

@@ -1,0 +1,251 @@
+"""The regression as a PyMC model, and the way between its variables and the coefficients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.observations import NEW_GROUP
+from bayes_transfer.regression.design.terms import Terms
+from bayes_transfer.regression.model.families.base import NUMPY, Local
+from bayes_transfer.regression.model.hierarchy import LEAST_DISTANCE, NONE
+from bayes_transfer.regression.model.specification import NEW_SITE, Labels, Regression
+
+# The dimension of each hyperparameter that has several elements.
+_DIMENSIONS = {"relative_spread": "predictor", "basis_scale": "block"}
+
+
+class Variable(NamedTuple):
+    """Some of the common coefficients: their ``places``, and the ``link`` that gives them."""
+
+    name: str
+    places: np.ndarray
+    dims: tuple[str, ...]
+    link: str = "identity"
+
+
+@dataclass(frozen=True)
+class Centring:
+    """How ``offset`` is scaled, which changes no distribution but suits it to a sampler.
+
+    A component with a ``share`` of 0 is non-centred, as suits one that the data say little about.
+    With 1 it is centred. ``reference`` is its scale at the mode (Gorinova et al., 2020).
+    """
+
+    share: np.ndarray
+    reference: np.ndarray
+
+    def split(self, scale: Any, sites: int) -> tuple[Any, Any]:
+        """The offsets' prior deviation, and the factor that makes up ``scale`` with it."""
+        share = np.r_[np.tile(self.share, (sites, 1)), 0 * self.share[None]]
+        relative = scale[:, None] / self.reference + 1e-12
+        return relative**share, self.reference * relative ** (1 - share)
+
+
+def common_variables(regression: Regression) -> list[Variable]:
+    """The model's variables that make up the common coefficients."""
+    places = np.arange(regression.n_linear).reshape(regression.outputs, -1)
+    places, output = (places[0], ()) if regression.outputs == 1 else (places, ("output",))
+    variables = [
+        Variable("intercept", places[..., 0], output),
+        Variable("slope", places[..., 1 : regression.n_straight], (*output, "term")),
+        Variable("basis_weight", places[..., regression.n_straight :], (*output, "basis")),
+    ]
+    if regression.family.noisy:
+        variables.append(Variable("noise", np.array(regression.n_linear), (), "log"))
+        variables.append(Variable("noise_trend", np.array(regression.n_linear + 1), ()))
+    for place, shape in enumerate(regression.family.shapes, regression.first_shape):
+        variables.append(Variable(shape.name, np.array(place), (), shape.link))
+    return [variable for variable in variables if variable.places.size]
+
+
+def hyperparameter_dims(name: str, role: str) -> tuple[str, ...]:
+    dimension = role if name == "departure" else _DIMENSIONS.get(name)
+    return (dimension,) if dimension else ()
+
+
+def coordinates(regression: Regression, terms: Terms, labels: Labels) -> dict[str, Any]:
+    """The labels of every dimension but the rows and the groups."""
+    hierarchy, names = regression.hierarchy, np.array(terms.names(labels.schema))
+    coords = {
+        labels.role: [*labels.sites, NEW_SITE],
+        "column": names,
+        "term": names[regression.columns[1 : regression.n_straight]],
+        "basis": names[regression.columns[regression.n_straight :]],
+        "component": hierarchy.component,
+        "output": regression.family.outputs * (regression.outputs > 1),
+        **{dim: hierarchy.label[hierarchy.places(name)] for name, dim in _DIMENSIONS.items()},
+    }
+    return {dim: [*map(str, values)] for dim, values in coords.items() if len(values)}
+
+
+def site_coefficients(
+    regression: Regression, centring: Centring, draws: Mapping[str, Any], sites: int, xp: Any
+) -> tuple[Any, Any]:
+    """The common coefficients, and the sites' scaled offsets, as `Hierarchy.by_site` takes them.
+
+    Each of ``draws`` is one of the model's free variables with a leading axis.
+    """
+    variables, hierarchy = common_variables(regression), regression.hierarchy
+    parts = [_linked(draws[v.name], v.link, xp).reshape((-1, v.places.size)) for v in variables]
+    order = np.argsort(np.concatenate([variable.places.ravel() for variable in variables]))
+    common = xp.concatenate(parts, axis=1)[:, order]
+    if not len(hierarchy.component):
+        return common, np.zeros((sites + 1, 1, 0))
+    factor = centring.split(_products(regression, draws, hierarchy.scaled_by, xp), sites)[1]
+    return common, (factor * draws["offset"]).transpose(1, 0, 2)
+
+
+def site_variables(regression: Regression, coefficients: Any, role: str, xp: Any) -> dict[str, Any]:
+    """Each site's own intercept, slopes and noise with their dimensions, from (..., site, all)."""
+    found = {}
+    for name, places, dims, link in common_variables(regression):
+        if len(regression.hierarchy.component) and name in ("intercept", "slope", "noise"):
+            values = coefficients[..., places]
+            found[f"{role}_{name}"] = ((role, *dims), xp.exp(values) if link == "log" else values)
+    return found
+
+
+def model_data(regression: Regression, batch: Batch, width: int) -> dict[str, np.ndarray]:
+    """The values of the model's `pm.Data` for some rows. ``width`` is that of the whole design."""
+    rows, gaps, columns = batch.rows, batch.gaps, regression.columns
+    terms = np.zeros((len(rows), width))
+    terms[:, columns] = batch.x
+    entries = np.r_[np.c_[gaps.entries[:, 0], columns[gaps.entries[:, 1:]]], [[0, 0, 0]]]
+    target = np.nan_to_num(rows.target, nan=0 if regression.family.discrete else 0.5)
+    data = {
+        "terms": terms,
+        "target": target.astype(int if regression.family.discrete else float),
+        "row_site": rows.site.astype(int),
+        "row_pattern": gaps.pattern,
+        "pattern_site": gaps.pattern_site.astype(int),
+        "gap_entries": entries,
+        "gap_covariance": np.r_[gaps.covariance, 0.0],
+    }
+    if regression.family.link == "log":
+        data["exposure"] = rows.exposure.astype(float)
+    return data | ({"row_group": rows.group} if regression.groups else {})
+
+
+def build_model(
+    regression: Regression,
+    centring: Centring,
+    data: Mapping[str, np.ndarray],
+    coords: Mapping[str, Any],
+    role: str,
+) -> pm.Model:
+    """A regression whose coefficients differ between sites::
+
+        intercept, slope ~ Normal, wide             spreads and scales ~ LogNormal
+        basis_weight     ~ Normal(0, basis_scale)   for each curve and interaction
+
+        site's intercept ~ Normal(intercept, intercept_spread)
+        site's slope     ~ Normal(slope, slope_spread * relative_spread[predictor])
+        site's log noise ~ Normal(log noise, noise_spread)
+
+        y ~ family(terms @ site's coefficients + group's intercept, site's noise)
+
+    The sites' departures from the common coefficients are the scaled ``offset``. The last site has
+    no rows, and stands for a new one. A row's missing values are integrated out: ``terms`` holds
+    their expectations, and their covariance adds to the variance of the linear predictor.
+    """
+    hierarchy, family, sites = regression.hierarchy, regression.family, len(coords[role]) - 1
+    with pm.Model(coords=coords) as model:
+        model.add_coord("row", length=len(data["terms"]))
+        given = {name: pm.Data(name, x, dims=_data_dims(name)) for name, x in data.items()}
+        draws = {}
+        for name, places in hierarchy.variables.items():
+            prior = np.log(hierarchy.median[places[0]]), hierarchy.width[places[0]]
+            draws[name] = pm.LogNormal(name, *prior, dims=hyperparameter_dims(name, role) or None)[
+                None
+            ]
+        for name, places, dims, link in common_variables(regression):
+            deviation = hierarchy.deviation[places]
+            if (shrunk_by := hierarchy.shrunk_by[places]).max() != NONE:
+                factor = _products(regression, draws, shrunk_by.reshape(-1, 1), pt)
+                deviation = deviation * factor.reshape(places.shape)
+            kind = {"identity": pm.Normal, "log": pm.LogNormal, "logit": pm.LogitNormal}[link]
+            draws[name] = kind(name, hierarchy.mean[places], deviation, dims=dims or None)[None]
+        if len(hierarchy.component):
+            scale = _products(regression, draws, hierarchy.scaled_by, pt)
+            deviation = centring.split(scale, sites)[0][0]
+            if "departure" in draws:
+                deviation *= (LEAST_DISTANCE + model["departure"][:, None]) ** (
+                    1.0 * hierarchy.distant
+                )
+            draws["offset"] = pm.Normal("offset", 0, deviation, dims=(role, "component"))[None]
+        common, departures = site_coefficients(regression, centring, draws, sites, pt)
+        if len(hierarchy.component):
+            coefficients = hierarchy.by_site(common, departures)[:, 0]
+        else:
+            coefficients = pt.repeat(common, sites + 1, axis=0)
+        for name, (dims, values) in site_variables(regression, coefficients, role, pt).items():
+            pm.Deterministic(name, values, dims=dims)
+
+        local = _local(regression, coefficients, given, len(coords["column"]))
+        pm.Deterministic(
+            "expected", family.mean(local), dims=("row", "class") if family.classes else "row"
+        )
+        likelihood = family.distribution(*family.parameters(local))
+        model.register_rv(likelihood, "y", observed=given["target"], dims="row")
+    return model
+
+
+def _local(regression: Regression, coefficients: Any, data: dict[str, Any], width: int) -> Local:
+    """As `Regression.local` does in NumPy."""
+    x, own = data["terms"][:, regression.columns], coefficients[data["row_site"]]
+    pattern, first, second = (data["gap_entries"][:, i] for i in range(3))
+    linear, variance, site = [], [], data["pattern_site"][pattern]
+    for columns in map(regression.output, range(regression.outputs)):
+        linear.append((x * own[:, columns]).sum(axis=1))
+        slopes = coefficients[:, columns] @ np.eye(width)[regression.columns]
+        parts = data["gap_covariance"] * slopes[site, first] * slopes[site, second]
+        totals = pt.zeros_like(data["pattern_site"], dtype=parts.dtype)[pattern].inc(parts)
+        variance.append(totals[data["row_pattern"]])
+    if regression.groups:
+        median, prior_width = regression.group_prior
+        spread, group = pm.LogNormal("group_spread", median, prior_width), data["row_group"]
+        offsets = pm.Normal("group_offset", dims=group_dims(regression))
+        effects = spread * offsets.reshape((regression.groups, -1))[pt.maximum(group, 0)]
+        linear = [value + (group >= 0) * effects[:, j] for j, value in enumerate(linear)]
+        variance = [value + pt.eq(group, NEW_GROUP) * spread**2 for value in variance]
+    log_noise = 0.0
+    if regression.family.noisy:
+        trend = coefficients[-1, regression.n_linear + 1] * regression.trend(x, pt)
+        log_noise = own[:, regression.n_linear] + trend
+    shapes = [
+        coefficients[-1, i] for i in range(regression.first_shape, len(regression.hierarchy.mean))
+    ]
+    return Local(linear, variance, log_noise, shapes, data.get("exposure", 1.0), pt)
+
+
+def group_dims(regression: Regression) -> tuple[str, ...]:
+    return ("group", "output")[: 1 + (regression.outputs > 1)]
+
+
+def unlinked(values: np.ndarray, link: str) -> np.ndarray:
+    return values if link == "identity" else (np.exp if link == "log" else NUMPY.sigmoid)(values)
+
+
+def _linked(values: Any, link: str, xp: Any) -> Any:
+    if link == "identity":
+        return values
+    return xp.log(values) if link == "log" else xp.log(values) - xp.log1p(-values)
+
+
+def _products(regression: Regression, draws: Mapping[str, Any], places: np.ndarray, xp: Any) -> Any:
+    """For each row of ``places``, the product of those hyperparameters (draw x row)."""
+    variables = regression.hierarchy.variables.items()
+    values = [draws[name].reshape((-1, len(own))) for name, own in variables]
+    values = xp.concatenate([*values, 0 * values[0][:, :1] + 1], axis=1)
+    return values[:, places[:, 0]] * (values[:, places[:, 1]] if places.shape[1] > 1 else 1)
+
+
+def _data_dims(name: str) -> tuple[str, ...] | None:
+    by_row = name in ("target", "exposure") or name.startswith("row_")
+    return ("row", "column") if name == "terms" else ("row",) if by_row else None

@@ -1,0 +1,133 @@
+"""Families in which standardised noise is scaled and added to the linear predictor."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import combinations_with_replacement
+from typing import Any, Self
+
+import numpy as np
+
+from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.regression.model.families.base import Family, Information, Local
+
+# Of the target's deviation. It keeps the density of an exact fit finite.
+LEAST_NOISE = 1e-5
+_GRID = np.linspace(-5, 5, 401)
+
+
+class Additive(Family):
+    """``y = location + scale * z``. A subclass gives the law of ``z``, which has mean zero.
+
+    A target that is never negative is censored at 0, and one within [0, 1] at 1 too.
+    """
+
+    link = "identity"
+    support = "any number, with no row exactly at 0 or 1 if that is the target's bound"
+
+    @classmethod
+    def accepts(cls, y: np.ndarray) -> np.ndarray:
+        return ~np.isin(y, bounds(y))
+
+    @classmethod
+    def of(cls, y: np.ndarray, exposure: np.ndarray, classes: int = 0) -> Self:
+        family = super().of(y, exposure)
+        if cls.link != "identity":
+            return family
+        lower, upper = bounds(y)
+        censored = bool(np.isin(y, [lower, upper]).any())
+        return replace(family, lower=lower, upper=upper, censored=censored)
+
+    def in_support(self, y: np.ndarray) -> np.ndarray:
+        return (self.lower <= y) & (y <= self.upper) if self.link == "identity" else self.accepts(y)
+
+    def noise_log_density(self, z: Any, *shapes: Any) -> Any:
+        raise NotImplementedError
+
+    def noise_cdf(self, z: Any, *shapes: Any) -> Any:
+        raise NotImplementedError
+
+    def noise_draw(self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Any) -> Any:
+        raise NotImplementedError
+
+    def shortfall(self, xp: Any, bound: Any, *shapes: Any) -> Any:
+        """The mean of ``max(bound - z, 0)``."""
+        raise NotImplementedError
+
+    def unbounded(self, location: Any, log_scale: Any, *shapes: Any) -> Any:
+        """The PyMC distribution before censoring."""
+        raise NotImplementedError
+
+    def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        return y[:, None]
+
+    def parameters(self, local: Local) -> tuple[Any, ...]:
+        xp, least = local.xp, (LEAST_NOISE * self.scale) ** 2
+        variance = xp.exp(2 * local.log_noise) + (local.variance[0] + least)
+        return local.linear[0], xp.log(variance) / 2, *local.shapes
+
+    def mean(self, local: Local) -> Any:
+        if self.lower == -np.inf:
+            return local.linear[0]
+        (location, log_scale, *shapes), xp = self.parameters(local), local.xp
+        scale = xp.exp(log_scale)
+        mean = location + scale * self.shortfall(xp, (self.lower - location) / scale, *shapes)
+        if self.upper < np.inf:
+            above = (self.upper - location) / scale
+            mean = mean - scale * (self.shortfall(xp, above, *shapes) - above)
+        return xp.clip(mean, self.lower, self.upper)
+
+    def log_density(self, y: Any, *parameters: Any) -> Any:
+        location, log_scale, *shapes = parameters
+        return self.noise_log_density((y - location) * np.exp(-log_scale), *shapes) - log_scale
+
+    def information(self, y: Any, *parameters: Any) -> Information:
+        """By quadrature over the standardised noise, since all rows share its shape."""
+        point = np.array([0, 0, *(np.ravel(shape)[0] for shape in parameters[2:])], float)
+        z, step = np.sinh(_GRID), 1e-6
+        logs = Additive.log_density(self, z, *point)
+        moved = [Additive.log_density(self, z, *x) for x in point + step * np.eye(len(point))]
+        scores = (np.array(moved) - logs) / step
+        matrix = scores * (np.exp(logs) * np.gradient(z)) @ scores.T
+        units = [np.exp(-parameters[1]), *[1] * (len(point) - 1)]
+        pairs = combinations_with_replacement(range(len(point)), 2)
+        return {(a, b): matrix[a, b] * units[a] * units[b] for a, b in pairs}
+
+    def cdf(self, y: Any, *parameters: Any) -> Any:
+        location, log_scale, *shapes = parameters
+        return self.noise_cdf((y - location) * np.exp(-log_scale), *shapes)
+
+    def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
+        location, log_scale, *shapes = parameters
+        drawn = location + np.exp(log_scale) * self.noise_draw(rng, location.shape, *shapes)
+        return drawn if self.lower == -np.inf else drawn.clip(self.lower, self.upper)
+
+    def distribution(self, *parameters: Any) -> Any:
+        if self.lower == -np.inf:
+            return self.unbounded(*parameters)
+
+        def clipped(*given: Any) -> Any:
+            return pt.clip(self.unbounded(*given[:-1]), self.lower, self.upper)
+
+        return pm.CustomDist.dist(
+            *parameters,
+            dist=clipped,
+            logp=self.censored_logp,
+            class_name=f"Censored{type(self).__name__}",
+        )
+
+    def censored_logp(self, y: Any, *parameters: Any) -> Any:
+        """No target lies at a bound, so censoring leaves the density as it is."""
+        return pm.logp(self.unbounded(*parameters), y)
+
+
+def bounds(y: np.ndarray) -> tuple[float, float]:
+    """The limits that a target's values suggest."""
+    if y.min() < 0:
+        return -np.inf, np.inf
+    return 0.0, 1.0 if y.max() <= 1 else np.inf
+
+
+def normal_shortfall(xp: Any, bound: Any) -> Any:
+    """The mean of ``max(bound - z, 0)`` for a standard normal."""
+    return bound * xp.erfc(-bound * 0.5**0.5) / 2 + xp.exp(-(bound**2) / 2) * (2 * np.pi) ** -0.5

@@ -1,0 +1,82 @@
+"""Positive targets with zeros: a logistic regression for being above zero, and one for how far."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.regression.model.families.base import Family, Information, Local, attenuated
+from bayes_transfer.regression.model.families.gamma import Gamma
+from bayes_transfer.regression.model.families.lognormal import LogNormal, LogSkewed
+
+
+class Hurdle(Family):
+    """Goes before a positive family. The log odds of a positive target are its last parameter."""
+
+    support = "numbers that are not negative"
+
+    @classmethod
+    def accepts(cls, y: np.ndarray) -> np.ndarray:
+        return y >= 0
+
+    @property
+    def outputs(self) -> list[str]:
+        return ["amount", "above zero"]
+
+    @property
+    def continuous(self) -> bool:
+        return False
+
+    def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        odds = ((y > 0).sum() + 0.5) / ((y == 0).sum() + 0.5)
+        amount = super().linked(np.where(y > 0, y, np.nan), exposure)
+        return np.c_[amount, np.full(len(y), np.log(odds))]
+
+    def parameters(self, local: Local) -> tuple[Any, ...]:
+        return *super().parameters(local), attenuated(local, 1)
+
+    def mean(self, local: Local) -> Any:
+        return local.xp.sigmoid(attenuated(local, 1)) * super().mean(local)
+
+    def log_density(self, y: Any, *parameters: Any) -> Any:
+        amount = super().log_density(np.where(y > 0, y, 1), *parameters[:-1])
+        return np.where(y > 0, amount, -parameters[-1]) + special.log_expit(parameters[-1])
+
+    def information(self, y: Any, *parameters: Any) -> Information:
+        last, chance = len(parameters) - 1, special.expit(parameters[-1])
+        amount = super().information(y, *parameters[:-1])
+        return {k: v * (y > 0) for k, v in amount.items()} | {(last, last): chance * (1 - chance)}
+
+    def cdf(self, y: Any, *parameters: Any) -> Any:
+        return 1 - special.expit(parameters[-1]) * (1 - super().cdf(y, *parameters[:-1]))
+
+    def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
+        above = rng.logistic(size=parameters[-1].shape) < parameters[-1]
+        return above * super().draw(rng, *parameters[:-1])
+
+    def distribution(self, *parameters: Any) -> Any:
+        amount = super().distribution
+
+        def draw(*given: Any) -> Any:
+            return pm.Bernoulli.dist(logit_p=given[-2], size=given[-1]) * amount(*given[:-2])
+
+        def logp(y: Any, *given: Any) -> Any:
+            positive = pm.logp(amount(*given[:-1]), pt.where(y > 0, y, 1))
+            return pt.where(y > 0, positive, -given[-1]) - pt.softplus(-given[-1])
+
+        return pm.CustomDist.dist(*parameters, dist=draw, logp=logp, class_name=type(self).__name__)
+
+
+class HurdleGamma(Hurdle, Gamma):
+    name, title = "hurdle_gamma", "zero or gamma"
+
+
+class HurdleLogNormal(Hurdle, LogNormal):
+    name, title = "hurdle_lognormal", "zero or log-normal"
+
+
+class HurdleLogSkewed(Hurdle, LogSkewed):
+    name, title, margin = "hurdle_logskewed", "zero or a mixture of two log-normals", 0.008

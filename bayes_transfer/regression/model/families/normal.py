@@ -1,0 +1,71 @@
+"""Normal noise. With targets at a bound, this is the Tobit model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.regression.model.families.additive import Additive, normal_shortfall
+from bayes_transfer.regression.model.families.base import Information, standard_normal
+
+LOG_ROOT = np.log(2 * np.pi) / 2
+
+
+class Normal(Additive):
+    name, title, support = "normal", "normal", "any number"
+
+    @classmethod
+    def accepts(cls, y: np.ndarray) -> np.ndarray:
+        return np.isfinite(y)
+
+    def noise_log_density(self, z: Any, *shapes: Any) -> Any:
+        return -(z**2) / 2 - LOG_ROOT
+
+    def noise_cdf(self, z: Any, *shapes: Any) -> Any:
+        return special.ndtr(z)
+
+    def noise_draw(self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Any) -> Any:
+        return standard_normal(rng, size)
+
+    def shortfall(self, xp: Any, bound: Any, *shapes: Any) -> Any:
+        return normal_shortfall(xp, bound)
+
+    def log_noise_mean(self, xp: Any, scale: Any, *shapes: Any) -> Any:
+        """The logarithm of the mean of ``exp(scale * z)``."""
+        return scale**2 / 2
+
+    def unbounded(self, location: Any, log_scale: Any, *shapes: Any) -> Any:
+        return pm.Normal.dist(location, pt.exp(log_scale))
+
+    def log_density(self, y: Any, *parameters: Any) -> Any:
+        inside = super().log_density(y, *parameters)
+        if not self.censored:
+            return inside
+        side = (y <= self.lower) * 1.0 - (y >= self.upper)
+        beyond = special.log_ndtr(side * (y - parameters[0]) * np.exp(-parameters[1]))
+        return np.where(side != 0, beyond, inside)
+
+    def information(self, y: Any, *parameters: Any) -> Information:
+        location, inverse = parameters[0], np.exp(-parameters[1])
+        level, cross, spread = 1.0, 0.0, 2.0
+        for side, bound in ((1, self.lower), (-1, self.upper)):
+            if self.censored and np.isfinite(bound):
+                a = np.clip(side * (bound - location) * inverse, -30, 6)
+                density, mass = np.exp(self.noise_log_density(a)), special.ndtr(a)
+                shared = density * (a + density / mass)
+                level = level + shared - mass
+                cross = cross + side * (a * shared + density)
+                spread = spread + a * (a * shared + density) - 2 * mass
+        return {(0, 0): level * inverse**2, (0, 1): cross * inverse, (1, 1): spread}
+
+    def censored_logp(self, y: Any, *parameters: Any) -> Any:
+        inside = super().censored_logp(y, *parameters)
+        if not self.censored:
+            return inside
+        side = 1.0 * pt.le(y, self.lower) - pt.ge(y, self.upper)
+        z = side * (y - parameters[0]) * pt.exp(-parameters[1])
+        beyond = pm.logcdf(pm.Normal.dist(), z)
+        return pt.where(pt.neq(side, 0), beyond, inside)

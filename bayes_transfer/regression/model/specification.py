@@ -1,0 +1,280 @@
+"""One regression, in full: its family, its columns and its priors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.tables.moments import Moments
+from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.terms import Terms
+from bayes_transfer.regression.model.families import Family
+from bayes_transfer.regression.model.families.base import NUMPY, Local
+from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
+
+type Variation = Literal["none", "sites", "tasks"]
+
+# The median, and the width of the logarithm, of each log-normal prior. The medians of the first
+# three are in units of the noise, or of the link if the family has no noise.
+PRIORS = {
+    "intercept_spread": (0.3, 1.3),
+    "slope_spread": (0.07, 1.0),
+    "group_spread": (0.5, 1.0),
+    "relative_spread": (1.0, 0.9),
+    "noise_spread": (0.18, 0.8),
+    "gain_spread": (0.12, 1.0),
+    "departure": (0.5, 1.1),
+    "slope_scale": (0.25, 1.0),
+    "basis_scale": (0.15, 1.3),
+}
+# The normal prior of the intercept and of each slope, in standard deviations of the linked target.
+COEFFICIENT_SCALE = 2.5
+# Sites seldom differ in their means by as large a factor as the rows of a skewed target do.
+_LARGEST_UNIT = {"identity": np.inf, "log": 0.6, "logit": 1.0}
+# The prior of `intercept_spread` for tasks with classes. That a few agree on their base rates says
+# little of the next. A pilot fit leaves their intercepts free.
+_BASE_RATES, _FREE_RATES = (0.45, 0.7), (5.0, 0.01)
+NOISE_WIDTH, TREND_WIDTH = 1.0, 0.25
+# With more components than this, the predictors with the weakest slopes have one slope everywhere.
+MAX_COMPONENTS = 64
+# With fewer rows than this for each straight term, slopes are shrunk by a scale that is learnt.
+ROWS_PER_SLOPE = 5
+NEW_SITE = "(new)"
+
+
+@dataclass(frozen=True)
+class Regression:
+    """
+    Attributes
+    ----------
+    columns : its own among those of the design, of which ``n_straight`` come before any curve
+    unit : the size of the noise on the scale of the link, as a pilot fit found it
+    noise_index : the weights on the columns that give the pilot's standardised fitted value, on
+        which the noise depends
+    groups : how many groups of repeated measures have an intercept of their own
+    """
+
+    family: Family
+    columns: np.ndarray
+    n_straight: int
+    hierarchy: Hierarchy
+    unit: float
+    noise_index: np.ndarray
+    groups: int
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.family.outputs)
+
+    @property
+    def n_linear(self) -> int:
+        """How many coefficients belong to the linear predictors."""
+        return self.outputs * self.width
+
+    @property
+    def first_shape(self) -> int:
+        return self.n_linear + 2 * self.family.noisy
+
+    @property
+    def group_prior(self) -> tuple[float, float]:
+        """The mean and the standard deviation of the log of ``group_spread``."""
+        median, width = PRIORS["group_spread"]
+        return float(np.log(median * self.unit)), width
+
+    def output(self, j: int) -> slice:
+        return slice(j * self.width, (j + 1) * self.width)
+
+    def trend(self, x: Any, xp: Any = NUMPY) -> Any:
+        """What ``noise_trend`` multiplies. It is bounded, so that far rows have a finite noise."""
+        return 2 * xp.tanh(x @ self.noise_index / 2)
+
+    def local(self, batch: Batch, coefficients: np.ndarray) -> Local:
+        """For each row and each draw of ``coefficients`` (site x coefficient x draw)."""
+        own = [coefficients[:, self.output(j)] for j in range(self.outputs)]
+        variance = [batch.gaps.drawn_variance(b) if batch.gaps else 0.0 for b in own]
+        log_noise = 0.0
+        if self.family.noisy:
+            trend = self.trend(batch.x)[:, None] * coefficients[-1, self.n_linear + 1]
+            log_noise = coefficients[batch.rows.site, self.n_linear] + trend
+        shapes = list(coefficients[-1, self.first_shape :])
+        linear = [batch.times(b) for b in own]
+        return Local(linear, variance, log_noise, shapes, batch.rows.exposure[:, None])
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the columns and sites are called."""
+
+    schema: Schema
+    sites: Sequence[str]
+    role: str
+
+
+def specify(
+    family: Family,
+    terms: Terms,
+    labels: Labels,
+    batch: Batch,
+    columns: np.ndarray,
+    variation: Variation,
+    groups: int = 0,
+    shrunk: bool = False,
+) -> tuple[Regression, np.ndarray]:
+    """The regression on ``batch``, and coefficients (site x coefficient) to start a fit from."""
+    sites, outputs, width = len(labels.sites) + 1, len(family.outputs), len(columns)
+    block, straight = terms.block[columns], int((columns < terms.n_straight).sum())
+    own, common, residual = _pilot(family, batch, sites, block >= 0, variation == "none")
+    unit = residual if family.noisy and outputs == 1 else family.scale
+    unit = min(unit, _LARGEST_UNIT[family.link])
+
+    mean, deviation = np.zeros((2, outputs, width))
+    scale = np.r_[family.scale, np.ones(outputs - 1)][:, None]
+    mean[0, 0], deviation[:] = family.centre, np.where(block < 0, COEFFICIENT_SCALE * scale, 1)
+    rest = [(np.log(family.first_noise(residual)), NOISE_WIDTH), (0, TREND_WIDTH)] * family.noisy
+    centres, widths = np.reshape([*rest, *(shape[2:] for shape in family.shapes)], (-1, 2)).T
+    shrunk = shrunk or variation == "none" or len(batch.x) < ROWS_PER_SLOPE * straight
+    if shrunk := shrunk and straight > 1:
+        deviation[:, 1:straight] = 1
+    hierarchy = Hierarchy.of(np.r_[mean.ravel(), centres], np.r_[deviation.ravel(), widths])
+
+    shrunk_by = np.full(width, NONE)
+    if shrunk:
+        hierarchy = with_prior(hierarchy, "slope_scale", family.scale)
+        shrunk_by[1:straight] = hierarchy.places("slope_scale")
+    if len(used := np.unique(block[straight:])):
+        names = np.array(terms.block_names(labels.schema))[used]
+        hierarchy = with_prior(hierarchy, "basis_scale", np.sqrt(unit * family.scale), names)
+        shrunk_by[straight:] = hierarchy.places("basis_scale")[
+            np.searchsorted(used, block[straight:])
+        ]
+    shrunk_by = np.r_[np.tile(shrunk_by, outputs), np.full(len(centres), NONE)]
+    hierarchy = replace(hierarchy, shrunk_by=shrunk_by)
+
+    slopes = np.r_[0, common[0, 1:]]
+    fitted = batch.x @ slopes
+    index = np.r_[-fitted.mean(), slopes[1:]] / (fitted.std() + 1e-3 * residual)
+    regression = Regression(family, columns, straight, hierarchy, unit, index, groups)
+    if variation != "none":
+        regression = _with_variation(regression, terms, labels, np.abs(slopes), variation)
+    if variation == "tasks":
+        varying = with_prior(regression.hierarchy, "departure", 1, [*labels.sites, NEW_SITE])
+        regression = replace(regression, hierarchy=varying)
+    return regression, np.c_[own.reshape(sites, -1), np.tile(centres, (sites, 1))]
+
+
+def with_prior(
+    hierarchy: Hierarchy, name: str, unit: float = 1.0, labels: Any = ("",)
+) -> Hierarchy:
+    """With a variable whose prior is in `PRIORS`."""
+    return hierarchy.with_variable(name, (PRIORS[name][0] * unit, PRIORS[name][1]), labels)
+
+
+def with_gain(regression: Regression, common: np.ndarray) -> Regression:
+    """Let a site's effects be stronger or weaker all together, along a first estimate of them."""
+    loadings = np.zeros((1, 1, len(common)))
+    loadings[..., : regression.n_linear] = common[: regression.n_linear]
+    loadings[..., : regression.n_linear : regression.width] = 0
+    hierarchy = with_prior(regression.hierarchy, "gain_spread")
+    scales = (hierarchy.places("gain_spread"), NONE)
+    return replace(
+        regression, hierarchy=hierarchy.with_components(["(gain)"], loadings, ALL_SLOPES, scales)
+    )
+
+
+def with_base_rates(regression: Regression, batch: Batch, common: np.ndarray) -> Regression:
+    """Let tasks' intercepts differ by at least as much as their predictors' means would move them.
+
+    A predictor may matter only against its task's norm, as a bird's size does for its sex.
+    """
+    slopes = common[: regression.n_linear].reshape(regression.outputs, -1)
+    levels = np.array([slopes @ batch.x[rows].mean(axis=0) for _, rows in batch.sites])
+    hierarchy = regression.hierarchy
+    own = hierarchy.name == "intercept_spread"
+    median = np.hypot(_BASE_RATES[0], np.sqrt(levels.var(axis=0).mean()))
+    prior = {
+        "median": np.where(own, median, hierarchy.median),
+        "width": np.where(own, _BASE_RATES[1], hierarchy.width),
+    }
+    return replace(regression, hierarchy=replace(hierarchy, **prior))
+
+
+def _with_variation(
+    regression: Regression, terms: Terms, labels: Labels, strength: np.ndarray, variation: Variation
+) -> Regression:
+    """Each site has its own intercept, noise, and slope for each number and each level."""
+    family, size = regression.family, len(regression.hierarchy.mean)
+    hierarchy = with_prior(regression.hierarchy, "intercept_spread", regression.unit)
+    if variation == "tasks" and family.link == "logit" and not family.noisy:
+        hierarchy = regression.hierarchy.with_variable("intercept_spread", _FREE_RATES)
+    hierarchy = with_prior(hierarchy, "slope_spread", regression.unit)
+    schema = labels.schema.select(terms.kept)
+    owner = np.r_[LEVEL, terms.encoding.source][regression.columns[: regression.n_straight]]
+
+    # A predictor that is constant within every site has no slope there.
+    predictors = [j for j in np.unique(owner[1:]) if not schema.details[j].get("site_level")]
+    sizes = {j: (n := (owner == j).sum()) + (n > 1) for j in predictors}
+    ranked = sorted(predictors, key=lambda j: -strength[: len(owner)][owner == j].mean() / sizes[j])
+    within = np.cumsum([sizes[j] for j in ranked]) * regression.outputs <= MAX_COMPONENTS
+    predictors = sorted(j for j, fits in zip(ranked, within, strict=True) if fits)
+    if predictors:
+        names = [str(schema.names[j]) for j in predictors]
+        hierarchy = with_prior(hierarchy, "relative_spread", 1, names)
+
+    for number, output in enumerate(family.outputs):
+        suffix = f", {output}" * (regression.outputs > 1)
+        identity = np.eye(len(owner), size, number * regression.width)
+        if number:  # Later linear predictors are log odds, whose unit is one.
+            identity /= regression.unit
+        scales = (hierarchy.places("intercept_spread"), NONE)
+        names = [f"(intercept){suffix}"]
+        hierarchy = hierarchy.with_components(names, identity[None, :1], LEVEL, scales)
+        for j, relative in zip(predictors, hierarchy.places("relative_spread"), strict=True):
+            loadings, names = identity[owner == j], [f"{schema.names[j]}{suffix}"]
+            if len(loadings) == 1:  # Of two values, a rare one departs no more than a common one.
+                loadings = loadings * schema.details[j].get("balance", 1)
+            else:  # The reference level departs as the others do.
+                loadings = np.r_[-loadings.sum(axis=0, keepdims=True), loadings]
+                names = [f"{schema.names[j]}[{x}]{suffix}" for x in schema.levels[j] or ()]
+            scales = (hierarchy.places("slope_spread"), relative)
+            hierarchy = hierarchy.with_components(names, loadings[None], j, scales)
+    if family.noisy:
+        hierarchy = with_prior(hierarchy, "noise_spread")
+        loadings, scales = (
+            np.eye(1, size, regression.n_linear),
+            (hierarchy.places("noise_spread"), NONE),
+        )
+        hierarchy = hierarchy.with_components(["(noise)"], loadings[None], LEVEL, scales, False)
+    return replace(regression, hierarchy=hierarchy)
+
+
+def _pilot(
+    family: Family, batch: Batch, sites: int, basis: np.ndarray, pooled: bool
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Ridge regressions of the linked target: each site's, the common one, and their noise."""
+    linked = family.linked(batch.rows.target, batch.rows.exposure)
+    known, level = ~np.isnan(linked[:, 0]), np.nanmean(linked, axis=0)
+    x, y, site = batch.x[known], linked[known, 0] - level[0], batch.rows.site[known] * (not pooled)
+    gram = Moments.of(x, y, site, sites).gram
+    xx, xy = gram[:, :-1, :-1], gram[:, :-1, -1:]
+    pull = np.diag(np.r_[0.3, np.where(basis, 1e6, 10)[1:]])
+    inverse = np.linalg.inv(xx + pull)
+    kept, ridge = pull @ inverse, np.diag(np.where(basis, 1e-2, 1e-6) + (len(x) < 3 * len(basis)))
+    precision = (kept @ xx).sum(axis=0) + ridge
+    common = np.linalg.solve(precision, (kept @ xy).sum(axis=0))
+    own = (inverse @ (xy + pull @ common))[..., 0]
+    own[:] = own[0] if pooled else own
+    used = (inverse * xx).sum() + np.linalg.solve(precision, (kept @ xx @ kept.mT).sum(0)).trace()
+    squares, spare = ((y - np.vecdot(x, own[site])) ** 2).sum(), max(len(x) - used, 0)
+    noise = np.sqrt((squares + family.scale**2 / (1 + spare) ** 4) / (1 + spare))
+    start = np.zeros((sites + 1, len(level), len(basis)))
+    start[:-1, 0], start[-1, 0] = own, common[:, 0]
+    start[..., 0] += level
+    return start[:-1], start[-1], max(float(noise), 1e-4 * family.scale)

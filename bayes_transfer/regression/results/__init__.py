@@ -1,0 +1,1 @@
+"""What a fit gives: predictions, effects, the report and the file."""

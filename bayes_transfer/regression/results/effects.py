@@ -1,0 +1,233 @@
+"""Average marginal effects: how the expected outcome of the training rows follows one predictor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.regression.design.disclosure import with_rare_values_rounded
+from bayes_transfer.regression.design.encoding import quantiles
+from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.observations import TYPICAL_GROUP, Observations
+from bayes_transfer.regression.members import ModelOf
+from bayes_transfer.regression.model.hierarchy import ALL_SLOPES
+from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.results.prediction import Predictor
+
+_DRAWS, _FEW_DRAWS, _GRID = 1000, 400, 21
+# The rows that each draw averages over, and those that a few draws do; see `_average`.
+_ROWS, _MANY_ROWS, _CONTROL_DRAWS = 400, 6000, 16
+
+
+@dataclass(frozen=True)
+class Effects:
+    """Draws as term x class x draw. A number, or two classes, count as one class.
+
+    Attributes
+    ----------
+    term, reference, predictor : each one's name, what it is measured against, and its predictor
+    average, new_site : the effect with the sites' average slopes, and with those of a new site
+    log_ratio : the former as a difference of log means or log odds; NaN under an identity link
+    """
+
+    term: np.ndarray
+    reference: np.ndarray
+    predictor: np.ndarray
+    average: np.ndarray
+    new_site: np.ndarray
+    log_ratio: np.ndarray
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """What the plots show, in fewer draws.
+
+    Attributes
+    ----------
+    by_site : site x term x class x draw, each site's own effects. They are averaged over its own
+        rows or, if it has too few, over those of all sites.
+    predictor, value : the points at which the next are taken, with each predictor's reference first
+    average, new_site : point x class x draw, the change in the expected outcome from the reference
+    """
+
+    by_site: np.ndarray
+    predictor: np.ndarray
+    value: np.ndarray
+    average: np.ndarray
+    new_site: np.ndarray
+
+
+class _Contrast(NamedTuple):
+    """One predictor's settings: the first is compared with each other, ``step`` units away.
+
+    A ``relative`` setting is added to each row's own value.
+    """
+
+    predictor: int
+    settings: np.ndarray
+    step: float
+    relative: bool
+    terms: list[str]
+    reference: str
+
+
+def effects(fitted: Fitted[Any], model_of: ModelOf | None) -> Effects:
+    rows = fitted.training_rows("effects")
+    drawn = Predictor.of(fitted, fitted.members[0], _FEW_DRAWS if model_of else _DRAWS, model_of)
+    parts = []
+    for contrast, known in _contrasts(fitted, rows):
+        few = known.spaced(max(2 * _ROWS // len(contrast.settings), 40))
+        fewer = few.spaced(max(len(few) // 3, 40))
+        many, site = known.spaced(_MANY_ROWS), fitted.new_site
+        new = _average(drawn, contrast, fewer.at(site), many.at(site), common=False)
+        ratio = np.full_like(new, np.nan)
+        if fitted.family.ratio:
+            typical = replace(fewer, group=np.full(len(fewer), TYPICAL_GROUP))
+            ratio = _differences(_averaged(drawn, contrast, fewer), contrast, typical, True).mean(1)
+        count, average = len(new), _average(drawn, contrast, few, many, common=True)
+        names = (contrast.terms, [contrast.reference] * count, [contrast.predictor] * count)
+        parts.append((*names, average, new, ratio))
+    return Effects(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def profiles(fitted: Fitted[Any], model_of: ModelOf | None) -> Profiles:
+    rows, sites = fitted.training_rows("Effects by site"), fitted.new_site
+    drawn = Predictor.of(fitted, fitted.members[0], _FEW_DRAWS, model_of)
+    by_site, points = [], []
+    for contrast, known in _contrasts(fitted, rows):
+        each = max(min(200, 4000 // (sites * len(contrast.settings))), 5)
+        own = [known[known.site == k].spaced(each) for k in range(sites)]
+        enough = known.individuals(sites) >= FEWEST_ROWS
+        own = [x if enough[k] else known.spaced(each).at(k) for k, x in enumerate(own)]
+        joined = zip(*(vars(x).values() for x in own), strict=True)
+        differences = _differences(drawn, contrast, Observations(*map(np.concatenate, joined)))
+        blocks = np.split(differences, np.cumsum([len(x) for x in own])[:-1], axis=1)
+        by_site.append([block.mean(axis=1) for block in blocks])
+
+        if contrast.relative:
+            values = with_rare_values_rounded(known.values[:, [contrast.predictor]])[:, 0]
+            median, low, high = quantiles(values, np.array([0.5, 0.02, 0.98]))
+            contrast = contrast._replace(settings=np.r_[median, np.linspace(low, high, _GRID)])
+        contrast, few = contrast._replace(step=1.0, relative=False), known.spaced(60)
+        variants = ((_averaged(drawn, contrast, few), few), (drawn, few.at(sites)))
+        changes = [_differences(source, contrast, x).mean(axis=1) for source, x in variants]
+        changes = [np.r_[0 * change[:1], change].astype(np.float32) for change in changes]
+        points.append(([contrast.predictor] * len(contrast.settings), contrast.settings, *changes))
+    together = np.concatenate(by_site, axis=1).astype(np.float32)
+    return Profiles(together, *map(np.concatenate, zip(*points, strict=True)))
+
+
+def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> pd.DataFrame:
+    """See ``effects`` of the estimators. ``own`` are the draws at one site."""
+    # Sorted, as a file without rows holds them, so that the means agree to the last digit.
+    drawn, ends = np.sort(found.average if own is None else own), [(1 - prob) / 2, (1 + prob) / 2]
+    lower, upper = np.quantile(drawn, ends, axis=2)
+    columns = {"mean": drawn.mean(axis=2), "lower": lower, "upper": upper}
+    if own is None:
+        columns["new_lower"], columns["new_upper"] = np.quantile(found.new_site, ends, axis=2)
+    if (name := fitted.family.ratio) and own is None:
+        with np.errstate(over="ignore"):
+            ratios = np.exp(np.quantile(found.log_ratio, [0.5, *ends], axis=2))
+        columns |= dict(zip([name, f"{name}_lower", f"{name}_upper"], ratios, strict=True))
+    index = pd.Index(found.term.tolist(), name="term")
+    if drawn.shape[1] > 1:
+        index = pd.MultiIndex.from_product([index, fitted.classes], names=["term", "class"])
+    result = pd.DataFrame({name: x.ravel() for name, x in columns.items()}, index, dtype=float)
+    return result.assign(reference=np.repeat(found.reference, drawn.shape[1]).tolist())
+
+
+def _contrasts(fitted: Fitted[Any], rows: Observations) -> Iterator[tuple[_Contrast, Observations]]:
+    """With the rows in which the predictor was measured, or else all."""
+    schema, encoding = fitted.schema, fitted.design.terms.encoding
+    for position, j in enumerate(fitted.design.terms.kept):
+        name, levels = str(schema.names[j]), schema.levels[j]
+        if not len(known := rows[~np.isnan(rows.values[:, j])]):
+            values = rows.values.copy()
+            values[:, j] = 0 if levels else encoding.centre[encoding.source == position]
+            known = replace(rows, values=values)
+        if levels:
+            terms = [f"{name}[{level}]" for level in levels[1:]]
+            yield (
+                _Contrast(j, np.arange(len(levels), dtype=float), 1, False, terms, levels[0]),
+                known,
+            )
+        elif len(values := np.unique(with_rare_values_rounded(known.values[:, [j]]))) == 2:
+            yield _Contrast(j, values, values[1] - values[0], False, [name], "per unit"), known
+        else:
+            half = 0.03 * encoding.scale[encoding.source == position][0]
+            unit = "per day" if schema.details[j].get("dates") else "per unit"
+            yield _Contrast(j, np.array([-half, half]), 2 * half, True, [name], unit), known
+
+
+def _average(
+    drawn: Predictor, contrast: _Contrast, few: Observations, many: Observations, common: bool
+) -> np.ndarray:
+    """The mean over ``many`` rows, with the mean over ``few`` of them as a control variate.
+
+    It is taken with the ``common`` slopes, or else with those of the rows' own sites.
+    """
+
+    def mean(drawn: Predictor, rows: Observations) -> np.ndarray:
+        drawn = _averaged(drawn, contrast, rows) if common else drawn
+        return _differences(drawn, contrast, rows).mean(axis=1)
+
+    average = mean(drawn, few)
+    if len(many) > len(few):
+        step = average.shape[-1] // _CONTROL_DRAWS
+        some = drawn.with_draws({name: values[::step] for name, values in drawn.draws.items()})
+        many = many.spaced(max(4 * _MANY_ROWS // len(contrast.settings), len(few)))
+        average += (mean(some, many) - average[..., ::step]).mean(axis=-1, keepdims=True)
+    return average
+
+
+def _averaged(drawn: Predictor, contrast: _Contrast, rows: Observations) -> Predictor:
+    """With this predictor's slopes averaging, over these rows, to the common ones.
+
+    The effect is then that in the population of sites, and not in the few that were seen.
+    """
+    if "offset" not in drawn.draws:
+        return drawn
+    position = int(np.searchsorted(drawn.fitted.design.terms.kept, contrast.predictor))
+    own = np.isin(drawn.member.regression.hierarchy.predictor, [position, ALL_SLOPES])
+    offsets = drawn.draws["offset"]
+    shares = np.bincount(rows.site, minlength=offsets.shape[1]) / len(rows)
+    return drawn.with_draws({"offset": offsets - (shares @ offsets)[:, None] * own})
+
+
+def _differences(
+    drawn: Predictor, contrast: _Contrast, rows: Observations, linked: bool = False
+) -> np.ndarray:
+    """Setting x row x class x draw. Other predictors' missing values keep their distribution."""
+    terms, batch, count = drawn.fitted.design.terms, drawn.batch(rows), len(contrast.settings)
+    copies = np.tile(np.arange(len(rows)), count)
+    changed = rows[copies]
+    changed.values[:, contrast.predictor] *= contrast.relative
+    changed.values[:, contrast.predictor] += np.repeat(contrast.settings, len(rows))
+    x = terms.design(changed.values)
+    x = np.where(np.isnan(x), batch.x[copies], x)
+    gaps = replace(batch.gaps, pattern=batch.gaps.pattern[copies])
+    expected = drawn.expected(Batch(changed, x, gaps))
+    expected = expected.reshape(count, len(rows), expected.shape[1], -1).swapaxes(2, 3)
+    if linked:
+        expected = _link(drawn.fitted, expected)
+    expected = expected[:, :, 1:] if expected.shape[2] == 2 else expected
+    return (expected[1:] - expected[0]) / contrast.step
+
+
+def _link(fitted: Fitted[Any], expected: np.ndarray) -> np.ndarray:
+    """Log means; log odds against the first class; or those of at least each ordered class."""
+    logs = np.log(np.maximum(expected, 1e-300))
+    if fitted.family.link == "log":
+        return logs
+    if expected.shape[2] == 1:
+        return logs - np.log(np.maximum(1 - expected, 1e-300))
+    if fitted.family.name != "ordinal":
+        return logs - logs[:, :, :1]
+    below, above = expected.cumsum(axis=2), expected[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
+    odds = np.log(np.maximum(above[:, :, 1:], 1e-300) / np.maximum(below[:, :, :-1], 1e-300))
+    return np.concatenate([0 * odds[:, :, :1], odds], axis=2)

@@ -1,0 +1,1 @@
+"""What is chosen before sampling: the predictors, the family, the curves and the interactions."""

@@ -1,0 +1,182 @@
+"""Fit one regression approximately: the start of sampling, and all that model choice needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from bayes_transfer.regression.design.matrix import Batch, Design
+from bayes_transfer.regression.design.observations import Observations, Table
+from bayes_transfer.regression.model.families import Family
+from bayes_transfer.regression.model.specification import (
+    Labels,
+    Regression,
+    Variation,
+    specify,
+    with_base_rates,
+    with_gain,
+)
+from bayes_transfer.regression.outliers import Screen
+from bayes_transfer.regression.variational.expansion import Estimate, Expansion
+from bayes_transfer.regression.variational.groups import GroupEffects
+from bayes_transfer.regression.variational.marginal import Conditional, Marginal, Quadratic
+
+# The squared length of a step, in posterior standard deviations, at which a fit has settled.
+FINE, ROUGH = 0.01, 1.0
+_MAX_STEPS = 80
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """``conditional`` is at the mode of the hyperparameters, under the last ``expansion``."""
+
+    regression: Regression
+    estimate: Estimate
+    conditional: Conditional
+    expansion: Expansion
+    settled: bool
+
+    @property
+    def batch(self) -> Batch:
+        return self.expansion.batch
+
+    @property
+    def common(self) -> np.ndarray:
+        return self.regression.hierarchy.mean + self.conditional.common[0]
+
+    def log_score(self) -> float:
+        """The sum over the rows of their leave-one-out log densities."""
+        family, local = self.regression.family, self.expansion.left_out()
+        return float(family.log_density(self.batch.rows.target, *family.parameters(local)).sum())
+
+    def refined(
+        self,
+        regression: Regression | None = None,
+        tolerance: float = FINE,
+        total: Callable[[Estimate], Quadratic] | None = None,
+    ) -> Approximation:
+        """Go on from here, perhaps under another hierarchy for the same coefficients."""
+        regression, position = regression or self.regression, self.conditional.positions[0]
+        before, after = self.regression.hierarchy, regression.hierarchy
+        start = np.zeros(len(after.name))
+        for name in before.variables.keys() & after.variables.keys():
+            start[after.places(name)] = position[before.places(name)]
+        return _iterate(regression, self.batch, self.estimate, start, tolerance, total)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the regressions of one fit have in common. ``rows`` are labelled and ordered by site."""
+
+    family: Family
+    design: Design
+    labels: Labels
+    rows: Observations
+    variation: Variation
+    groups: int
+    shrunk: bool = False
+
+    def fit(
+        self,
+        columns: np.ndarray | None = None,
+        variation: Variation | None = None,
+        tolerance: float = FINE,
+    ) -> Approximation:
+        """By default on all columns, with the problem's own variation between sites."""
+        terms, variation = self.design.terms, variation or self.variation
+        columns = np.arange(len(terms.block)) if columns is None else columns
+        batch = self.design.batch(self.rows, columns)
+        regression, mean = specify(
+            self.family, terms, self.labels, batch, columns, variation, self.groups, self.shrunk
+        )
+        groups = None
+        if self.groups:
+            site = np.zeros(self.groups, int)
+            site[self.rows.group] = self.rows.site
+            site, prior = np.maximum.accumulate(site), regression.group_prior
+            groups = GroupEffects.start(site, regression.outputs, mean.shape[1], prior)
+        estimate = Estimate(mean, np.zeros((*mean.shape, mean.shape[1])), groups)
+        start = np.zeros(len(regression.hierarchy.name))
+        if variation != "tasks":
+            return _iterate(regression, batch, estimate, start, tolerance)
+        first = _iterate(regression, batch, estimate, start, ROUGH)
+        if self.family.link == "logit" and not self.family.noisy:
+            # Missing values flatten the log odds by as much as a gain would steepen them, so here
+            # a gain is not identified.
+            return first.refined(with_base_rates(regression, batch, first.common), tolerance)
+        # With shrunk slopes, one or two tasks could keep as their own gain what they should share.
+        few = np.count_nonzero(np.bincount(self.rows.site) >= regression.n_straight) < 3
+        if few and "slope_scale" in regression.hierarchy.name:
+            return first.refined(tolerance=tolerance)
+        return first.refined(with_gain(regression, first.common), tolerance)
+
+    def thinned(self, limit: int) -> Problem:
+        """Groups are kept whole."""
+        if not self.groups or len(self.rows) <= limit:
+            return replace(self, rows=self.rows.thinned(limit))
+        kept = np.random.default_rng(0).random(self.groups) < limit / len(self.rows)
+        small = np.bincount(self.rows.site) < limit / len(self.labels.sites)
+        return replace(self, rows=self.rows[kept[self.rows.group] | small[self.rows.site]])
+
+    def extended(self, fit: Approximation, table: Table, screen: Screen) -> Approximation:
+        """Carry a fit from the sample to all rows of the table, in a few passes over them."""
+
+        def total(estimate: Estimate) -> Quadratic:
+            return table.total(partial(_quadratic, fit.regression, self.design, screen, estimate))
+
+        return fit.refined(tolerance=0.1, total=total)
+
+
+def _quadratic(
+    regression: Regression, design: Design, screen: Screen, estimate: Estimate, rows: Observations
+) -> Quadratic:
+    rows = screen.cleaned(rows).labelled
+    rows = rows[regression.family.in_support(rows.target)]
+    return Expansion.of(regression, design.batch(rows, regression.columns), estimate).quadratic()[0]
+
+
+def _iterate(
+    regression: Regression,
+    batch: Batch,
+    estimate: Estimate,
+    position: np.ndarray,
+    tolerance: float,
+    total: Callable[[Estimate], Quadratic] | None = None,
+) -> Approximation:
+    """Alternate between the expansion and the posterior under it, damping steps that overshoot."""
+    share, last = 1.0, np.zeros_like(estimate.mean)
+    for number in range(_MAX_STEPS):
+        expansion = Expansion.of(regression, batch, estimate)
+        quadratic, likelihood = (total(estimate), None) if total else expansion.quadratic()
+        marginal = Marginal(regression.hierarchy, quadratic)
+        conditional = marginal.mode(position, steps=4, tolerance=tolerance)
+        mean, own, inherited = conditional.sites()
+        step, covariance = mean - estimate.mean, own + inherited @ inherited.mT
+        pull = np.matvec(quadratic.information, step)
+        length = np.vdot(step, pull) + ((conditional.positions[0] - position) ** 2).sum()
+        turned = np.vdot(last, pull) < -0.3 * np.vdot(last, np.matvec(quadratic.information, last))
+        share = max(share * 0.6, 0.1) if turned else min(share * 1.2, 1.0)
+        taken = min(share, _safe_share(regression, batch, step))
+        last, position, groups = step, conditional.positions[0], estimate.groups
+        if likelihood is not None:
+            groups = likelihood.updated(taken * step, covariance, taken)
+            length += groups.precision * np.log(groups.spread / likelihood.before.spread) ** 2
+        if number:
+            covariance = estimate.covariance + taken * (covariance - estimate.covariance)
+        estimate = Estimate(estimate.mean + taken * step, covariance, groups)
+        if number and length < tolerance:
+            break
+    return Approximation(regression, estimate, conditional, expansion, bool(length < 3 * ROUGH))
+
+
+def _safe_share(regression: Regression, batch: Batch, step: np.ndarray) -> float:
+    """The share of a step over which a quadratic can be trusted."""
+    largest = np.abs(step[:-1, regression.n_linear :]).max(initial=0)
+    if regression.family.link != "identity":
+        for j in range(regression.outputs):
+            moves = batch.times(step[:, regression.output(j)])
+            largest = max(largest, np.sqrt(np.mean(moves**2)) / 2, np.abs(moves).max() / 8)
+    return 1 / max(largest, 1.0)
