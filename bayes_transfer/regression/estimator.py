@@ -102,6 +102,8 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         family: str = "auto",
         nonlinear: bool | str = "auto",
         interactions: Any = "auto",
+        missing_values: Any = None,
+        screen: bool = True,
         priors: Mapping[str, Any] | None = None,
         model: Callable[[pm.Model], pm.Model] | None = None,
         inference: str = "auto",
@@ -116,6 +118,8 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         self.family = family
         self.nonlinear = nonlinear
         self.interactions = interactions
+        self.missing_values = missing_values
+        self.screen = screen
         self.priors = priors
         self.model = model
         self.inference = inference
@@ -213,6 +217,9 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         reading = {
             "categorical": is_classifier(self),
             "keep_unlabelled": self._variation == "tasks",
+            "missing_values": self.missing_values,
+            "screen": self.screen,
+            "predictor_codes": False,
         }
         table = Table.read(X, y, site, group, exposure, role=self._role, **reading)
         if len(sites := table.grouped.groups) < 2:

@@ -86,6 +86,9 @@ class GroupedTable:
         role: str = "environment",
         categorical: bool = False,
         keep_unlabelled: bool = False,
+        missing_values: Any = None,
+        screen: bool = True,
+        predictor_codes: bool = True,
     ) -> GroupedTable:
         """Validate a table. ``y`` and ``group`` hold a value per row, or name columns of ``X``.
 

@@ -105,7 +105,7 @@ class Table:
 
     @classmethod
     def read(
-        cls, X: Any, y: Any, site: Any, group: Any, exposure: Any, *, role: str, **reading: bool
+        cls, X: Any, y: Any, site: Any, group: Any, exposure: Any, *, role: str, **reading: Any
     ) -> Table:
         """The arguments are those of an estimator's ``fit``."""
         given = {"exposure": exposure, "group": group}
