@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import html
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import pandas as pd
 
+from bayes_transfer.diagnostics.pages import figure
 from bayes_transfer.runtime.display import without_formulas
 
 
@@ -19,12 +20,26 @@ class Explanation(str):
     _page: str
 
     @classmethod
-    def of(cls, paragraphs: list[str], table: pd.DataFrame, number: Callable[[float], str]) -> Self:
-        """``number`` formats the table's floats."""
+    def of(
+        cls,
+        paragraphs: list[str],
+        table: pd.DataFrame,
+        number: Callable[[float], str],
+        more: Mapping[str, pd.DataFrame] | None = None,
+    ) -> Self:
+        """``number`` formats the table's floats. ``more`` tables follow, each under its heading."""
         text = [textwrap.fill(paragraph, 88, break_on_hyphens=False) for paragraph in paragraphs]
         text.append(table.to_string(float_format=number, na_rep="", index_names=False))
         page = [f"<p>{html.escape(paragraph)}</p>" for paragraph in paragraphs]
         page.append(table.to_html(float_format=number, na_rep=""))
+        for heading, other in (more or {}).items():
+            text.append(
+                f"{heading}\n{other.to_string(float_format=figure, na_rep='', index_names=False)}"
+            )
+            page += [
+                f"<p>{html.escape(heading)}</p>",
+                other.to_html(float_format=figure, na_rep=""),
+            ]
         explanation = cls("\n\n".join(text))
         explanation.paragraphs, explanation._page = paragraphs, "".join(page)
         return explanation

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from bayes_transfer.inference import devices, forward
 from bayes_transfer.inference.changes import Changes, describe
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
-from bayes_transfer.inference.sampling import method_named
+from bayes_transfer.inference.sampling import METHODS
 
 
 class Posterior(Protocol):
@@ -46,6 +46,7 @@ class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
     device: str | None
     progressbar: bool
     random_state: Any
+    _methods: ClassVar[tuple[str, ...]] = ("auto", *METHODS)
 
     @property
     def model_(self) -> pm.Model:
@@ -94,7 +95,7 @@ class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
 
     def _options(self, omit: tuple[str, ...] = ()) -> Options:
         """The parameters of inference, checked."""
-        method_named(self.inference)
+        validation.one_of("inference", self.inference, self._methods)
         device = devices.for_sampling(self.device)
         settings = self.draws, self.tune, self.chains, self.target_accept
         return Options(self.inference, *settings, device, self.progressbar, omit)

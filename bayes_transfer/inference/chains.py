@@ -17,17 +17,24 @@ import xarray as xr
 from bayes_transfer.inference import convergence, kernels
 from bayes_transfer.inference.compiled import CompiledModel, Data, compiled, device_for
 from bayes_transfer.inference.options import Options, Recipe
-from bayes_transfer.inference.whitening import Whitening, initial_guess
+from bayes_transfer.inference.whitening import Whitening, guided, initial_guess
 from bayes_transfer.runtime.progress import progress
 
 if TYPE_CHECKING:
     import pymc as pm
 
 # With fewer draws than this in all, a healthy sampler may miss the check for want of them alone.
-_AMPLE_DRAWS = 4000
+AMPLE_DRAWS = 4000
 # Warm-up's windows, after each of which the whitening is fitted again. The later ones are left out
 # as soon as draws take few steps. A last one tunes the step size alone.
 _WINDOWS, _EASY_STEPS, _LAST_WINDOW = (16, 24, 40, 80, 160, 320), 12, 40
+# Impatient chains give up if, well into warm-up, a draw takes more steps than the first of these.
+# Above the second they do not run again.
+_STALLED_STEPS, _SLOW_STEPS = 300, 50
+
+
+class Stalled(RuntimeError):
+    """The chains take such small steps that they would not end in any reasonable time."""
 
 
 def nuts(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
@@ -59,14 +66,15 @@ def _sample(
         compiled(model, options, single=single) as target,
         progress(None, "Sampling", "draw", options.progressbar, total=count * draws) as bar,
     ):
-        chains = _Chains(target, kernel, count, rng, bar)
-        chains.warm_up(options.tune, options.target_accept or 0.8)
+        chains = _Chains(target, kernel, count, rng, bar, options)
+        chains.warm_up(options.tune, options.target_accept or (0.9 if options.guide else 0.8))
         check = convergence.check(idata := target.result(*chains.draw(draws)))
         automatic = options.tune is None and options.target_accept is None
-        repeat = check.needs_smaller_steps or count * draws >= _AMPLE_DRAWS
+        repeat = check.needs_smaller_steps or count * draws >= AMPLE_DRAWS
         repeat = repeat and automatic and not check.passed
         for accept in (0.97 if check.needs_smaller_steps else 0.85, 0.995):
-            if not repeat:
+            slow = idata["sample_stats"]["n_steps"].mean() > _SLOW_STEPS
+            if not repeat or (slow and not options.patient):
                 break
             # Smaller steps follow a posterior that is far from Gaussian, and thinned draws are
             # less alike.
@@ -84,13 +92,22 @@ class _Chains:
     """The chains' state. They move in batches, each in a thread and with its own step size."""
 
     def __init__(
-        self, target: CompiledModel, kernel: str, count: int, rng: np.random.Generator, bar: Any
+        self,
+        target: CompiledModel,
+        kernel: str,
+        count: int,
+        rng: np.random.Generator,
+        bar: Any,
+        options: Options,
     ) -> None:
-        self.target, self.rng, self.bar = target, rng, bar
+        self.target, self.rng, self.bar, self.patient = target, rng, bar, options.patient
         nested = count % convergence.SUPERCHAINS == 0
-        self.whitening, starts = initial_guess(
-            target, convergence.SUPERCHAINS if nested else count, rng
-        )
+        distinct = convergence.SUPERCHAINS if nested else count
+        if options.guide:
+            rough = target.source.translation.positions(options.guide)
+            self.whitening, starts = guided(target, rough, distinct, rng)
+        else:
+            self.whitening, starts = initial_guess(target, distinct, rng)
         self.white = self.whitening.white(starts).repeat(count // len(starts), axis=0)
         # On a GPU all chains are one batch. NUTS's have paths of their own, so on a CPU none waits.
         batches = count if kernel == "nuts" or not nested else convergence.SUPERCHAINS
@@ -115,6 +132,8 @@ class _Chains:
                 self.white = self.whitening.white(positions)
             late = {name: values[:, length // 2 :] for name, values in statistics.items()}
             easy = late["n_steps"].mean() <= _EASY_STEPS and not late["diverging"].any()
+            if not self.patient and number > 2 and late["n_steps"].mean() > _STALLED_STEPS:
+                raise Stalled
             if tune is None and number and easy:
                 break
         last = _LAST_WINDOW * (1 if tune is None and easy else 2)

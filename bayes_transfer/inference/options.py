@@ -19,7 +19,9 @@ class Options:
     """See `bayes_transfer.sample`. None leaves the choice to the method.
 
     ``omit`` names Deterministics that are too large to keep, such as each row's expected value.
-    PyMC computes them again in ``pm.sample_posterior_predictive``.
+    PyMC computes them again in ``pm.sample_posterior_predictive``. An observed variable that it
+    names gets no log likelihood. ``guide`` holds rough draws of some free variables, from which
+    chains take their starts and scales. Chains that are not ``patient`` may raise `Stalled`.
     """
 
     inference: str = "auto"
@@ -30,6 +32,8 @@ class Options:
     device: str | None = None
     progressbar: bool = True
     omit: tuple[str, ...] = ()
+    guide: Mapping[str, np.ndarray] | None = None
+    patient: bool = True
 
     def __post_init__(self) -> None:
         positive_integer("draws", self.draws, least=10)

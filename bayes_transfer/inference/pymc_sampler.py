@@ -26,7 +26,7 @@ def sample(model: pm.Model | Recipe, options: Options, rng: np.random.Generator)
         compute_convergence_checks=False,
         **{name: value for name, value in chosen.items() if value is not None},
     )
-    if model.observed_RVs:
+    if any(variable.name not in options.omit for variable in model.observed_RVs):
         pm.compute_log_likelihood(idata, model=model, progressbar=False)
     idata["posterior"].attrs |= convergence.check(idata).as_attrs()
     return idata

@@ -21,13 +21,13 @@ class Method:
 
     Attributes
     ----------
-    run : from a model, the options and a generator to the labelled result
+    run : from a model, the options and a generator to the labelled result, if it takes any model
     title : its name in a sentence
     chains : whether it runs Markov chains, whose convergence check is then among its attributes
     spread : whether its draws show the posterior's uncertainty
     """
 
-    run: Callable[[Any, Options, np.random.Generator], xr.DataTree]
+    run: Callable[[Any, Options, np.random.Generator], xr.DataTree] | None
     title: str
     chains: bool = False
     spread: bool = True
@@ -40,6 +40,8 @@ METHODS = {
     "laplace": Method(laplace.laplace, "a Laplace approximation"),
     "map": Method(laplace.point, "a MAP estimate", spread=False),
 }
+# The table estimators' own method. It runs chains unless the spreads are as good as Gaussian.
+VARIATIONAL = Method(None, "the variational approximation")
 
 
 def sample(
@@ -118,7 +120,9 @@ def infer(
         raise ValueError("The model has no free variable, so there is nothing to infer. Add one.")
     if (name := options.inference) == "auto":
         name = "hmc" if isinstance(model, Recipe) and model.standardised else "nuts"
-    idata = method_named(name).run(model, options, rng)
+    run = method_named(name).run
+    assert run is not None
+    idata = run(model, options, rng)
     idata["posterior"].attrs |= {"inference_library": "bayes-transfer", "inference": name}
     if (check := check_of(idata)) and not check.passed:
         convergence.warn(check.advice())
@@ -143,10 +147,10 @@ def method_named(name: str) -> Method:
 
 def method_of(idata: xr.DataTree) -> Method:
     """The method that made a result."""
-    return METHODS[idata["posterior"].attrs["inference"]]
+    return (METHODS | {"variational": VARIATIONAL})[idata["posterior"].attrs["inference"]]
 
 
 def check_of(idata: xr.DataTree) -> convergence.Convergence | None:
     """The convergence check of a result, if it came from Markov chains."""
     attrs = idata["posterior"].attrs
-    return convergence.Convergence.from_attrs(attrs) if method_of(idata).chains else None
+    return convergence.Convergence.from_attrs(attrs) if "check_r_hat" in attrs else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
@@ -15,7 +15,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pytensor.compile.mode import JAX
+from pytensor.compile.mode import JAX, Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
@@ -54,6 +54,21 @@ class Translation:
         self._shapes = [part.shape for part in parts]
         self.start = np.concatenate([part.ravel() for part in parts]).astype(float)
 
+    def positions(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Draw x parameter, with NaN for a variable of which these are no possible values."""
+        count, parts = len(next(iter(draws.values()))), []
+        for value, shape in zip(self.model.value_vars, self._shapes, strict=True):
+            variable = self.model.values_to_rvs[value]
+            given, transform = draws.get(variable.name), self.model.rvs_to_transforms[variable]
+            if given is None or given.shape[1:] != shape:
+                given = np.full((count, *shape), np.nan)
+            elif transform is not None:
+                with np.errstate(all="ignore"):
+                    moved = transform.forward(pt.as_tensor(given), *variable.owner.inputs)
+                    given = moved.eval(mode=Mode("py", "fast_compile"))
+            parts.append(given.reshape(count, -1))
+        return np.hstack(parts, dtype=float)
+
     def log_density(self, small: bool) -> Callable[..., Any]:
         """The unnormalised log posterior, Jacobians included."""
         function = self._convert({"lp": self.model.logp()}, small)
@@ -61,7 +76,7 @@ class Translation:
 
     def outputs(self, small: bool, omit: Collection[str]) -> Callable[..., Any]:
         """The groups of a DataTree at one position, less the Deterministics named in ``omit``."""
-        model, observed = self.model, self.model.observed_RVs
+        model, observed = self.model, [v for v in self.model.observed_RVs if v.name not in omit]
         named = model.free_RVs + [v for v in model.deterministics if v.name not in omit]
         groups = {
             "posterior": (named, model.replace_rvs_by_values(named)),

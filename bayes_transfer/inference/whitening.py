@@ -13,6 +13,8 @@ from bayes_transfer.inference.compiled import CompiledModel
 
 # Above this many parameters a dense whitening costs more per step than it saves in steps.
 _MAX_DENSE_SIZE = 256
+# The same, if rough draws spare warm-up the search for the correlations.
+_MAX_GUIDED_SIZE = 700
 
 
 class Whitening(NamedTuple):
@@ -102,6 +104,20 @@ def initial_guess(
     # A centred hierarchy, for one, has no mode.
     jittered[~np.isfinite(mode.energies(target, jittered)[0])] = target.start
     return Whitening(target.start, np.eye(size) if dense else np.ones(size)), jittered
+
+
+def guided(
+    target: CompiledModel, draws: np.ndarray, starts: int, rng: np.random.Generator
+) -> tuple[Whitening, np.ndarray]:
+    """`initial_guess` from rough draws of the position. What they lack starts as in the model."""
+    (count, size), lacking = draws.shape, ~np.isfinite(draws).all(axis=0)
+    draws[:, lacking] = target.start[lacking] + rng.normal(0, 0.3, (count, lacking.sum()))
+    centre, scale = draws.mean(axis=0), draws.std(axis=0) + 1e-12
+    positions = (centre + rng.choice(draws, starts, replace=False)) / 2
+    if size > _MAX_GUIDED_SIZE:
+        return Whitening(centre, scale), positions
+    correlation = np.atleast_2d(np.cov((draws - centre) / scale, rowvar=False))
+    return Whitening(centre, scale[:, None] * _power(correlation, 0.5)), positions
 
 
 def _typical(covariance: np.ndarray) -> float:

@@ -42,7 +42,14 @@ class InvariantEstimator(TableEstimator[Findings]):
     _role, _variation, _findings = "environment", "sites", Findings
 
     def fit(
-        self, X: Any, y: Any, environment: Any = None, *, group: Any = None, exposure: Any = None
+        self,
+        X: Any,
+        y: Any,
+        environment: Any = None,
+        *,
+        group: Any = None,
+        exposure: Any = None,
+        trials: Any = None,
     ) -> Self:
         """Learn from rows of two or more environments.
 
@@ -58,32 +65,38 @@ class InvariantEstimator(TableEstimator[Findings]):
             Likewise, the individual that each row measures, if some were measured repeatedly.
         exposure
             Likewise, the time at risk or the size to which a count or an amount is proportional.
+        trials
+            Likewise, the number of trials, if a regressor's target counts the successes in them.
         """
-        return self._fit(X, y, environment, group, exposure)
+        return self._fit(X, y, environment, group, exposure, trials)
 
-    def predict(self, X: Any, *, exposure: Any = None) -> np.ndarray:
+    def predict(self, X: Any, *, exposure: Any = None, trials: Any = None) -> np.ndarray:
         """The expected target at a new environment, or the most probable class."""
-        return self._predicted(self._query(X, exposure=exposure))
+        return self._predicted(self._query(X, None, exposure, trials))
 
-    def predict_interval(self, X: Any, prob: float = 0.9, *, exposure: Any = None) -> xr.Dataset:
+    def predict_interval(
+        self, X: Any, prob: float = 0.9, *, exposure: Any = None, trials: Any = None
+    ) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` over ``sample``, from `predict_draws`.
 
         A regressor's interval is for the target of a new row at a new environment. A classifier's
         is for each class's probability there, and is also over ``class``.
         """
-        return self._interval(self._query(X, exposure=exposure), prob)
+        return self._interval(self._query(X, None, exposure, trials), prob)
 
-    def predict_draws(self, X: Any, *, exposure: Any = None) -> xr.Dataset:
+    def predict_draws(self, X: Any, *, exposure: Any = None, trials: Any = None) -> xr.Dataset:
         """``expected`` and ``outcome`` over ``(draw, sample)``; a classifier's also over ``class``.
 
         One draw is one new environment for all rows, under the ``member`` that it names. So
         ``draws["outcome"].mean("sample")`` is the distribution of a new environment's mean.
         """
-        return self._draws(self._query(X, exposure=exposure))
+        return self._draws(self._query(X, None, exposure, trials))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None, trials: Any = None
+    ) -> float:
         """R², or the share of classes predicted rightly, over the rows that have a target."""
-        return self._score(self._query(X, exposure=exposure), y, sample_weight)
+        return self._score(self._query(X, None, exposure, trials), y, sample_weight)
 
     def validate(
         self,
@@ -93,6 +106,7 @@ class InvariantEstimator(TableEstimator[Findings]):
         *,
         group: Any = None,
         exposure: Any = None,
+        trials: Any = None,
         prob: float = 0.9,
     ) -> Validation:
         """The quality of predictions for rows that the fit has not seen, by their environment.
@@ -103,7 +117,7 @@ class InvariantEstimator(TableEstimator[Findings]):
             Each environment's error or AUC, calibration slope, observed over expected and coverage,
             with intervals. Its ``next_site`` is the range for the next, and it has `plot_forest`.
         """
-        query, sites = self._query(X, exposure=exposure), np.array("all")
+        query, sites = self._query(X, None, exposure, trials), np.array("all")
         if environment is None and self._state.named.get("site") in query.given.frame.columns:
             environment = self._state.named["site"]
         if environment is not None:
@@ -112,13 +126,15 @@ class InvariantEstimator(TableEstimator[Findings]):
             sites = np.array([*names, "(unknown)"])[codes]
         return self._validate(query, y, sites, group, prob)
 
-    def model_data(self, X: Any, *, exposure: Any = None, member: int = 0) -> dict[str, np.ndarray]:
+    def model_data(
+        self, X: Any, *, exposure: Any = None, trials: Any = None, member: int = 0
+    ) -> dict[str, np.ndarray]:
         """What ``pm.set_data`` needs to put these rows at a new environment of `model_`.
 
         It serves every member too, unless values are missing: each fills them in from its own
         predictors, so pass its position in `members_`.
         """
-        return self._model_data(self._query(X, exposure=exposure), member)
+        return self._model_data(self._query(X, None, exposure, trials), member)
 
     def sample_prior_predictive(
         self,
@@ -128,21 +144,26 @@ class InvariantEstimator(TableEstimator[Findings]):
         *,
         group: Any = None,
         exposure: Any = None,
+        trials: Any = None,
         draws: int = 500,
         random_state: Any = None,
     ) -> xr.DataTree:
         """Draws of the parameters and of ``y`` from the priors that `fit` would use."""
-        return self._prior_predictive((X, y, environment, group, exposure), draws, random_state)
+        return self._prior_predictive(
+            (X, y, environment, group, exposure, trials), draws, random_state
+        )
 
     def sample_posterior_predictive(
-        self, X: Any = None, *, exposure: Any = None, random_state: Any = None
+        self, X: Any = None, *, exposure: Any = None, trials: Any = None, random_state: Any = None
     ) -> xr.DataTree:
         """Simulate ``y`` over ``row`` from the stack: at a new environment, or as in training.
 
         Without ``X``, ``observed_data`` is there too. A classifier's ``y`` is the position in
         ``classes_``. By default the draws follow from the fit's seed.
         """
-        return self._simulate(None if X is None else self._query(X, None, exposure), random_state)
+        return self._simulate(
+            None if X is None else self._query(X, None, exposure, trials), random_state
+        )
 
     def summary(self) -> summary.Summary:
         """The verdict and its reasons in plain words: a string, with its tables as attributes."""
@@ -185,12 +206,16 @@ class InvariantEstimator(TableEstimator[Findings]):
     def _candidates(
         self, prepared: Prepared, rng: np.random.Generator
     ) -> tuple[list[Candidate], Findings]:
-        problem = prepared.problem
-        search = Search(problem, problem.fit(), self.family == "auto", rng, self.progressbar)
-        return stack(search, search.run(), prepared.facts.scores)
+        search = Search(prepared.problem, prepared.full.shaped(), rng, self.progressbar)
+        # Priors are on the scale of the link, so with them all members keep to it.
+        return stack(
+            search,
+            search.run(),
+            self.family == "auto" and not (self.priors or self.model or prepared.table.exposed),
+        )
 
-    def _query(self, X: Any, task: Any = None, exposure: Any = None) -> Query:
-        query, fitted = super()._query(X, task, exposure), self._state
+    def _query(self, X: Any, task: Any = None, exposure: Any = None, trials: Any = None) -> Query:
+        query, fitted = super()._query(X, task, exposure, trials), self._state
         if (extrapolation := fitted.findings.extrapolation) is None:
             return query
         rows = extrapolation.bounded(query.rows)

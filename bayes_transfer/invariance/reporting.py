@@ -57,7 +57,7 @@ def write_report(
         prob,
         title=f"Invariant {'regression' if fitted.classes is None else 'classification'}",
         favourable=fitted.findings.verdict == "invariant",
-        paragraphs=summary.paragraphs(fitted),
+        paragraphs=summary.paragraphs(fitted, drawn and drawn[0]),
         sets=[(listed(names) or "no predictor", chance) for names, chance in sets],
         checks=checks.table(fitted, prob),
         inclusion=png(plot_inclusion(fitted, None, shown=False).figure),

@@ -13,9 +13,10 @@ from bayes_transfer.invariance.extrapolation import Extrapolation
 from bayes_transfer.invariance.verdict import Findings, Search
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.estimator import Candidate
-from bayes_transfer.regression.model.families import Family, Gamma, HurdleGamma, Normal
+from bayes_transfer.regression.model.families import Normal
 from bayes_transfer.regression.model.hierarchy import LEVEL, NONE
 from bayes_transfer.regression.model.specification import PRIORS
+from bayes_transfer.regression.selection.family import with_family
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
 from bayes_transfer.regression.variational.expansion import Estimate, locate, widened
 
@@ -32,8 +33,6 @@ _CLEAR_ROWS, _CLEAR_P_VALUE = 60, 0.02
 _MAX_REGRET = 0.15
 # At most so many sets are members, and a member with less weight than this is not worth sampling.
 _MOST_SETS, _LEAST_WEIGHT = 3, 0.04
-# How far a fair family's log score per row may fall short of the chosen one's.
-_FAIR = 0.3
 _STEPS, _SCORED_ROWS = 20, 6000
 # How many independent observations a left-out environment's log error counts for, halved.
 _SHARPNESS = 1.5
@@ -42,10 +41,11 @@ _FEW_ROWS = 10
 _GRID = np.linspace(-5, 5, 401)
 
 
-def stack(
-    search: Search, found: Findings, scores: dict[str, np.ndarray]
-) -> tuple[list[Candidate], Findings]:
-    """The members, and the findings with their final verdict. ``scores`` are the families'."""
+def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Candidate], Findings]:
+    """The members, and the findings with their final verdict.
+
+    With ``least_squares``, the pooled straight lines have an identity link even if the rest do not.
+    """
     problem, terms = search.problem, search.problem.design.terms
     masks, chances = found.sets.leading(_MOST_SETS)
     likely = chances >= min(_LEAST_WEIGHT, chances[0])
@@ -57,13 +57,13 @@ def stack(
     holds = found.exact and not search.uninformative
     others, weights = {ALL: search.full}, {SETS: 1.0, ALL: 0.0}
     if not (holds and np.median(counts) >= _FIRM_ROWS):
-        plain = matching_means(problem, scores)
-        # Among amounts with zeros the lower tail is the zeros, so the gamma's does no harm.
-        others[POOLED] = (plain if isinstance(plain.family, HurdleGamma) else problem).fit(
-            variation="none"
-        )
-        if len(terms.block) > terms.n_straight or plain.family != others[POOLED].regression.family:
-            others[STRAIGHT] = plain.fit(np.arange(terms.n_straight), "none")
+        pooled = plain = replace(problem, weighted=False)
+        if least_squares and problem.family.link == "log":
+            plain = with_family(pooled, Normal)
+        columns = terms.columns(np.ones(len(terms.kept), bool))
+        others[POOLED] = pooled.fit(columns, "none")
+        if plain is not pooled or (terms.block >= 0).any():
+            others[STRAIGHT] = plain.fit(columns[terms.block[columns] < 0], "none")
         rows = problem.rows.thinned(_SCORED_ROWS)
         of_sets = np.tensordot(chances, [_residuals(problem, fit, rows) for fit in sets], 1)
         residuals = np.array([of_sets, *(_residuals(problem, x, rows) for x in others.values())])
@@ -141,20 +141,6 @@ def _with_new_level(pooled: Approximation) -> Approximation:
     scales = (hierarchy.places("intercept_spread"), NONE)
     hierarchy = hierarchy.with_components(names, loadings, LEVEL, scales)
     return pooled.refined(replace(regression, hierarchy=hierarchy))
-
-
-def matching_means(problem: Problem, scores: dict[str, np.ndarray]) -> Problem:
-    """With the normal or the gamma family, whose fitted means are right whatever the noise is.
-
-    The normal must be a fair description of the target. It puts least squares in the stack.
-    """
-    family, rows = problem.family, problem.rows
-    kind: type[Family] = HurdleGamma if len(family.outputs) > 1 else Gamma
-    if scores.get("normal", -np.inf) >= scores.get(family.name, 0) - _FAIR:
-        kind = Normal
-    if family.discrete or kind.name not in scores or (kind is Gamma and family.link != "log"):
-        return problem
-    return replace(problem, family=kind.of(rows.target, rows.exposure))
 
 
 def _residuals(problem: Problem, fit: Approximation, rows: Observations) -> np.ndarray:

@@ -36,19 +36,21 @@ class Summary(Explanation):
 
 
 def summarise(fitted: Fitted[Findings], effects: Effects | None) -> Summary:
-    summary = Summary.of(paragraphs(fitted), leading(roles(fitted)), "{:.2f}".format)
-    summary.predictors = roles(fitted)
-    summary.coefficients = reporting.coefficients(fitted, effects)
+    table, text = reporting.coefficients(fitted, effects), paragraphs(fitted, effects)
+    summary = Summary.of(
+        text, leading(roles(fitted)), "{:.2f}".format, reporting.brief_effects(table)
+    )
+    summary.predictors, summary.coefficients = roles(fitted), table
     weights = {member.name: member.weight for member in fitted.members}
     saved = fitted.frozen and fitted.frozen.weights
     summary.weights = pd.Series(saved or weights, name="weight", dtype=float)
     return summary
 
 
-def paragraphs(fitted: Fitted[Findings]) -> list[str]:
+def paragraphs(fitted: Fitted[Findings], found: Effects | None) -> list[str]:
     """The verdict, the model, the predictions, the data and what to be wary of."""
     table = roles(fitted)
-    effects = reporting.describe_effects(fitted, list(table.index[table["unstable"] > 0.5]))
+    effects = reporting.describe_effects(fitted, found, list(table.index[table["unstable"] > 0.5]))
     opening = [_verdict(fitted), reporting.describe_model(fitted), _predictions(fitted)]
     return [*opening, *reporting.describe_data(fitted), effects, _cautions(fitted)]
 

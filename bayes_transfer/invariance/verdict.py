@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,9 +12,7 @@ from bayes_transfer.invariance.extrapolation import Extrapolation
 from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
 from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
 from bayes_transfer.invariance.working import set_columns, set_fits
-from bayes_transfer.regression.model.families import Normal, Skewed, Student
 from bayes_transfer.regression.selection import screening
-from bayes_transfer.regression.selection.family import choose_family
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
 
 # The most probable set is exactly invariant unless its check's p-value is below this.
@@ -56,14 +54,12 @@ class Search:
 
     Attributes
     ----------
-    choose_noise : whether a set may have another law of noise than the regression on all predictors
     conflict : whether the slopes on all predictors differ greatly between environments
     uninformative : whether the best set predicts poorly although they do not
     """
 
     problem: Problem
     full: Approximation
-    choose_noise: bool
     rng: np.random.Generator
     progressbar: bool
     conflict: bool = False
@@ -82,18 +78,10 @@ class Search:
         """The hierarchical regression on a set."""
         problem, terms = self.problem, self.problem.design.terms
         columns = terms.columns(np.isin(np.arange(len(terms.kept)), self.searched[chosen]))
-        if len(columns) == len(terms.block):
+        if len(columns) == len(terms.block) - len(terms.means.columns):
             return self.full
         if (key := chosen.tobytes()) not in self._fits:
-            # An effect of the target explains its outliers away, so a set may need heavier tails.
-            if (
-                self.choose_noise
-                and problem.family.link == "identity"
-                and problem.family.continuous
-            ):
-                best = choose_family(problem, [Normal, Student, Skewed], columns)[0]
-                problem = replace(problem, family=best.regression.family)
-            self._fits[key] = problem.fit(columns)
+            self._fits[key] = problem.fit(columns).shaped()
         return self._fits[key]
 
     def run(self) -> Findings:

@@ -53,7 +53,8 @@ def set_fits(near: Approximation, x: np.ndarray, parents: np.ndarray, used: np.n
     groups = estimate.groups and replace(estimate.groups, mean=0 * estimate.groups.mean)
     expansion = replace(expansion, estimate=replace(estimate, groups=groups), information=weights)
     if family.continuous:
-        ranks = family.cdf(rows.target, *family.parameters(expansion.local))
+        given = rows.target, *family.parameters(expansion.local)
+        ranks = (family.cdf(*given) + family.below(*given)) / 2
         residual = special.ndtri(ranks.clip(1e-9, 1 - 1e-9)) / np.sqrt(
             near.expansion.information[:, 0, 0]
         )

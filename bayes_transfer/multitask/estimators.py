@@ -74,7 +74,14 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         self.invariant = invariant
 
     def fit(
-        self, X: Any, y: Any, task: Any = None, *, group: Any = None, exposure: Any = None
+        self,
+        X: Any,
+        y: Any,
+        task: Any = None,
+        *,
+        group: Any = None,
+        exposure: Any = None,
+        trials: Any = None,
     ) -> Self:
         """Learn from the rows of two or more tasks, the one of interest among them.
 
@@ -90,39 +97,58 @@ class MultiTaskEstimator(TableEstimator[Findings]):
             Likewise, the individual that each row measures, if some were measured repeatedly.
         exposure
             Likewise, the time at risk or the size to which a count or an amount is proportional.
+        trials
+            Likewise, the number of trials, if a regressor's target counts the successes in them.
         """
-        return self._fit(X, y, task, group, exposure)
+        return self._fit(X, y, task, group, exposure, trials)
 
-    def predict(self, X: Any, task: Any = None, *, exposure: Any = None) -> np.ndarray:
+    def predict(
+        self, X: Any, task: Any = None, *, exposure: Any = None, trials: Any = None
+    ) -> np.ndarray:
         """The expected target of each row, or its most probable class.
 
         ``task`` is one task's name, one name per row, or a column of ``X`` that holds them. It may
         be left out if ``fit`` took the tasks from a column that ``X`` has too.
         """
-        return self._predicted(self._query(X, task, exposure))
+        return self._predicted(self._query(X, task, exposure, trials))
 
     def predict_interval(
-        self, X: Any, task: Any = None, prob: float = 0.9, *, exposure: Any = None
+        self,
+        X: Any,
+        task: Any = None,
+        prob: float = 0.9,
+        *,
+        exposure: Any = None,
+        trials: Any = None,
     ) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` over ``sample``, from `predict_draws`.
 
         A regressor's interval is for each row's target, with its noise and its gaps. A classifier's
         is for each class's probability, and is also over ``class``.
         """
-        return self._interval(self._query(X, task, exposure), prob)
+        return self._interval(self._query(X, task, exposure, trials), prob)
 
-    def predict_draws(self, X: Any, task: Any = None, *, exposure: Any = None) -> xr.Dataset:
+    def predict_draws(
+        self, X: Any, task: Any = None, *, exposure: Any = None, trials: Any = None
+    ) -> xr.Dataset:
         """``expected`` and ``outcome`` over ``(draw, sample)``; a classifier's also over ``class``.
 
         One draw is one state of the world for all rows, under the ``member`` that it names.
         """
-        return self._draws(self._query(X, task, exposure))
+        return self._draws(self._query(X, task, exposure, trials))
 
     def score(
-        self, X: Any, y: Any, task: Any = None, sample_weight: Any = None, *, exposure: Any = None
+        self,
+        X: Any,
+        y: Any,
+        task: Any = None,
+        sample_weight: Any = None,
+        *,
+        exposure: Any = None,
+        trials: Any = None,
     ) -> float:
         """R², or the share of classes predicted rightly, over the rows that have a target."""
-        return self._score(self._query(X, task, exposure), y, sample_weight)
+        return self._score(self._query(X, task, exposure, trials), y, sample_weight)
 
     def validate(
         self,
@@ -132,13 +158,14 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         *,
         group: Any = None,
         exposure: Any = None,
+        trials: Any = None,
         prob: float = 0.9,
     ) -> Validation:
         """By task, the quality of predictions for rows that the fit has not seen.
 
         The table is that of `InvariantRegressor.validate`.
         """
-        query = self._query(X, task, exposure)
+        query = self._query(X, task, exposure, trials)
         return self._validate(query, y, np.array(self.tasks_)[query.rows.site], group, prob)
 
     def effects(self, prob: float = 0.9, task: Any = None) -> pd.DataFrame:
@@ -159,6 +186,7 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         task: Any = None,
         *,
         exposure: Any = None,
+        trials: Any = None,
         prob: float = 0.9,
         draws: int = 400,
         random_state: Any = None,
@@ -175,7 +203,7 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         """
         if self._changes.structural:
             raise ValueError("impute knows only the default model. Fit again without model=.")
-        query = self._query(X, task, exposure)
+        query = self._query(X, task, exposure, trials)
         query = replace(query, rows=replace(query.rows, target=self._target(query, y)))
         prob, draws = (
             validation.probability("prob", prob),
@@ -185,10 +213,10 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         return imputation.impute(fitted, query, prob, draws, self._generator(random_state))
 
     def model_data(
-        self, X: Any, task: Any = None, *, exposure: Any = None
+        self, X: Any, task: Any = None, *, exposure: Any = None, trials: Any = None
     ) -> dict[str, np.ndarray]:
         """What ``pm.set_data`` needs to put these rows into `model_`, or into any member."""
-        return self._model_data(self._query(X, task, exposure), 0)
+        return self._model_data(self._query(X, task, exposure, trials), 0)
 
     def sample_prior_predictive(
         self,
@@ -198,14 +226,21 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         *,
         group: Any = None,
         exposure: Any = None,
+        trials: Any = None,
         draws: int = 500,
         random_state: Any = None,
     ) -> xr.DataTree:
         """Draws of the parameters and of ``y`` from the priors that `fit` would use."""
-        return self._prior_predictive((X, y, task, group, exposure), draws, random_state)
+        return self._prior_predictive((X, y, task, group, exposure, trials), draws, random_state)
 
     def sample_posterior_predictive(
-        self, X: Any = None, task: Any = None, *, exposure: Any = None, random_state: Any = None
+        self,
+        X: Any = None,
+        task: Any = None,
+        *,
+        exposure: Any = None,
+        trials: Any = None,
+        random_state: Any = None,
     ) -> xr.DataTree:
         """Simulate ``y`` over ``row``: for ``X`` in ``task``, or for the training rows.
 
@@ -214,7 +249,9 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         """
         if X is None and task is not None:
             raise ValueError("`task` says where the rows of X belong. Pass X too, or neither.")
-        return self._simulate(None if X is None else self._query(X, task, exposure), random_state)
+        return self._simulate(
+            None if X is None else self._query(X, task, exposure, trials), random_state
+        )
 
     def summary(self) -> summary.Summary:
         """What is shared and what that gained: a string, with its tables as attributes."""
@@ -269,8 +306,8 @@ class MultiTaskEstimator(TableEstimator[Findings]):
                 f"The column(s) {empty[:10]} are empty in every task, so they are not used.",
                 stacklevel=4,
             )
-        members, sets = stack(problem, prepared.facts, given)
-        weighted = [(fit, weight) for _, weight, fit in members if weight]
+        members, sets = stack(problem, prepared.full, prepared.facts, given)
+        weighted = [(fit.shaped(), weight) for _, weight, fit in members if weight]
         fits, weights = zip(*weighted, strict=True)
         return members, Findings(sets, Checks.of(list(fits), np.array(weights)))
 

@@ -24,10 +24,9 @@ from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.evidence import GaussianEvidence
 from bayes_transfer.invariance.sets import masks
-from bayes_transfer.invariance.stacking import matching_means, posterior_weights
 from bayes_transfer.invariance.working import set_columns, set_fits
 from bayes_transfer.regression.estimator import Candidate
-from bayes_transfer.regression.model.families import Normal, Skewed
+from bayes_transfer.regression.model.families import Normal
 from bayes_transfer.regression.model.families.additive import Additive
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
 from bayes_transfer.regression.model.specification import ROWS_PER_SLOPE
@@ -60,13 +59,15 @@ class Sets:
     given: bool
 
 
-def stack(problem: Problem, facts: Facts, given: np.ndarray | None) -> tuple[list[Candidate], Sets]:
+def stack(
+    problem: Problem, full: Approximation, facts: Facts, given: np.ndarray | None
+) -> tuple[list[Candidate], Sets]:
     """The members and their sets.
 
     Effects need wide priors on the slopes. If learning the slopes' size predicts clearly better,
     such a model takes a share of the weight of all predictors.
     """
-    full, schema = problem.fit(), problem.labels.schema
+    full, schema = full.shaped(), problem.labels.schema
     sets, fits = _weigh_sets(problem, full, facts.counts.sum(axis=1), given)
     weight, others = float(sets.probability @ sets.members.all(axis=1)), []
     few = len(problem.rows) < _AMPLE_ROWS * full.regression.n_straight
@@ -80,30 +81,7 @@ def stack(problem: Problem, facts: Facts, given: np.ndarray | None) -> tuple[lis
     for chosen, chance, fit in zip(sets.members, sets.probability, fits, strict=True):
         if fit is not full:
             others.append((f"shared set: {listed(names[chosen]) or 'no predictor'}", chance, fit))
-    members = [("all predictors", weight, full), *others]
-    if given is None and isinstance(problem.family, Skewed):
-        members = _with_normal_noise(matching_means(problem, facts.scores), members)
-    return members, sets
-
-
-def _with_normal_noise(plain: Problem, members: list[Candidate]) -> list[Candidate]:
-    """A skewed law of noise is common to all tasks, and biases the mean of one that has another.
-
-    So normal noise, if it is a fair description, is weighed in by each task's leave-one-out error.
-    """
-    if not isinstance(plain.family, Normal) or plain.family.link != "identity":
-        return members
-
-    def residuals(fit: Approximation) -> np.ndarray:
-        return plain.rows.target - fit.regression.family.mean(fit.expansion.left_out())
-
-    normal = plain.fit()
-    both = np.array([sum(share * residuals(fit) for _, share, fit in members), residuals(normal)])
-    own = [both[:, rows] for _, rows in normal.batch.sites]
-    products, counts = zip(*((x @ x.T / x.shape[1], x.shape[1]) for x in own), strict=True)
-    kept, added = posterior_weights(np.array(products), np.ones(2), np.array(counts))
-    members = [(name, kept * share, fit) for name, share, fit in members]
-    return [*members, ("all predictors, normal noise", added, normal)]
+    return [("all predictors", weight, full), *others], sets
 
 
 def _hardly_measured(problem: Problem) -> bool:
@@ -120,7 +98,7 @@ def _weigh_sets(
     problem: Problem, full: Approximation, rows: np.ndarray, given: np.ndarray | None
 ) -> tuple[Sets, list[Approximation]]:
     """The sets that matter, and the fit under each. ``rows`` counts all rows of each task."""
-    additive = isinstance(problem.family, Additive) and problem.family.continuous
+    additive = isinstance(problem.family, Normal | Additive) and problem.family.continuous
     additive = additive and problem.design.terms.n_main <= _MAX_COLUMNS
     everything = np.ones(len(problem.design.terms.kept), bool)
     proposed = (
@@ -251,7 +229,7 @@ def _tied(
 def _with_roots(before: Hierarchy, mapping: np.ndarray, roots: np.ndarray) -> Hierarchy:
     """With the tasks' coefficients departing along ``roots``, and all else as ``before``."""
     tied = Hierarchy.of(before.mean, before.deviation)
-    for name in ("slope_scale", "basis_scale", "noise_spread", "departure"):
+    for name in ("slope_scale", "basis_scale", "site_mean_scale", "noise_spread", "departure"):
         if len(places := before.places(name)):
             prior = before.median[places[0]], before.width[places[0]]
             tied = tied.with_variable(name, prior, before.label[places].tolist())
@@ -259,7 +237,9 @@ def _with_roots(before: Hierarchy, mapping: np.ndarray, roots: np.ndarray) -> Hi
     names = [f"direction {i + 1}" for i in range(roots.shape[1])]
     tied = tied.with_components(names, roots, ALL_SLOPES, (tied.places("drift_scale"), NONE))
     noise, scales = before.loadings[:, ~before.distant], (tied.places("noise_spread"), NONE)
-    return replace(tied.with_components(["(noise)"], noise, LEVEL, scales, False), mapping=mapping)
+    if noise.size:
+        tied = tied.with_components(["(noise)"], noise, LEVEL, scales, False)
+    return replace(tied, mapping=mapping)
 
 
 def _covariance(mode: Conditional) -> np.ndarray:

@@ -46,8 +46,10 @@ def summarise(fitted: Fitted[Findings], checks: Checks, effects: Effects | None)
     table = _tasks(fitted, checked)
     paragraphs = [_sharing(fitted), *_gain(table), reporting.describe_model(fitted)]
     paragraphs += [*_cautions(table, checked), *reporting.describe_data(fitted)]
-    summary = Summary.of([*paragraphs, reporting.describe_effects(fitted)], smallest(table), figure)
-    summary.tasks, summary.coefficients = table, reporting.coefficients(fitted, effects)
+    paragraphs.append(reporting.describe_effects(fitted, effects))
+    found = reporting.coefficients(fitted, effects)
+    summary = Summary.of(paragraphs, smallest(table), figure, reporting.brief_effects(found))
+    summary.tasks, summary.coefficients = table, found
     return summary
 
 

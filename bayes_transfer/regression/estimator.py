@@ -25,17 +25,23 @@ from bayes_transfer.estimator.bayesian import BayesianEstimator
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes, describe
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.regression.design.observations import Observations, Table, check_exposure
-from bayes_transfer.regression.members import NEEDS, Member, ModelOf, Sampler, unsampled
+from bayes_transfer.regression.design.observations import (
+    Observations,
+    Table,
+    check_exposure,
+    check_trials,
+)
+from bayes_transfer.regression.members import EXACT, METHODS, Member, ModelOf, Sampler, unsampled
 from bayes_transfer.regression.model.builder import model_data
 from bayes_transfer.regression.model.specification import Variation
-from bayes_transfer.regression.preparation import Prepared, prepare
+from bayes_transfer.regression.preparation import Prepared, completed, prepare
 from bayes_transfer.regression.results import effects, exact_fits, pointwise, saving, withholding
 from bayes_transfer.regression.results.effects import Effects, Profiles
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.frozen_models import frozen_model
 from bayes_transfer.regression.results.prediction import Mixture
 from bayes_transfer.regression.variational.approximation import Approximation
+from bayes_transfer.regression.variational.priors import are_conjugate
 from bayes_transfer.runtime import memory
 
 if TYPE_CHECKING:
@@ -95,6 +101,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
     _role: ClassVar[str]
     _variation: ClassVar[Variation]
     _findings: ClassVar[type]
+    _methods = METHODS
 
     def __init__(
         self,
@@ -211,9 +218,13 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         """The findings, with nothing exact of a few rows or of the sites that are ``withheld``."""
         raise NotImplementedError
 
-    def _prepare(self, X: Any, y: Any, site: Any, group: Any, exposure: Any) -> Prepared:
+    def _prepare(
+        self, X: Any, y: Any, site: Any, group: Any, exposure: Any, trials: Any
+    ) -> Prepared:
         if not isinstance(self.nonlinear, bool | np.bool_) and self.nonlinear != "auto":
             raise ValueError(f"nonlinear must be 'auto', True or False; got {self.nonlinear!r}.")
+        if trials is not None and is_classifier(self):
+            raise ValueError("`trials` is for a target that counts successes. Use the regressor.")
         reading = {
             "categorical": is_classifier(self),
             "keep_unlabelled": self._variation == "tasks",
@@ -221,26 +232,29 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
             "screen": self.screen,
             "predictor_codes": False,
         }
-        table = Table.read(X, y, site, group, exposure, role=self._role, **reading)
+        table = Table.read(X, y, site, group, exposure, trials, role=self._role, **reading)
         if len(sites := table.grouped.groups) < 2:
             raise ValueError(
                 f"The model compares {self._role}s, so at least two are needed, but the rows "
                 f"(n_samples={table.grouped.counts.sum()}) come from {sites}. Fit to all rows "
                 f"together, with `{self._role}` telling the sites or periods apart."
             )
-        return prepare(table, self.family, self.nonlinear, self.interactions, self._variation)
+        if self.inference in EXACT or self.model is not None or not are_conjugate(self.priors):
+            table = replace(table, whole=True)
+        settings = self.family, self.nonlinear, self.interactions, self.screen
+        return prepare(table, *settings, self._variation)
 
-    def _fit(self, X: Any, y: Any, site: Any, group: Any, exposure: Any) -> Self:
+    def _fit(self, *arguments: Any) -> Self:
         options, changes = self._options(), self._requested_changes()
         rng = validation.random_generator(self.random_state)
-        prepared = self._prepare(X, y, site, group, exposure)
+        prepared = self._prepare(*arguments)
         candidates, findings = self._candidates(prepared, rng)
         problem, table = prepared.problem, prepared.table
-        sampler = Sampler(problem, table.grouped.classes, options, changes, rng)
-        members = [
-            sampler.member(name, float(weight), prepared.on_all_rows(fit), first=not number)
-            for number, (name, weight, fit) in enumerate(candidates)
-        ]
+        sampler, members = Sampler(problem, table.grouped.classes, options, changes, rng), []
+        for number, (name, weight, fit) in enumerate(candidates):
+            total = prepared.total(fit.regression)
+            fit = completed(problem, fit, not number, total)
+            members.append(sampler.member(name, float(weight), fit, not number, total))
         fitted = Fitted(
             problem.labels,
             table.grouped.classes,
@@ -252,22 +266,21 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
             findings,
             int(rng.integers(2**62)),
             problem.rows,
-            prepared.wild,
+            prepared.named,
         )
         return self._adopt(fitted, changes)
 
     def _prior_predictive(self, arguments: tuple[Any, ...], draws: int, seed: Any) -> xr.DataTree:
-        prepared = self._prepare(*arguments)
-        problem, member = prepared.problem, unsampled("", 1.0, prepared.problem.fit())
+        changes, prepared = Changes.of(self.priors, self.model), self._prepare(*arguments)
+        problem, classes = prepared.problem, prepared.table.grouped.classes
+        member = unsampled("", 1.0, completed(problem, prepared.full, True))
         rows = problem.rows.thinned(pointwise.MAX_ROWS)
         size = 8 * validation.positive_integer("draws", draws) * len(rows)
-        size *= 1 + len(prepared.table.grouped.classes or [0])
+        size *= 1 + len(classes or [0])
         memory.check_size(size, f"{draws:,} draws for {len(rows):,} rows", "Ask for fewer draws.")
-        model = member.model(problem.design, problem.labels, rows, prepared.table.grouped.classes)
+        model = member.model(problem.design, problem.labels, rows, classes, changes, True)
         rng = validation.random_generator(self.random_state if seed is None else seed)
-        drawn = forward.prior_predictive(
-            Changes.of(self.priors, self.model).apply(model, NEEDS), draws, rng
-        )
+        drawn = forward.prior_predictive(model, draws, rng)
         coords = pointwise.row_coords(problem.labels, rows[np.argsort(rows.position)])
         return drawn.map_over_datasets(lambda x: x.assign_coords(coords) if "row" in x.dims else x)
 
@@ -278,7 +291,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
             self.classes_ = np.array(fitted.classes)
         return self
 
-    def _query(self, X: Any, task: Any = None, exposure: Any = None) -> Query:
+    def _query(self, X: Any, task: Any = None, exposure: Any = None, trials: Any = None) -> Query:
         fitted = self._state
         new, kept = NewRows.read(fitted.schema, X, type(self).__name__), fitted.design.terms.kept
         values = np.full((len(new.frame), len(fitted.schema.names)), np.nan)
@@ -286,25 +299,34 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         site: Any = fitted.new_site
         if self._variation == "tasks":
             site = new.tasks(task, fitted.labels.sites, fitted.named.get("site"))
-        return Query(new, Observations.new(values, site, self._exposure(new, exposure)))
+        rows = Observations.new(values, site, self._exposure(new, exposure, trials))
+        return Query(new, fitted.design.terms.far.shareable.applied(rows))
 
-    def _exposure(self, new: NewRows, exposure: Any) -> Any:
-        fitted = self._state
-        if exposure is None and fitted.named.get("exposure") in new.frame.columns:
-            exposure = fitted.named["exposure"]
-        if exposure is None:
+    def _exposure(self, new: NewRows, exposure: Any, trials: Any) -> Any:
+        """Each row's exposure or, for successes, its trials."""
+        fitted, given = self._state, {"exposure": exposure, "trials": trials}
+        name = "trials" if fitted.family.trials else "exposure"
+        for other, value in given.items():
+            if value is not None and not (fitted.exposed and other == name):
+                raise ValueError(
+                    f"The fit had no `{other}`. Pass it to fit too, or leave it out here."
+                )
+        if (size := given[name]) is None and fitted.named.get("exposure") in new.frame.columns:
+            size = fitted.named["exposure"]
+        if size is None:
             if fitted.exposed:
+                one = "trial" if fitted.family.trials else "unit of it"
                 warnings.warn(
-                    "The fit had an exposure and these rows have none, so their predictions are "
-                    "for one unit of it. Pass `exposure`: a number, one per row, or a column.",
+                    f"The fit had `{name}` and these rows have none, so their predictions are "
+                    f"for one {one}. Pass `{name}`: a number, one per row, or a column.",
                     stacklevel=4,
                 )
             return 1.0
-        if not fitted.exposed:
-            raise ValueError("The fit had no `exposure`. Pass it to fit too, or leave it out here.")
-        if np.isscalar(exposure) and not isinstance(exposure, str):
-            exposure = np.full(len(new.frame), exposure)
-        values = columns.numbers(new.column(exposure, "exposure"), "The exposure")
+        if np.isscalar(size) and not isinstance(size, str):
+            size = np.full(len(new.frame), size)
+        values = columns.numbers(new.column(size, name), f"The {name}")
+        if fitted.family.trials:
+            check_trials(values, new.frame.index)
         return check_exposure(values, new.frame.index)
 
     def _target(self, query: Query, y: Any) -> np.ndarray:
@@ -328,17 +350,14 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
 
     def _model(self, member: Member) -> pm.Model:
         fitted, changes = self._state, self._changes
-        optional = () if member is fitted.members[0] else changes.priors
-        return changes.apply(self._unchanged_model(fitted, member), NEEDS, optional)
-
-    def _default_model(self, fitted: Fitted[Findings]) -> pm.Model:
-        return self._unchanged_model(fitted, fitted.members[0])
-
-    def _unchanged_model(self, fitted: Fitted[Findings], member: Member) -> pm.Model:
         if fitted.frozen:
-            return frozen_model(fitted)
+            return changes.apply(frozen_model(fitted))
         rows = fitted.rows or Observations.new(np.zeros((0, len(fitted.schema.names))), 0)
-        return member.model(fitted.design, fitted.labels, rows, fitted.classes)
+        first = member is fitted.members[0]
+        return member.model(fitted.design, fitted.labels, rows, fitted.classes, changes, first)
+
+    def _new_model(self) -> pm.Model:
+        return self._model(self._state.members[0])
 
     def _tables(self) -> list[pd.DataFrame]:
         return [describe(super().model_)] if self._has_model else []
@@ -389,7 +408,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
                 found = frozen.interval(fitted.design.batch(rows), prob, classes)
                 parts.append(np.dstack([1 - found[[0, 2, 1]], found]) if classes else found)
         else:
-            method: Any = "inverted_cdf" if fitted.family.discrete and not classes else "linear"
+            method: Any = "inverted_cdf" if fitted.family.counts and not classes else "linear"
             seed = None if classes else fitted.seed
             for expected, outcome in self._mixture().chunks(query.rows, seed):
                 found = np.quantile(expected if classes else outcome, ends, axis=1, method=method)

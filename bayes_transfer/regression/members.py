@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.inference import convergence
+from bayes_transfer.inference.chains import AMPLE_DRAWS, Stalled
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
@@ -22,13 +24,19 @@ from bayes_transfer.regression.model.builder import Centring
 from bayes_transfer.regression.model.families.base import NUMPY
 from bayes_transfer.regression.model.specification import Labels, Regression
 from bayes_transfer.regression.variational import reduced
-from bayes_transfer.regression.variational.approximation import Approximation, Problem
+from bayes_transfer.regression.variational.approximation import Approximation, Problem, Total
+from bayes_transfer.regression.variational.check import check
+from bayes_transfer.regression.variational.marginal import Conditional
 from bayes_transfer.regression.variational.priors import with_priors
 
 NEEDS = ("expected", "y", "terms", "row_site")
 # In prior widths.
 _FAR = 3.0
-_REDUCED = {"hmc": reduced.hmc, "laplace": reduced.laplace, "map": reduced.point}
+_AT_MODE = {"laplace": reduced.laplace, "map": reduced.point}
+_GUIDING_DRAWS = 2000
+# The values of ``inference`` that sample the PyMC model itself, and all of them.
+EXACT = ("nuts", "hmc", "pymc")
+METHODS = ("auto", "variational", *EXACT, *_AT_MODE)
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,28 @@ class Member:
     held_out: np.ndarray
     idata: xr.DataTree
 
-    def model(self, design: Design, labels: Labels, rows: Observations, classes: Any) -> pm.Model:
-        """The default model, on ``rows`` in the user's order."""
+    def model(
+        self,
+        design: Design,
+        labels: Labels,
+        rows: Observations,
+        classes: Any,
+        changes: Changes,
+        first: bool,
+    ) -> pm.Model:
+        """With the user's ``changes``, on ``rows`` in the user's order.
+
+        Only the ``first`` member must have all the variables that they name.
+        """
         regression, rows = self.regression, rows[np.argsort(rows.position)]
         coords = builder.coordinates(regression, design.terms, labels)
         coords |= {"class": classes} if classes else {}
         coords |= {"group": range(regression.groups)} if regression.groups else {}
         batch = design.batch(rows, regression.columns)
         data = builder.model_data(regression, batch, len(design.terms.block))
-        return builder.build_model(regression, self.centring, data, coords, labels.role)
+        own = builder.term_priors(changes.priors, regression, design.terms, labels)
+        model = builder.build_model(regression, self.centring, data, coords, labels.role, own)
+        return changes.apply(model, NEEDS, own if first else changes.priors)
 
     def coefficients(self, draws: dict[str, np.ndarray], sites: Any = slice(None)) -> np.ndarray:
         """Site x draw x coefficient, from draws of the free variables."""
@@ -71,54 +92,90 @@ class Sampler:
     changes: Changes
     rng: np.random.Generator
 
-    def member(self, name: str, weight: float, fit: Approximation, first: bool) -> Member:
-        """Only the ``first`` must have all the variables that ``priors`` names."""
-        if not fit.settled:
-            convergence.warn(
-                f"The approximation of the likelihood did not settle for the model with {name}, so "
-                "its intervals may be off. Name a simpler family, or pass inference='pymc'."
-            )
+    def member(
+        self, name: str, weight: float, fit: Approximation, first: bool, total: Total | None = None
+    ) -> Member:
+        """Only the ``first`` must have all the variables that ``priors`` names.
+
+        ``total`` reaches all rows of a table of which the problem holds a sample.
+        """
         if first and fit.regression.family.classes:
             _check_separation(fit)
-        member = unsampled(name, weight, fit)
-        exact = self.options.inference == "pymc" or self.changes.structural
-        changed = None if exact else with_priors(fit, self.changes.priors, first)
-        if changed is None:
-            return self._from_model(member, fit, first)
+        member, inference, changed = unsampled(name, weight, fit), self.options.inference, None
+        if not self.changes.structural:
+            changed = with_priors(fit, self.changes.priors, self._terms(member), first, total)
+        if changed is None and inference == "variational":
+            raise ValueError(
+                "inference='variational' takes no model=, and only normal priors for coefficients. "
+                "Leave `inference` at 'auto', which samples such a model by NUTS."
+            )
+        if changed is None or inference in EXACT:
+            return self._from_model(member, changed or fit, first, self.options)
         mode = changed.conditional.marginal.mode(changed.conditional.positions[0])
-        method = reduced.method_for(mode, self.options.inference)
-        if method == "hmc" and _nearly_separated(changed):
-            method = "laplace"
         member = replace(member, held_out=mode.without_each_site())
-        idata = self._labelled(
-            member, changed, _REDUCED[method](mode, self.options, self.rng), method
-        )
-        automatic = self.options.tune is None and self.options.target_accept is None
-        failed = (check := check_of(idata)) and not check.passed and automatic
-        if (
-            check
-            and failed
-            and (check.needs_smaller_steps or check.chains * self.options.draws >= 4000)
-        ):
-            drawn = reduced.hmc(mode, self.options, self.rng, thin=2)
-            check = check_of(idata := self._labelled(member, changed, drawn, method))
-        if check and not check.passed:
-            convergence.warn(check.advice())
+        if inference in _AT_MODE:
+            drawn = _AT_MODE[inference](mode, self.options, self.rng)
+            return replace(member, idata=self._labelled(member, changed, drawn, inference))
+
+        drawn, idata = self._variational(member, changed, mode)
+        found = check(changed, mode.marginal, drawn.positions, self.rng, total)
+        idata["posterior"].attrs |= {"approximation": "passed" if found.passed else "missed"}
+        chains = check_of(idata)
+        ample = drawn.common[..., 0].size >= AMPLE_DRAWS
+        doubtful = not found.passed or (chains and not chains.passed and ample)
+        if doubtful and inference == "auto" and total is None:
+            with suppress(Stalled):
+                options = replace(self.options, inference="nuts", patient=False)
+                member = self._from_model(member, changed, first, options)
+                member.idata["posterior"].attrs |= {"approximation": "missed"}
+                return member
+        if not found.passed:
+            convergence.warn(
+                f"The variational fit of the model with {name} missed its check against the exact "
+                f"density: a mean is off by {found.shift:.2f} standard deviations, and a standard "
+                f"deviation by {np.expm1(found.width):.0%}. It is kept, since "
+                + _why_kept(inference, total)
+            )
+        if chains and not chains.passed:
+            convergence.warn(chains.advice())
         return replace(member, idata=idata)
 
-    def _from_model(self, member: Member, fit: Approximation, first: bool) -> Member:
-        """Sample the PyMC model itself, from the approximate mode."""
+    def _variational(
+        self, member: Member, fit: Approximation, mode: Conditional
+    ) -> tuple[reduced.Draws, xr.DataTree]:
+        """Chains that miss their check run once more, with smaller steps."""
+        options = self.options
+        if not reduced.needs_chains(mode) or _nearly_separated(fit):
+            drawn = reduced.laplace(mode, options, self.rng)
+            return drawn, self._labelled(member, fit, drawn, "variational")
+        for thin in (1, 2):
+            drawn = reduced.hmc(mode, options, self.rng, thin)
+            idata = self._labelled(member, fit, drawn, "variational")
+            chains, ample = check_of(idata), drawn.common[..., 0].size >= AMPLE_DRAWS
+            automatic = options.tune is None and options.target_accept is None
+            if not (
+                automatic and chains and not chains.passed and (chains.needs_smaller_steps or ample)
+            ):
+                break
+        return drawn, idata
+
+    def _terms(self, member: Member) -> dict[str, builder.TermPrior]:
+        terms, labels = self.problem.design.terms, self.problem.labels
+        return builder.term_priors(self.changes.priors, member.regression, terms, labels)
+
+    def _from_model(
+        self, member: Member, fit: Approximation, first: bool, options: Options
+    ) -> Member:
+        """Sample the PyMC model itself, guided by rough draws from the approximation."""
         problem, role = self.problem, self.problem.labels.role
-        plain = member.model(problem.design, problem.labels, problem.rows, self.classes)
-        plain = self.changes.apply(plain, NEEDS, () if first else self.changes.priors)
-        start = reduced.point(fit.conditional, Options(draws=10), self.rng)
-        start.departures[:, :, -1] = 0
-        for name, values in self._labelled(member, fit, start, "map")["posterior"].items():
-            if name in {v.name for v in plain.free_RVs} - {*self.changes.priors, "group_offset"}:
-                _start_at(plain, name, values.to_numpy()[0, 0])
+        model = member.model(
+            problem.design, problem.labels, problem.rows, self.classes, self.changes, first
+        )
+        rough = reduced.laplace(fit.conditional, Options("laplace", _GUIDING_DRAWS), self.rng)
+        guide = flat_draws(self._labelled(member, fit, rough, "laplace")["posterior"].to_dataset())
         derived = [f"{role}_{name}" for name in ("intercept", "slope", "noise")]
-        omit = ("expected", *(() if self.changes.structural else derived))
-        idata = infer(plain, replace(self.options, omit=omit), self.rng)
+        omit = ("expected", *(() if self.changes.structural else (*derived, "y")))
+        idata = infer(model, replace(options, omit=omit, guide=guide), self.rng)
         kept = ["posterior", "sample_stats", *["log_likelihood"] * self.changes.structural]
         groups = {name: idata[name].to_dataset() for name in kept if name in idata.children}
         held_out = member.held_out * (not self.changes.structural)
@@ -132,17 +189,25 @@ class Sampler:
         hierarchy, variables, shape = regression.hierarchy, {}, drawn.common.shape[:2]
         for name, places, dims, link in builder.common_variables(regression):
             variables[name] = (*lead, *dims), builder.unlinked(drawn.common[..., places], link)
+        coords = builder.coordinates(regression, self.problem.design.terms, labels)
+        if own := self._terms(member).values():
+            slopes = variables["slope"][1]
+            variables |= {p.variable: (lead, slopes[..., p.position] / p.scale) for p in own}
+            others = np.delete(np.arange(slopes.shape[2]), [p.position for p in own])
+            if len(others):
+                variables["other_slope"] = (*lead, "other_term"), slopes[..., others]
+                coords["other_term"] = [coords["term"][i] for i in others]
+        logs = fit.regression.hierarchy.logs(drawn.positions)[0]
         for name, places in hierarchy.variables.items():
             dims = builder.hyperparameter_dims(name, labels.role)
-            variables[name] = (*lead, *dims), np.exp(drawn.logs[..., places if dims else places[0]])
+            variables[name] = (*lead, *dims), np.exp(logs[..., places if dims else places[0]])
         common = drawn.common.reshape(shape[0] * shape[1], -1)
         departures = drawn.departures.reshape(len(common), *drawn.departures.shape[2:])
         if len(hierarchy.component):
-            scale = np.exp(drawn.logs.reshape(len(common), -1) @ hierarchy.incidence[1].T)
+            scale = np.exp(logs.reshape(len(common), -1) @ hierarchy.incidence[1].T)
             offsets = departures / member.centring.split(scale, len(labels.sites))[1]
             offsets = offsets.reshape(drawn.departures.shape).astype(np.float32)
             variables["offset"] = (*lead, labels.role, "component"), offsets
-        coords = builder.coordinates(regression, self.problem.design.terms, labels)
         coords |= {dim: np.arange(size) for dim, size in zip(lead, shape, strict=True)}
         posterior = _dataset(variables, coords)
         posterior.attrs = {"inference_library": "bayes-transfer", "inference": method}
@@ -208,15 +273,12 @@ def _check_separation(fit: Approximation) -> None:
         )
 
 
-def _start_at(plain: pm.Model, name: str, value: np.ndarray) -> None:
-    """Unless the user has given the variable another shape or support."""
-    from pytensor.compile.mode import Mode
-
-    variable, evaluate = plain[name], Mode("py", "fast_compile")
-    if tuple(variable.shape.eval(mode=evaluate)) != value.shape:
-        return
-    if np.isfinite(pm.logp(variable, value, warn_rvs=False).eval(mode=evaluate)).all():
-        plain.set_initval(variable, value.astype(variable.dtype))
+def _why_kept(inference: str, total: Total | None) -> str:
+    if inference != "auto":
+        return "inference='variational' was asked for. Leave that at 'auto' to go on to NUTS."
+    if total is not None:
+        return "the table is large. inference='nuts' reads all of it into memory, and is exact."
+    return "NUTS could not follow this posterior. Fit with fewer predictors or tighter priors."
 
 
 def _dataset(variables: dict[str, Any], coords: dict[str, Any]) -> xr.Dataset:

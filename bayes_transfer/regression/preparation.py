@@ -1,27 +1,34 @@
-"""All that comes before sampling: wild values, the predictors, the family and the terms."""
+"""All that comes before sampling: the predictors, their far values, the family and the terms."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
-from bayes_transfer.regression.design import disclosure
+from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.regression.design import disclosure, estimability, far
 from bayes_transfer.regression.design.encoding import informative
-from bayes_transfer.regression.design.matrix import Design
+from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.design.observations import Observations, Table
+from bayes_transfer.regression.design.site_means import SiteMeans
 from bayes_transfer.regression.design.terms import Terms
-from bayes_transfer.regression.model import families
-from bayes_transfer.regression.model.specification import Labels, Variation
-from bayes_transfer.regression.outliers import Screen
-from bayes_transfer.regression.selection import family as family_choice
+from bayes_transfer.regression.model.families import Normal
+from bayes_transfer.regression.model.specification import (
+    Labels,
+    Regression,
+    Variation,
+    with_unseen_means,
+)
+from bayes_transfer.regression.selection import family as families
 from bayes_transfer.regression.selection import screening
 from bayes_transfer.regression.selection.terms import select_terms
-from bayes_transfer.regression.variational.approximation import Approximation, Problem
+from bayes_transfer.regression.variational.approximation import Approximation, Problem, Total
 
 MAX_TERMS, MAX_COEFFICIENTS, MAX_CLASSES = 500, 50_000, 20
 # Beyond this many predictors, or half as many as rows, those of an invariant fit are screened.
@@ -39,8 +46,8 @@ class Facts:
     measured : site x predictor, the share of rows that have a value
     varied : which predictors are neither constant nor empty
     outcome : the mean target, or the share of each class
-    wild : how many values were set aside
-    scores : each family's leave-one-out log score, if several were tried
+    far, strange : how many rows have a predictor's far value, and how many an outcome that is far
+        from its prediction
     withheld : the sites whose checks a fit without rows leaves out
     """
 
@@ -48,137 +55,144 @@ class Facts:
     measured: np.ndarray
     varied: np.ndarray
     outcome: np.ndarray
-    wild: int
-    scores: dict[str, np.ndarray]
+    far: int
+    strange: int
     withheld: np.ndarray
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """``rows`` include the unlabelled ones, and ``wild`` names the values that were set aside."""
+    """
+    Attributes
+    ----------
+    full : the fit on all predictors
+    sampled : whether the problem holds only a sample of the table's rows
+    named : the rows with far values and strange outcomes, in words
+    """
 
     table: Table
     problem: Problem
-    rows: Observations
-    screen: Screen
+    full: Approximation
     facts: Facts
-    wild: list[str]
+    sampled: bool
+    named: list[str]
 
-    def on_all_rows(self, fit: Approximation) -> Approximation:
-        if len(self.rows) == self.facts.counts.sum():
-            return fit
-        return self.problem.extended(fit, self.table, self.screen)
+    def total(self, regression: Regression) -> Total | None:
+        """The way to all rows, if the problem does not hold them."""
+        if not self.sampled:
+            return None
+        low, high = (f.reduce(self.problem.rows.values) for f in (np.fmin, np.fmax))
+        limits = np.array([low - (high - low), high + (high - low)])
+        of_rows = partial(_of_rows, self.problem.design, regression, limits)
+        return lambda statistic: self.table.total(partial(of_rows, statistic))
+
+
+def completed(
+    problem: Problem, fit: Approximation, first: bool, total: Total | None = None
+) -> Approximation:
+    """A member's fit as it is sampled. Effects come from the ``first``."""
+    regression = fit.regression
+    if regression.n_means and problem.variation == "sites":
+        terms, (common, root) = problem.design.terms, (fit.common, fit.conditional.root[0])
+        fit = fit.refined(with_unseen_means(regression, terms, fit.batch, common, root.T @ root))
+    fit = fit.shaped()
+    if first and regression.family.quasi and (dispersion := families.dispersion(fit)) > 1:
+        fit = fit.with_family(dispersion=dispersion).refined()
+    return fit.refined(tolerance=0.1, total=total) if total else fit
 
 
 def prepare(
-    table: Table, family: str, nonlinear: bool | str, interactions: Any, variation: Variation
+    table: Table,
+    family: str,
+    nonlinear: bool | str,
+    interactions: Any,
+    screen: bool,
+    variation: Variation,
 ) -> Prepared:
     """The arguments after the first are an estimator's parameters."""
     schema, sites, classes = table.grouped.schema, table.grouped.groups, table.grouped.classes
     given, counts = table.sample()
     _check_target(given.labelled.target, classes)
-    _kinds(family, given.labelled, table)  # A wrong family is refused before any row is set aside.
-    screen = Screen.of(given, schema, classes is None)
-    rows = screen.cleaned(given)
-    schema, varied = _with_details(schema, rows, screen), disclosure.usable(rows.values)
+    kind = families.first_family(family, given.labelled, table)
+
+    suspects = far.clusters(given, schema) if screen else []
+    ordinary = replace(given, values=far.without(given.values, suspects))
+    varied = disclosure.usable(ordinary.values)
+    named = _named_pairs(interactions, schema, varied)
+    kept = _predictors(ordinary.labelled, schema, varied, variation, named or ())
+    _check_size(sum(len(schema.levels[j] or "01") - 1 for j in kept), len(sites), table.role)
+    far_values = far.weigh(given, schema, kept, suspects, len(classes or ()))
+    rows = far_values.applied(given)
+
+    schema = _with_details(schema, rows, far_values)
     by_site = [rows.values[rows.site == k] for k in range(len(sites))]
     measured = np.array([(~np.isnan(values)).sum(axis=0) for values in by_site])
-    named = _named_pairs(interactions, schema, varied)
-    kept = _predictors(rows.labelled, schema, varied, variation, named or ())
     pairs = named and [(int(a), int(b)) for a, b in np.searchsorted(kept, named)]
     straight = Terms.straight(disclosure.with_rare_values_rounded(rows.values), schema, kept)
-    _check_size(straight.n_straight - 1, len(sites), table.role)
+    design = Design.learn(replace(straight, far=far_values), rows, len(sites))
     labels = Labels(disclosure.with_rounded_ranges(schema, measured.sum(axis=0)), sites, table.role)
-    groups = int(given.group.max()) + 1
+    labelled, groups = rows.labelled, int(given.group.max()) + 1
+    start = kind.of(labelled.target, labelled.exposure, len(classes or ()))
+    problem = Problem(start, design, labels, labelled, "sites", groups, weighted=False)
 
-    def posed(rows: Observations, kind: type[families.Family]) -> tuple[Problem, Approximation]:
-        labelled, design = rows.labelled, Design.learn(straight, rows, len(sites))
-        start = kind.of(labelled.target, labelled.exposure, len(classes or ()))
-        problem = Problem(start, design, labels, labelled, "sites", groups)
+    def select(problem: Problem) -> families.Posed:
         terms, fit = select_terms(problem.thinned(_SELECTION_ROWS), nonlinear, pairs)
-        if terms.n_main > straight.n_main:
-            design = Design.learn(terms, rows, len(sites))
-        return replace(problem, design=replace(design, terms=terms)), fit
+        curved = terms.n_main > straight.n_main
+        own = Design.learn(terms, rows, len(sites)) if curved else replace(design, terms=terms)
+        return replace(problem, design=own), fit
 
-    kinds = _kinds(family, rows.labelled, table)
-    problem, fit = posed(rows, _first(kinds))
-    suspects = fit.batch.rows[family_choice.suspects(fit)]
-    if len(suspects):
-        rest = replace(screen, positions=suspects.position).cleaned(given)
-        if informative(rest.labelled.target):
-            others = _kinds(family, rest.labelled, table)
-            known, first = rest.labelled, _first(others)
-            start = first.of(known.target, known.exposure)
-            without = replace(problem, rows=known, family=start)
-            best = family_choice.choose_family(without, others)[0]
-            wild = family_choice.confirmed(best, without, suspects)
-            screen = replace(screen, positions=suspects.position[wild])
-        if len(screen.positions):
-            rows = screen.cleaned(given)
-            kinds = _kinds(family, rows.labelled, table)
-            problem = posed(rows, _first(kinds))[0]
-    scores: dict[str, float] = {}
-    if len(kinds) > 1:
-        best, scores = family_choice.choose_family(problem, kinds)
-        if (chosen := best.regression.family).link != problem.family.link:
-            problem = posed(rows, type(chosen))[0]
-        problem = replace(problem, family=chosen)
-
-    wild_cells = _name_wild(screen, given, schema)
+    problem = families.choose(problem, select) if family == "auto" else select(problem)[0]
+    design = _with_site_means(problem.design, labelled, bool(classes))
     moments = disclosure.SiteMoments.of_rows(
-        problem.design.terms.encoding,
+        design.terms.encoding,
         schema.select(kept),
-        problem.design.joint.moments[:-1],
+        design.joint.moments[:-1],
         [values[:, kept] for values in by_site],
         rows.individuals(len(sites)),
     )
-    design = problem.design.with_shareable(moments, by_site=variation == "tasks")
-    problem = replace(problem, design=design, variation=variation)
+    design = design.with_shareable(moments, by_site=variation == "tasks")
+    problem = replace(problem, design=design, variation=variation, weighted=True)
+    full = problem.fit()
+    reweighted = isinstance(problem.family, Normal) and full.regression.noise_index.any()
+    if reweighted and not (full.settled and families.agrees_with_least_squares(full)):
+        full = (problem := replace(problem, weighted=False)).fit()
+
+    far_rows, strange = _name_far(far_values, given, schema), _name_strange(full) if screen else []
     facts = Facts(
         counts,
         measured / np.maximum([*map(len, by_site)], 1)[:, None],
         varied,
-        _outcome(problem.rows, counts[:, 0], len(classes or ())),
-        len(wild_cells),
-        {name: np.array(score) for name, score in scores.items()},
+        _outcome(labelled, counts[:, 0], len(classes or ())),
+        int(far_values.found(given.values).any(axis=1).sum()),
+        len(strange),
         np.zeros(len(sites), bool),
     )
-    return Prepared(table, problem, rows, screen, facts, wild_cells)
+    return Prepared(table, problem, full, facts, len(rows) < counts.sum(), far_rows + strange)
 
 
-def _first(kinds: families.Kinds) -> type[families.Family]:
-    """The family under which terms are chosen. Without noise, overdispersion passes for one."""
-    return next((kind for kind in kinds if kind.noisy), kinds[0])
+def _of_rows(
+    design: Design,
+    regression: Regression,
+    limits: np.ndarray,
+    statistic: Callable[[Batch], Any],
+    rows: Observations,
+) -> Any:
+    """A value beyond the ``limits`` is like none in the sample, and cannot earn its leverage."""
+    rows = design.terms.far.applied(rows[regression.family.accepts(rows.target)])
+    unlike = (rows.values < limits[0]) | (rows.values > limits[1])
+    rows = replace(rows, values=np.where(unlike, np.nan, rows.values))
+    return statistic(design.batch(rows, regression.columns))
 
 
-def _kinds(name: str, rows: Observations, table: Table) -> families.Kinds:
-    """The families to choose among."""
-    classes = table.grouped.classes
-    allowed = {k.name: k for k in (families.FOR_CLASSES if classes else families.FOR_NUMBERS)}
-    if name == "auto" and classes:
-        several = "ordinal" if table.grouped.ordered else "categorical"
-        name = "bernoulli" if len(classes) == 2 else several
-    if name == "auto":
-        if table.exposed and rows.target.min() < 0:
-            raise ValueError("`exposure` is for counts and amounts, but the target is negative.")
-        return families.candidates(rows.target, table.exposed)
-    if not isinstance(name, str) or name not in allowed:
-        raise ValueError(f"family must be 'auto' or one of {list(allowed)}; got {name!r}.")
-    kind = allowed[name]
-    if not (inside := kind.accepts(rows.target)).all():
-        row = inside.argmin()
-        value = classes[int(rows.target[row])] if classes else float(rows.target[row])
-        suitable = [k.name for k in allowed.values() if k.accepts(rows.target).all()]
-        raise ValueError(
-            f"family={name!r} takes {kind.support}, but the target is {value!r} in row "
-            f"{rows.label[row]}. Correct it, or use family='auto' or one of {suitable}."
-        )
-    if table.exposed and kind.link != "log":
-        raise ValueError(
-            f"`exposure` multiplies a rate, which family={name!r} does not have. Leave it out, or "
-            "use a family for counts or amounts."
-        )
-    return [kind]
+def _with_site_means(design: Design, rows: Observations, classes: bool) -> Design:
+    """For the terms that have a slope within sites."""
+    terms = design.terms
+    owner, notes = terms.encoding.owner, estimability.notes(terms, rows, classes)
+    among = np.r_[
+        False, notes == "", ~np.isin(owner, terms.encoding.source[notes != ""])[len(notes) :]
+    ]
+    means = SiteMeans.learn(design.batch(rows, np.arange(terms.n_main)).x, rows.site, among)
+    return replace(design, terms=replace(terms, means=means))
 
 
 def _predictors(
@@ -193,10 +207,10 @@ def _predictors(
     return np.union1d(screening.screen(rows, schema, among), np.array(named, int))
 
 
-def _with_details(schema: Schema, rows: Observations, screen: Screen) -> Schema:
+def _with_details(schema: Schema, rows: Observations, far_values: far.FarValues) -> Schema:
     """Mark the predictors that are constant within every site, and those with two values.
 
-    A wild value is no part of its column's range.
+    A far value is no part of its column's range.
     """
     starts = np.unique(rows.site, return_index=True)[1]
     low, high = (extreme.reduceat(rows.values, starts) for extreme in (np.fmin, np.fmax))
@@ -209,8 +223,10 @@ def _with_details(schema: Schema, rows: Observations, screen: Screen) -> Schema:
     for j in np.flatnonzero((low < high) & ~between & ~level):
         balance = 2 * np.nanstd(rows.values[:, j]) / (high[j] - low[j])
         details[schema.names[j]] = {"balance": float(balance)}
-    wild = np.flatnonzero(np.isfinite([screen.low, screen.high]).any(axis=0)[:-1])
-    ranges = {schema.names[j]: {"range": [float(low[j]), float(high[j])]} for j in wild}
+    ranges, ends = {}, np.c_[far_values.low, far_values.high]
+    for j in np.unique(far_values.predictor):
+        known = ends[(far_values.predictor == j) & ~far_values.rare].tolist()
+        ranges[schema.names[j]] = {"range": [float(low[j]), float(high[j])], "far": known}
     return schema.with_details(details).with_details(ranges)
 
 
@@ -266,18 +282,43 @@ def _check_size(terms: int, sites: int, role: str) -> None:
         )
 
 
-def _name_wild(screen: Screen, rows: Observations, schema: Schema) -> list[str]:
-    names, cells = [*map(repr, schema.names), "the target"], np.c_[rows.values, rows.target]
-    places = np.argwhere(screen.wild(rows))
-    if len(places):
-        found = [f"{names[j]} is {cells[i, j]:g} in row {rows.label[i]}" for i, j in places[:10]]
+def _name_far(values: far.FarValues, rows: Observations, schema: Schema) -> list[str]:
+    named = []
+    for j, rare, found in zip(
+        values.predictor, values.rare, values.found(rows.values).T, strict=True
+    ):
+        where = f"row {listed(rows.label[found])}" if rare else f"{found.sum():,} rows"
+        numbers = listed(f"{x:.10g}" for x in np.unique(rows.values[found, j]))
+        named.append(f"{schema.names[j]!r} is {numbers} in {where}")
+    if named:
         warnings.warn(
-            f"{len(places)} value(s) lie so far from what the rest of the table suggests that they "
-            f"are treated as missing: {'; '.join(found)}. Check these rows for typing errors.",
+            f"Some values lie far from the others, and their outcomes do not show them to be on the "
+            f"same line: {'; '.join(named[:10])}. They do not tilt the effect. Check whether they "
+            "are typing errors, or codes to name in `missing_values`.",
             SuspectDataWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
-    return [f"{names[j]} in row {rows.label[i]}" for i, j in places]
+    return named
+
+
+def _name_strange(fit: Approximation) -> list[str]:
+    """The few rows, if any, whose residuals are over three times as large as all others."""
+    family, rows, expansion = fit.regression.family, fit.batch.rows, fit.expansion
+    if family.classes or family.name == "bernoulli" or len(rows) < 30:
+        return []
+    sizes = np.sqrt(fit.errors())
+    if family.link != "identity":  # The noise grows with the mean.
+        sizes /= np.sqrt(family.mean(expansion.local) + rows.target.mean())
+    order = np.argsort(-sizes)[:4]
+    places = order[sizes[order] > 3 * sizes[order[-1]]]
+    if named := [f"the target is {rows.target[i]:.10g} in row {rows.label[i]}" for i in places]:
+        warnings.warn(
+            f"Some outcomes lie far from what the rest of the table suggests: {'; '.join(named)}. "
+            "They are kept, and widen the intervals. Check them for typing errors.",
+            SuspectDataWarning,
+            stacklevel=6,
+        )
+    return named
 
 
 def _outcome(rows: Observations, counts: np.ndarray, classes: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-_PER_ROW = ("environment", "task", "group", "exposure")
+_PER_ROW = ("environment", "task", "group", "exposure", "trials")
 _METHODS = ("fit", "partial_fit", "predict", "predict_proba", "score")
 
 

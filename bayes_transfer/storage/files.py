@@ -19,7 +19,7 @@ from bayes_transfer.storage.migrations import migrate
 from bayes_transfer.storage.records import Saved
 
 FORMAT = "bayes-transfer"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def write(path: PathLike, saved: Saved) -> None:

@@ -14,7 +14,7 @@ from bayes_transfer.regression.design.disclosure import SiteMoments, with_rare_v
 from bayes_transfer.regression.design.gaps import Joint, typical_weights
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.design.patterns import Patterns, complete_rows
-from bayes_transfer.regression.design.terms import Terms
+from bayes_transfer.regression.design.terms import FAR, MEAN, Terms
 
 _ROWS_WITH_GAPS = 20_000
 
@@ -120,7 +120,9 @@ class Design:
 
     @property
     def for_new_rows(self) -> Design:
-        return Design(self.terms, self.shareable or self.joint)
+        return Design(
+            replace(self.terms, far=self.terms.far.shareable), self.shareable or self.joint
+        )
 
     @property
     def sites(self) -> int:
@@ -137,7 +139,18 @@ class Design:
         """`batch`, given the rows' whole design, which it overwrites."""
         terms = self.terms
         columns = np.arange(x.shape[1]) if columns is None else columns
-        x = x if len(columns) == x.shape[1] else x[:, columns]
+        x, kinds = x if len(columns) == x.shape[1] else x[:, columns], terms.block[columns]
+        if FAR in kinds and len(x):
+            x[:, kinds == FAR] = rows.far[:, np.isin(np.flatnonzero(terms.block == FAR), columns)]
+        x[:, kinds == MEAN] = 0
+        batch = self._filled(rows, x, columns)
+        if MEAN in kinds:
+            main = batch.x[:, : terms.n_main]
+            batch.x[:, kinds == MEAN] = terms.means.values(main, rows.site, self.joint.moments)
+        return batch
+
+    def _filled(self, rows: Observations, x: np.ndarray, columns: np.ndarray) -> Batch:
+        terms = self.terms
         pattern, missing = np.zeros(len(x), int), np.isnan(x)
         if not missing.any():
             none = np.zeros((0, 3), int)

@@ -32,6 +32,7 @@ class Observations:
     values : as `Schema.values` gives them
     site : a position among the sites. One past the last stands for a new site.
     position, label : each row's place in the user's table, and its name there
+    far : row x level, whether the row is at each level that far values have
     """
 
     values: np.ndarray
@@ -41,14 +42,17 @@ class Observations:
     group: np.ndarray
     position: np.ndarray
     label: np.ndarray
+    far: np.ndarray
 
     @classmethod
     def new(cls, values: np.ndarray, site: Any, exposure: Any = 1.0) -> Observations:
         """Rows to predict."""
         count, places = len(values), np.arange(len(values))
         site, exposure = np.broadcast_to(site, count), np.broadcast_to(exposure, count)
-        unknown = np.full(count, np.nan)
-        return cls(values, unknown, site, exposure, np.full(count, NEW_GROUP), places, places)
+        unknown, group = np.full(count, np.nan), np.full(count, NEW_GROUP)
+        return cls(
+            values, unknown, site, exposure, group, places, places, np.zeros((count, 0), bool)
+        )
 
     def __len__(self) -> int:
         return len(self.site)
@@ -93,7 +97,8 @@ class Observations:
 class Table:
     """A `GroupedTable` with its ``extras``: each partition's positions, exposures and groups.
 
-    ``named`` says which column gave ``y``, the site or the exposure, where one did.
+    ``named`` says which column gave ``y``, the site or the exposure, where one did. With ``trials``
+    the exposure is a number of trials. A table that is needed ``whole`` is never sampled.
     """
 
     grouped: GroupedTable
@@ -102,15 +107,30 @@ class Table:
     named: dict[str, str]
     exposed: bool
     has_groups: bool
+    trials: bool = False
+    whole: bool = False
 
     @classmethod
     def read(
-        cls, X: Any, y: Any, site: Any, group: Any, exposure: Any, *, role: str, **reading: Any
+        cls,
+        X: Any,
+        y: Any,
+        site: Any,
+        group: Any,
+        exposure: Any,
+        trials: Any,
+        *,
+        role: str,
+        **reading: Any,
     ) -> Table:
         """The arguments are those of an estimator's ``fit``."""
+        if trials is not None and exposure is not None:
+            raise ValueError("Pass `trials` for successes or `exposure` for a rate, but not both.")
+        exposure = exposure if trials is None else trials
         given = {"exposure": exposure, "group": group}
         frame = X if columns.is_dask(X) else columns.as_frame(X)[0]
-        series = {k: _column(frame, X, v, k) for k, v in given.items() if v is not None}
+        called = {"exposure": "exposure" if trials is None else "trials", "group": "group"}
+        series = {k: _column(frame, X, v, called[k]) for k, v in given.items() if v is not None}
         if taken := [value for value in given.values() if isinstance(value, str)]:
             X = frame.drop(columns=taken)
         table = GroupedTable.read(X, y, site, role=role, **reading)
@@ -129,9 +149,9 @@ class Table:
         extras = np.c_[np.arange(sum(lengths)), np.full((sum(lengths), 2), [1.0, NEW_GROUP])]
         for name, values in series.items():
             if len(values) != len(extras):
-                raise ValueError(f"{name} must hold one value for each of the rows of X.")
+                raise ValueError(f"{called[name]} must hold one value for each of the rows of X.")
         if exposure is not None:
-            extras[:, 1] = columns.numbers(series["exposure"], "The exposure")
+            extras[:, 1] = columns.numbers(series["exposure"], f"The {called['exposure']}")
         if group is not None:
             extras[:, 2] = columns.encode(series["group"], "The group")[0]
         names = {"y": y, "site": site, "exposure": exposure}
@@ -139,18 +159,20 @@ class Table:
         if isinstance(getattr(y, "name", None), str):
             named["y"] = y.name
         pieces = np.split(extras, np.cumsum(lengths)[:-1])
-        return cls(table, pieces, role, named, exposure is not None, group is not None)
+        exposed, has_groups = exposure is not None, group is not None
+        if has_groups:
+            _check_measured_with_target(table)
+        return cls(table, pieces, role, named, exposed, has_groups, trials is not None, has_groups)
 
     def sample(self) -> tuple[Observations, np.ndarray]:
         """All rows or a fixed sample, by site, and each site's labelled and unlabelled rows.
 
-        Small sites are kept whole, and so are the labelled rows among many unlabelled ones. A
-        table with groups is taken whole.
+        Small sites are kept whole, and so are the labelled rows among many unlabelled ones.
         """
         table, reader = self.grouped, replace(self.grouped, parts=())
         counts = np.array(map_parts(partial(_count, reader), table.parts))
         limit = min(grouped.SAMPLE_ROWS, _SAMPLE_CELLS // len(table.schema.names))
-        ranks = grouped.sample_ranks(counts.sum(axis=0), counts.sum() if self.has_groups else limit)
+        ranks = grouped.sample_ranks(counts.sum(axis=0), counts.sum() if self.whole else limit)
         wanted = [
             [r[(r >= s) & (r < s + n)] - s for r, s, n in zip(ranks, start, count, strict=True)]
             for start, count in zip(counts.cumsum(axis=0) - counts, counts, strict=True)
@@ -162,6 +184,8 @@ class Table:
         rows = rows[np.lexsort([rows.target, rows.site])]
         if self.has_groups:
             rows = replace(rows, group=_nested_groups(rows))
+        if self.trials:
+            check_trials(rows.exposure, rows.label, rows.target)
         return rows, counts.sum(axis=0).reshape(-1, 2)
 
     def total(self, statistic: Callable[[Observations], Any]) -> Any:
@@ -175,9 +199,35 @@ def check_exposure(exposure: np.ndarray, labels: Any) -> np.ndarray:
     if (wrong := ~(exposure > 0)).any():
         raise ValueError(
             f"The exposure must be positive, but is {exposure[wrong.argmax()]:g} in row "
-            f"{labels[wrong.argmax()]}. Correct it, or remove rows that had no time at risk."
+            f"{labels[wrong.argmax()]}. Correct it, or remove rows with no time at risk or trials."
         )
     return exposure
+
+
+def check_trials(trials: np.ndarray, labels: Any, successes: Any = 0) -> None:
+    if (wrong := (trials % 1 != 0) | (successes > trials)).any():
+        raise ValueError(
+            f"`trials` is {trials[wrong.argmax()]:g} in row {labels[wrong.argmax()]}, but must be "
+            "a whole number, and no less than the row's successes. Correct it."
+        )
+
+
+def _check_measured_with_target(table: GroupedTable) -> None:
+    """Exports of repeated measures often have a person's own values on a row without a target."""
+    seen = reduce(add, map_parts(partial(_measured, replace(table, parts=())), table.parts))
+    if names := seen.index[seen["all"].gt(0) & seen["labelled"].eq(0)].tolist():
+        raise ValueError(
+            f"{names[:10]} have values only in rows without a target. If they describe the "
+            "individual, copy them to each of its rows, as in "
+            f"X[{names[0]!r}] = X.groupby(the group)[{names[0]!r}].transform('first'). Otherwise "
+            "leave them out."
+        )
+
+
+def _measured(table: GroupedTable, part: Part) -> pd.DataFrame:
+    positions, target, _ = table.targets(part)
+    labelled = part.X.iloc[positions[~np.isnan(target)]]
+    return pd.DataFrame({"all": part.X.count(), "labelled": labelled.count()})
 
 
 def _column(frame: Any, given: Any, value: Any, name: str) -> pd.Series:
@@ -242,4 +292,5 @@ def _rows(table: GroupedTable, part: Part, extras: np.ndarray, chosen: np.ndarra
         group.astype(int),
         position.astype(int),
         label,
+        np.zeros((len(label), 0), bool),
     )

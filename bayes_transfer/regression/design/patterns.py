@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,18 @@ def complete_rows(
 
 def sum_by(group: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
     """The sum of each group's ``values``."""
-    total = np.zeros((groups, *values.shape[1:]))
-    np.add.at(total, group, values)
-    return total
+    member = sparse.csc_array(
+        (np.ones(len(group)), group, np.arange(len(group) + 1)), (groups, len(group))
+    )
+    width = int(np.prod(values.shape[1:]))
+    return (member @ values.reshape(len(group), width)).reshape(groups, *values.shape[1:])
+
+
+def within(values: np.ndarray, group: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Rows less the mean of their group, perhaps a weighted one."""
+    weights = np.ones(len(group)) if weights is None else weights
+    shares = weights / (np.bincount(group, weights)[group] + 1e-300)
+    return values - sum_by(group, (shares * values.T).T, group.max() + 1)[group]
 
 
 def gram_by(group: np.ndarray, rows: np.ndarray, groups: int) -> np.ndarray:

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
 from bayes_transfer.regression.design.disclosure import rounded, rounded_distance
 from bayes_transfer.regression.design.encoding import Encoding, spline, spline_table
+from bayes_transfer.regression.design.far import FarValues
+from bayes_transfer.regression.design.site_means import SiteMeans
 
 PRODUCT, SURFACE = 0, 1
+# What a column is, if it is in no curve or interaction.
+STRAIGHT, FAR, MEAN = -1, -2, -3
 # A surface has this many functions of each of two numbers, and at most so many columns.
 _SURFACE_SIDE, _MAX_COLUMNS = 4, 100
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The design is ``[1, encoding's terms, interactions]``. Predictors count among ``kept``.
+    """The design is ``[1, encoding's terms, interactions, far values' levels, sites' means]``.
+
+    Predictors count among ``kept``.
 
     An interaction multiplies functions of two predictors. A *product* takes each number as it is
     and each factor's levels. A *surface* adds the numbers' curves, so that it is a curve for each
@@ -41,6 +48,8 @@ class Terms:
     centre: np.ndarray = field(default_factory=lambda: np.zeros(0))
     variance: np.ndarray = field(default_factory=lambda: np.zeros(0))
     pair: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    far: FarValues = field(default_factory=FarValues)
+    means: SiteMeans = field(default_factory=SiteMeans)
 
     @classmethod
     def straight(cls, values: np.ndarray, schema: Schema, kept: np.ndarray) -> Terms:
@@ -93,25 +102,33 @@ class Terms:
     @property
     def parents(self) -> np.ndarray:
         """The two predictors of each column after the intercept. A main term has one, twice."""
-        return np.r_[np.c_[self.encoding.owner, self.encoding.owner], self.pairs[self.pair, :2]]
+        owner, far = self.encoding.owner, self.far.predictor[self.far.level]
+        last = np.r_[np.searchsorted(self.kept, far), owner[self.means.columns - 1]]
+        return np.r_[np.c_[owner, owner], self.pairs[self.pair, :2], np.c_[last, last]]
 
     @property
     def block(self) -> np.ndarray:
-        """For each column, the curve or interaction whose prior scale it shares, or -1."""
+        """For each column, the curve or interaction whose prior scale it shares, or its kind."""
         bent, curve = np.unique(self.encoding.owner[self.n_straight - 1 :], return_inverse=True)
-        return np.r_[np.full(self.n_straight, -1), curve, len(bent) + self.pair]
+        last = np.repeat([FAR, MEAN], [self.far.level.sum(), len(self.means.columns)])
+        return np.r_[np.full(self.n_straight, STRAIGHT), curve, len(bent) + self.pair, last]
 
     def columns(self, chosen: np.ndarray) -> np.ndarray:
-        """The positions of the columns that need no predictors but those in a mask."""
-        return np.flatnonzero(np.r_[True, chosen[self.parents].all(axis=1)])
+        """The positions of the columns that need no predictors but those in a mask.
+
+        The sites' means are not among them: only the model with all predictors has those.
+        """
+        return np.flatnonzero(np.r_[True, chosen[self.parents].all(axis=1)] & (self.block != MEAN))
 
     def names(self, schema: Schema) -> list[str]:
         """Of the columns."""
         blocks = self.block_names(schema)
         numbers = np.arange(len(self.pair)) - np.searchsorted(self.pair, self.pair) + 1
-        joint = zip(self.block[self.n_main :], numbers, strict=True)
-        main = self.encoding.names(schema.select(self.kept))
-        return ["(intercept)", *main, *(f"{blocks[block]}[{i}]" for block, i in joint)]
+        joint = zip(self.block[self.n_main :], numbers, strict=False)
+        names = ["(intercept)", *self.encoding.names(schema.select(self.kept))]
+        names += [f"{blocks[block]}[{i}]" for block, i in joint]
+        names += compress(self.far.names(schema), self.far.level)
+        return names + [f"mean of {names[column]}" for column in self.means.columns]
 
     def block_names(self, schema: Schema) -> list[str]:
         names = [str(schema.names[j]) for j in self.kept]
@@ -120,10 +137,11 @@ class Terms:
         return [*(f"{names[j]} curve" for j in bent), *joint]
 
     def design(self, values: np.ndarray) -> np.ndarray:
-        """Row x column, with NaN wherever a predictor is missing."""
+        """Row x column, with NaN wherever a predictor is missing or its value does not suffice."""
         main = self.encoding.terms(values[:, self.kept])
-        design = np.hstack([np.ones((len(main), 1)), main, *self._interactions(main)])
-        design[:, self.n_main :] -= self.centre
+        last = np.full((len(main), self.far.level.sum() + len(self.means.columns)), np.nan)
+        design = np.hstack([np.ones((len(main), 1)), main, *self._interactions(main), last])
+        design[:, self.n_main : self.n_main + len(self.centre)] -= self.centre
         return design
 
     def interaction(self, main: np.ndarray, a: int, b: int, kind: int) -> np.ndarray:

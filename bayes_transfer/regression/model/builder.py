@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayes_transfer.inference.changes import replace_distribution
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.observations import NEW_GROUP
@@ -18,6 +19,13 @@ from bayes_transfer.regression.model.specification import NEW_SITE, Labels, Regr
 
 # The dimension of each hyperparameter that has several elements.
 _DIMENSIONS = {"relative_spread": "predictor", "basis_scale": "block"}
+# The variables that hold the other coefficients of a linear predictor, and their dimensions.
+_SLOPES = {
+    "slope": "term",
+    "basis_weight": "basis",
+    "far_level": "far_value",
+    "site_mean_slope": "site_mean",
+}
 
 
 class Variable(NamedTuple):
@@ -27,6 +35,15 @@ class Variable(NamedTuple):
     places: np.ndarray
     dims: tuple[str, ...]
     link: str = "identity"
+
+
+class TermPrior(NamedTuple):
+    """The user's prior for one slope per unit, with that term's position and standard deviation."""
+
+    variable: str
+    position: int
+    scale: float
+    distribution: Any
 
 
 @dataclass(frozen=True)
@@ -51,17 +68,21 @@ def common_variables(regression: Regression) -> list[Variable]:
     """The model's variables that make up the common coefficients."""
     places = np.arange(regression.n_linear).reshape(regression.outputs, -1)
     places, output = (places[0], ()) if regression.outputs == 1 else (places, ("output",))
-    variables = [
-        Variable("intercept", places[..., 0], output),
-        Variable("slope", places[..., 1 : regression.n_straight], (*output, "term")),
-        Variable("basis_weight", places[..., regression.n_straight :], (*output, "basis")),
-    ]
+    variables = [Variable("intercept", places[..., 0], output)]
+    for (name, dim), own in zip(_SLOPES.items(), _parts(regression, places), strict=True):
+        variables.append(Variable(name, own, (*output, dim)))
     if regression.family.noisy:
         variables.append(Variable("noise", np.array(regression.n_linear), (), "log"))
         variables.append(Variable("noise_trend", np.array(regression.n_linear + 1), ()))
     for place, shape in enumerate(regression.family.shapes, regression.first_shape):
         variables.append(Variable(shape.name, np.array(place), (), shape.link))
     return [variable for variable in variables if variable.places.size]
+
+
+def _parts(regression: Regression, by_column: np.ndarray) -> list[np.ndarray]:
+    """The parts of the last axis that belong to each of `_SLOPES`."""
+    means = regression.width - regression.n_means
+    return np.split(by_column, [1, regression.n_straight, means - regression.n_far, means], -1)[1:]
 
 
 def hyperparameter_dims(name: str, role: str) -> tuple[str, ...]:
@@ -75,13 +96,39 @@ def coordinates(regression: Regression, terms: Terms, labels: Labels) -> dict[st
     coords = {
         labels.role: [*labels.sites, NEW_SITE],
         "column": names,
-        "term": names[regression.columns[1 : regression.n_straight]],
-        "basis": names[regression.columns[regression.n_straight :]],
+        **dict(zip(_SLOPES.values(), _parts(regression, names[regression.columns]), strict=True)),
         "component": hierarchy.component,
         "output": regression.family.outputs * (regression.outputs > 1),
         **{dim: hierarchy.label[hierarchy.places(name)] for name, dim in _DIMENSIONS.items()},
     }
     return {dim: [*map(str, values)] for dim, values in coords.items() if len(values)}
+
+
+def term_priors(
+    priors: Mapping[str, Any], regression: Regression, terms: Terms, labels: Labels
+) -> dict[str, TermPrior]:
+    """Those of the user's ``priors`` that are named as ``slope[dose]``, for a term that it has."""
+    if not (named := [name for name in priors if str(name).startswith("slope[")]):
+        return {}
+    names, columns = terms.names(labels.schema), regression.columns[1 : regression.n_straight]
+    known = {f"slope[{names[column]}]": column for column in range(1, terms.n_straight)}
+    if regression.outputs > 1:
+        raise ValueError(
+            f"priors names {named}, but each term has {regression.outputs} slopes in the family "
+            f"{regression.family.name!r}. Give a prior for 'slope', or name another family."
+        )
+    if unknown := [name for name in named if name not in known]:
+        raise ValueError(f"priors names {unknown}, which is none of {list(known)[:40]}.")
+    return {
+        name: TermPrior(
+            name.replace("/", " per "),  # PyMC allows no slash in a name.
+            int(np.searchsorted(columns, known[name])),
+            float(terms.encoding.scale[known[name] - 1]),
+            priors[name],
+        )
+        for name in named
+        if known[name] in columns
+    }
 
 
 def site_coefficients(
@@ -127,7 +174,7 @@ def model_data(regression: Regression, batch: Batch, width: int) -> dict[str, np
         "gap_entries": entries,
         "gap_covariance": np.r_[gaps.covariance, 0.0],
     }
-    if regression.family.link == "log":
+    if regression.family.link == "log" or regression.family.trials:
         data["exposure"] = rows.exposure.astype(float)
     return data | ({"row_group": rows.group} if regression.groups else {})
 
@@ -138,11 +185,14 @@ def build_model(
     data: Mapping[str, np.ndarray],
     coords: Mapping[str, Any],
     role: str,
+    term_priors: Mapping[str, TermPrior],
 ) -> pm.Model:
     """A regression whose coefficients differ between sites::
 
         intercept, slope ~ Normal, wide             spreads and scales ~ LogNormal
         basis_weight     ~ Normal(0, basis_scale)   for each curve and interaction
+        far_level        ~ Normal, wide             for far values that are off the line
+        site_mean_slope  ~ Normal(0, site_mean_scale * its own scale)
 
         site's intercept ~ Normal(intercept, intercept_spread)
         site's slope     ~ Normal(slope, slope_spread * relative_spread[predictor])
@@ -170,7 +220,10 @@ def build_model(
                 factor = _products(regression, draws, shrunk_by.reshape(-1, 1), pt)
                 deviation = deviation * factor.reshape(places.shape)
             kind = {"identity": pm.Normal, "log": pm.LogNormal, "logit": pm.LogitNormal}[link]
-            draws[name] = kind(name, hierarchy.mean[places], deviation, dims=dims or None)[None]
+            if name == "slope" and term_priors:
+                draws[name] = _slopes(hierarchy.mean[places], deviation, term_priors)[None]
+            else:
+                draws[name] = kind(name, hierarchy.mean[places], deviation, dims=dims or None)[None]
         if len(hierarchy.component):
             scale = _products(regression, draws, hierarchy.scaled_by, pt)
             deviation = centring.split(scale, sites)[0][0]
@@ -193,7 +246,21 @@ def build_model(
         )
         likelihood = family.distribution(*family.parameters(local))
         model.register_rv(likelihood, "y", observed=given["target"], dims="row")
+    for own in term_priors.values():
+        model = replace_distribution(model, own.variable, own.distribution)
     return model
+
+
+def _slopes(mean: np.ndarray, deviation: Any, priors: Mapping[str, TermPrior]) -> Any:
+    """``slope``, made of a variable for each term with a prior of its own, and one for the rest."""
+    model, slopes = pm.modelcontext(None), pt.zeros(len(mean))
+    if len(others := np.setdiff1d(np.arange(len(mean)), [p.position for p in priors.values()])):
+        model.add_coord("other_term", [model.coords["term"][i] for i in others])
+        rest = pm.Normal("other_slope", mean[others], deviation[others], dims="other_term")
+        slopes = slopes[others].set(rest)
+    for name, position, scale, _ in priors.values():
+        slopes = slopes[position].set(scale * pm.Normal(name))
+    return pm.Deterministic("slope", slopes, dims="term")
 
 
 def _local(regression: Regression, coefficients: Any, data: dict[str, Any], width: int) -> Local:
@@ -221,7 +288,8 @@ def _local(regression: Regression, coefficients: Any, data: dict[str, Any], widt
     shapes = [
         coefficients[-1, i] for i in range(regression.first_shape, len(regression.hierarchy.mean))
     ]
-    return Local(linear, variance, log_noise, shapes, data.get("exposure", 1.0), pt)
+    relative = regression.log_relative(x, pt)
+    return Local(linear, variance, log_noise, shapes, data.get("exposure", 1.0), pt, relative)
 
 
 def group_dims(regression: Regression) -> tuple[str, ...]:

@@ -10,10 +10,13 @@ import numpy as np
 
 from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.data.tables.moments import Moments
+from bayes_transfer.regression.design.disclosure import rounded_distance
 from bayes_transfer.regression.design.matrix import Batch
-from bayes_transfer.regression.design.terms import Terms
-from bayes_transfer.regression.model.families import Family
+from bayes_transfer.regression.design.terms import FAR, MEAN, STRAIGHT, Terms
+from bayes_transfer.regression.model import noise
+from bayes_transfer.regression.model.families import Family, Normal
 from bayes_transfer.regression.model.families.base import NUMPY, Local
+from bayes_transfer.regression.model.families.classes import Classes
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
 
 type Variation = Literal["none", "sites", "tasks"]
@@ -30,6 +33,7 @@ PRIORS = {
     "departure": (0.5, 1.1),
     "slope_scale": (0.25, 1.0),
     "basis_scale": (0.15, 1.3),
+    "site_mean_scale": (1.0, 1.0),
 }
 # The normal prior of the intercept and of each slope, in standard deviations of the linked target.
 COEFFICIENT_SCALE = 2.5
@@ -39,6 +43,11 @@ _LARGEST_UNIT = {"identity": np.inf, "log": 0.6, "logit": 1.0}
 # little of the next. A pilot fit leaves their intercepts free.
 _BASE_RATES, _FREE_RATES = (0.45, 0.7), (5.0, 0.01)
 NOISE_WIDTH, TREND_WIDTH = 1.0, 0.25
+# The prior of the slope of a site's mean, in standard errors of the slope within sites. It leaves
+# the differences between sites a hundredth of the weight in that slope.
+_MEAN_ERRORS = 10
+# The noise of the working response of log odds, at a probability of a fifth.
+_LOGISTIC_NOISE = 2.5
 # With more components than this, the predictors with the weakest slopes have one slope everywhere.
 MAX_COMPONENTS = 64
 # With fewer rows than this for each straight term, slopes are shrunk by a scale that is learnt.
@@ -53,9 +62,10 @@ class Regression:
     ----------
     columns : its own among those of the design, of which ``n_straight`` come before any curve
     unit : the size of the noise on the scale of the link, as a pilot fit found it
-    noise_index : the weights on the columns that give the pilot's standardised fitted value, on
-        which the noise depends
+    noise_index : the weights on the columns that say how the noise depends on them
     groups : how many groups of repeated measures have an intercept of their own
+    n_far, n_means : how many of the last columns are far values' levels, and sites' means
+    weighted : whether ``noise_index`` enters the likelihood, and not only the predictions
     """
 
     family: Family
@@ -65,6 +75,9 @@ class Regression:
     unit: float
     noise_index: np.ndarray
     groups: int
+    n_far: int
+    n_means: int
+    weighted: bool
 
     @property
     def width(self) -> int:
@@ -93,8 +106,12 @@ class Regression:
         return slice(j * self.width, (j + 1) * self.width)
 
     def trend(self, x: Any, xp: Any = NUMPY) -> Any:
-        """What ``noise_trend`` multiplies. It is bounded, so that far rows have a finite noise."""
-        return 2 * xp.tanh(x @ self.noise_index / 2)
+        """What ``noise_trend`` multiplies."""
+        return noise.trend(x, self.noise_index * self.weighted, xp)
+
+    def log_relative(self, x: Any, xp: Any = NUMPY) -> Any:
+        """See `Local`."""
+        return None if self.weighted else noise.trend(x, self.noise_index, xp)
 
     def local(self, batch: Batch, coefficients: np.ndarray) -> Local:
         """For each row and each draw of ``coefficients`` (site x coefficient x draw)."""
@@ -106,7 +123,8 @@ class Regression:
             log_noise = coefficients[batch.rows.site, self.n_linear] + trend
         shapes = list(coefficients[-1, self.first_shape :])
         linear = [batch.times(b) for b in own]
-        return Local(linear, variance, log_noise, shapes, batch.rows.exposure[:, None])
+        exposure, relative = batch.rows.exposure[:, None], self.log_relative(batch.x[:, None])
+        return Local(linear, variance, log_noise, shapes, exposure, log_relative=relative)
 
 
 @dataclass(frozen=True)
@@ -127,18 +145,36 @@ def specify(
     variation: Variation,
     groups: int = 0,
     shrunk: bool = False,
+    weighted: bool = True,
 ) -> tuple[Regression, np.ndarray]:
     """The regression on ``batch``, and coefficients (site x coefficient) to start a fit from."""
     sites, outputs, width = len(labels.sites) + 1, len(family.outputs), len(columns)
     block, straight = terms.block[columns], int((columns < terms.n_straight).sum())
-    own, common, residual = _pilot(family, batch, sites, block >= 0, variation == "none")
+    own, common, residuals, residual = _pilot(family, batch, sites, block, variation == "none")
+    slopes, known = np.r_[0, common[0, 1:]], ~np.isnan(residuals)
+    residuals, site = residuals[known], batch.rows.site[known] * (variation != "none")
+    if family.discrete:  # How much counts vary beyond their mean may depend on that mean.
+        fitted = batch.x @ slopes
+        index = np.r_[-fitted.mean(), slopes[1:]] / (fitted.std() + 1e-3 * residual)
+    else:
+        index, main = np.zeros(width), columns < terms.n_main
+        index[main] = noise.variance_index(batch.x[known][:, main], residuals, site)
+    weighted = weighted or not isinstance(family, Normal) or not index.any()
     unit = residual if family.noisy and outputs == 1 else family.scale
     unit = min(unit, _LARGEST_UNIT[family.link])
 
     mean, deviation = np.zeros((2, outputs, width))
     scale = np.r_[family.scale, np.ones(outputs - 1)][:, None]
     mean[0, 0], deviation[:] = family.centre, np.where(block < 0, COEFFICIENT_SCALE * scale, 1)
-    rest = [(np.log(family.first_noise(residual)), NOISE_WIDTH), (0, TREND_WIDTH)] * family.noisy
+    if MEAN in block:
+        size = np.full((outputs, 1), _LOGISTIC_NOISE)
+        size[0] = _LOGISTIC_NOISE if isinstance(family, Classes) else residual
+        widest = COEFFICIENT_SCALE * scale / terms.means.spread
+        deviation[:, block == MEAN] = np.minimum(_MEAN_ERRORS * size * terms.means.error, widest)
+    if family.link == "identity":  # A far value's outcome may be far too.
+        deviation[:, block == FAR] *= 4
+    trend = (0 if family.discrete else 1, TREND_WIDTH)
+    rest = [(np.log(family.first_noise(residual)), NOISE_WIDTH), trend] * family.noisy
     centres, widths = np.reshape([*rest, *(shape[2:] for shape in family.shapes)], (-1, 2)).T
     shrunk = shrunk or variation == "none" or len(batch.x) < ROWS_PER_SLOPE * straight
     if shrunk := shrunk and straight > 1:
@@ -149,21 +185,28 @@ def specify(
     if shrunk:
         hierarchy = with_prior(hierarchy, "slope_scale", family.scale)
         shrunk_by[1:straight] = hierarchy.places("slope_scale")
-    if len(used := np.unique(block[straight:])):
+    if len(used := np.unique(block[block >= 0])):
         names = np.array(terms.block_names(labels.schema))[used]
         hierarchy = with_prior(hierarchy, "basis_scale", np.sqrt(unit * family.scale), names)
-        shrunk_by[straight:] = hierarchy.places("basis_scale")[
-            np.searchsorted(used, block[straight:])
-        ]
+        places = np.searchsorted(used, block[block >= 0])
+        shrunk_by[block >= 0] = hierarchy.places("basis_scale")[places]
+    if MEAN in block:
+        hierarchy = with_prior(hierarchy, "site_mean_scale")
+        shrunk_by[block == MEAN] = hierarchy.places("site_mean_scale")
     shrunk_by = np.r_[np.tile(shrunk_by, outputs), np.full(len(centres), NONE)]
     hierarchy = replace(hierarchy, shrunk_by=shrunk_by)
 
-    slopes = np.r_[0, common[0, 1:]]
-    fitted = batch.x @ slopes
-    index = np.r_[-fitted.mean(), slopes[1:]] / (fitted.std() + 1e-3 * residual)
-    regression = Regression(family, columns, straight, hierarchy, unit, index, groups)
+    far, means = (int((block == kind).sum()) for kind in (FAR, MEAN))
+    regression = Regression(
+        family, columns, straight, hierarchy, unit, index, groups, far, means, weighted
+    )
     if variation != "none":
         regression = _with_variation(regression, terms, labels, np.abs(slopes), variation)
+        relative = residuals * np.exp(-regression.trend(batch.x[known]))
+        if family.noisy and (
+            not isinstance(family, Normal) or noise.differs_by_site(relative, site)
+        ):
+            regression = _with_site_noise(regression)
     if variation == "tasks":
         varying = with_prior(regression.hierarchy, "departure", 1, [*labels.sites, NEW_SITE])
         regression = replace(regression, hierarchy=varying)
@@ -181,7 +224,10 @@ def with_gain(regression: Regression, common: np.ndarray) -> Regression:
     """Let a site's effects be stronger or weaker all together, along a first estimate of them."""
     loadings = np.zeros((1, 1, len(common)))
     loadings[..., : regression.n_linear] = common[: regression.n_linear]
-    loadings[..., : regression.n_linear : regression.width] = 0
+    columns = np.arange(len(common)) % regression.width
+    loadings[
+        ..., (columns == 0) | (columns >= regression.width - regression.n_far - regression.n_means)
+    ] = 0
     hierarchy = with_prior(regression.hierarchy, "gain_spread")
     scales = (hierarchy.places("gain_spread"), NONE)
     return replace(
@@ -206,10 +252,31 @@ def with_base_rates(regression: Regression, batch: Batch, common: np.ndarray) ->
     return replace(regression, hierarchy=replace(hierarchy, **prior))
 
 
+def with_unseen_means(
+    regression: Regression, terms: Terms, batch: Batch, common: np.ndarray, covariance: np.ndarray
+) -> Regression:
+    """Add to a new site's intercept what its means would, beyond what one row says of them.
+
+    The size of that is taken from a first fit, which has these ``common`` coefficients.
+    """
+    x, hierarchy = batch.x, regression.hierarchy
+    unseen = x[:, -regression.n_means :] - x[:, : terms.n_main] @ terms.means.weights
+    products = covariance + np.outer(common, common)
+    loadings = np.zeros((batch.rows.site.max() + 2, regression.outputs, len(common)))
+    for j, own in enumerate(map(regression.output, range(regression.outputs))):
+        slopes = slice(own.stop - regression.n_means, own.stop)
+        variance = np.vdot(unseen.T @ unseen / len(x), products[slopes, slopes])
+        loadings[-1, j, own.start] = rounded_distance(np.sqrt(variance))
+    names = [f"(means){f', {x}' * (regression.outputs > 1)}" for x in regression.family.outputs]
+    return replace(
+        regression, hierarchy=hierarchy.with_components(names, loadings, LEVEL, (NONE, NONE))
+    )
+
+
 def _with_variation(
     regression: Regression, terms: Terms, labels: Labels, strength: np.ndarray, variation: Variation
 ) -> Regression:
-    """Each site has its own intercept, noise, and slope for each number and each level."""
+    """Each site has its own intercept, and its own slope for each number and each level."""
     family, size = regression.family, len(regression.hierarchy.mean)
     hierarchy = with_prior(regression.hierarchy, "intercept_spread", regression.unit)
     if variation == "tasks" and family.link == "logit" and not family.noisy:
@@ -245,23 +312,26 @@ def _with_variation(
                 names = [f"{schema.names[j]}[{x}]{suffix}" for x in schema.levels[j] or ()]
             scales = (hierarchy.places("slope_spread"), relative)
             hierarchy = hierarchy.with_components(names, loadings[None], j, scales)
-    if family.noisy:
-        hierarchy = with_prior(hierarchy, "noise_spread")
-        loadings, scales = (
-            np.eye(1, size, regression.n_linear),
-            (hierarchy.places("noise_spread"), NONE),
-        )
-        hierarchy = hierarchy.with_components(["(noise)"], loadings[None], LEVEL, scales, False)
+    return replace(regression, hierarchy=hierarchy)
+
+
+def _with_site_noise(regression: Regression) -> Regression:
+    hierarchy = with_prior(regression.hierarchy, "noise_spread")
+    loadings = np.eye(1, len(hierarchy.mean), regression.n_linear)[None]
+    scales = (hierarchy.places("noise_spread"), NONE)
+    hierarchy = hierarchy.with_components(["(noise)"], loadings, LEVEL, scales, False)
     return replace(regression, hierarchy=hierarchy)
 
 
 def _pilot(
-    family: Family, batch: Batch, sites: int, basis: np.ndarray, pooled: bool
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Ridge regressions of the linked target: each site's, the common one, and their noise."""
+    family: Family, batch: Batch, sites: int, block: np.ndarray, pooled: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+    """Ridge regressions of the linked target: each site's, the common one, residuals and noise."""
+    basis = block != STRAIGHT
     linked = family.linked(batch.rows.target, batch.rows.exposure)
     known, level = ~np.isnan(linked[:, 0]), np.nanmean(linked, axis=0)
     x, y, site = batch.x[known], linked[known, 0] - level[0], batch.rows.site[known] * (not pooled)
+    x[:, block == MEAN] = 0
     gram = Moments.of(x, y, site, sites).gram
     xx, xy = gram[:, :-1, :-1], gram[:, :-1, -1:]
     pull = np.diag(np.r_[0.3, np.where(basis, 1e6, 10)[1:]])
@@ -272,9 +342,11 @@ def _pilot(
     own = (inverse @ (xy + pull @ common))[..., 0]
     own[:] = own[0] if pooled else own
     used = (inverse * xx).sum() + np.linalg.solve(precision, (kept @ xx @ kept.mT).sum(0)).trace()
-    squares, spare = ((y - np.vecdot(x, own[site])) ** 2).sum(), max(len(x) - used, 0)
-    noise = np.sqrt((squares + family.scale**2 / (1 + spare) ** 4) / (1 + spare))
+    residuals = np.full(len(known), np.nan)
+    residuals[known] = y - np.vecdot(x, own[site])
+    squares, spare = np.nansum(residuals**2), max(len(x) - used, 0)
+    size = np.sqrt((squares + family.scale**2 / (1 + spare) ** 4) / (1 + spare))
     start = np.zeros((sites + 1, len(level), len(basis)))
     start[:-1, 0], start[-1, 0] = own, common[:, 0]
     start[..., 0] += level
-    return start[:-1], start[-1], max(float(noise), 1e-4 * family.scale)
+    return start[:-1], start[-1], residuals, max(float(size), 1e-4 * family.scale)

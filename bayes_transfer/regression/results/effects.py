@@ -10,11 +10,14 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.regression.design import estimability
 from bayes_transfer.regression.design.disclosure import with_rare_values_rounded
 from bayes_transfer.regression.design.encoding import quantiles
+from bayes_transfer.regression.design.estimability import NOT_ESTIMABLE
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.observations import TYPICAL_GROUP, Observations
 from bayes_transfer.regression.members import ModelOf
+from bayes_transfer.regression.model.families import Normal
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Predictor
@@ -33,6 +36,7 @@ class Effects:
     term, reference, predictor : each one's name, what it is measured against, and its predictor
     average, new_site : the effect with the sites' average slopes, and with those of a new site
     log_ratio : the former as a difference of log means or log odds; NaN under an identity link
+    note : whether it is one between sites, or is not estimable and so has NaN for its draws
     """
 
     term: np.ndarray
@@ -41,6 +45,7 @@ class Effects:
     average: np.ndarray
     new_site: np.ndarray
     log_ratio: np.ndarray
+    note: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -76,11 +81,11 @@ class _Contrast(NamedTuple):
     reference: str
 
 
-def effects(fitted: Fitted[Any], model_of: ModelOf | None) -> Effects:
+def effects(fitted: Fitted[Any], model_of: ModelOf | None, among: Any = slice(None)) -> Effects:
+    """Averaged over the training rows, or over those of them that ``among`` picks."""
     rows = fitted.training_rows("effects")
-    drawn = Predictor.of(fitted, fitted.members[0], _FEW_DRAWS if model_of else _DRAWS, model_of)
-    parts = []
-    for contrast, known in _contrasts(fitted, rows):
+    drawn, parts = _predictor(fitted, _FEW_DRAWS if model_of else _DRAWS, model_of), []
+    for contrast, known in _contrasts(fitted, rows, among):
         few = known.spaced(max(2 * _ROWS // len(contrast.settings), 40))
         fewer = few.spaced(max(len(few) // 3, 40))
         many, site = known.spaced(_MANY_ROWS), fitted.new_site
@@ -92,12 +97,15 @@ def effects(fitted: Fitted[Any], model_of: ModelOf | None) -> Effects:
         count, average = len(new), _average(drawn, contrast, few, many, common=True)
         names = (contrast.terms, [contrast.reference] * count, [contrast.predictor] * count)
         parts.append((*names, average, new, ratio))
-    return Effects(*map(np.concatenate, zip(*parts, strict=True)))
+    *names, average, new, ratio = map(np.concatenate, zip(*parts, strict=True))
+    notes = estimability.notes(fitted.design.terms, rows[among], bool(fitted.classes))
+    blank = np.where(notes == NOT_ESTIMABLE, np.nan, 0)[:, None, None]
+    return Effects(*names, average + blank, new + blank, ratio + blank, notes)
 
 
 def profiles(fitted: Fitted[Any], model_of: ModelOf | None) -> Profiles:
     rows, sites = fitted.training_rows("Effects by site"), fitted.new_site
-    drawn = Predictor.of(fitted, fitted.members[0], _FEW_DRAWS, model_of)
+    drawn = _predictor(fitted, _FEW_DRAWS, model_of)
     by_site, points = [], []
     for contrast, known in _contrasts(fitted, rows):
         each = max(min(200, 4000 // (sites * len(contrast.settings))), 5)
@@ -126,6 +134,7 @@ def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> 
     """See ``effects`` of the estimators. ``own`` are the draws at one site."""
     # Sorted, as a file without rows holds them, so that the means agree to the last digit.
     drawn, ends = np.sort(found.average if own is None else own), [(1 - prob) / 2, (1 + prob) / 2]
+    drawn[found.note == NOT_ESTIMABLE] = np.nan
     lower, upper = np.quantile(drawn, ends, axis=2)
     columns = {"mean": drawn.mean(axis=2), "lower": lower, "upper": upper}
     if own is None:
@@ -138,12 +147,29 @@ def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> 
     if drawn.shape[1] > 1:
         index = pd.MultiIndex.from_product([index, fitted.classes], names=["term", "class"])
     result = pd.DataFrame({name: x.ravel() for name, x in columns.items()}, index, dtype=float)
-    return result.assign(reference=np.repeat(found.reference, drawn.shape[1]).tolist())
+    texts = {"reference": found.reference} | ({"note": found.note} if any(found.note) else {})
+    return result.assign(**{k: np.repeat(x, drawn.shape[1]).tolist() for k, x in texts.items()})
 
 
-def _contrasts(fitted: Fitted[Any], rows: Observations) -> Iterator[tuple[_Contrast, Observations]]:
+def _predictor(fitted: Fitted[Any], count: int, model_of: ModelOf | None) -> Predictor:
+    """Of the model with all predictors. A straight line's effect goes on beyond the target's bounds.
+
+    Its slope is already the average over the rows that lie at a bound and those that do not.
+    """
+    drawn, family = Predictor.of(fitted, fitted.members[0], count, model_of), fitted.family
+    if not isinstance(family, Normal):
+        return drawn
+    regression = replace(drawn.member.regression, family=replace(family, lower=-np.inf))
+    return replace(drawn, member=replace(drawn.member, regression=regression))
+
+
+def _contrasts(
+    fitted: Fitted[Any], every: Observations, among: Any = slice(None)
+) -> Iterator[tuple[_Contrast, Observations]]:
     """With the rows in which the predictor was measured, or else all."""
-    schema, encoding = fitted.schema, fitted.design.terms.encoding
+    schema, encoding, rows = fitted.schema, fitted.design.terms.encoding, every[among]
+    if fitted.family.trials:  # Effects are on the proportion.
+        rows = replace(rows, exposure=np.ones(len(rows)))
     for position, j in enumerate(fitted.design.terms.kept):
         name, levels = str(schema.names[j]), schema.levels[j]
         if not len(known := rows[~np.isnan(rows.values[:, j])]):
@@ -156,12 +182,17 @@ def _contrasts(fitted: Fitted[Any], rows: Observations) -> Iterator[tuple[_Contr
                 _Contrast(j, np.arange(len(levels), dtype=float), 1, False, terms, levels[0]),
                 known,
             )
-        elif len(values := np.unique(with_rare_values_rounded(known.values[:, [j]]))) == 2:
+        elif len(values := distinct_values(every.values[:, j])) == 2:
             yield _Contrast(j, values, values[1] - values[0], False, [name], "per unit"), known
         else:
-            half = 0.03 * encoding.scale[encoding.source == position][0]
+            half = min(encoding.scale[encoding.source == position][0], 1) / 2
             unit = "per day" if schema.details[j].get("dates") else "per unit"
             yield _Contrast(j, np.array([-half, half]), 2 * half, True, [name], unit), known
+
+
+def distinct_values(column: np.ndarray) -> np.ndarray:
+    """Its distinct values, of which a rare one is rounded."""
+    return np.unique(with_rare_values_rounded(column[~np.isnan(column), None]))
 
 
 def _average(

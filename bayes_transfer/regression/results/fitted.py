@@ -26,7 +26,7 @@ class Fitted[Findings]:
     members : the first has all predictors
     findings : what the subject adds, such as the posterior over sets
     rows : the labelled training rows, ordered by site, unless a file has left them out
-    wild : the values that were set aside, as far as the rows are known
+    suspects : the far values and strange outcomes in words, as far as the rows are known
     stored : results that need the rows, as a file holds them in their place
     frozen : the predictive distribution of a fit from a file of an earlier format
     rounded : whether the constants that predictions use are those of `disclosure`, and not exact
@@ -42,7 +42,7 @@ class Fitted[Findings]:
     findings: Findings
     seed: int
     rows: Observations | None
-    wild: list[str]
+    suspects: list[str]
     stored: dict[str, xr.Dataset] = field(default_factory=dict)
     frozen: Frozen | None = None
     rounded: bool = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,9 @@ import pandas as pd
 from bayes_transfer.data.tables.columns import FEWEST_ROWS
 from bayes_transfer.diagnostics.pages import figure, png, write_page
 from bayes_transfer.diagnostics.summaries import listed
-from bayes_transfer.inference.sampling import check_of
+from bayes_transfer.inference.sampling import check_of, method_of
+from bayes_transfer.regression.design.estimability import BETWEEN, NOT_ESTIMABLE
+from bayes_transfer.regression.members import Member
 from bayes_transfer.regression.model.families.base import normal_quantiles
 from bayes_transfer.regression.results import effects
 from bayes_transfer.regression.results.effects import Effects, Profiles
@@ -22,9 +25,18 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_PANELS = 12
+_PANELS, _EFFECTS_SHOWN = 12, 30
 # A predictor counts as hardly measured at a site where it has values in less than this share.
 _SPARSE = 0.25
+# By whether NUTS ran, and by what the check of the approximation found.
+_CHECKED: dict[tuple[bool, str | None], str] = {
+    (False, "passed"): ", which passed its check against the exact density",
+    (
+        False,
+        "missed",
+    ): ", which missed its check against the exact density, so its intervals may be off",
+    (True, "missed"): ", since the fast approximation missed its check",
+}
 FROZEN = (
     "This fit was saved by an earlier release. It predicts as it did, but its effects and their "
     "intervals are left out, since that model could not give sound ones. Fit again to get them."
@@ -48,19 +60,16 @@ def describe_outcome(fitted: Fitted[Any]) -> str:
 
 
 def describe_model(fitted: Fitted[Any]) -> str:
-    """The outcome, its family and how that was chosen, and the terms."""
-    family, scores, terms = fitted.family, fitted.facts.scores, fitted.design.terms
+    """The outcome, its family, the terms and the inference."""
+    family, terms = fitted.family, fitted.design.terms
     text = f"The outcome is {describe_outcome(fitted)}. Its family is {family.name}"
     text += f" ({family.title})" * (family.title.lower() != family.name)
     if family.link == "identity" and family.lower == 0:
         text += ", never below 0" + " or above 1" * (family.upper == 1)
-    if others := {name: float(score) for name, score in scores.items() if name != family.name}:
-        rival = max(others, key=lambda name: others[name])
-        gain = float(scores[family.name]) - others[rival]
-        text += (
-            f", chosen among {len(scores)} by leave-one-out log score: {abs(gain):.3f} per row "
-            f"{'better than' if gain >= 0 else 'short of the less simple'} {rival!r}"
-        )
+    if family.shape:
+        text += ", and its predictions follow the shape of the residuals"
+    if family.dispersion > 1:
+        text += f", with a dispersion of {family.dispersion:g}"
     names = [fitted.schema.names[j] for j in terms.kept]
     bent = listed(names[j] for j in dict.fromkeys(terms.encoding.owner[terms.n_straight - 1 :]))
     pairs = listed(dict.fromkeys(f"{names[a]}:{names[b]}" for a, b, _ in terms.pairs))
@@ -74,11 +83,27 @@ def describe_model(fitted: Fitted[Any]) -> str:
         sentences.append(
             f"Each of {groups:,} groups has its own level, with a spread of {figure(spread)}."
         )
-    return " ".join(filter(None, sentences))
+    return " ".join(filter(None, [*sentences, _describe_inference(fitted)]))
+
+
+def _describe_inference(fitted: Fitted[Any]) -> str:
+    """Of the model with all predictors, and of any other that the approximation failed for."""
+
+    def outcome(member: Member) -> tuple[str, str | None]:
+        return method_of(member.idata).title, member.idata["posterior"].attrs.get("approximation")
+
+    texts = []
+    for number, (title, check) in enumerate(map(outcome, fitted.members)):
+        if check == "missed" or not number:
+            name = f"The model '{fitted.members[number].name}'" if number else "It"
+            texts.append(
+                f"{name} was fitted by {title}{_CHECKED.get((title == 'NUTS', check), '')}."
+            )
+    return " ".join(texts)
 
 
 def describe_data(fitted: Fitted[Any]) -> Iterator[str]:
-    """Missing values, wild values, unused columns, and what a fit without rows withholds."""
+    """Missing and far values, strange outcomes, unused columns, and what a fit without rows withholds."""
     facts, schema, kept = fitted.facts, fitted.schema, fitted.design.terms.kept
     rows, notes = facts.counts.sum(axis=1), []
     known = rows * ~np.isnan(facts.measured[:, 0])
@@ -101,9 +126,15 @@ def describe_data(fitted: Fitted[Any]) -> Iterator[str]:
         f"{name} looks like {fault}, and is no predictor."
         for name, fault in schema.left_out.items()
     ]
-    if facts.wild:
-        which = f": {listed(fitted.wild)}" if fitted.wild else ""
-        notes.append(f"{facts.wild} wild value(s) were treated as missing{which}.")
+    if facts.far:
+        far = fitted.design.terms.far
+        levels = listed(compress(far.names(schema), ~far.rare))
+        notes.append(f"{facts.far:,} row(s) have far values, which count as missing.")
+        notes += [f"The rows with {levels} have a level of their own."] * bool(levels)
+    if facts.strange:
+        notes.append(f"{facts.strange} outcome(s) lie far from their predictions, and are kept.")
+    if fitted.suspects:
+        notes.append(f"To check: {'; '.join(fitted.suspects[:12])}.")
     unused = [n for n, varies in zip(schema.names, facts.varied, strict=True) if not varies]
     if unused := [name for name in unused if name not in schema.left_out]:
         notes.append(f"Constant or all but empty, and so unused: {listed(unused)}.")
@@ -122,14 +153,24 @@ def describe_data(fitted: Fitted[Any]) -> Iterator[str]:
         yield " ".join(notes)
 
 
-def describe_effects(fitted: Fitted[Any], unstable: list[Any] | None = None) -> str:
-    if fitted.frozen:
+def describe_effects(
+    fitted: Fitted[Any], found: Effects | None, unstable: list[Any] | None = None
+) -> str:
+    if found is None:
         return FROZEN
     what = "the expected outcome" if fitted.classes is None else "probability"
+    what = "the proportion of successes" if fitted.family.trials else what
     text = (
         f"Effects are adjusted associations: differences in {what}, with all other predictors held."
     )
-    if fitted.exposed:
+    if between := listed(found.term[found.note == BETWEEN]):
+        text += f" Those of {between} are between {fitted.labels.role}s, and so take on whatever else differs between them."
+    if unknown := listed(found.term[found.note == NOT_ESTIMABLE]):
+        text += (
+            f" Those of {unknown} are not estimable: each follows from other predictors or from the "
+            f"{fitted.labels.role}, or was measured for only one kind of outcome."
+        )
+    if fitted.exposed and not fitted.family.trials:
         text += " They are for the rows' own exposures; the ratios do not depend on those."
     if unstable:
         text += (
@@ -145,6 +186,13 @@ def coefficients(fitted: Fitted[Any], found: Effects | None, prob: float = 0.9) 
     if found is None:
         return pd.DataFrame(index=pd.Index([], name="term"))
     return effects.table(fitted, found, prob)
+
+
+def brief_effects(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The part of the table of effects that a summary prints, by its heading."""
+    shown = table.drop(columns=table.filter(regex="_lower|_upper").columns).head(_EFFECTS_SHOWN)
+    more = f" (the first {len(shown)} of {len(table):,})" * (len(shown) < len(table))
+    return {f"Effects, with 90% intervals{more}": shown} if len(table) else {}
 
 
 def plot_effect(

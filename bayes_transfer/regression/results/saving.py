@@ -14,7 +14,7 @@ from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.members import Member
 from bayes_transfer.regression.model.builder import Centring
-from bayes_transfer.regression.model.families import FAMILIES
+from bayes_transfer.regression.model.families import registered
 from bayes_transfer.regression.model.specification import Labels, Regression
 from bayes_transfer.regression.preparation import Facts
 from bayes_transfer.regression.results.fitted import Fitted
@@ -31,15 +31,16 @@ class _Structure:
 def contents(fitted: Fitted[Any], results: dict[str, Any]) -> Contents:
     """All that ``fitted`` holds, and the ``results`` that need the rows."""
     labels, rows = fitted.labels, fitted.rows
+    keys = {kind: key for key, kind in registered().items()}
     fit = {
         "sites": list(labels.sites),
         "role": labels.role,
         "classes": fitted.classes,
         "named": fitted.named,
         "exposed": fitted.exposed,
-        "members": [[m.name, m.weight, m.regression.family.name] for m in fitted.members],
+        "members": [[m.name, m.weight, keys[type(m.regression.family)]] for m in fitted.members],
         "seed": fitted.seed,
-        "wild": fitted.wild,
+        "suspects": fitted.suspects,
         "rounded": fitted.rounded,
     }
     records = {name: getattr(fitted, name) for name in ("design", "facts", "findings", "frozen")}
@@ -59,7 +60,7 @@ def fitted_from[Findings](saved: storage.Saved, findings: type[Findings]) -> Fit
     fit, groups, members = saved.settings["fit"], saved.groups, []
     for i, (name, weight, kind) in enumerate(fit["members"]):
         structure = storage.unpack(_Structure, groups[f"members/{i}/structure"])
-        family = FAMILIES[kind](**vars(structure.regression.family))
+        family = registered()[kind](**vars(structure.regression.family))
         parts = (
             replace(structure.regression, family=family),
             structure.centring,
@@ -77,7 +78,7 @@ def fitted_from[Findings](saved: storage.Saved, findings: type[Findings]) -> Fit
         storage.unpack(findings, groups["findings"]),
         fit["seed"],
         storage.unpack(Observations, groups["rows"]) if "rows" in groups else None,
-        fit["wild"],
+        fit["suspects"],
         saved.below("stored"),
         storage.unpack(Frozen, groups["frozen"]) if "frozen" in groups else None,
         fit["rounded"],

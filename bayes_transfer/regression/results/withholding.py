@@ -10,6 +10,7 @@ import xarray as xr
 
 from bayes_transfer.data.tables.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.disclosure import too_few
+from bayes_transfer.regression.design.terms import FAR
 from bayes_transfer.regression.members import Member
 from bayes_transfer.regression.results.effects import Effects, Profiles
 from bayes_transfer.regression.results.fitted import Fitted
@@ -31,12 +32,14 @@ def without_rows[Findings](fitted: Fitted[Findings]) -> Fitted[Findings]:
     measured = np.where(too_few(facts.counts.sum(axis=1))[:, None], np.nan, facts.measured)
     if frozen is not None:
         frozen = blanked(replace(frozen, training=None), withheld, ("own", "own_error"))
+    terms = fitted.design.terms
+    rare = np.flatnonzero(terms.block == FAR)[terms.far.rare[terms.far.level]]
     return replace(
         fitted.for_new_rows,
         facts=replace(facts, measured=measured, withheld=withheld),
-        members=[_member(member, lengths) for member in fitted.members],
+        members=[_member(member, lengths, rare) for member in fitted.members],
         rows=None,
-        wild=[],
+        suspects=[],
         frozen=frozen,
     )
 
@@ -62,15 +65,23 @@ def unlinked(drawn: Drawn | None) -> Drawn | None:
     return drawn and (ordered(drawn[0]), ordered(drawn[1]))
 
 
-def _member(member: Member, lengths: set[int]) -> Member:
-    """A variable of the user's that has no named dimensions is judged by its ``lengths``."""
-    groups = {}
+def _member(member: Member, lengths: set[int], rare: np.ndarray) -> Member:
+    """A variable of the user's that has no named dimensions is judged by its ``lengths``.
+
+    The ``rare`` columns are the levels of single rows' far values, which no prediction uses.
+    """
+    groups, regression = {}, member.regression
+    hidden = np.isin(regression.columns, rare)
     for name in member.idata.children.keys() & {"posterior", "sample_stats"}:
         group = member.idata[name].to_dataset()
         unnamed = [dim for dim, n in group.sizes.items() if "_dim_" in str(dim) and n in lengths]
         # Regressed on the draws, the log density gives each site's exact moments.
         if name == "sample_stats":
             group = group.drop_vars(["lp", "logp"], errors="ignore")
+        if hidden.any() and "far_level" in group:
+            last = regression.width - regression.n_means
+            shown = xr.DataArray(~hidden[last - regression.n_far : last], dims="far_value")
+            group["far_level"] = group["far_level"].where(shown, 0)
         groups[name] = group.drop_dims(["group", "row", *unnamed], errors="ignore")
     # Coefficients with and without a site give a small site's rows back.
     held_out = np.zeros_like(member.held_out)

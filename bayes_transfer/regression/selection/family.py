@@ -1,76 +1,151 @@
-"""Choose the family by leave-one-out log score, and find the targets that no family explains."""
+"""The family, the weights of the rows and the dispersion: each is judged by the mean that it gives.
+
+A likelihood weighs rows by their variance. That is safe only as far as its mean function is right,
+so each is compared with least squares, in which all rows count alike.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy import special
 
-from bayes_transfer.regression.design.observations import Observations
-from bayes_transfer.regression.model.families import Family, Kinds, Skewed
-from bayes_transfer.regression.model.families.base import Local
-from bayes_transfer.regression.outliers import MOST
+from bayes_transfer.regression.design.observations import Observations, Table
+from bayes_transfer.regression.design.patterns import within
+from bayes_transfer.regression.model import families
+from bayes_transfer.regression.model.families import (
+    Bernoulli,
+    BetaBinomial,
+    Binomial,
+    Family,
+    Gamma,
+    HurdleGamma,
+    NegativeBinomial,
+    Normal,
+    Poisson,
+)
 from bayes_transfer.regression.variational.approximation import ROUGH, Approximation, Problem
-from bayes_transfer.regression.variational.expansion import locate, widened
 
-_ROWS = 3000
-# A later family must gain this much in total log score, beyond its margin for each row.
+type Posed = tuple[Problem, Approximation]
+
+# Each family with noise, and the one without it, which the first must beat by `_GAIN` in log score.
+_PLAINER: dict[type[Family], type[Family]] = {NegativeBinomial: Poisson, BetaBinomial: Binomial}
 _GAIN = 2.0
-# The normal score beyond which a residual is wild: one row in 25 million lies there by chance.
-# A mixture that was needed for the other rows may understate the tail, and is allowed more.
-_WILD, _WILD_IN_MIXTURE = 5.5, 7.5
+# A dispersion below this widens an interval by under a tenth, and is taken as one.
+_LEAST_DISPERSION = 1.2
 
 
-def choose_family(
-    problem: Problem, kinds: Kinds, columns: np.ndarray | None = None
-) -> tuple[Approximation, dict[str, float]]:
-    """The best family's fit to a sample of the rows, and each one's mean log score there."""
-    rows, sample = problem.rows, problem.thinned(_ROWS)
-    rounded, count = any(kind.discrete for kind in kinds), len(sample.rows)
-    best, needed, scores = None, -np.inf, {}
-    for kind in kinds:
-        family = kind.of(rows.target, rows.exposure, problem.family.classes)
-        fit = replace(sample, family=family).fit(columns, tolerance=ROUGH)
-        logs = _log_scores(family, sample.rows.target, fit.expansion.left_out(), rounded)
-        scores[kind.name] = score = float(np.nan_to_num(logs.mean(), nan=-np.inf))
-        if best is None or (fit.settled and score - kind.margin > needed):
-            best, needed = fit, score - kind.margin + _GAIN / count
-    assert best is not None
-    return best, scores
+def first_family(name: str, rows: Observations, table: Table) -> type[Family]:
+    """The family that the user names or, for ``"auto"``, the plainest that suits the target."""
+    classes, y = table.grouped.classes, rows.target
+    allowed = families.FOR_CLASSES if classes else families.FOR_NUMBERS
+    if table.trials:
+        allowed, name = families.FOR_TRIALS, "beta_binomial" if name == "auto" else name
+    elif name == "auto" and classes:
+        several = "ordinal" if table.grouped.ordered else "categorical"
+        name = "bernoulli" if len(classes) == 2 else several
+    elif name == "auto" and table.exposed:
+        if y.min() < 0:
+            raise ValueError("`exposure` is for counts and amounts, but the target is negative.")
+        return NegativeBinomial if Poisson.accepts(y).all() else _amounts(y)
+    elif name == "auto":
+        return Bernoulli if Bernoulli.accepts(y).all() else Normal
+    if not isinstance(name, str) or name not in allowed:
+        hint = " Successes need `trials`." * (name in list(families.FOR_TRIALS))
+        raise ValueError(f"family must be 'auto' or one of {list(allowed)}; got {name!r}.{hint}")
+    kind = allowed[name]
+    if not (inside := kind.accepts(y)).all():
+        row = inside.argmin()
+        value = classes[int(y[row])] if classes else float(y[row])
+        suitable = [key for key, other in allowed.items() if other.accepts(y).all()]
+        raise ValueError(
+            f"family={name!r} takes {kind.support}, but the target is {value!r} in row "
+            f"{rows.label[row]}. Correct it"
+            + f", or use family='auto' or one of {suitable}" * bool(suitable)
+            + "."
+        )
+    if table.exposed and kind.link != "log" and not kind.trials:
+        raise ValueError(
+            f"`exposure` multiplies a rate, which family={name!r} does not have. Leave it out, or "
+            "use a family for counts or amounts."
+        )
+    return kind
 
 
-def suspects(fit: Approximation) -> np.ndarray:
-    """Which of the fit's rows are wild, if only a few are. Many would be a heavy tail."""
-    family, target = fit.regression.family, fit.batch.rows.target
-    wild = _is_wild(family, target, fit.expansion.left_out()) & (
-        family.noisy or family.link == "log"
-    )
-    return wild & (wild.sum() <= min(MOST, len(wild) // 30))
+def with_family(problem: Problem, kind: type[Family]) -> Problem:
+    rows = problem.rows
+    return replace(problem, family=kind.of(rows.target, rows.exposure, problem.family.classes))
 
 
-def confirmed(fit: Approximation, problem: Problem, rows: Observations) -> np.ndarray:
-    """Which of these rows are wild under a fit that has not seen them."""
-    regression, groups = fit.regression, fit.estimate.groups
-    batch = problem.design.batch(rows, regression.columns)
-    local, covariance = locate(regression, batch, replace(fit.estimate, groups=None))
-    covariance += 0 if groups is None else groups.spread**2 * np.eye(regression.outputs)
-    wild = _is_wild(regression.family, rows.target, widened(local, covariance))
-    return wild | ~regression.family.in_support(rows.target)
+def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Problem:
+    """``straight`` has the `first_family`, and ``select`` adds curves and interactions to it.
+
+    A log link must predict held-out rows better than the identity, and agree with it on effects.
+    """
+    problem, fit = select(straight)
+    y = problem.rows.target
+    if isinstance(problem.family, Normal) and y.min() >= 0:
+        errors = fit.errors()
+        counts = Poisson.accepts(y).all() and y.min() < 100 and errors.mean() > 0.8 * y.mean()
+        rival = with_family(straight, NegativeBinomial if counts else _amounts(y))
+        rival, other = select(rival)
+        gains = errors - other.errors()
+        margin = gains.std() / np.sqrt(len(gains))
+        # A tie goes to the likelihood of counts if that describes them better.
+        if counts and other.log_score() > fit.log_score():
+            margin = -min(margin, 0.02 * errors.mean())
+        if other.settled and gains.mean() > margin and agrees_with_least_squares(other):
+            problem, fit = rival, other
+    if kind := _PLAINER.get(type(problem.family)):
+        plainer = with_family(replace(problem, rows=fit.batch.rows), kind).fit(tolerance=ROUGH)
+        if plainer.log_score() > fit.log_score() - _GAIN:
+            return with_family(problem, kind)
+    return problem
 
 
-def _is_wild(family: Family, y: np.ndarray, local: Local) -> np.ndarray:
-    parameters = family.parameters(local)
-    at_most = np.where(y >= family.upper, 1, family.cdf(y, *parameters))
-    limit = _WILD_IN_MIXTURE if isinstance(family, Skewed) else _WILD
-    return np.minimum(at_most, 1 - family.below(y, *parameters)) < special.ndtr(-limit)
+def agrees_with_least_squares(fit: Approximation) -> bool:
+    """Whether counting all rows alike would leave each effect where the fit has it.
+
+    The change is the slope of the residuals on the term, within sites. Under an identity link it
+    must be within two of the fit's standard deviations. A log link is not to be had without its
+    weights, so there it is measured in its own standard error, as in Hausman's test.
+    """
+    family, rows, straight = fit.regression.family, fit.batch.rows, fit.regression.n_straight
+    local, influence = fit.expansion.local, _influence(fit, np.ones(len(rows)))
+    identity = family.link == "identity"
+    residuals = rows.target - (local.linear[0] if identity else family.mean(local))
+    residuals = within(residuals, rows.site)
+    if identity:
+        limit = 2 * np.linalg.norm(fit.conditional.root[0][:, 1:straight], axis=0)
+    else:
+        limit = 2 * np.linalg.norm(influence * residuals[:, None], axis=0)
+    return bool((np.abs(residuals @ influence) <= limit + 1e-9 * family.scale).all())
 
 
-def _log_scores(family: Family, y: np.ndarray, local: Local, rounded: bool) -> np.ndarray:
-    """To compete with counts, a density is scored by the probability of rounding to the target."""
-    parameters = family.parameters(local)
-    logs = family.log_density(y, *parameters)
-    if rounded and not family.discrete:
-        mass = family.cdf(y + 0.5, *parameters) - family.below(y - 0.5, *parameters)
-        logs = np.where(mass > 1e-10, np.log(np.maximum(mass, 1e-10)), logs)
-    return logs
+def dispersion(fit: Approximation) -> float:
+    """The ratio of a slope's sandwich variance to the likelihood's, less one standard error.
+
+    It is the largest over the slopes, and one where the likelihood describes the rows' variance.
+    """
+    expansion = fit.expansion
+    score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]
+    leverage = (expansion.covariance[:, 0, 0] * information).clip(0, 0.5)
+    influence = _influence(fit, information) ** 2
+    shares = influence / (information @ influence + 1e-300)
+    excess = shares * (score**2 / (1 - leverage) - information)[:, None]
+    largest = 1 + (excess.sum(axis=0) - np.linalg.norm(excess, axis=0)).max(initial=0)
+    return round(float(largest), 1) if largest >= _LEAST_DISPERSION else 1.0
+
+
+def _amounts(y: np.ndarray) -> type[Family]:
+    return Gamma if y.min() > 0 else HurdleGamma
+
+
+def _influence(fit: Approximation, weights: np.ndarray) -> np.ndarray:
+    """Row x term: how a row's weighted residual moves each slope within sites."""
+    x = within(fit.batch.x[:, 1 : fit.regression.n_straight], fit.batch.rows.site, weights)
+    gram = x.T * (weights / weights.sum()) @ x
+    values, vectors = np.linalg.eigh(gram)
+    inverse = vectors * ((values > 1e-8) / np.maximum(values, 1e-8)) @ vectors.T
+    return x @ (inverse * (gram.diagonal() > 1e-8)) / weights.sum()

@@ -28,7 +28,10 @@ _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
 def select_terms(
     problem: Problem, nonlinear: bool | str, interactions: Sequence[tuple[int, int]] | None
 ) -> tuple[Terms, Approximation]:
-    """Add to straight terms. ``interactions`` are pairs of predictors, or None to search."""
+    """Add to straight terms. ``interactions`` are pairs of predictors, or None to search.
+
+    What a round of the search adds must lower the squared error of rows that are left out.
+    """
     terms, values = problem.design.terms, problem.rows.values
     if nonlinear and interactions != []:
         terms = terms.with_margins(values)
@@ -50,7 +53,7 @@ def select_terms(
     for _ in range(_ROUNDS):
         blocks: dict[int | Pair, tuple[np.ndarray, float]] = {}
         if curved is not None and curves is not None:
-            owner = np.where(curved.block < 0, -1, np.r_[-1, curved.encoding.owner])
+            owner = np.where(curved.block < 0, -1, np.r_[-1, curved.parents[:, 0]])
             for j in sorted(set(owner.tolist()) - bent - {-1}):
                 blocks[j] = curves[:, owner == j], _EVIDENCE
             blocks = dict(sorted(blocks.items(), key=lambda b: -_score(current, b[1][0]))[:30])
@@ -69,7 +72,10 @@ def select_terms(
             break
         bent |= {key for key in chosen if isinstance(key, int)}
         pairs += [key for key in chosen if isinstance(key, tuple)]
-        terms, current = fit(terms.with_curves(values, bent))
+        richer = fit(terms.with_curves(values, bent))
+        if not richer[1].errors().sum() < current.errors().sum():
+            break
+        terms, current = richer
     return terms, current
 
 
@@ -129,6 +135,11 @@ def _forward[Key](
     shifts = quadratic.gradient[:, size:] - np.vecmat(mean - quadratic.point, cross)
     precision, shift = precisions.sum(axis=0) - shared.T @ shared, shifts.sum(axis=0)
 
+    # Where the rows that a block rests on vary more than the likelihood allows, they count less.
+    gradient, weights = _working(fit)
+    expected, seen = (np.bincount(owner, (w.T @ x**2).ravel()) for w in (weights, gradient**2))
+    inflation = np.maximum(seen / (expected + 1e-300), 1)
+
     median, width = PRIORS["basis_scale"]
     scales = median * np.sqrt(regression.unit * regression.family.scale) * np.exp(width * _NODES)
     left, chosen = dict(enumerate(blocks)), []
@@ -136,8 +147,10 @@ def _forward[Key](
         found = {}
         for i, key in left.items():
             values, vectors = np.linalg.eigh(precision[np.ix_(owner == i, owner == i)])
-            growth = 1 + np.outer(scales**2, np.maximum(values, 0))
-            explained = scales[:, None] ** 2 * (shift[owner == i] @ vectors) ** 2 / growth
+            growth = 1 + np.outer(scales**2, np.maximum(values, 0) / inflation[i])
+            explained = (
+                scales[:, None] * (shift[owner == i] @ vectors) / inflation[i]
+            ) ** 2 / growth
             logs = (explained - np.log(growth)).sum(axis=1) / 2 + np.log(_WEIGHTS / _WEIGHTS.sum())
             found[i] = logsumexp(logs) - blocks[key][1], scales[logs.argmax()]
         best = max(found, key=lambda i: found[i][0])

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from bayes_transfer.regression.design.matrix import Batch, Design
-from bayes_transfer.regression.design.observations import Observations, Table
-from bayes_transfer.regression.model.families import Family
+from bayes_transfer.regression.design.observations import Observations
+from bayes_transfer.regression.model import noise
+from bayes_transfer.regression.model.families import Family, Normal
 from bayes_transfer.regression.model.specification import (
     Labels,
     Regression,
@@ -19,10 +21,12 @@ from bayes_transfer.regression.model.specification import (
     with_base_rates,
     with_gain,
 )
-from bayes_transfer.regression.outliers import Screen
 from bayes_transfer.regression.variational.expansion import Estimate, Expansion
 from bayes_transfer.regression.variational.groups import GroupEffects
 from bayes_transfer.regression.variational.marginal import Conditional, Marginal, Quadratic
+
+# Adds up a function of batches over all labelled rows of a table that is too large to hold.
+type Total = Callable[[Callable[[Batch], Any]], Any]
 
 # The squared length of a step, in posterior standard deviations, at which a fit has settled.
 FINE, ROUGH = 0.01, 1.0
@@ -47,6 +51,28 @@ class Approximation:
     def common(self) -> np.ndarray:
         return self.regression.hierarchy.mean + self.conditional.common[0]
 
+    def with_family(self, **changes: Any) -> Approximation:
+        """With other constants, which do not bear on the fit until it is `refined`."""
+        family = replace(self.regression.family, **changes)
+        return replace(self, regression=replace(self.regression, family=family))
+
+    def shaped(self) -> Approximation:
+        """With the normal family's noise shaped like the residuals of rows that are left out."""
+        if not isinstance(family := self.regression.family, Normal):
+            return self
+        mean, _, log_scale = family.parameters(self.expansion.left_out())
+        return self.with_family(
+            shape=noise.shape((self.batch.rows.target - mean) / np.exp(log_scale))
+        )
+
+    def errors(self) -> np.ndarray:
+        """Each row's squared error when it is left out. For classes it is the Brier score."""
+        family, y = self.regression.family, self.batch.rows.target
+        expected = family.mean(self.expansion.left_out())
+        if family.classes:
+            return ((expected - (y[:, None] == np.arange(family.classes))) ** 2).sum(axis=1)
+        return (expected - y) ** 2
+
     def log_score(self) -> float:
         """The sum over the rows of their leave-one-out log densities."""
         family, local = self.regression.family, self.expansion.left_out()
@@ -56,7 +82,7 @@ class Approximation:
         self,
         regression: Regression | None = None,
         tolerance: float = FINE,
-        total: Callable[[Estimate], Quadratic] | None = None,
+        total: Total | None = None,
     ) -> Approximation:
         """Go on from here, perhaps under another hierarchy for the same coefficients."""
         regression, position = regression or self.regression, self.conditional.positions[0]
@@ -78,6 +104,7 @@ class Problem:
     variation: Variation
     groups: int
     shrunk: bool = False
+    weighted: bool = True
 
     def fit(
         self,
@@ -90,7 +117,15 @@ class Problem:
         columns = np.arange(len(terms.block)) if columns is None else columns
         batch = self.design.batch(self.rows, columns)
         regression, mean = specify(
-            self.family, terms, self.labels, batch, columns, variation, self.groups, self.shrunk
+            self.family,
+            terms,
+            self.labels,
+            batch,
+            columns,
+            variation,
+            self.groups,
+            self.shrunk,
+            self.weighted,
         )
         groups = None
         if self.groups:
@@ -121,21 +156,9 @@ class Problem:
         small = np.bincount(self.rows.site) < limit / len(self.labels.sites)
         return replace(self, rows=self.rows[kept[self.rows.group] | small[self.rows.site]])
 
-    def extended(self, fit: Approximation, table: Table, screen: Screen) -> Approximation:
-        """Carry a fit from the sample to all rows of the table, in a few passes over them."""
 
-        def total(estimate: Estimate) -> Quadratic:
-            return table.total(partial(_quadratic, fit.regression, self.design, screen, estimate))
-
-        return fit.refined(tolerance=0.1, total=total)
-
-
-def _quadratic(
-    regression: Regression, design: Design, screen: Screen, estimate: Estimate, rows: Observations
-) -> Quadratic:
-    rows = screen.cleaned(rows).labelled
-    rows = rows[regression.family.in_support(rows.target)]
-    return Expansion.of(regression, design.batch(rows, regression.columns), estimate).quadratic()[0]
+def _quadratic(regression: Regression, estimate: Estimate, batch: Batch) -> Quadratic:
+    return Expansion.of(regression, batch, estimate).quadratic()[0]
 
 
 def _iterate(
@@ -144,13 +167,15 @@ def _iterate(
     estimate: Estimate,
     position: np.ndarray,
     tolerance: float,
-    total: Callable[[Estimate], Quadratic] | None = None,
+    total: Total | None = None,
 ) -> Approximation:
     """Alternate between the expansion and the posterior under it, damping steps that overshoot."""
     share, last = 1.0, np.zeros_like(estimate.mean)
     for number in range(_MAX_STEPS):
         expansion = Expansion.of(regression, batch, estimate)
-        quadratic, likelihood = (total(estimate), None) if total else expansion.quadratic()
+        quadratic, likelihood = expansion.quadratic()
+        if total:
+            quadratic = total(partial(_quadratic, regression, estimate))
         marginal = Marginal(regression.hierarchy, quadratic)
         conditional = marginal.mode(position, steps=4, tolerance=tolerance)
         mean, own, inherited = conditional.sites()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.patterns import sum_by
 from bayes_transfer.regression.model.families import Family
 from bayes_transfer.regression.model.families.base import Local
 from bayes_transfer.regression.model.specification import Regression
@@ -121,10 +122,10 @@ class Expansion:
         sums = np.zeros((len(groups.site), outputs, size + 1 + outputs))
         for j in range(outputs):
             own = np.c_[self.gradient[:, j], self.information[:, j, :outputs]]
-            sums[:, j, size:] = groups.sums(group, own)
+            sums[:, j, size:] = sum_by(group, own, len(sums))
             for block in blocks:
                 weighted = self.information[:, j, block.quantity, None] * block.x
-                sums[:, j, block.columns] += groups.sums(group, weighted)
+                sums[:, j, block.columns] += sum_by(group, weighted, len(sums))
         likelihood = GroupLikelihood.of(groups, sums)
         return likelihood.integrated(quadratic), likelihood
 
@@ -186,7 +187,8 @@ def locate(regression: Regression, batch: Batch, estimate: Estimate) -> tuple[Lo
         level, trend = mean[batch.rows.site, regression.n_linear : regression.first_shape].T
         log_noise = level + trend * regression.trend(x)
     shapes = list(mean[-1, regression.first_shape :])
-    return Local(linear, variance, log_noise, shapes, batch.rows.exposure), covariance
+    local = Local(linear, variance, log_noise, shapes, batch.rows.exposure)
+    return local._replace(log_relative=regression.log_relative(x)), covariance
 
 
 def widened(local: Local, covariance: np.ndarray) -> Local:
@@ -200,7 +202,7 @@ def derivatives(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradient and information in the first ``count`` quantities, by finite differences."""
     outputs = len(local.linear)
-    nodes, weights = _nodes(outputs, 3 if family.noisy else 7)
+    nodes, weights = quadrature(outputs, 3 if family.noisy else 7)
     jitter = (1e-9 * unit) ** 2 + 1e-9 * np.abs(covariance.trace(0, 1, 2))[:, None, None]
     if outputs == 1:
         root = np.sqrt(np.abs(covariance))
@@ -216,13 +218,13 @@ def derivatives(
         shapes = values[outputs + len(noise) : -outputs]
         moved = Local(values[:outputs], values[-outputs:], log_noise, shapes, local.exposure)
         parameters = family.parameters(moved)
-        return parameters, family.log_density(y, *parameters)
+        return parameters, family.log_likelihood(y, *parameters)
 
     # With noise the information hardly varies between the nodes, and the central one serves.
     used = slice(len(nodes) // 2, len(nodes) // 2 + 1) if family.noisy else slice(None)
     shares = weights[used] / weights[used].sum() if outputs == 1 or not noise else np.ones(1)
 
-    def at_nodes(value: Any) -> np.ndarray:
+    def atquadrature(value: Any) -> np.ndarray:
         return np.broadcast_to(value, linear[0].shape)[used]
 
     parameters, logs = evaluate(values)
@@ -236,10 +238,10 @@ def derivatives(
         moved, moved_logs = evaluate([*values[:i], shifted, *values[i + 1 :]])
         gradient[i] = weights @ ((moved_logs - logs) / step)
         for a, (after, before) in enumerate(zip(moved, parameters, strict=True)):
-            jacobian[a, i] = at_nodes((after - before) / step)
+            jacobian[a, i] = atquadrature((after - before) / step)
     weighted = np.zeros_like(jacobian)
     for (a, b), entry in family.information(y, *map(at_nodes, parameters)).items():
-        entry = entry * shares[:, None]
+        entry = entry * shares[:, None] / family.dispersion
         weighted[a] += entry * jacobian[b]
         if a != b:
             weighted[b] += entry * jacobian[a]
@@ -247,7 +249,7 @@ def derivatives(
 
 
 @cache
-def _nodes(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+def quadrature(dimensions: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """A quadrature rule for a standard normal, with the origin in the middle."""
     if dimensions == 1:
         nodes, weights = np.polynomial.hermite_e.hermegauss(count)

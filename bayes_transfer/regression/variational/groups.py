@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
 
 from bayes_transfer.regression.variational.marginal import Quadratic
 
@@ -38,11 +37,6 @@ class GroupEffects:
     ) -> GroupEffects:
         zeros = (np.zeros((len(site), outputs, *rest)) for rest in ((), (outputs,), (size,)))
         return cls(site, prior, float(np.exp(prior[0])), prior[1] ** -2, *zeros)
-
-    def sums(self, group: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Of the rows of each group."""
-        places, shape = (group, np.arange(len(group))), (len(self.site), len(group))
-        return sparse.csr_array((np.ones(len(group)), places), shape) @ values
 
     def draw(
         self, moved: Callable[[int], np.ndarray], count: int, width: float, rng: np.random.Generator

@@ -13,9 +13,9 @@ from scipy.interpolate import PchipInterpolator
 
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm, pt
-from bayes_transfer.regression.model.builder import common_variables
+from bayes_transfer.regression.model.builder import TermPrior, common_variables
 from bayes_transfer.regression.model.hierarchy import NONE, Hierarchy
-from bayes_transfer.regression.variational.approximation import Approximation
+from bayes_transfer.regression.variational.approximation import Approximation, Total
 
 _CONJUGATE = {"identity": "Normal", "log": "LogNormal"}
 
@@ -38,7 +38,11 @@ class _Reshaped(Hierarchy):
 
 
 def with_priors(
-    fit: Approximation, priors: Mapping[str, Any], strict: bool
+    fit: Approximation,
+    priors: Mapping[str, Any],
+    terms: Mapping[str, TermPrior],
+    strict: bool,
+    total: Total | None,
 ) -> Approximation | None:
     """The fit under these priors, or None if only the PyMC model can take them, or refuse them.
 
@@ -57,6 +61,11 @@ def with_priors(
             if kind is None or prior.ndim or (quantile := _log_quantile(prior)) is None:
                 return None
             quantiles[name] = quantile
+        elif name in terms:
+            if kind != "Normal" or prior.ndim:
+                return None
+            place, scale = 1 + terms[name].position, terms[name].scale
+            mean[place], deviation[place], shrunk_by[place] = *np.multiply(values, scale), NONE
         elif name in variables:
             places = variables[name].places
             if kind != _CONJUGATE.get(variables[name].link, "") or prior.type.shape not in (
@@ -69,7 +78,18 @@ def with_priors(
             return None
     parts = {part.name: getattr(hierarchy, part.name) for part in fields(Hierarchy)}
     parts |= {"mean": mean, "deviation": deviation, "shrunk_by": shrunk_by}
-    return fit.refined(replace(regression, hierarchy=_Reshaped(**parts, quantiles=quantiles)))
+    return fit.refined(
+        replace(regression, hierarchy=_Reshaped(**parts, quantiles=quantiles)), total=total
+    )
+
+
+def are_conjugate(priors: Mapping[str, Any] | None) -> bool:
+    """Whether `with_priors` can be expected to take them, which needs no fit to tell."""
+    return all(
+        str(name).endswith(("_spread", "_scale", "departure")) != (name == "group_spread")
+        or (isinstance(prior, pt.TensorVariable) and _form(prior)[0] in _CONJUGATE.values())
+        for name, prior in (priors or {}).items()
+    )
 
 
 @lru_cache(maxsize=32)

@@ -28,25 +28,17 @@ _DIVERGENCE = 1000
 
 
 class Draws(NamedTuple):
-    """Over chain and draw: the log hyperparameters, and the arguments of `Hierarchy.by_site`."""
+    """Over chain and draw: the hyperparameters' positions, and what `Hierarchy.by_site` takes."""
 
-    logs: np.ndarray
+    positions: np.ndarray
     common: np.ndarray
     departures: np.ndarray
     statistics: dict[str, np.ndarray]
 
 
-def method_for(mode: Conditional, inference: str) -> str:
-    """Without hyperparameters the Gaussian is exact. With very many sites or terms it is close.
-
-    A posterior so near a Gaussian has a known U-turn, so NUTS has nothing to add to HMC here.
-    """
-    inference = "hmc" if inference == "nuts" else inference
-    if inference in ("auto", "hmc") and not mode.positions.size:
-        return "laplace"
-    if inference == "auto":
-        return "hmc" if _cost(mode) <= _CHAIN_COST else "laplace"
-    return inference
+def needs_chains(mode: Conditional) -> bool:
+    """Without hyperparameters the Gaussian is exact. With very many sites or terms it is close."""
+    return bool(mode.positions.size) and _cost(mode) <= _CHAIN_COST
 
 
 def point(mode: Conditional, options: Options, rng: np.random.Generator) -> Draws:
@@ -56,7 +48,7 @@ def point(mode: Conditional, options: Options, rng: np.random.Generator) -> Draw
     own[:, -1] = _antithetic(rng, options.draws, components)
     common, departures = mode.draw(np.zeros((options.draws, size - 1)), own)
     return Draws(
-        np.repeat(mode.logs, options.draws, axis=0)[None], common[None], departures[None], {}
+        np.repeat(mode.positions, options.draws, axis=0)[None], common[None], departures[None], {}
     )
 
 
@@ -71,10 +63,10 @@ def laplace(mode: Conditional, options: Options, rng: np.random.Generator) -> Dr
     ):
         here, count = mode.marginal.at(position[None]), len(share)
         noise = _antithetic(rng, count, size - 1), _antithetic(rng, count, sites, components)
-        parts.append((np.repeat(here.logs, count, axis=0), *here.draw(*noise)))
+        parts.append((np.repeat(here.positions, count, axis=0), *here.draw(*noise)))
     order = rng.permutation(total).reshape(chains, -1)
-    logs, common, departures = (np.concatenate(part)[order] for part in zip(*parts, strict=True))
-    return Draws(logs, common, departures, {})
+    drawn, common, departures = (np.concatenate(part)[order] for part in zip(*parts, strict=True))
+    return Draws(drawn, common, departures, {})
 
 
 def hmc(mode: Conditional, options: Options, rng: np.random.Generator, thin: int = 1) -> Draws:
@@ -98,10 +90,10 @@ def hmc(mode: Conditional, options: Options, rng: np.random.Generator, thin: int
         diverging = np.any([each["diverging"] for each in statistics], axis=0)
         rows.append(statistics[-1] | {"diverging": diverging} | chains.state)
     stacked = {name: np.stack([row[name] for row in rows], axis=1) for name in rows[0]}
-    del stacked["position"], stacked["gradient"]
+    del stacked["gradient"]
     for name, x in stacked.items():
         stacked[name] = x.reshape(count, runs * len(rows), *x.shape[2:])[:, : options.draws]
-    return Draws(stacked.pop("logs"), stacked.pop("common"), stacked.pop("departures"), stacked)
+    return Draws(stacked.pop("position"), stacked.pop("common"), stacked.pop("departures"), stacked)
 
 
 class _Chains:
@@ -164,7 +156,7 @@ class _Chains:
         noise = (self.rng.normal(size=(count, *x)) for x in ((size - 1,), (sites, components)))
         common, departures = here.draw(*noise)
         state = {"position": here.positions, "lp": here.value, "gradient": here.gradient}
-        return state | {"logs": here.logs, "common": common, "departures": departures}
+        return state | {"common": common, "departures": departures}
 
 
 def _whitening(mode: Conditional) -> Whitening:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from bayes_transfer.storage.migrations import fewshot, tables
 from bayes_transfer.storage.records import Saved
 
+_TABLES = ("InvariantClassifier", "InvariantRegressor", "MultiTaskClassifier", "MultiTaskRegressor")
 # For each format, the steps that lead to it from the one before, by kind. Others are unchanged.
 STEPS: dict[int, dict[str, Callable[[Saved], Saved]]] = {
     2: {"FewShotClassifier": fewshot.add_temperature},
@@ -21,12 +22,8 @@ STEPS: dict[int, dict[str, Callable[[Saved], Saved]]] = {
         "InvariantRegressor": tables.invariant,
         "MultiTaskRegressor": tables.multitask,
     },
-    4: {
-        "InvariantClassifier": tables.with_exact_constants,
-        "InvariantRegressor": tables.with_exact_constants,
-        "MultiTaskClassifier": tables.with_exact_constants,
-        "MultiTaskRegressor": tables.with_exact_constants,
-    },
+    4: dict.fromkeys(_TABLES, tables.with_exact_constants),
+    5: dict.fromkeys(_TABLES, tables.without_far_values),
 }
 
 

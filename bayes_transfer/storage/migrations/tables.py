@@ -175,6 +175,38 @@ def with_exact_constants(saved: Saved) -> Saved:
     return Saved(saved.kind, settings, groups)
 
 
+def without_far_values(saved: Saved) -> Saved:
+    """From format 4, which has no far values' levels, no sites' means and no shape of the noise.
+
+    Its normal family is censored at the target's bounds, and is now called ``"tobit"``.
+    """
+    groups, fit, none = dict(saved.groups), dict(saved.settings["fit"]), np.zeros(0)
+
+    def extend(name: str, added: dict[str, Any]) -> None:
+        groups[name] = groups[name].merge(pack(added))
+
+    far = {"predictor": none.astype(int), "low": none, "high": none, "reach": np.zeros((2, 0))}
+    far |= {"rare": none.astype(bool), "level": none.astype(bool)}
+    means = {"columns": none.astype(int), "error": none, "spread": none, "weights": none[None]}
+    extend("design", {"terms": {"far": far, "means": means}})
+    facts = groups["facts"]
+    groups["facts"] = facts[
+        [name for name in facts if not str(name).startswith(("wild", "scores."))]
+    ]
+    extend("facts", {"far": facts["wild"].item(), "strange": 0})
+    for i in range(len(fit["members"])):
+        family = {"dispersion": 1.0, "shape": none, "whole": False}
+        regression = {"n_far": 0, "n_means": 0, "weighted": True, "family": family}
+        extend(f"members/{i}/structure", {"regression": regression})
+    if "rows" in groups:
+        extend("rows", {"far": np.zeros((groups["rows"]["site"].size, 0), bool)})
+    if "stored/effects" in groups:
+        extend("stored/effects", {"note": np.full(groups["stored/effects"]["term"].size, "")})
+    fit["members"] = [[*m[:2], "tobit" if m[2] == "normal" else m[2]] for m in fit["members"]]
+    fit["suspects"] = fit.pop("wild")
+    return Saved(saved.kind, saved.settings | {"fit": fit}, groups)
+
+
 def _assembled(
     saved: Saved,
     schema: dict[str, Any],

@@ -1,11 +1,10 @@
-"""The families of outcomes. A new one is a file here, and an entry in `FAMILIES`."""
+"""The families of outcomes. A new one is a file here, and an entry in one of these tables."""
 
 from __future__ import annotations
 
-import numpy as np
-
 from bayes_transfer.regression.model.families.base import Family
 from bayes_transfer.regression.model.families.beta import Beta
+from bayes_transfer.regression.model.families.binomial import BetaBinomial, Binomial
 from bayes_transfer.regression.model.families.classes import Bernoulli, Categorical, Ordinal
 from bayes_transfer.regression.model.families.counts import NegativeBinomial, Poisson
 from bayes_transfer.regression.model.families.gamma import Gamma
@@ -18,30 +17,20 @@ from bayes_transfer.regression.model.families.lognormal import LogNormal, LogSke
 from bayes_transfer.regression.model.families.normal import Normal
 from bayes_transfer.regression.model.families.skewed import Skewed
 from bayes_transfer.regression.model.families.student import Student
-
-type Kinds = list[type[Family]]
-
-_ADDITIVE: Kinds = [Normal, Student, Skewed]
-_POSITIVE: Kinds = [LogNormal, Gamma, LogSkewed]
-_HURDLES: Kinds = [HurdleLogNormal, HurdleGamma, HurdleLogSkewed]
-_COUNTS: Kinds = [Poisson, NegativeBinomial]
-FOR_NUMBERS: Kinds = [*_ADDITIVE, *_POSITIVE, *_HURDLES, *_COUNTS, Beta, Bernoulli]
-FOR_CLASSES: Kinds = [Bernoulli, Categorical, Ordinal]
-FAMILIES = {kind.name: kind for kind in FOR_NUMBERS + FOR_CLASSES}
+from bayes_transfer.regression.model.families.tobit import Tobit
 
 
-def candidates(y: np.ndarray, exposed: bool) -> Kinds:
-    """The families whose support suits a numeric target. In a near tie the earlier one wins."""
-    if np.isin(y, [0, 1]).all() and not exposed:
-        return [Bernoulli]
-    amounts = _POSITIVE if y.min() > 0 else _HURDLES
-    kinds: Kinds
-    if not Poisson.accepts(y).all():
-        kinds = amounts if exposed else [*[Beta] * int(y.max() > 0.05), *_ADDITIVE, *amounts]
-    elif exposed:
-        kinds = _COUNTS
-    elif y.min() <= 1:
-        kinds = [*_COUNTS, Normal, *(amounts if y.max() > 100 else [])]
-    else:
-        kinds = [Normal, *(_COUNTS if y.min() < 100 else []), *_ADDITIVE[1:], *amounts]
-    return [kind for kind in kinds if kind.accepts(y).all()]
+def _by_name(*kinds: type[Family]) -> dict[str, type[Family]]:
+    return {kind.name: kind for kind in kinds}
+
+
+FOR_NUMBERS = _by_name(Normal, Student, Skewed, LogNormal, Gamma, LogSkewed) | {"tobit": Tobit}
+FOR_NUMBERS |= _by_name(HurdleLogNormal, HurdleGamma, HurdleLogSkewed, Poisson, NegativeBinomial)
+FOR_NUMBERS |= _by_name(Beta, Bernoulli)
+FOR_TRIALS = _by_name(Binomial, BetaBinomial)
+FOR_CLASSES = _by_name(Bernoulli, Categorical, Ordinal)
+
+
+def registered() -> dict[str, type[Family]]:
+    """All families, by the names that ``family=`` and files give them."""
+    return FOR_NUMBERS | FOR_TRIALS | FOR_CLASSES

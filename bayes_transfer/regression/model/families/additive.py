@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayes_transfer.inference.deferred import pm, pt
-from bayes_transfer.regression.model.families.base import Family, Information, Local
+from bayes_transfer.inference.deferred import pt
+from bayes_transfer.regression.model.families.base import Family, Information, Local, namespace
 
 # Of the target's deviation. It keeps the density of an exact fit finite.
 LEAST_NOISE = 1e-5
@@ -79,7 +79,8 @@ class Additive(Family):
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
         location, log_scale, *shapes = parameters
-        return self.noise_log_density((y - location) * np.exp(-log_scale), *shapes) - log_scale
+        z = (y - location) * namespace(location).exp(-log_scale)
+        return self.noise_log_density(z, *shapes) - log_scale
 
     def information(self, y: Any, *parameters: Any) -> Information:
         """By quadrature over the standardised noise, since all rows share its shape."""
@@ -102,23 +103,9 @@ class Additive(Family):
         drawn = location + np.exp(log_scale) * self.noise_draw(rng, location.shape, *shapes)
         return drawn if self.lower == -np.inf else drawn.clip(self.lower, self.upper)
 
-    def distribution(self, *parameters: Any) -> Any:
-        if self.lower == -np.inf:
-            return self.unbounded(*parameters)
-
-        def clipped(*given: Any) -> Any:
-            return pt.clip(self.unbounded(*given[:-1]), self.lower, self.upper)
-
-        return pm.CustomDist.dist(
-            *parameters,
-            dist=clipped,
-            logp=self.censored_logp,
-            class_name=f"Censored{type(self).__name__}",
-        )
-
-    def censored_logp(self, y: Any, *parameters: Any) -> Any:
-        """No target lies at a bound, so censoring leaves the density as it is."""
-        return pm.logp(self.unbounded(*parameters), y)
+    def simulated(self, *parameters: Any) -> Any:
+        drawn = self.unbounded(*parameters)
+        return drawn if self.lower == -np.inf else pt.clip(drawn, self.lower, self.upper)
 
 
 def bounds(y: np.ndarray) -> tuple[float, float]:

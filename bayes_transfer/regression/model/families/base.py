@@ -10,14 +10,21 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from scipy import special
 
-_SHARED = "abs clip concatenate exp log log1p logaddexp maximum minimum sign sqrt stack tanh where"
+from bayes_transfer.inference.deferred import pm, pt
+
+_SHARED = """abs clip concatenate exp floor interp log log1p logaddexp maximum minimum sign sqrt
+    stack tanh where"""
 # The functions that formulas may use, under the names that `pytensor.tensor` gives them.
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name) for name in _SHARED.split()},
+    eq=np.equal,
     sigmoid=special.expit,
+    softplus=lambda x: -special.log_expit(-x),
     erfc=special.erfc,
     gammaln=special.gammaln,
 )
+
+LOG_ROOT = np.log(2 * np.pi) / 2
 
 # The entries on and above the diagonal of a Fisher information matrix, where they are not zero.
 type Information = dict[tuple[int, int], Any]
@@ -32,6 +39,7 @@ class Local(NamedTuple):
     variance : what the row's missing values, and an unknown group, add to the variance of each
     shapes : the family's `Shape` parameters, on their unconstrained scales
     xp : `NUMPY` or `pytensor.tensor`
+    log_relative : what is added to ``log_noise`` in predictions, but not in the likelihood
     """
 
     linear: list[Any]
@@ -40,6 +48,7 @@ class Local(NamedTuple):
     shapes: list[Any]
     exposure: Any
     xp: Any = NUMPY
+    log_relative: Any = None
 
 
 class Shape(NamedTuple):
@@ -62,6 +71,9 @@ class Family:
     censored : whether any training target lies at one of them
     ceiling : the logarithm above which a log link goes on as a straight line
     classes : how many a classifier has, or 0
+    dispersion : what the log likelihood is divided by, as in quasi-likelihood, if the rows vary
+        more than the family allows
+    shape, whole : the quantiles of the normal family's noise, and whether its outcomes are counts
     """
 
     centre: float = 0.0
@@ -71,6 +83,9 @@ class Family:
     censored: bool = False
     ceiling: float = np.inf
     classes: int = 0
+    dispersion: float = 1.0
+    shape: tuple[float, ...] = ()
+    whole: bool = False
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -80,9 +95,9 @@ class Family:
     ratio: ClassVar[str | None] = None
     noisy: ClassVar[bool] = True
     discrete: ClassVar[bool] = False
-    # The log score per row that it gives away when families are compared, for being less simple
-    # or less safe to extrapolate with than the normal.
-    margin: ClassVar[float] = 0.0
+    trials: ClassVar[bool] = False
+    # Whether it estimates a mean rightly under noise of any shape, and so may have a dispersion.
+    quasi: ClassVar[bool] = False
 
     @classmethod
     def accepts(cls, y: np.ndarray) -> np.ndarray:
@@ -110,6 +125,11 @@ class Family:
         return []
 
     @property
+    def counts(self) -> bool:
+        """Whether its outcomes are whole numbers."""
+        return self.discrete or self.whole
+
+    @property
     def continuous(self) -> bool:
         """Whether no value has a probability of its own."""
         return not (self.discrete or self.censored)
@@ -134,7 +154,12 @@ class Family:
         raise NotImplementedError
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
+        """In NumPy or PyTensor. It is the only statement of the likelihood."""
         raise NotImplementedError
+
+    def log_likelihood(self, y: Any, *parameters: Any) -> Any:
+        logs = self.log_density(y, *parameters)
+        return logs if self.dispersion == 1 else logs / self.dispersion
 
     def information(self, y: Any, *parameters: Any) -> Information:
         """The Fisher information of one row about the `parameters`."""
@@ -147,9 +172,18 @@ class Family:
         """Targets, given parameters that all have one shape."""
         raise NotImplementedError
 
-    def distribution(self, *parameters: Any) -> Any:
-        """The same distribution in PyMC, made with ``.dist``."""
+    def simulated(self, *parameters: Any) -> Any:
+        """`draw` in PyMC."""
         raise NotImplementedError
+
+    def distribution(self, *parameters: Any) -> Any:
+        """The family in PyMC, made with ``.dist``."""
+        return pm.CustomDist.dist(
+            *parameters,
+            dist=lambda *given: self.simulated(*given[:-1]),
+            logp=self.log_likelihood,
+            class_name=type(self).__name__,
+        )
 
     def below(self, y: Any, *parameters: Any) -> Any:
         """The probability of a target that is strictly smaller."""
@@ -166,6 +200,15 @@ class Family:
         xp, linear = local.xp, local.linear[0] + local.variance[0] / 2
         beyond = xp.maximum(linear - self.ceiling, 0)
         return xp.maximum(linear - beyond, -300) + xp.log1p(beyond) + xp.log(local.exposure)
+
+
+def namespace(*values: Any) -> Any:
+    """`NUMPY`, or `pytensor.tensor` if any of these is symbolic."""
+    return pt if any(hasattr(value, "owner") for value in values) else NUMPY
+
+
+def log_beta(xp: Any, a: Any, b: Any) -> Any:
+    return xp.gammaln(a) + xp.gammaln(b) - xp.gammaln(a + b)
 
 
 def attenuated(local: Local, output: int = 0) -> Any:

@@ -8,7 +8,14 @@ import numpy as np
 from scipy import special
 
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.regression.model.families.base import Family, Information, Local, attenuated
+from bayes_transfer.regression.model.families.base import (
+    Family,
+    Information,
+    Local,
+    attenuated,
+    log_beta,
+    namespace,
+)
 
 
 class Beta(Family):
@@ -26,18 +33,15 @@ class Beta(Family):
         return residual * float(np.sqrt(special.expit(self.centre) * special.expit(-self.centre)))
 
     def parameters(self, local: Local) -> tuple[Any, ...]:
-        """The row's variance takes its share of what variance the noise leaves room for."""
-        mean = self.mean(local)
-        added = mean * (1 - mean) * local.variance[0]
-        precision = 1 / ((1 + local.xp.exp(2 * local.log_noise)) * (1 + added) - 1 + 1e-7)
-        return mean * precision, (1 - mean) * precision
+        size = precision(local, mean := self.mean(local))
+        return mean * size, (1 - mean) * size
 
     def mean(self, local: Local) -> Any:
         return local.xp.sigmoid(local.xp.clip(attenuated(local), -30, 30))
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
-        a, b = parameters
-        return (a - 1) * np.log(y) + (b - 1) * np.log1p(-y) - special.betaln(a, b)
+        (a, b), xp = parameters, namespace(*parameters)
+        return (a - 1) * xp.log(y) + (b - 1) * xp.log1p(-y) - log_beta(xp, a, b)
 
     def information(self, y: Any, *parameters: Any) -> Information:
         a, b, both = (special.polygamma(1, x) for x in (*parameters, sum(parameters)))
@@ -49,5 +53,11 @@ class Beta(Family):
     def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
         return rng.beta(*parameters)
 
-    def distribution(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Any) -> Any:
         return pm.Beta.dist(*parameters)
+
+
+def precision(local: Local, mean: Any) -> Any:
+    """The row's variance takes its share of what variance the noise leaves room for."""
+    added = mean * (1 - mean) * local.variance[0]
+    return 1 / ((1 + local.xp.exp(2 * local.log_noise)) * (1 + added) - 1 + 1e-7)

@@ -15,6 +15,7 @@ from bayes_transfer.regression.model.families.base import (
     Local,
     Shape,
     attenuated,
+    namespace,
 )
 
 _LEAST = 1e-12
@@ -38,7 +39,8 @@ class Classes(Family):
         return local.xp.stack(chances, axis=-1) if self.classes else chances[1]
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
-        return np.log(sum((y == c) * chance for c, chance in enumerate(parameters)) + _LEAST)
+        xp = namespace(*parameters)
+        return xp.log(sum(xp.eq(y, c) * chance for c, chance in enumerate(parameters)) + _LEAST)
 
     def information(self, y: Any, *parameters: Any) -> Information:
         return {(c, c): 1 / (chance + _LEAST) for c, chance in enumerate(parameters)}
@@ -50,7 +52,7 @@ class Classes(Family):
         level = rng.random(parameters[0].shape)
         return np.sum([level > total for total in accumulate(parameters[:-1])], axis=0)
 
-    def distribution(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Any) -> Any:
         return pm.Categorical.dist(pt.stack(parameters, axis=-1))
 
 
@@ -65,7 +67,7 @@ class Bernoulli(Classes):
         odds = attenuated(local)
         return local.xp.sigmoid(-odds), local.xp.sigmoid(odds)
 
-    def distribution(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Any) -> Any:
         return pm.Bernoulli.dist(parameters[1])
 
 

@@ -12,6 +12,7 @@ from bayes_transfer.regression.model.families.base import (
     Family,
     Information,
     Local,
+    namespace,
     squared_variation,
 )
 
@@ -19,6 +20,7 @@ from bayes_transfer.regression.model.families.base import (
 class Poisson(Family):
     name, title, support = "poisson", "Poisson", "whole numbers that are not negative"
     link, ratio, noisy, discrete = "log", "rate_ratio", False, True
+    quasi = True
 
     @classmethod
     def accepts(cls, y: np.ndarray) -> np.ndarray:
@@ -36,7 +38,8 @@ class Poisson(Family):
         return local.xp.exp(self.log_mean(local))
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
-        return y * parameters[0] - np.exp(parameters[0]) - special.gammaln(y + 1)
+        xp = namespace(*parameters)
+        return y * parameters[0] - xp.exp(parameters[0]) - xp.gammaln(y + 1.0)
 
     def information(self, y: Any, *parameters: Any) -> Information:
         return {(0, 0): np.exp(parameters[0])}
@@ -47,7 +50,7 @@ class Poisson(Family):
     def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
         return rng.poisson(np.exp(parameters[0]).clip(max=1e18))
 
-    def distribution(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Any) -> Any:
         return pm.Poisson.dist(pt.exp(parameters[0]))
 
 
@@ -60,9 +63,10 @@ class NegativeBinomial(Poisson):
         return self.log_mean(local), -local.xp.log(squared_variation(local))
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
-        odds, size = parameters[0] - parameters[1], np.exp(parameters[1])
-        ways = special.gammaln(y + size) - special.gammaln(size) - special.gammaln(y + 1)
-        return ways + y * odds + (y + size) * special.log_expit(-odds)
+        xp = namespace(*parameters)
+        odds, size = parameters[0] - parameters[1], xp.exp(parameters[1])
+        ways = xp.gammaln(y + size) - xp.gammaln(size) - xp.gammaln(y + 1.0)
+        return ways + y * odds - (y + size) * xp.softplus(odds)
 
     def information(self, y: Any, *parameters: Any) -> Information:
         """That about the size joins its limits for Poisson-like and for gamma-like counts."""
@@ -78,5 +82,5 @@ class NegativeBinomial(Poisson):
         rate = rng.gamma(np.exp(parameters[1]), np.exp(parameters[0] - parameters[1]))
         return rng.poisson(rate.clip(max=1e18))
 
-    def distribution(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Any) -> Any:
         return pm.NegativeBinomial.dist(mu=pt.exp(parameters[0]), alpha=pt.exp(parameters[1]))

@@ -12,13 +12,14 @@ from bayes_transfer.regression.model.families.base import (
     Family,
     Information,
     Local,
+    namespace,
     squared_variation,
 )
 
 
 class Gamma(Family):
     name, title, support = "gamma", "gamma", "positive numbers"
-    link, ratio, margin = "log", "ratio", 0.008
+    link, ratio, quasi = "log", "ratio", True
 
     @classmethod
     def accepts(cls, y: np.ndarray) -> np.ndarray:
@@ -34,9 +35,9 @@ class Gamma(Family):
         return local.xp.exp(self.log_mean(local))
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
-        log_mean, shape = parameters
-        scaled = np.log(shape * y) - log_mean
-        return shape * scaled - np.exp(scaled) - special.gammaln(shape) - np.log(y)
+        (log_mean, shape), xp = parameters, namespace(*parameters)
+        scaled = xp.log(shape) + xp.log(y) - log_mean
+        return shape * scaled - xp.exp(scaled) - xp.gammaln(shape) - xp.log(y)
 
     def information(self, y: Any, *parameters: Any) -> Information:
         shape = parameters[1]
@@ -50,6 +51,6 @@ class Gamma(Family):
         log_mean, shape = parameters
         return rng.gamma(shape, np.exp(log_mean) / shape)
 
-    def distribution(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Any) -> Any:
         log_mean, shape = parameters
         return pm.Gamma.dist(shape, shape * pt.exp(-log_mean))

@@ -7,8 +7,14 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from bayes_transfer.inference.deferred import pm, pt
-from bayes_transfer.regression.model.families.base import Family, Information, Local, attenuated
+from bayes_transfer.inference.deferred import pm
+from bayes_transfer.regression.model.families.base import (
+    Family,
+    Information,
+    Local,
+    attenuated,
+    namespace,
+)
 from bayes_transfer.regression.model.families.gamma import Gamma
 from bayes_transfer.regression.model.families.lognormal import LogNormal, LogSkewed
 
@@ -42,8 +48,9 @@ class Hurdle(Family):
         return local.xp.sigmoid(attenuated(local, 1)) * super().mean(local)
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
-        amount = super().log_density(np.where(y > 0, y, 1), *parameters[:-1])
-        return np.where(y > 0, amount, -parameters[-1]) + special.log_expit(parameters[-1])
+        xp = namespace(*parameters)
+        amount = super().log_density(xp.where(y > 0, y, 1), *parameters[:-1])
+        return xp.where(y > 0, amount, -parameters[-1]) - xp.softplus(-parameters[-1])
 
     def information(self, y: Any, *parameters: Any) -> Information:
         last, chance = len(parameters) - 1, special.expit(parameters[-1])
@@ -57,17 +64,8 @@ class Hurdle(Family):
         above = rng.logistic(size=parameters[-1].shape) < parameters[-1]
         return above * super().draw(rng, *parameters[:-1])
 
-    def distribution(self, *parameters: Any) -> Any:
-        amount = super().distribution
-
-        def draw(*given: Any) -> Any:
-            return pm.Bernoulli.dist(logit_p=given[-2], size=given[-1]) * amount(*given[:-2])
-
-        def logp(y: Any, *given: Any) -> Any:
-            positive = pm.logp(amount(*given[:-1]), pt.where(y > 0, y, 1))
-            return pt.where(y > 0, positive, -given[-1]) - pt.softplus(-given[-1])
-
-        return pm.CustomDist.dist(*parameters, dist=draw, logp=logp, class_name=type(self).__name__)
+    def simulated(self, *parameters: Any) -> Any:
+        return pm.Bernoulli.dist(logit_p=parameters[-1]) * super().simulated(*parameters[:-1])
 
 
 class HurdleGamma(Hurdle, Gamma):
@@ -79,4 +77,4 @@ class HurdleLogNormal(Hurdle, LogNormal):
 
 
 class HurdleLogSkewed(Hurdle, LogSkewed):
-    name, title, margin = "hurdle_logskewed", "zero or a mixture of two log-normals", 0.008
+    name, title = "hurdle_logskewed", "zero or a mixture of two log-normals"

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.inference.deferred import pt
 from bayes_transfer.regression.model.families.additive import Additive
-from bayes_transfer.regression.model.families.base import Local
-from bayes_transfer.regression.model.families.normal import Normal
+from bayes_transfer.regression.model.families.base import Local, namespace
 from bayes_transfer.regression.model.families.skewed import Skewed
+from bayes_transfer.regression.model.families.tobit import Tobit
 
 
 class Logged(Additive):
@@ -35,7 +35,8 @@ class Logged(Additive):
         return local.xp.exp(self.log_mean(local))
 
     def log_density(self, y: Any, *parameters: Any) -> Any:
-        return super().log_density(np.log(y), *parameters) - np.log(y)
+        logs = namespace(*parameters).log(y)
+        return super().log_density(logs, *parameters) - logs
 
     def cdf(self, y: Any, *parameters: Any) -> Any:
         return super().cdf(np.log(np.maximum(y, 1e-300)), *parameters)
@@ -43,24 +44,13 @@ class Logged(Additive):
     def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
         return np.exp(super().draw(rng, *parameters))
 
+    def simulated(self, *parameters: Any) -> Any:
+        return pt.exp(self.unbounded(*parameters))
 
-class LogNormal(Logged, Normal):
-    name, title, margin = "lognormal", "log-normal", 0.008
 
-    def distribution(self, *parameters: Any) -> Any:
-        return pm.LogNormal.dist(parameters[0], pt.exp(parameters[1]))
+class LogNormal(Logged, Tobit):
+    name, title = "lognormal", "log-normal"
 
 
 class LogSkewed(Logged, Skewed):
-    name, title, margin = "logskewed", "a mixture of two log-normals", 0.011
-
-    def distribution(self, *parameters: Any) -> Any:
-        def logp(y: Any, *given: Any) -> Any:
-            return pm.logp(self.unbounded(*given), pt.log(y)) - pt.log(y)
-
-        return pm.CustomDist.dist(
-            *parameters,
-            dist=lambda *given: pt.exp(self.unbounded(*given[:-1])),
-            logp=logp,
-            class_name="LogNormalMixture",
-        )
+    name, title = "logskewed", "a mixture of two log-normals"

@@ -9,14 +9,19 @@ from scipy import special
 
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.model.families.additive import Additive, normal_shortfall
-from bayes_transfer.regression.model.families.base import NUMPY, Shape, standard_normal
-from bayes_transfer.regression.model.families.normal import LOG_ROOT
+from bayes_transfer.regression.model.families.base import (
+    LOG_ROOT,
+    NUMPY,
+    Shape,
+    namespace,
+    standard_normal,
+)
 
 
 class Skewed(Additive):
     """A share of the rows have their noise shifted and widened. In all it has variance one."""
 
-    name, title, margin = "skewed", "a mixture of two normals, for its skew", 0.01
+    name, title = "skewed", "a mixture of two normals, for its skew"
 
     @property
     def shapes(self) -> list[Shape]:
@@ -27,8 +32,9 @@ class Skewed(Additive):
         ]
 
     def noise_log_density(self, z: Any, *shapes: Any) -> Any:
-        parts = [np.log(w / s) - ((z - m) / s) ** 2 / 2 for w, m, s in _components(NUMPY, *shapes)]
-        return np.logaddexp(*parts) - LOG_ROOT
+        xp = namespace(z)
+        parts = [xp.log(w / s) - ((z - m) / s) ** 2 / 2 for w, m, s in _components(xp, *shapes)]
+        return xp.logaddexp(*parts) - LOG_ROOT
 
     def noise_cdf(self, z: Any, *shapes: Any) -> Any:
         return sum(w * special.ndtr((z - m) / s) for w, m, s in _components(NUMPY, *shapes))

@@ -9,13 +9,13 @@ from scipy import special
 
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.model.families.additive import Additive
-from bayes_transfer.regression.model.families.base import NUMPY, Shape, standard_normal
+from bayes_transfer.regression.model.families.base import Shape, namespace, standard_normal
 
 
 class Student(Additive):
     """There are ``1 + extra_degrees`` degrees of freedom, so that the mean exists."""
 
-    name, title, margin = "student", "Student-t, for its heavy tails", 0.005
+    name, title = "student", "Student-t, for its heavy tails"
 
     @property
     def shapes(self) -> list[Shape]:
@@ -27,7 +27,7 @@ class Student(Additive):
         return (y.clip(2 * low - high, 2 * high - low) if low < high else y)[:, None]
 
     def noise_log_density(self, z: Any, *shapes: Any) -> Any:
-        return _log_density(NUMPY, z, 1 + np.exp(shapes[0]))
+        return _log_density(xp := namespace(z), z, 1 + xp.exp(shapes[0]))
 
     def noise_cdf(self, z: Any, *shapes: Any) -> Any:
         return special.stdtr(1 + np.exp(shapes[0]), z)

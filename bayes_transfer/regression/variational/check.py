@@ -1,0 +1,158 @@
+"""The variational posterior against the exact density of the model that it stands for.
+
+The two have the same priors, so the ratio of their densities is the exact likelihood over the
+quadratic one. Given the common coefficients and the spreads it factors by site, and so each site's
+own coefficients are averaged out by themselves. Reweighting the draws by what is left shows how far
+the exact posterior's means and standard deviations lie from theirs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.patterns import sum_by
+from bayes_transfer.regression.model.families.base import Local
+from bayes_transfer.regression.model.specification import Regression
+from bayes_transfer.regression.variational.approximation import Approximation, Total
+from bayes_transfer.regression.variational.expansion import Estimate, quadrature
+from bayes_transfer.regression.variational.marginal import Marginal
+
+# A mean may be off by this many standard deviations, and a standard deviation by this share.
+TOLERANCE = np.array([[0.2], [0.1]])
+# The draws of each round. A round is the last if it settles the matter.
+_ROUNDS = (64, 192, 256, 512)
+# The draws of each site's own coefficients for each of those, in antithetic pairs.
+_INNER = 4
+# The most numbers in one array, and the most rows times draws that a further round may take.
+_CELLS, _BUDGET = 2**19, 2**25
+
+
+@dataclass(frozen=True)
+class Discrepancy:
+    """The worst errors of a mean, in standard deviations, and of a standard deviation's log."""
+
+    shift: float
+    width: float
+    passed: bool
+
+
+def check(
+    fit: Approximation,
+    marginal: Marginal,
+    positions: np.ndarray,
+    rng: np.random.Generator,
+    total: Total | None = None,
+) -> Discrepancy:
+    """Of the intercept, the slopes and the spreads. ``positions`` are the hyperparameters' draws.
+
+    With ``total``, the likelihood is that of all rows of a large table.
+    """
+    positions, parts = np.concatenate(positions), []
+    for count in _ROUNDS:
+        chosen = rng.choice(positions, count)
+        parts.append(_log_ratios(fit, marginal, chosen, rng, total))
+        ratios, values = (np.concatenate(part) for part in zip(*parts, strict=True))
+        if not np.isfinite(ratios).any() or np.isnan(ratios).any():
+            return Discrepancy(np.inf, np.inf, False)
+        errors, doubt = _errors(ratios, values)
+        clear = (errors + doubt < TOLERANCE).all() or (errors - 3 * doubt > TOLERANCE).any()
+        if clear or total or len(ratios) * _INNER * len(fit.batch.x) > _BUDGET:
+            break
+    # The worst of many noisy estimates is too large, and each is taken back by that much.
+    errors = np.maximum(errors - doubt * np.sqrt(np.log(errors.shape[1] + 1)), 0)
+    passed = (errors < TOLERANCE * 0.75).all() and (doubt < TOLERANCE).all()
+    return Discrepancy(*errors.max(axis=1).tolist(), bool(passed))
+
+
+def _errors(ratios: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes of both errors (2 x quantity), and their Monte Carlo standard errors.
+
+    If a few draws would have all the weight, a root of the ratio is taken, and the errors under it
+    are extrapolated.
+    """
+    count, root = len(ratios), 1.0
+    while np.mean((weights := count * softmax(ratios / root)) ** 2) > 1.5 and root < 100:
+        root *= 1.5
+    z, change = (values - values.mean(axis=0)) / values.std(axis=0), weights[:, None] - 1
+    shifts, squares = change * z, change * (z**2 - 1) / 2
+    shift = shifts.mean(axis=0)
+    width = np.log(1 + 2 * squares.mean(axis=0) - shift**2 + 1e-9) / 2
+    return root * np.abs([shift, width]), root * np.std([shifts, squares], axis=1) / np.sqrt(count)
+
+
+def _log_ratios(
+    fit: Approximation,
+    marginal: Marginal,
+    positions: np.ndarray,
+    rng: np.random.Generator,
+    total: Total | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The log ratio in a draw at each position, and that draw's values of what is checked."""
+    regression, hierarchy, quadratic = fit.regression, marginal.hierarchy, marginal.quadratic
+    (sites, components, size), groups = marginal.cross.shape, fit.estimate.groups
+    spreads = np.char.endswith(hierarchy.name, "_spread")
+    straight = np.flatnonzero(
+        np.arange(regression.n_linear) % regression.width < regression.n_straight
+    )
+    ratios, values = [], []
+    each = sites * (components + _INNER) * (components + size)
+    for part in np.array_split(positions, min(-(-len(positions) * each // 2**22), len(positions))):
+        here, shared = marginal.at(part), rng.normal(size=(len(part), size - 1))
+        noise = rng.normal(size=(_INNER // 2, len(part), sites, components))
+        drawn = [here.draw(shared, own) for own in (*noise, *-noise)][: _INNER if components else 1]
+        coefficients = [hierarchy.by_site(common, own.swapaxes(0, 1)) for common, own in drawn]
+        coefficients = np.concatenate(coefficients, axis=1).mT
+        found, correction, spread = [drawn[0][0][:, straight], here.logs[:, spreads]], 0.0, None
+        if groups is not None:  # The draws of their spread are normal, and not from its prior.
+            z = rng.normal(size=len(part))
+            logs = np.log(groups.spread) + z / np.sqrt(groups.precision)
+            correction = (z**2 - ((logs - groups.prior[0]) / groups.prior[1]) ** 2) / 2
+            found, spread = [*found, logs[:, None]], np.tile(np.exp(logs), len(drawn))
+        of_rows = partial(_exact, regression, fit.estimate, coefficients, spread)
+        step = coefficients - quadratic.point[..., None]
+        slope = quadratic.gradient[..., None] - quadratic.information @ step / 2
+        by_site = (total(of_rows) if total else of_rows(fit.batch)) - (step * slope).sum(axis=1)
+        ratios.append(logsumexp(by_site.reshape(sites, -1, len(part)), 1).sum(axis=0) + correction)
+        values.append(np.hstack(found))
+    return np.concatenate(ratios), np.concatenate(values)
+
+
+def _exact(
+    regression: Regression,
+    estimate: Estimate,
+    coefficients: np.ndarray,
+    spread: np.ndarray | None,
+    batch: Batch,
+) -> np.ndarray:
+    """Each site's log likelihood in each draw. Groups' intercepts are integrated by quadrature."""
+    family, rows, groups = regression.family, batch.rows, estimate.groups
+
+    def logs(local: Local) -> np.ndarray:
+        return family.log_likelihood(rows.target[:, None], *family.parameters(local))
+
+    sums, width = np.empty(coefficients.shape[::2]), max(_CELLS // max(len(rows), 1), 4)
+    for draws in (slice(i, i + width) for i in range(0, sums.shape[1], width)):
+        own = np.ascontiguousarray(coefficients[..., draws])
+        local = regression.local(batch, own)._replace(log_relative=None)
+        if groups is None or spread is None:
+            sums[:, draws] = sum_by(rows.site, logs(local), len(sums))
+            continue
+        centre = np.empty((*groups.mean.shape, own.shape[2]))
+        for k, block in groups.blocks():
+            moved = own[k] - estimate.mean[k, :, None]
+            centre[block] = groups.mean[block, :, None] - groups.follows[block] @ moved
+        (nodes, weights), heights = quadrature(regression.outputs, 5), []
+        for node in nodes:
+            effect = centre + (np.linalg.cholesky(groups.covariance) @ node)[..., None]
+            prior = ((effect / spread[draws]) ** 2 / 2 + np.log(spread[draws])).sum(axis=1)
+            linear = [x + effect[rows.group, j] for j, x in enumerate(local.linear)]
+            by_group = sum_by(rows.group, logs(local._replace(linear=linear)), len(effect))
+            heights.append(by_group - prior + node @ node / 2)
+        integrals = logsumexp(heights, axis=0, b=weights[:, None, None])
+        sums[:, draws] = sum_by(groups.site, integrals, len(sums))
+    return sums
