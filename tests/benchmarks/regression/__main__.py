@@ -2,7 +2,7 @@
 
 import typer
 
-from tests.benchmarks.regression import calibration, local_rows, new_site, peer
+from tests.benchmarks.regression import calibration, local_rows, new_site, peer, release, soak
 
 app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
@@ -14,6 +14,8 @@ for command in (
     peer.speed,
     peer.timed,
     peer.memory,
+    soak.soak,
+    release.release_speed,
 ):
     app.command()(command)
 
