@@ -100,7 +100,9 @@ def invariant(
             plain = data.drop(columns=[*extras.values()])
             if classes is None:
                 classes = not exposure and tables.has_classes(plain, target, environment, family)
-            schema = GroupedTable.read(plain, target, environment, categorical=classes).schema
+            schema = GroupedTable.read(
+                plain, target, environment, categorical=classes, predictor_codes=False
+            ).schema
             roles = {"target": target, "environment": environment, **extras}
             read.append(describe(file, data, roles, schema))
 

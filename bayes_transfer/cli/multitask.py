@@ -120,7 +120,13 @@ def multitask(
             if classes is None:
                 classes = not exposure and tables.has_classes(plain, target, task, family)
             checked = GroupedTable.read(
-                plain, target, task, role="task", categorical=classes, keep_unlabelled=True
+                plain,
+                target,
+                task,
+                role="task",
+                categorical=classes,
+                keep_unlabelled=True,
+                predictor_codes=False,
             )
             schema, known = checked.schema, checked.groups
             read.append(describe(file, data, {"target": target, "task": task, **extras}, schema))

@@ -60,7 +60,7 @@ def test_each_column_gets_a_line(command, role, old):
         "dose": "number, decimal comma, 1 to 9",
         "cents": "left out: a copy of the target",
         "id": "left out: an identifier",
-        "weight": "number in kg, 50 to 70, 1 missing",
+        "weight": "number in kg, -999 to 70",
         "lap": "number in hours, written as mm:ss and h:mm:ss, 0.75 to 1.5",
         "ward": "factor of 7 level(s) (a, b, c, d, e, ...)",
     }

@@ -181,6 +181,40 @@ def test_codes_are_missing_values(code, lazy):
     assert np.isnan(found.schema.values(table)[3, 0]) and not found.schema.out_of_range(table).any()
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+def test_without_predictor_codes_only_dates_and_the_target_have_codes(lazy):
+    table = T.assign(born=pd.date_range("1960-01-01", periods=120, freq="90D"))
+    table.loc[3, "dose"] = table.loc[119, "y"] = -999
+    table.loc[7, "born"] = pd.Timestamp("1900-01-01")
+    with pytest.warns(UserWarning) as caught:
+        found = read(dd.from_pandas(table, 3) if lazy else table, predictor_codes=False)
+    said = [str(w.message).split(" holds")[0] for w in caught if w.category is SuspectDataWarning]
+    assert said == ["The column 'born'", "The target"]
+    values = found.sample().values
+    assert len(values) == 119 and values[3, 0] == -999 and np.isnan(values[7, 2])
+    assert found.schema.details[0] == {"dates": False, "range": [-999, T["dose"].max()]}
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_without_the_screen_a_table_is_taken_as_it_is(lazy, recwarn):
+    table = pd.concat([T, summary(T, "all")], ignore_index=True)
+    table = table.assign(id=table.index, cents=100 * table["y"])
+    found = read(dd.from_pandas(table, 3) if lazy else table, screen=False)
+    np.testing.assert_array_equal(found.sample().values, table[["dose", "temp", "id", "cents"]])
+    assert found.schema.details[2]["range"] == [0, 120]
+
+    table = T.assign(born=pd.date_range("1960-01-01", periods=120, freq="90D"))
+    table.loc[3, ["dose", "y", "born"]] = -999, -999, pd.Timestamp("1900-01-01")
+    rows = read(dd.from_pandas(table, 3) if lazy else table, screen=False).sample()
+    assert [rows.target[3], *rows.values[3, [0, 2]]] == [-999, -999, -25567]
+    assert not [w for w in recwarn if issubclass(w.category, UserWarning)]
+
+
+def test_without_the_screen_an_identifier_of_many_levels_is_refused():
+    with pytest.raises(ValueError, match="'who' has more than 200 categories"):
+        read(trial(rows=300).assign(who=[f"P{i}" for i in range(300)]), screen=False)
+
+
 def test_99_among_ages_is_an_age():
     table = trial().assign(age=np.r_[99, np.arange(119) % 60 + 20])
     assert read(table).sample().values[0, 2] == 99

@@ -93,7 +93,9 @@ class GroupedTable:
         """Validate a table. ``y`` and ``group`` hold a value per row, or name columns of ``X``.
 
         ``role`` is the word for a group in messages. Rows of sums, codes for missing values,
-        identifiers and copies of the target or the group are named in warnings and left out.
+        identifiers and copies of the target or the group are named in warnings and left out,
+        unless ``screen`` is off. Without ``predictor_codes``, a number such as -999 stays in a
+        predictor, though not in the target, and a date such as 1900-01-01 is still a code.
         """
         parts, example, named = split(X, y, group, role)
         if not 1 <= example.shape[1] <= MAX_PREDICTORS:
@@ -102,7 +104,9 @@ class GroupedTable:
                 f"1 is required, and at most {MAX_PREDICTORS:,}. Pass one column per predictor."
             )
         factors = [name for name, column in example.items() if columns.is_factor(column)]
-        parts, details = leave_out_rows(parts, factors, categorical, keep_unlabelled)
+        parts, details = leave_out_rows(
+            parts, factors, categorical, keep_unlabelled, screen, predictor_codes
+        )
         surveys = map_parts(partial(_survey, factors, role, categorical, keep_unlabelled), parts)
         y_dtype, group_dtype = surveys[0].dtypes
         spellings = [name for survey in surveys for name in survey.counts]
@@ -118,7 +122,11 @@ class GroupedTable:
             )
         levels = {name: {x for s in surveys for x in s.levels[name]} for name in factors}
         for name in set.intersection(*(survey.identifiers for survey in surveys)):
-            if len(levels[name]) > MAX_LEVELS and not columns.holds_numbers(levels[name]):
+            if (
+                screen
+                and len(levels[name]) > MAX_LEVELS
+                and not columns.holds_numbers(levels[name])
+            ):
                 levels[name], details[name] = set(), {"left_out": "an identifier"}
         counts = np.zeros((len(surveys), len(groups)), int)
         for row, survey in zip(counts, surveys, strict=True):
@@ -137,7 +145,7 @@ class GroupedTable:
             classes = classes if ordered else sorted(classes)
         schema = Schema.of(example, levels, named).with_details(details)
         table = cls(parts, schema, groups, counts, classes, keep_unlabelled, ordered)
-        if not counts.sum():
+        if not (screen and counts.sum()):
             return table
         rows = table.sample()
         declared = example.select_dtypes("category").columns

@@ -152,9 +152,10 @@ class Extent:
     suspects: frozenset[float]
 
     @classmethod
-    def of(cls, column: np.ndarray, dates: bool = False) -> Extent:
+    def of(cls, column: np.ndarray, dates: bool = False, search: bool = True) -> Extent:
+        """Without ``search``, no number is taken for a code."""
         codes, values = (DATE_CODES, np.floor(column)) if dates else (_CODES, column)
-        suspect = codes[np.searchsorted(codes[:-1], values)] == values
+        suspect = (codes[np.searchsorted(codes[:-1], values)] == values) & search
         rest = column[~suspect]
         return cls(
             float(np.fmin.reduce(rest, initial=np.inf)),

@@ -33,14 +33,22 @@ class _Findings:
 
 
 def leave_out_rows(
-    parts: Sequence[Any], factors: list[Any], categorical: bool, keep_unlabelled: bool
+    parts: Sequence[Any],
+    factors: list[Any],
+    categorical: bool,
+    keep_unlabelled: bool,
+    screen: bool = True,
+    predictor_codes: bool = True,
 ) -> tuple[list[Any], dict[Any, dict[str, Any]]]:
-    """The partitions without rows of statistics and coded targets, and the `Schema.details`."""
-    inspect = partial(_inspect, factors, categorical, keep_unlabelled)
+    """The partitions without rows of statistics and coded targets, and the `Schema.details`.
+
+    ``screen`` and ``predictor_codes`` are those of `GroupedTable.read`.
+    """
+    inspect = partial(_inspect, factors, categorical, keep_unlabelled, screen, predictor_codes)
     findings = map_parts(inspect, parts)
     starts = np.cumsum([0, *(len(found.summaries) for found in findings)])
     size = starts[-1] * (len(findings[0].extents) + 1)
-    if len(parts) > 1 and findings[-1].ends_apart and size <= _MOST_GATHERED:
+    if screen and len(parts) > 1 and findings[-1].ends_apart and size <= _MOST_GATHERED:
         pieces = map_parts(partial(_numbers, factors, categorical), parts)
         values, groups = zip(*pieces, strict=True)
         rows = screening.summary_rows(np.vstack(values), columns.factorize(pd.concat(groups))[0])
@@ -129,22 +137,30 @@ def _numbers(factors: list[Any], categorical: bool, part: Part) -> tuple[np.ndar
 
 
 def _inspect(
-    factors: list[Any], categorical: bool, keep_unlabelled: bool, part: Part, known: Any = ()
+    factors: list[Any],
+    categorical: bool,
+    keep_unlabelled: bool,
+    screen: bool,
+    predictor_codes: bool,
+    part: Part,
+    known: Any = (),
 ) -> _Findings:
     names = [name for name in part.X.columns if name not in factors]
     values, (group, labels) = _numbers(factors, categorical, part)[0], columns.factorize(part.group)
-    summary = np.isin(np.arange(len(values)), [*known, *screening.summary_rows(values, group)])
+    found = [*known, *screening.summary_rows(values, group)] if screen else []
+    summary = np.isin(np.arange(len(values)), found)
     described = [
         f"row {part.X.index[row]}"
         + (f" ({labels[group[row]]!r})" if group[row] >= 0 and len(labels) > 1 else "")
         for row in np.flatnonzero(summary)
     ]
     used = (part.y.notna().to_numpy() | keep_unlabelled) & ~summary
-    extents = {
-        name: screening.Extent.of(column[used], columns.is_dates(part.X[name]))
-        for name, column in zip(names, values.T, strict=False)
-    }
-    target = screening.Extent.of(values[used & (not categorical), -1])
+    extents = {}
+    for name, column in zip(names, values.T, strict=False):
+        dates = columns.is_dates(part.X[name])
+        search = screen and (dates or predictor_codes)
+        extents[name] = screening.Extent.of(column[used], dates, search)
+    target = screening.Extent.of(values[used & (not categorical), -1], search=screen)
     apart = (group[-1:] < 0).any() or np.isin(group, group[-1:]).sum() == 1
     return _Findings(bool(apart), summary, described, extents, target)
 
