@@ -40,8 +40,9 @@ class Schema:
     named : whether the names came with the table, so that later ones are matched by them
     details : for each predictor, those of the following that apply, as plain JSON. ``range`` is
         its least and greatest value in training, perhaps ``rounded``; ``codes`` are numbers that
-        mean "missing"; ``dates`` says whether it held dates; ``left_out`` says why it is no
-        predictor; and ``written`` says how its cells were written in a file.
+        were found to mean "missing", and ``missing`` the codes that the user named; ``dates`` says
+        whether it held dates; ``left_out`` says why it is no predictor; and ``written`` says how
+        its cells were written in a file.
     """
 
     names: list[Any]
@@ -91,7 +92,7 @@ class Schema:
         """The schema of some of the predictors."""
         chosen = list(positions)
         names, levels = [self.names[j] for j in chosen], [self.levels[j] for j in chosen]
-        return Schema(names, levels, self.named, [self.details[j] for j in chosen])
+        return replace(self, names=names, levels=levels, details=[self.details[j] for j in chosen])
 
     def match(self, X: Any, estimator: str) -> pd.DataFrame:
         """A new table under this schema's names: by name if both have names, else by position.
@@ -169,7 +170,7 @@ class Schema:
             if levels is None:
                 values[:, j] = _measured(column, facts)
                 continue
-            values[:, j], unseen = positions(column, levels)
+            values[:, j], unseen = positions(without(column, facts.get("missing", ())), levels)
             if unseen:
                 warnings.warn(
                     f"The column {name!r} holds {unseen[:10]}, which did not occur in fit. They "
@@ -185,7 +186,7 @@ def _shown(value: Any) -> str:
 
 def _measured(column: pd.Series, facts: dict[str, Any]) -> np.ndarray:
     """A numeric predictor's values, which must be dates if and only if they were so in fit."""
-    subject = f"The column {column.name!r}"
+    subject, column = f"The column {column.name!r}", without(column, facts.get("missing", ()))
     if "dates" in facts and facts["dates"] != is_dates(column) and column.notna().any():
         raise ValueError(
             f"{subject} held {'dates' if facts['dates'] else 'numbers'} in fit, but now holds "
@@ -194,6 +195,33 @@ def _measured(column: pd.Series, facts: dict[str, Any]) -> np.ndarray:
         )
     values = numbers(column, subject)
     return np.where(np.isin(values, facts["codes"]), np.nan, values) if "codes" in facts else values
+
+
+def without(column: pd.Series, codes: Sequence[str]) -> pd.Series:
+    """``column`` with gaps for the ``codes``. Each matches its text, its number or its day."""
+    if not codes:
+        return column
+    numeric = _floats(codes)
+    numeric = numeric[~np.isnan(numeric)]
+    if column.dtype.kind in "iuf":
+        values = column.to_numpy(
+            f"f{column.dtype.itemsize}" if column.dtype.kind == "f" else float, na_value=np.nan
+        )
+        with np.errstate(over="ignore"):
+            coded = np.isin(values, numeric.astype(values.dtype))
+    else:
+        places, labels = factorize(column)
+        days = {code.removesuffix(" 00:00:00") for code in codes} if is_dates(column) else ()
+        known = np.array([name in codes or name[:10] in days for name in labels], bool)
+        coded = np.append(known | np.isin(_floats(labels), numeric), True)[places]
+    if not coded.any():
+        return column
+    # Whole numbers stay whole, since they may be classes.
+    return (column.convert_dtypes() if column.dtype.kind in "biu" else column).mask(coded)
+
+
+def _floats(text: Sequence[str]) -> np.ndarray:
+    return pd.to_numeric(np.array(text, object), errors="coerce").astype(float)
 
 
 def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:

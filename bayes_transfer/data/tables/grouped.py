@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables import columns
+from bayes_transfer.data.tables import columns, missing
 from bayes_transfer.data.tables.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
 from bayes_transfer.data.tables.partitions import Part, map_parts, split
 from bayes_transfer.data.tables.suspects import SUMMARY, leave_out_columns, leave_out_rows
@@ -96,6 +96,7 @@ class GroupedTable:
         identifiers and copies of the target or the group are named in warnings and left out,
         unless ``screen`` is off. Without ``predictor_codes``, a number such as -999 stays in a
         predictor, though not in the target, and a date such as 1900-01-01 is still a code.
+        ``missing_values`` are the user's own codes: one, a list, or a dict of those by column.
         """
         parts, example, named = split(X, y, group, role)
         if not 1 <= example.shape[1] <= MAX_PREDICTORS:
@@ -103,6 +104,9 @@ class GroupedTable:
                 f"X has {example.shape[1]:,} feature(s) (shape={example.shape}) while a minimum of "
                 f"1 is required, and at most {MAX_PREDICTORS:,}. Pass one column per predictor."
             )
+        codes, missing_target = missing.named_codes(missing_values, example.columns.tolist(), y)
+        if codes or missing_target:
+            parts, example = missing.blank_parts(parts, example, codes, missing_target)
         factors = [name for name, column in example.items() if columns.is_factor(column)]
         parts, details = leave_out_rows(
             parts, factors, categorical, keep_unlabelled, screen, predictor_codes
@@ -144,6 +148,7 @@ class GroupedTable:
             classes = [found[name] for name in columns.distinct(found, "y", y_dtype)]
             classes = classes if ordered else sorted(classes)
         schema = Schema.of(example, levels, named).with_details(details)
+        schema = schema.with_details({name: {"missing": own} for name, own in codes.items()})
         table = cls(parts, schema, groups, counts, classes, keep_unlabelled, ordered)
         if not (screen and counts.sum()):
             return table

@@ -17,17 +17,23 @@ from bayes_transfer.data.tables.partitions import per_row
 
 @dataclass(frozen=True)
 class NewRows:
-    """``frame`` is the table ``given``, with the fit's names for its predictors."""
+    """``frame`` is the table ``given``, with the fit's names for its predictors.
+
+    ``missing_target`` are the user's codes for a target that is not known.
+    """
 
     given: Any
     frame: pd.DataFrame
     out_of_range: np.ndarray
+    missing_target: Sequence[str] = ()
 
     @classmethod
-    def read(cls, schema: Schema, X: Any, estimator: str) -> NewRows:
+    def read(
+        cls, schema: Schema, X: Any, estimator: str, missing_target: Sequence[str] = ()
+    ) -> NewRows:
         """Match the columns. One warning names the values far outside the training range."""
         frame = schema.match(X, estimator)
-        return cls(X, frame, schema.out_of_range(frame))
+        return cls(X, frame, schema.out_of_range(frame), missing_target)
 
     @property
     def coords(self) -> dict[str, Any]:
@@ -37,7 +43,8 @@ class NewRows:
 
     def column(self, value: Any, name: str) -> pd.Series:
         """The argument ``name``: a column's name, or one value per row, `paired` with the rows."""
-        return per_row(self.frame, paired(value, self.given, name), name)
+        column = per_row(self.frame, paired(value, self.given, name), name)
+        return columns.without(column, self.missing_target if name == "y" else ())
 
     def target(self, y: Any) -> np.ndarray:
         """A numeric target, which is NaN where it is not known."""

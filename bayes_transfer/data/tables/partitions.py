@@ -94,6 +94,17 @@ def per_row(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
     return pd.Series(value).set_axis(X.index)
 
 
+def change_parts(
+    function: Callable[..., Part], parts: Sequence[Any], *more: Sequence[Any]
+) -> list[Any]:
+    """As `map_parts`, but the results are new partitions, which stay with Dask's workers."""
+    if not isinstance(parts[0], Part):
+        import dask
+
+        function = dask.delayed(function)
+    return [function(*arguments) for arguments in zip(parts, *more, strict=True)]
+
+
 def map_parts(
     function: Callable[..., Any], parts: Sequence[Any], *more: Sequence[Any]
 ) -> list[Any]:

@@ -15,7 +15,7 @@ import pandas as pd
 from bayes_transfer.data.tables import columns, screening
 from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
 from bayes_transfer.data.tables.identifiers import identifier
-from bayes_transfer.data.tables.partitions import Part, map_parts
+from bayes_transfer.data.tables.partitions import Part, change_parts, map_parts
 
 # The group of a row of statistics. It keeps its place in the partition, but in no real group.
 SUMMARY = "\0summary"
@@ -69,13 +69,8 @@ def leave_out_rows(
         _warn_of_codes("The target", codes)
     if not (described or codes):
         return list(parts), details
-    clean: Any = _clean
-    if not isinstance(parts[0], Part):
-        import dask
-
-        clean = dask.delayed(_clean)
-    pairs = zip(parts, findings, strict=True)
-    return [clean(part, found.summaries, codes) for part, found in pairs], details
+    summaries = [found.summaries for found in findings]
+    return change_parts(partial(_clean, codes=codes), parts, summaries), details
 
 
 def plausible(table: pd.DataFrame, group: np.ndarray | None = None) -> pd.DataFrame:
