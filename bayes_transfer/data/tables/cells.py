@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayes_transfer.data.tables.columns import Schema, label
+from bayes_transfer.data.tables.columns import Schema, as_categorical, label
 from bayes_transfer.data.tables.dates import PERIODS, are_seasons, is_date, parse_dates
 from bayes_transfer.data.tables.quantities import HOURS, Plain, Quantities, without_mark
 from bayes_transfer.data.tables.workbooks import NO_VALUE
@@ -85,7 +85,7 @@ def interpret(
         if name in names:
             own = column.gap_words if column.is_coded or levels.get(name) else gaps
             values = column.names(() if name in text else set(own) - set(levels.get(name) or ()))
-            values = values.astype("category") if name in categorical else values
+            values = as_categorical(values) if name in categorical else values
         elif column.fitted.get("dates", column.is_dated):
             values, written[name] = column.dates(conventions.day_first)
         elif name not in measured and column.has_leading_zeros():

@@ -393,6 +393,13 @@ def sort_labels(labels: Iterable[str]) -> list[str]:
         return ordered
 
 
+def as_categorical(column: pd.Series) -> pd.Series:
+    """As ``astype("category")``, but text is in the order of `sort_labels`: 2 comes before 10."""
+    if column.dtype == "str":
+        return column.astype(pd.CategoricalDtype(sort_labels(column.dropna().unique())))
+    return column.astype("category")
+
+
 def holds_numbers(levels: Collection[str]) -> bool:
     """Whether a column of text with these ``levels`` is a measurement."""
     numeric = _is_number(pd.Series([*levels], dtype=object))

@@ -53,6 +53,7 @@ class _Survey:
     identifiers: set[Any]
     classes: dict[str, Any]
     dtypes: tuple[Any, Any]
+    categories: dict[Any, pd.Index]
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class GroupedTable:
         if categorical:
             classes = [found[name] for name in columns.distinct(found, "y", y_dtype)]
             classes = classes if ordered else sorted(classes)
-        schema = Schema.of(example, levels, named).with_details(details)
+        schema = Schema.of(example.astype(_orders(surveys)), levels, named).with_details(details)
         schema = schema.with_details({name: {"missing": own} for name, own in codes.items()})
         table = cls(parts, schema, groups, counts, classes, keep_unlabelled, ordered)
         if not (screen and counts.sum()):
@@ -235,9 +236,24 @@ def _survey(
     levels = {n: columns.factorize(part.X[n][labelled])[1] for n in factors}
     identifiers = {n for n in factors if len(levels[n]) >= 0.95 * part.X[n][labelled].count()}
     levels = {name: found[: 5 * MAX_LEVELS] for name, found in levels.items()}
-    return _Survey(
-        counts, unlabelled, levels, identifiers, classes, (part.y.dtype, part.group.dtype)
-    )
+    declared = [
+        n for n in factors if part.X[n].dtype == "category" and len(levels[n]) <= MAX_LEVELS
+    ]
+    categories = {name: part.X[name].cat.categories for name in declared}
+    dtypes = part.y.dtype, part.group.dtype
+    return _Survey(counts, unlabelled, levels, identifiers, classes, dtypes, categories)
+
+
+def _orders(surveys: Sequence[_Survey]) -> dict[Any, pd.CategoricalDtype]:
+    """Each Categorical's order. Partitions that sorted their own categories are sorted as one."""
+    orders = {}
+    for name in surveys[0].categories:
+        own = [survey.categories[name] for survey in surveys if name in survey.categories]
+        joint = reduce(pd.Index.append, own).unique()
+        if all(categories.is_monotonic_increasing for categories in own):
+            joint = joint.sort_values()
+        orders[name] = pd.CategoricalDtype(joint, ordered=True)
+    return orders
 
 
 @dataclass(frozen=True)

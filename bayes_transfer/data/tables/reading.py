@@ -17,7 +17,13 @@ import pyarrow.dataset
 
 from bayes_transfer.data.tables import limits
 from bayes_transfer.data.tables.cells import GAP_WORDS, Column, Conventions, interpret
-from bayes_transfer.data.tables.columns import SuspectDataWarning, check_distinct, factorize, label
+from bayes_transfer.data.tables.columns import (
+    SuspectDataWarning,
+    as_categorical,
+    check_distinct,
+    factorize,
+    label,
+)
 from bayes_transfer.data.tables.dates import is_date
 from bayes_transfer.data.tables.delimited import read_delimited
 from bayes_transfer.data.tables.headers import find_header
@@ -151,7 +157,8 @@ class TableFile:
         with _naming(self.path):
             check_distinct(cells.columns)
             if self.conventions is None:
-                return cells.astype(dict.fromkeys(kinds.get("categorical", ()), "category"))
+                declared = kinds.get("categorical", ())
+                return cells.assign(**{name: as_categorical(cells[name]) for name in declared})
             return interpret(cells, self.conventions, **kinds)
 
     def others(self, names: Collection[str], typed: bool = False) -> pd.DataFrame:
