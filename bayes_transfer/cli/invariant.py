@@ -31,6 +31,7 @@ def invariant(
     ] = None,
     out: tables.Out = None,
     report: tables.Report = None,
+    effects: tables.Effects = None,
     save: tables.Save = None,
     keep_data: tables.KeepData = None,
     prob: tables.Prob = 0.9,
@@ -42,11 +43,14 @@ def invariant(
     family: tables.Family = None,
     group: tables.Group = None,
     exposure: tables.Exposure = None,
+    trials: tables.Trials = None,
     interactions: tables.Interactions = None,
     nonlinear: tables.Nonlinear = None,
     inference: tables.Inference = None,
     draws: tables.Draws = None,
     seed: tables.Seed = None,
+    missing: tables.Missing = None,
+    no_screen: tables.NoScreen = False,
     decimal: tables.DecimalMark = None,
     day_first: tables.DayFirst = None,
     clock: tables.Clock = None,
@@ -57,7 +61,6 @@ def invariant(
 ) -> None:
     """Find the predictors that hold in every environment, and predict at a new one."""
     with plain_messages():
-        from bayes_transfer.data.tables.grouped import GroupedTable
         from bayes_transfer.data.validation import probability
 
         probability("--prob", prob)
@@ -65,11 +68,12 @@ def invariant(
             raise ValueError(
                 "--out has nothing to write. Name the table to predict with --predict."
             )
-        outputs = {"--out": out, "--report": report, "--save": save}
+        outputs = {"--out": out, "--report": report, "--effects": effects, "--save": save}
         check_outputs(outputs, [table, predict], _KINDS)
         settings = given(nonlinear=nonlinear, inference=inference, draws=draws, random_state=seed)
         settings |= tables.model_settings(family, interactions)
-        choices, extras = (predictors, ignore, categorical), given(group=group, exposure=exposure)
+        choices, screen = (predictors, ignore, categorical), not no_screen
+        extras = given(group=group, exposure=exposure, trials=trials)
         reading = given(
             decimal=decimal,
             day_first=day_first,
@@ -84,8 +88,9 @@ def invariant(
                 v is not None for v in (target, environment, classes, ordered, *choices)
             )
             estimator = load_fit(table, _KINDS, refused)
-            schema, predict_sheet = estimator._state.schema, predict_sheet or sheet
-            environment, exposure = map(estimator._state.named.get, ("site", "exposure"))
+            schema, extras = tables.saved_schema(estimator._state, missing), estimator._state.named
+            environment, predict_sheet = extras.get("site"), predict_sheet or sheet
+            screen &= estimator.screen
         else:
             if target is None or environment is None or target == environment:
                 raise ValueError(
@@ -93,24 +98,28 @@ def invariant(
                     "that says where each row comes from with --environment."
                 )
             file, data = tables.read_training_table(
-                table, target, environment, choices, reading | {"sheet": sheet}, extras
+                table,
+                target,
+                environment,
+                choices,
+                reading | {"sheet": sheet},
+                extras,
+                missing,
+                screen,
             )
+            settings |= {"missing_values": file.missing or None, "screen": screen}
             if ordered:
                 data, classes = tables.with_order(data, target, ordered), True
-            plain = data.drop(columns=[*extras.values()])
-            if classes is None:
-                classes = not exposure and tables.has_classes(plain, target, environment, family)
-            schema = GroupedTable.read(
-                plain, target, environment, categorical=classes, predictor_codes=False
-            ).schema
+            checked = tables.grouped(data, target, environment, extras, classes, settings)
+            schema, classes = checked.schema, checked.classes is not None
             roles = {"target": target, "environment": environment, **extras}
             read.append(describe(file, data, roles, schema))
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
             reading |= {"sheet": predict_sheet}
-            query = tables.Query.open(predict, schema, reading, environment, exposure)
-            read.append(describe(query.file, query.X, {"exposure": exposure}, schema, new=True))
+            query = tables.Query.open(predict, schema, reading, environment, extras, screen)
+            read.append(describe(query.file, query.X, tables.sizes(extras), schema, new=True))
             outputs["--out"] = out or unused(tables.OUT, "--out")
             check_outputs(outputs, [], _KINDS)
         if not saved:

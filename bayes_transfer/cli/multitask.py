@@ -40,6 +40,7 @@ def multitask(
     ] = None,
     out: tables.Out = None,
     report: tables.Report = None,
+    effects: tables.Effects = None,
     save: tables.Save = None,
     keep_data: tables.KeepData = None,
     prob: tables.Prob = 0.9,
@@ -54,11 +55,14 @@ def multitask(
     family: tables.Family = None,
     group: tables.Group = None,
     exposure: tables.Exposure = None,
+    trials: tables.Trials = None,
     interactions: tables.Interactions = None,
     nonlinear: tables.Nonlinear = None,
     inference: tables.Inference = None,
     draws: tables.Draws = None,
     seed: tables.Seed = None,
+    missing: tables.Missing = None,
+    no_screen: tables.NoScreen = False,
     decimal: tables.DecimalMark = None,
     day_first: tables.DayFirst = None,
     clock: tables.Clock = None,
@@ -71,11 +75,10 @@ def multitask(
     with plain_messages():
         import numpy as np
 
-        from bayes_transfer.data.tables.grouped import GroupedTable
         from bayes_transfer.data.validation import probability
 
         probability("--prob", prob)
-        outputs = {"--out": out, "--report": report, "--save": save}
+        outputs = {"--out": out, "--report": report, "--effects": effects, "--save": save}
         check_outputs(outputs, [table, predict], _KINDS)
         if in_task is not None and not predict:
             raise ValueError("--in-task is for the rows of a second table. Name it with --predict.")
@@ -87,7 +90,8 @@ def multitask(
             random_state=seed,
         )
         settings |= tables.model_settings(family, interactions)
-        choices, extras = (predictors, ignore, categorical), given(group=group, exposure=exposure)
+        choices, screen = (predictors, ignore, categorical), not no_screen
+        extras = given(group=group, exposure=exposure, trials=trials)
         reading = given(
             decimal=decimal,
             day_first=day_first,
@@ -101,9 +105,8 @@ def multitask(
         if saved := tables.is_saved_fit(table):
             refused = any((settings, extras, target, ordered, classes is not None, *choices))
             estimator = load_fit(table, _KINDS, refused)
-            named = estimator._state.named
-            schema, task = estimator._state.schema, task or named.get("site")
-            exposure = named.get("exposure")
+            schema, extras = tables.saved_schema(estimator._state, missing), estimator._state.named
+            task, screen = task or extras.get("site"), screen and estimator.screen
             known, predict_sheet = estimator.tasks_, predict_sheet or sheet
         else:
             if target is None or task is None or target == task:
@@ -112,23 +115,15 @@ def multitask(
                     "that names each row's task with --task."
                 )
             file, data = tables.read_training_table(
-                table, target, task, choices, reading | {"sheet": sheet}, extras
+                table, target, task, choices, reading | {"sheet": sheet}, extras, missing, screen
             )
+            settings |= {"missing_values": file.missing or None, "screen": screen}
             if ordered:
                 data, classes = tables.with_order(data, target, ordered), True
-            plain = data.drop(columns=[*extras.values()])
-            if classes is None:
-                classes = not exposure and tables.has_classes(plain, target, task, family)
-            checked = GroupedTable.read(
-                plain,
-                target,
-                task,
-                role="task",
-                categorical=classes,
-                keep_unlabelled=True,
-                predictor_codes=False,
+            checked = tables.grouped(
+                data, target, task, extras, classes, settings, role="task", keep_unlabelled=True
             )
-            schema, known = checked.schema, checked.groups
+            schema, known, classes = checked.schema, checked.groups, checked.classes is not None
             read.append(describe(file, data, {"target": target, "task": task, **extras}, schema))
             positions, rows = checked.numbers(checked.parts[0])
             if len(lines := data.index[positions[np.isnan(rows.target)]]):
@@ -138,8 +133,8 @@ def multitask(
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
             reading |= {"sheet": predict_sheet}
-            query = tables.Query.open(predict, schema, reading, task, exposure)
-            roles = {"task": None if in_task else task, "exposure": exposure}
+            query = tables.Query.open(predict, schema, reading, task, extras, screen)
+            roles = {"task": None if in_task else task, **tables.sizes(extras)}
             read.append(describe(query.file, query.X, roles, schema, new=True))
         if query:
             tasks = _tasks(query.file, query.X, task, in_task, known)

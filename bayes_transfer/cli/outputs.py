@@ -17,6 +17,7 @@ _TABLES, _PLOTS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet"), (".png", ".svg"
 # The kind of file that an option writes. That of --out depends on the command.
 _KINDS = {
     "--counts": formats.COUNTS,
+    "--effects": formats.EFFECTS,
     "--audit-sheet": formats.AUDIT,
     "--report": formats.REPORT,
     "--plot": formats.PLOT,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from bayes_transfer.data.tables.columns import Schema
+    from bayes_transfer.data.tables.grouped import GroupedTable
     from bayes_transfer.data.tables.reading import TableFile
 
 OUT = Path("predictions.csv")
@@ -42,6 +44,7 @@ Out = Annotated[
     typer.Option(help="The predictions: .csv, .tsv, .xlsx or .parquet.", show_default=str(OUT)),
 ]
 Report = Annotated[Path | None, typer.Option(help="Also write an HTML report.")]
+Effects = Annotated[Path | None, typer.Option(help="Also write the table of effects.")]
 Save = Annotated[Path | None, typer.Option(help="Also save the fit, to use as TABLE later.")]
 KeepData = Annotated[
     bool | None,
@@ -76,9 +79,17 @@ Group = Annotated[
     str | None, fitting("The column that names individuals measured repeatedly.", "none")
 ]
 Exposure = Annotated[str | None, fitting("The column with the time at risk of a count.", "none")]
+Trials = Annotated[str | None, fitting("The column of trials, if the target is successes.", "none")]
 Inference = Annotated[str | None, fitting("auto, hmc, laplace, map or pymc.", "auto")]
 Draws = Annotated[int | None, fitting("Draws per chain.", "1000")]
 Seed = Annotated[int | None, fitting("The random seed.", "0")]
+Missing = Annotated[
+    list[str] | None,
+    _reading("A code for missing values, such as -999 or chol=0. Repeat it, or use commas."),
+]
+NoScreen = Annotated[
+    bool, _reading("Do not look for rows of totals, codes, identifiers or copies.", "--no-screen")
+]
 DecimalMark = Annotated[str | None, _reading("The decimal mark, if it is ambiguous.")]
 DayFirst = Annotated[
     bool | None, _reading("The order in dates such as 01/02/2024.", "--day-first/--month-first")
@@ -98,6 +109,38 @@ def split_names(names: str | None) -> list[str]:
     return [name.strip() for name in (names or "").split(",") if name.strip()]
 
 
+def missing_codes(options: list[str] | None, names: Iterable[Any]) -> dict[str, list[str]]:
+    """The codes of --missing for each of the columns that has any."""
+    codes: dict[str, list[str]] = {str(name): [] for name in names}
+    for option in options or ():
+        last = ""
+        for item in split_names(option):
+            name, _, code = (part.strip() for part in item.rpartition("="))
+            if last and not name:
+                raise ValueError(
+                    f"--missing {option} is ambiguous. Write {last}={code}, or give {code} a "
+                    "--missing of its own if it applies to every column."
+                )
+            if name and name not in codes:
+                raise ValueError(
+                    f"--missing names {name!r}, but the target and the predictors are "
+                    f"{[*codes][:30]}. Check the spelling."
+                )
+            for column in [name] if (last := name) else codes:
+                codes[column].append(code)
+    return {name: own for name, own in codes.items() if own}
+
+
+def saved_schema(fitted: Any, missing: list[str] | None) -> Schema:
+    """A saved fit's schema, with the codes of --missing added to its own."""
+    schema = fitted.schema
+    codes = missing_codes(missing, [fitted.named.get("y", "y"), *schema.names])
+    pairs = zip(schema.names, schema.details, strict=True)
+    return schema.with_details(
+        {n: {"missing": facts.get("missing", []) + codes.get(str(n), [])} for n, facts in pairs}
+    )
+
+
 def read_training_table(
     path: Path,
     target: str,
@@ -105,11 +148,13 @@ def read_training_table(
     choices: tuple[str | None, str | None, str | None],
     reading: dict[str, Any],
     extras: dict[str, str],
+    missing: list[str] | None,
+    screen: bool,
 ) -> tuple[TableFile, pd.DataFrame]:
     """The file, and its predictors, target and groups.
 
     ``choices`` are --predictors, --ignore and --categorical, and ``extras`` the columns of
-    --group and --exposure.
+    --group, --exposure and --trials.
     """
     from bayes_transfer.data.tables.reading import TableFile
 
@@ -117,8 +162,10 @@ def read_training_table(
     required = [target, group, *extras.values(), *predictors, *categorical]
     if both := sorted(set(required) & set(ignored)):
         raise ValueError(f"--ignore names {both}, which other options need. Take them out of it.")
-    file = TableFile.open(path, [*required, *ignored], **reading).screened(group)
+    file = TableFile.open(path, [*required, *ignored], **reading)
     names = required if predictors else [name for name in file.names if name not in ignored]
+    codes = missing_codes(missing, (x for x in names if x not in (group, *extras.values())))
+    file = replace(file, missing=codes).screened(group, statistics=screen)
     text = [group, extras["group"]] if "group" in extras else [group]
     measured = [target, *extras.values()]
     return file, file.table(names, text=text, categorical=categorical, measured=measured)
@@ -129,18 +176,45 @@ def model_settings(family: str | None, interactions: str | None) -> dict[str, An
     return given(family=family, interactions=False if interactions == "none" else pairs)
 
 
-def has_classes(data: pd.DataFrame, target: str, site: str, family: str | None) -> bool:
+def sizes(extras: dict[str, str]) -> dict[str, str]:
+    """The columns that say how much a count is out of, which rows to predict may have too."""
+    return {role: name for role, name in extras.items() if role in ("exposure", "trials")}
+
+
+def grouped(
+    data: pd.DataFrame,
+    target: str,
+    site: str,
+    extras: dict[str, str],
+    classes: bool | None,
+    settings: dict[str, Any],
+    **options: Any,
+) -> GroupedTable:
+    """The table as an estimator with these ``settings`` will read it."""
+    from bayes_transfer.data.tables.grouped import GroupedTable
+
+    if classes and "trials" in extras:
+        raise ValueError("--trials is for a number of successes. Drop --classes and --ordered.")
+    options |= {name: settings[name] for name in ("missing_values", "screen")}
+    read = partial(
+        GroupedTable.read, data.drop(columns=[*extras.values()]), target, site, **options
+    )
+    if classes is None:
+        classes = not sizes(extras) and _has_classes(data[target], settings.get("family"), read)
+    return read(categorical=classes, predictor_codes=False)
+
+
+def _has_classes(target: pd.Series, family: str | None, read: Callable[..., GroupedTable]) -> bool:
     """A row of sums and a code for a missing value are no third value."""
     from bayes_transfer.data.tables.columns import factorize, holds_numbers, is_factor
-    from bayes_transfer.data.tables.grouped import GroupedTable
     from bayes_transfer.regression.model.families import FOR_CLASSES
 
     if family not in (None, "auto"):
         return family in [kind.name for kind in FOR_CLASSES]
-    if is_factor(data[target]):
-        return not holds_numbers(factorize(data[target])[1])
+    if is_factor(target):
+        return not holds_numbers(factorize(target)[1])
     with warnings.catch_warnings(action="ignore"):
-        return len(set(GroupedTable.read(data, target, site).sample().target)) == 2
+        return len(set(read(keep_unlabelled=False).sample().target)) == 2
 
 
 def with_order(data: pd.DataFrame, target: str, ordered: str) -> pd.DataFrame:
@@ -180,19 +254,24 @@ class Query:
         schema: Schema,
         reading: dict[str, Any],
         site: str | None,
-        exposure: str | None,
+        extras: dict[str, str],
+        screen: bool,
     ) -> Query:
         """A second table, read by the column types and conventions of the one that was fitted."""
         from bayes_transfer.data.tables.reading import TableFile
 
         names = {str(name): name for name in schema.names if name not in schema.left_out}
         known = [level for levels in schema.levels for level in levels or ()]
-        file = TableFile.open(path, list(names), **reading).screened(site, known)
+        pairs = zip(schema.names, schema.details, strict=True)
+        codes = {str(name): facts["missing"] for name, facts in pairs if facts.get("missing")}
+        file = replace(TableFile.open(path, list(names), **reading), missing=codes)
+        file = file.screened(site, known, statistics=screen)
         X = file.table(names, fitted=schema).rename(columns=names)
         if not schema.named:
             X = X.reindex(columns=schema.names)
-        if exposure is not None and exposure in file.cells:
-            X[exposure] = file.table([exposure], measured=[exposure])[exposure]
+        for name in sizes(extras).values():
+            if name in file.cells:
+                X[name] = file.table([name], measured=[name])[name]
         return cls(file, X, list(names), file.cells.index)
 
     def beside(self, results: pd.DataFrame, out: Path) -> pd.DataFrame:
@@ -245,6 +324,9 @@ def deliver(
     if path := outputs["--out"]:
         write_table(table := predictions(path), path)
         typer.echo(f"Wrote {table['prediction'].count():,} prediction(s) to {printable(path)}")
+    if path := outputs["--effects"]:
+        write_table(estimator.effects(prob).reset_index(), path)
+        typer.echo(f"Wrote the effects to {printable(path)}")
     if path := outputs["--report"]:
         estimator.report(path, prob=prob)
         typer.echo(f"Wrote the report to {printable(path)}")

@@ -33,6 +33,7 @@ SHEET, CREATOR = "results", "bayes-transfer, with Matplotlib"
 REPORT, PLOT, AUDIT = "a report", "a plot", "an audit sheet"
 PHOTO_PREDICTIONS, ROW_PREDICTIONS = "predictions for photos", "predictions for a table"
 COUNTS, EVALUATION = "counts of classes", "the figures of an evaluation"
+EFFECTS = "a table of effects"
 _DATA = "a table of data, or results that have been edited"
 # The columns of each kind of table, with a tab after each.
 _CLASSES = r"(?:probability_(?P<name>[^\t]*)\tlower_(?P=name)\tupper_(?P=name)\t)+"
@@ -40,6 +41,8 @@ _HEADERS = {
     AUDIT: r"image\tlabel\t",
     COUNTS: r"class\tmean\tlower\tupper\t",
     EVALUATION: r"shots\tclassifier\tmeasure\t((difference_)?(mean|lower|upper)\t){6}versus\t",
+    EFFECTS: r"term\t(class\t)?mean\tlower\tupper\t(\w*(_lower|_upper|ratio)\t)*reference\t"
+    r"(?P<copied>note\t)?",
     PHOTO_PREDICTIONS: r"image\tprediction\tprobability\tlower\tupper\tcredible_set\tnovelty\t"
     rf"(accepted\t)?{_CLASSES}(error\t)?",
     ROW_PREDICTIONS: r"row\t(?P<copied>.*?)(task\t)?prediction\t"
@@ -162,4 +165,5 @@ def _has_own_rows(table: pd.DataFrame, kind: str) -> bool:
         return all(agreed) and bool(table.iloc[:, 1:].ne("").any(axis="columns").all())
     if kind == ROW_PREDICTIONS:
         return bool(table["row"].str.isdecimal().all())
-    return bool(table.iloc[:, -1].ne("").all())
+    filled = table["reference"] if kind == EFFECTS else table.iloc[:, -1]
+    return bool(filled.ne("").all())

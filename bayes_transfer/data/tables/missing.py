@@ -79,9 +79,9 @@ def _words(X: pd.DataFrame, codes: Codes) -> dict[Any, np.ndarray]:
     return found
 
 
-def _numeric(words: Sequence[Mapping[Any, np.ndarray]]) -> list[Any]:
-    found = {name: sum(piece.get(name, 0) for piece in words) for name in set().union(*words)}
-    return [name for name, (before, after) in found.items() if before and not after]
+def _numeric(words: Sequence[Mapping[Any, np.ndarray]]) -> set[Any]:
+    before, after = ({name for piece in words for name in piece if piece[name][k]} for k in (0, 1))
+    return before - after
 
 
 def _blank_part(codes: Codes, numeric: Collection[Any], target: Sequence[str], part: Part) -> Part:

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,12 @@ from bayes_transfer.data.tables.columns import (
     check_distinct,
     factorize,
     label,
+    without,
 )
 from bayes_transfer.data.tables.dates import is_date
 from bayes_transfer.data.tables.delimited import read_delimited
 from bayes_transfer.data.tables.headers import find_header
+from bayes_transfer.data.tables.missing import Codes, blank
 from bayes_transfer.data.tables.screening import summary_rows
 from bayes_transfer.data.tables.workbooks import read_workbook
 from bayes_transfer.runtime.files import PathLike
@@ -41,7 +43,8 @@ class TableFile:
     """A file's cells as they are written, indexed by line number (from 1 for Parquet).
 
     ``conventions`` is None for Parquet, whose columns have their types already, and ``encoding`` is
-    None for Parquet and workbooks. ``notes`` are the lines that `screened` found to be no data.
+    None for Parquet and workbooks. ``notes`` are the lines that `screened` found to be no data,
+    and ``missing`` are each column's codes for a missing value.
     """
 
     path: PathLike
@@ -49,6 +52,7 @@ class TableFile:
     conventions: Conventions | None
     encoding: str | None = None
     notes: Sequence[int] = ()
+    missing: Codes = field(default_factory=dict)
 
     @classmethod
     def open(
@@ -103,13 +107,15 @@ class TableFile:
                 break
         return filled & ~self.cells.index.isin(self.notes)
 
-    def screened(self, site: str | None = None, known: Collection[str] = ()) -> TableFile:
-        """With a row of units below the header, and rows of statistics, as ``notes``.
+    def screened(
+        self, site: str | None = None, known: Collection[str] = (), statistics: bool = True
+    ) -> TableFile:
+        """With a row of units below the header, and perhaps rows of ``statistics``, as ``notes``.
 
         They are found before the columns get their types, which their words would change. ``site``
         is the column of groups, and ``known`` are names that mark a row as data.
         """
-        cells = self.cells[self.filled]
+        cells = self._without_codes(self.cells[self.filled])
         labels = cells.loc[:, cells.columns == site]
         cells = cells.loc[:, cells.columns != site].iloc[:, :50]
         cells = cells if self.conventions else cells.select_dtypes(["integer", "floating", "str"])
@@ -125,7 +131,8 @@ class TableFile:
         data = np.isfinite(values[0]).any() or (is_date(first) | first.isin(known)).any()
         units = int(words.any() and not data and (labels.empty or group[0] not in group[1:]))
         group[np.isinf(values).any(axis=1)], values[np.isinf(values)] = -1, np.nan
-        found = cells.index[units + summary_rows(values[units:], group[units:])].tolist()
+        rows = units + summary_rows(values[units:], group[units:]) if statistics else []
+        found = cells.index[rows].tolist()
         notes = {"units": cells.index[:units].tolist(), "statistics of other rows": found}
         for kind, lines in notes.items():
             if lines:
@@ -157,9 +164,20 @@ class TableFile:
         with _naming(self.path):
             check_distinct(cells.columns)
             if self.conventions is None:
-                declared = kinds.get("categorical", ())
+                cells, declared = blank(cells, self.missing), kinds.get("categorical", ())
                 return cells.assign(**{name: as_categorical(cells[name]) for name in declared})
-            return interpret(cells, self.conventions, **kinds)
+            table = interpret(self._without_codes(cells), self.conventions, **kinds)
+            return blank(table, self.missing)
+
+    def _without_codes(self, cells: pd.DataFrame) -> pd.DataFrame:
+        """Codes as they are written, before they can decide a column's type, unit or marks."""
+        cells = cells.copy(deep=False)
+        for j, (name, column) in enumerate(cells.items()):
+            if (codes := self.missing.get(name)) and column.dtype == "str":
+                cells.isetitem(j, column.mask(column.str.strip().isin(codes)))
+            elif codes:
+                cells.isetitem(j, without(column, codes))
+        return cells
 
     def others(self, names: Collection[str], typed: bool = False) -> pd.DataFrame:
         """``row``, which counts from 1, and the columns apart from ``names``.
