@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables import columns
+from bayes_transfer.data.tables import columns, missing
 from bayes_transfer.data.tables.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
 from bayes_transfer.data.tables.partitions import Part, map_parts, split
 from bayes_transfer.data.tables.suspects import SUMMARY, leave_out_columns, leave_out_rows
@@ -53,6 +53,7 @@ class _Survey:
     identifiers: set[Any]
     classes: dict[str, Any]
     dtypes: tuple[Any, Any]
+    categories: dict[Any, pd.Index]
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,10 @@ class GroupedTable:
         """Validate a table. ``y`` and ``group`` hold a value per row, or name columns of ``X``.
 
         ``role`` is the word for a group in messages. Rows of sums, codes for missing values,
-        identifiers and copies of the target or the group are named in warnings and left out.
+        identifiers and copies of the target or the group are named in warnings and left out,
+        unless ``screen`` is off. Without ``predictor_codes``, a number such as -999 stays in a
+        predictor, though not in the target, and a date such as 1900-01-01 is still a code.
+        ``missing_values`` are the user's own codes: one, a list, or a dict of those by column.
         """
         parts, example, named = split(X, y, group, role)
         if not 1 <= example.shape[1] <= MAX_PREDICTORS:
@@ -101,8 +105,13 @@ class GroupedTable:
                 f"X has {example.shape[1]:,} feature(s) (shape={example.shape}) while a minimum of "
                 f"1 is required, and at most {MAX_PREDICTORS:,}. Pass one column per predictor."
             )
+        codes, missing_target = missing.named_codes(missing_values, example.columns.tolist(), y)
+        if codes or missing_target:
+            parts, example = missing.blank_parts(parts, example, codes, missing_target)
         factors = [name for name, column in example.items() if columns.is_factor(column)]
-        parts, details = leave_out_rows(parts, factors, categorical, keep_unlabelled)
+        parts, details = leave_out_rows(
+            parts, factors, categorical, keep_unlabelled, screen, predictor_codes
+        )
         surveys = map_parts(partial(_survey, factors, role, categorical, keep_unlabelled), parts)
         y_dtype, group_dtype = surveys[0].dtypes
         spellings = [name for survey in surveys for name in survey.counts]
@@ -118,7 +127,11 @@ class GroupedTable:
             )
         levels = {name: {x for s in surveys for x in s.levels[name]} for name in factors}
         for name in set.intersection(*(survey.identifiers for survey in surveys)):
-            if len(levels[name]) > MAX_LEVELS and not columns.holds_numbers(levels[name]):
+            if (
+                screen
+                and len(levels[name]) > MAX_LEVELS
+                and not columns.holds_numbers(levels[name])
+            ):
                 levels[name], details[name] = set(), {"left_out": "an identifier"}
         counts = np.zeros((len(surveys), len(groups)), int)
         for row, survey in zip(counts, surveys, strict=True):
@@ -135,9 +148,10 @@ class GroupedTable:
         if categorical:
             classes = [found[name] for name in columns.distinct(found, "y", y_dtype)]
             classes = classes if ordered else sorted(classes)
-        schema = Schema.of(example, levels, named).with_details(details)
+        schema = Schema.of(example.astype(_orders(surveys)), levels, named).with_details(details)
+        schema = schema.with_details({name: {"missing": own} for name, own in codes.items()})
         table = cls(parts, schema, groups, counts, classes, keep_unlabelled, ordered)
-        if not counts.sum():
+        if not (screen and counts.sum()):
             return table
         rows = table.sample()
         declared = example.select_dtypes("category").columns
@@ -222,9 +236,24 @@ def _survey(
     levels = {n: columns.factorize(part.X[n][labelled])[1] for n in factors}
     identifiers = {n for n in factors if len(levels[n]) >= 0.95 * part.X[n][labelled].count()}
     levels = {name: found[: 5 * MAX_LEVELS] for name, found in levels.items()}
-    return _Survey(
-        counts, unlabelled, levels, identifiers, classes, (part.y.dtype, part.group.dtype)
-    )
+    declared = [
+        n for n in factors if part.X[n].dtype == "category" and len(levels[n]) <= MAX_LEVELS
+    ]
+    categories = {name: part.X[name].cat.categories for name in declared}
+    dtypes = part.y.dtype, part.group.dtype
+    return _Survey(counts, unlabelled, levels, identifiers, classes, dtypes, categories)
+
+
+def _orders(surveys: Sequence[_Survey]) -> dict[Any, pd.CategoricalDtype]:
+    """Each Categorical's order. Partitions that sorted their own categories are sorted as one."""
+    orders = {}
+    for name in surveys[0].categories:
+        own = [survey.categories[name] for survey in surveys if name in survey.categories]
+        joint = reduce(pd.Index.append, own).unique()
+        if all(categories.is_monotonic_increasing for categories in own):
+            joint = joint.sort_values()
+        orders[name] = pd.CategoricalDtype(joint, ordered=True)
+    return orders
 
 
 @dataclass(frozen=True)
