@@ -57,7 +57,7 @@ def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Ca
     holds = found.exact and not search.uninformative
     others, weights = {ALL: search.full}, {SETS: 1.0, ALL: 0.0}
     if not (holds and np.median(counts) >= _FIRM_ROWS):
-        pooled = plain = replace(problem, weighted=False)
+        pooled = plain = replace(problem, weights="equal")
         if least_squares and problem.family.link == "log":
             plain = with_family(pooled, Normal)
         columns = terms.columns(np.ones(len(terms.kept), bool))

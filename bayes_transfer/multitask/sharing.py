@@ -67,7 +67,11 @@ def stack(
     Effects need wide priors on the slopes. If learning the slopes' size predicts clearly better,
     such a model takes a share of the weight of all predictors.
     """
-    full, schema = full.shaped(), problem.labels.schema
+    members, schema = [], problem.labels.schema
+    if problem.weights == "equal":  # Effects need equal weights, but a task's predictions do not.
+        members.append(("all predictors", 0.0, full))
+        full = (problem := replace(problem, weights="sites")).fit()
+    full = full.shaped()
     sets, fits = _weigh_sets(problem, full, facts.counts.sum(axis=1), given)
     weight, others = float(sets.probability @ sets.members.all(axis=1)), []
     few = len(problem.rows) < _AMPLE_ROWS * full.regression.n_straight
@@ -81,7 +85,9 @@ def stack(
     for chosen, chance, fit in zip(sets.members, sets.probability, fits, strict=True):
         if fit is not full:
             others.append((f"shared set: {listed(names[chosen]) or 'no predictor'}", chance, fit))
-    return [("all predictors", weight, full), *others], sets
+    if weight or not members:
+        members.append(("all predictors" + ", own noise" * len(members), weight, full))
+    return members + others, sets
 
 
 def _hardly_measured(problem: Problem) -> bool:

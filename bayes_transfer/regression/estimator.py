@@ -17,7 +17,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_clas
 from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables import columns
+from bayes_transfer.data.tables import columns, missing
 from bayes_transfer.data.tables.new_rows import NewRows
 from bayes_transfer.diagnostics.site_validation import Predictions, Validation, validate_sites
 from bayes_transfer.estimator.base import Contents
@@ -293,7 +293,9 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
 
     def _query(self, X: Any, task: Any = None, exposure: Any = None, trials: Any = None) -> Query:
         fitted = self._state
-        new, kept = NewRows.read(fitted.schema, X, type(self).__name__), fitted.design.terms.kept
+        codes = missing.named_codes(self.missing_values, fitted.schema.names, fitted.named.get("y"))
+        new = NewRows.read(fitted.schema, X, type(self).__name__, codes[1])
+        kept = fitted.design.terms.kept
         values = np.full((len(new.frame), len(fitted.schema.names)), np.nan)
         values[:, kept] = fitted.schema.select(kept).values(new.frame)
         site: Any = fitted.new_site
@@ -311,8 +313,8 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
                 raise ValueError(
                     f"The fit had no `{other}`. Pass it to fit too, or leave it out here."
                 )
-        if (size := given[name]) is None and fitted.named.get("exposure") in new.frame.columns:
-            size = fitted.named["exposure"]
+        if (size := given[name]) is None and fitted.named.get(name) in new.frame.columns:
+            size = fitted.named[name]
         if size is None:
             if fitted.exposed:
                 one = "trial" if fitted.family.trials else "unit of it"

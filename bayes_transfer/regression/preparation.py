@@ -18,7 +18,6 @@ from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.design.observations import Observations, Table
 from bayes_transfer.regression.design.site_means import SiteMeans
 from bayes_transfer.regression.design.terms import Terms
-from bayes_transfer.regression.model.families import Normal
 from bayes_transfer.regression.model.specification import (
     Labels,
     Regression,
@@ -133,7 +132,7 @@ def prepare(
     labels = Labels(disclosure.with_rounded_ranges(schema, measured.sum(axis=0)), sites, table.role)
     labelled, groups = rows.labelled, int(given.group.max()) + 1
     start = kind.of(labelled.target, labelled.exposure, len(classes or ()))
-    problem = Problem(start, design, labels, labelled, "sites", groups, weighted=False)
+    problem = Problem(start, design, labels, labelled, "sites", groups, weights="sites")
 
     def select(problem: Problem) -> families.Posed:
         terms, fit = select_terms(problem.thinned(_SELECTION_ROWS), nonlinear, pairs)
@@ -151,11 +150,7 @@ def prepare(
         rows.individuals(len(sites)),
     )
     design = design.with_shareable(moments, by_site=variation == "tasks")
-    problem = replace(problem, design=design, variation=variation, weighted=True)
-    full = problem.fit()
-    reweighted = isinstance(problem.family, Normal) and full.regression.noise_index.any()
-    if reweighted and not (full.settled and families.agrees_with_least_squares(full)):
-        full = (problem := replace(problem, weighted=False)).fit()
+    problem, full = families.weigh_rows(replace(problem, design=design, variation=variation))
 
     far_rows, strange = _name_far(far_values, given, schema), _name_strange(full) if screen else []
     facts = Facts(

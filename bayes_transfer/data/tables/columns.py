@@ -126,6 +126,8 @@ class Schema:
             low, high = facts.get("range") or (0, 0)
             if low < high and "left_out" not in facts:
                 values = _measured(frame[name], facts)
+                for first, last in facts.get("far", ()):
+                    values = np.where((first <= values) & (values <= last), np.nan, values)
                 if (rows := np.maximum(low - values, values - high) > (high - low) / 2).any():
                     far[name] = rows
         return far

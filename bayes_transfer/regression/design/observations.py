@@ -154,7 +154,7 @@ class Table:
             extras[:, 1] = columns.numbers(series["exposure"], f"The {called['exposure']}")
         if group is not None:
             extras[:, 2] = columns.encode(series["group"], "The group")[0]
-        names = {"y": y, "site": site, "exposure": exposure}
+        names = {"y": y, "site": site, called["exposure"]: exposure}
         named = {key: value for key, value in names.items() if isinstance(value, str)}
         if isinstance(getattr(y, "name", None), str):
             named["y"] = y.name

@@ -20,6 +20,8 @@ from bayes_transfer.regression.model.families.classes import Classes
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
 
 type Variation = Literal["none", "sites", "tasks"]
+# What has a noise of its own in the normal likelihood, and so a weight: each row, or each site.
+type Weights = Literal["rows", "sites", "equal"]
 
 # The median, and the width of the logarithm, of each log-normal prior. The medians of the first
 # three are in units of the noise, or of the link if the family has no noise.
@@ -145,7 +147,7 @@ def specify(
     variation: Variation,
     groups: int = 0,
     shrunk: bool = False,
-    weighted: bool = True,
+    weights: Weights = "rows",
 ) -> tuple[Regression, np.ndarray]:
     """The regression on ``batch``, and coefficients (site x coefficient) to start a fit from."""
     sites, outputs, width = len(labels.sites) + 1, len(family.outputs), len(columns)
@@ -159,7 +161,7 @@ def specify(
     else:
         index, main = np.zeros(width), columns < terms.n_main
         index[main] = noise.variance_index(batch.x[known][:, main], residuals, site)
-    weighted = weighted or not isinstance(family, Normal) or not index.any()
+    weighted = weights == "rows" or not isinstance(family, Normal) or not index.any()
     unit = residual if family.noisy and outputs == 1 else family.scale
     unit = min(unit, _LARGEST_UNIT[family.link])
 
@@ -203,9 +205,8 @@ def specify(
     if variation != "none":
         regression = _with_variation(regression, terms, labels, np.abs(slopes), variation)
         relative = residuals * np.exp(-regression.trend(batch.x[known]))
-        if family.noisy and (
-            not isinstance(family, Normal) or noise.differs_by_site(relative, site)
-        ):
+        own_noise = weights != "equal" and noise.differs_by_site(relative, batch.rows.target[known], site)
+        if family.noisy and (own_noise or not isinstance(family, Normal)):
             regression = _with_site_noise(regression)
     if variation == "tasks":
         varying = with_prior(regression.hierarchy, "departure", 1, [*labels.sites, NEW_SITE])

@@ -185,9 +185,9 @@ def _contrasts(
         elif len(values := distinct_values(every.values[:, j])) == 2:
             yield _Contrast(j, values, values[1] - values[0], False, [name], "per unit"), known
         else:
-            half = min(encoding.scale[encoding.source == position][0], 1) / 2
+            step = min(encoding.scale[encoding.source == position][0], 1)
             unit = "per day" if schema.details[j].get("dates") else "per unit"
-            yield _Contrast(j, np.array([-half, half]), 2 * half, True, [name], unit), known
+            yield _Contrast(j, np.array([0, step]), step, True, [name], unit), known
 
 
 def distinct_values(column: np.ndarray) -> np.ndarray:

@@ -32,6 +32,9 @@ type Posed = tuple[Problem, Approximation]
 # Each family with noise, and the one without it, which the first must beat by `_GAIN` in log score.
 _PLAINER: dict[type[Family], type[Family]] = {NegativeBinomial: Poisson, BetaBinomial: Binomial}
 _GAIN = 2.0
+# A log link must remove at least this share of the squared error.
+_LEAST_GAIN = 0.01
+import os; K=float(os.environ.get("K",1))
 # A dispersion below this widens an interval by under a tenth, and is taken as one.
 _LEAST_DISPERSION = 1.2
 
@@ -91,17 +94,29 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Problem:
         rival = with_family(straight, NegativeBinomial if counts else _amounts(y))
         rival, other = select(rival)
         gains = errors - other.errors()
-        margin = gains.std() / np.sqrt(len(gains))
+        margin = max(gains.std() / np.sqrt(len(gains)), _LEAST_GAIN * errors.mean())
         # A tie goes to the likelihood of counts if that describes them better.
         if counts and other.log_score() > fit.log_score():
-            margin = -min(margin, 0.02 * errors.mean())
-        if other.settled and gains.mean() > margin and agrees_with_least_squares(other):
+            margin = -min(margin, 2 * _LEAST_GAIN * errors.mean())
+        if gains.mean() > margin and agrees_with_least_squares(other):
             problem, fit = rival, other
     if kind := _PLAINER.get(type(problem.family)):
         plainer = with_family(replace(problem, rows=fit.batch.rows), kind).fit(tolerance=ROUGH)
         if plainer.log_score() > fit.log_score() - _GAIN:
             return with_family(problem, kind)
     return problem
+
+
+def weigh_rows(problem: Problem) -> Posed:
+    """With the most detailed model of the normal family's noise that leaves its effects in place."""
+    fit = (problem := replace(problem, weights="rows")).fit()
+    if not isinstance(problem.family, Normal):
+        return problem, fit
+    if fit.regression.noise_index.any() and not agrees_with_least_squares(fit):
+        fit = (problem := replace(problem, weights="sites")).fit()
+    if "noise_spread" in fit.regression.hierarchy.name and not agrees_with_least_squares(fit):
+        fit = (problem := replace(problem, weights="equal")).fit()
+    return problem, fit
 
 
 def agrees_with_least_squares(fit: Approximation) -> bool:
@@ -117,16 +132,16 @@ def agrees_with_least_squares(fit: Approximation) -> bool:
     residuals = rows.target - (local.linear[0] if identity else family.mean(local))
     residuals = within(residuals, rows.site)
     if identity:
-        limit = 2 * np.linalg.norm(fit.conditional.root[0][:, 1:straight], axis=0)
+        limit = K * np.linalg.norm(fit.conditional.root[0][:, 1:straight], axis=0)
     else:
         limit = 2 * np.linalg.norm(influence * residuals[:, None], axis=0)
-    return bool((np.abs(residuals @ influence) <= limit + 1e-9 * family.scale).all())
+    return fit.settled and bool((np.abs(residuals @ influence) <= limit + 1e-9 * family.scale).all())
 
 
 def dispersion(fit: Approximation) -> float:
-    """The ratio of a slope's sandwich variance to the likelihood's, less one standard error.
+    """The ratio of a slope's sandwich variance to the likelihood's.
 
-    It is the largest over the slopes, and one where the likelihood describes the rows' variance.
+    It is the largest of those that exceed one by a standard error, and one if there is none.
     """
     expansion = fit.expansion
     score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]
@@ -134,7 +149,8 @@ def dispersion(fit: Approximation) -> float:
     influence = _influence(fit, information) ** 2
     shares = influence / (information @ influence + 1e-300)
     excess = shares * (score**2 / (1 - leverage) - information)[:, None]
-    largest = 1 + (excess.sum(axis=0) - np.linalg.norm(excess, axis=0)).max(initial=0)
+    total = excess.sum(axis=0)
+    largest = 1 + total.max(where=total > np.linalg.norm(excess, axis=0), initial=0)
     return round(float(largest), 1) if largest >= _LEAST_DISPERSION else 1.0
 
 

@@ -17,6 +17,7 @@ from bayes_transfer.regression.model.specification import (
     Labels,
     Regression,
     Variation,
+    Weights,
     specify,
     with_base_rates,
     with_gain,
@@ -104,7 +105,7 @@ class Problem:
     variation: Variation
     groups: int
     shrunk: bool = False
-    weighted: bool = True
+    weights: Weights = "rows"
 
     def fit(
         self,
@@ -125,7 +126,7 @@ class Problem:
             variation,
             self.groups,
             self.shrunk,
-            self.weighted,
+            self.weights,
         )
         groups = None
         if self.groups:

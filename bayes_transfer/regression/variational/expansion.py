@@ -224,7 +224,7 @@ def derivatives(
     used = slice(len(nodes) // 2, len(nodes) // 2 + 1) if family.noisy else slice(None)
     shares = weights[used] / weights[used].sum() if outputs == 1 or not noise else np.ones(1)
 
-    def atquadrature(value: Any) -> np.ndarray:
+    def at_nodes(value: Any) -> np.ndarray:
         return np.broadcast_to(value, linear[0].shape)[used]
 
     parameters, logs = evaluate(values)
@@ -238,7 +238,7 @@ def derivatives(
         moved, moved_logs = evaluate([*values[:i], shifted, *values[i + 1 :]])
         gradient[i] = weights @ ((moved_logs - logs) / step)
         for a, (after, before) in enumerate(zip(moved, parameters, strict=True)):
-            jacobian[a, i] = atquadrature((after - before) / step)
+            jacobian[a, i] = at_nodes((after - before) / step)
     weighted = np.zeros_like(jacobian)
     for (a, b), entry in family.information(y, *map(at_nodes, parameters)).items():
         entry = entry * shares[:, None] / family.dispersion
