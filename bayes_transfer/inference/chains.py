@@ -104,8 +104,7 @@ class _Chains:
         nested = count % convergence.SUPERCHAINS == 0
         distinct = convergence.SUPERCHAINS if nested else count
         if options.guide:
-            rough = target.source.translation.positions(options.guide)
-            self.whitening, starts = guided(target, rough, distinct, rng)
+            self.whitening, starts = guided(target, options.guide, distinct, rng)
         else:
             self.whitening, starts = initial_guess(target, distinct, rng)
         self.white = self.whitening.white(starts).repeat(count // len(starts), axis=0)

@@ -16,7 +16,7 @@ import xarray as xr
 
 from bayes_transfer.inference import small_models
 from bayes_transfer.inference.devices import choose_device, gpus
-from bayes_transfer.inference.options import Options, Recipe
+from bayes_transfer.inference.options import Options, Recipe, Transport
 from bayes_transfer.inference.programs import Program, TraceCache
 
 if TYPE_CHECKING:
@@ -106,17 +106,31 @@ class CompiledModel:
     """
 
     def __init__(
-        self, source: Source, recipe: Recipe | None, data: Data, device: jax.Device, omit: Any
+        self, source: Source, recipe: Recipe | None, data: Data, device: jax.Device, options: Options
     ) -> None:
-        self.source, self.recipe, self.device, self._omit = source, recipe, device, omit
-        self.start, self._given, self.data = source.start, data, jax.device_put(data, device)
+        self.source, self.recipe, self.device, self._omit = source, recipe, device, options.omit
+        self.transport = options.guide if isinstance(options.guide, Transport) else None
+        self.start, self._given = source.start, data
+        data = {**data, **{f"transport/{k}": x for k, x in self.transport.arrays.items()}} if self.transport else data
+        self.data = jax.device_put(data, device)
         self.jump = recipe.jump if recipe else None
         self.small = device.platform == "cpu" and small_models.is_small(len(self.start), data)
         self._form = (jax.config.jax_enable_x64, self.small)
 
     def log_density(self, position: jax.Array, data: Data) -> jax.Array:
         """The unnormalised log posterior, Jacobians included."""
-        return self._function("log_density")(position, data)
+        position, jacobian = self.transported(position, data)
+        return self._function("log_density")(position, data) + jacobian
+
+    def transported(self, position: jax.Array, data: Data) -> tuple[jax.Array, Any]:
+        """The model's own position, and the log Jacobian. Only a `Transport` moves it."""
+        if self.transport is None:
+            return position, 0
+        arrays = {name: data[f"transport/{name}"] for name in self.transport.arrays}
+        values, jacobian = self.transport.function(position, arrays)
+        model = self.source.translation.model
+        parts = [values[model.values_to_rvs[v].name].ravel() for v in model.value_vars]
+        return jax.numpy.concatenate(parts), jacobian
 
     def map(self, function: Callable[[jax.Array], Any], rows: jax.Array) -> Any:
         """Apply ``function`` to each row, to as many at once as the data's size leaves room for."""
@@ -190,7 +204,7 @@ def compiled(
     data = {name: np.array(given[name], kind) for name, kind in source.dtypes.items()}
     device = _device(source, data, options)
     with jax.enable_x64(not single), jax.default_device(device):
-        yield CompiledModel(source, recipe, data, device, options.omit)
+        yield CompiledModel(source, recipe, data, device, options)
 
 
 def device_for(model: pm.Model | Recipe, options: Options) -> jax.Device:
@@ -214,7 +228,8 @@ def _outputs(model: CompiledModel, positions: jax.Array, data: Data, omit: Any) 
     function = model._function("outputs", omit)
 
     def drawn(position: jax.Array) -> Any:
-        return {k: v for k, v in function(position, data).items() if k != "observed_data"}
+        groups = function(model.transported(position, data)[0], data)
+        return {k: v for k, v in groups.items() if k != "observed_data"}
 
     return model.map(drawn, positions), function(positions[0], data)["observed_data"]
 

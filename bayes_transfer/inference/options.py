@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,16 @@ if TYPE_CHECKING:
     import pymc as pm
 
 
+class Transport(NamedTuple):
+    """A one-to-one map from nearly white noise to a model's free variables, written in JAX.
+
+    ``function(white, arrays)`` gives their unconstrained values by name, and the log Jacobian.
+    """
+
+    function: Callable[[Any, Mapping[str, Any]], tuple[Mapping[str, Any], Any]]
+    arrays: Mapping[str, np.ndarray]
+
+
 @dataclass(frozen=True)
 class Options:
     """See `bayes_transfer.sample`. None leaves the choice to the method.
@@ -21,7 +31,8 @@ class Options:
     ``omit`` names Deterministics that are too large to keep, such as each row's expected value.
     PyMC computes them again in ``pm.sample_posterior_predictive``. An observed variable that it
     names gets no log likelihood. ``guide`` holds rough draws of some free variables, from which
-    chains take their starts and scales. Chains that are not ``patient`` may raise `Stalled`.
+    chains take their starts and scales, or a `Transport` for them to move in. Chains that are not
+    ``patient`` may raise `Stalled`.
     """
 
     inference: str = "auto"
@@ -32,7 +43,7 @@ class Options:
     device: str | None = None
     progressbar: bool = True
     omit: tuple[str, ...] = ()
-    guide: Mapping[str, np.ndarray] | None = None
+    guide: Mapping[str, np.ndarray] | Transport | None = None
     patient: bool = True
 
     def __post_init__(self) -> None:

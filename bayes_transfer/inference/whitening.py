@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,11 +11,10 @@ from scipy import linalg
 
 from bayes_transfer.inference import mode
 from bayes_transfer.inference.compiled import CompiledModel
+from bayes_transfer.inference.options import Transport
 
 # Above this many parameters a dense whitening costs more per step than it saves in steps.
 _MAX_DENSE_SIZE = 256
-# The same, if rough draws spare warm-up the search for the correlations.
-_MAX_GUIDED_SIZE = 700
 
 
 class Whitening(NamedTuple):
@@ -107,14 +107,18 @@ def initial_guess(
 
 
 def guided(
-    target: CompiledModel, draws: np.ndarray, starts: int, rng: np.random.Generator
+    target: CompiledModel, guide: Mapping[str, np.ndarray] | Transport, starts: int, rng: np.random.Generator
 ) -> tuple[Whitening, np.ndarray]:
-    """`initial_guess` from rough draws of the position. What they lack starts as in the model."""
+    """`initial_guess` from a guide. What rough draws lack starts as in the model."""
+    if isinstance(guide, Transport):
+        size = len(target.start)
+        return Whitening(np.zeros(size), np.ones(size)), rng.normal(size=(starts, size))
+    draws = target.source.translation.positions(guide)
     (count, size), lacking = draws.shape, ~np.isfinite(draws).all(axis=0)
     draws[:, lacking] = target.start[lacking] + rng.normal(0, 0.3, (count, lacking.sum()))
     centre, scale = draws.mean(axis=0), draws.std(axis=0) + 1e-12
     positions = (centre + rng.choice(draws, starts, replace=False)) / 2
-    if size > _MAX_GUIDED_SIZE:
+    if size > _MAX_DENSE_SIZE:
         return Whitening(centre, scale), positions
     correlation = np.atleast_2d(np.cov((draws - centre) / scale, rowvar=False))
     return Whitening(centre, scale[:, None] * _power(correlation, 0.5)), positions

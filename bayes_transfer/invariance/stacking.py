@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
-from scipy.special import gammaln, softmax
+from scipy.special import gammaln, logsumexp, softmax
 
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.extrapolation import Extrapolation
@@ -24,6 +24,8 @@ ALL, SETS, POOLED, STRAIGHT = "all predictors", "invariant set", "pooled", "pool
 # An exact set predicts alone once the median environment has this many rows. With fewer, it may
 # have passed by luck.
 _FIRM_ROWS = 250
+# No set is favoured if it has this many times the error of all predictors in every environment.
+_BEATEN = 1.5
 # The Dirichlet prior of the weights. It favours an exact set if three environments clearly agree
 # on it, or if the slopes that the other members share are in conflict.
 _PRIOR = {SETS: 0.2, ALL: 1.0, POOLED: 1.2, STRAIGHT: 1.0}
@@ -54,7 +56,12 @@ def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Ca
         chances[likely] / chances[likely].sum(),
     )
     counts = np.bincount(problem.rows.site, minlength=problem.design.sites)
-    holds = found.exact and not search.uninformative
+    rows = problem.rows.thinned(_SCORED_ROWS)
+    of_sets = np.tensordot(chances, [_residuals(problem, fit, rows) for fit in sets], 1)
+    residuals = [of_sets, _residuals(problem, search.full, rows)]
+    errors = _products(residuals, rows).diagonal(0, 1, 2)
+    beaten = (errors[:, 0] > _BEATEN * errors[:, 1]).all()
+    holds = found.exact and not (search.uninformative or beaten)
     others, weights = {ALL: search.full}, {SETS: 1.0, ALL: 0.0}
     if not (holds and np.median(counts) >= _FIRM_ROWS):
         pooled = plain = replace(problem, weights="equal")
@@ -64,13 +71,8 @@ def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Ca
         others[POOLED] = pooled.fit(columns, "none")
         if plain is not pooled or (terms.block >= 0).any():
             others[STRAIGHT] = plain.fit(columns[terms.block[columns] < 0], "none")
-        rows = problem.rows.thinned(_SCORED_ROWS)
-        of_sets = np.tensordot(chances, [_residuals(problem, fit, rows) for fit in sets], 1)
-        residuals = np.array([of_sets, *(_residuals(problem, x, rows) for x in others.values())])
-        own = [
-            residuals[:, rows.site == e].reshape(len(residuals), -1) for e in np.flatnonzero(counts)
-        ]
-        products = np.array([x @ x.T / x.shape[1] for x in own])
+        residuals += [_residuals(problem, fit, rows) for fit in [*others.values()][1:]]
+        products = _products(residuals, rows)
         tested = len(counts) > 2 and np.median(counts) >= _CLEAR_ROWS
         favoured = holds and (search.conflict or (tested and found.check.p_value > _CLEAR_P_VALUE))
         prior = np.array(
@@ -159,6 +161,12 @@ def _residuals(problem: Problem, fit: Approximation, rows: Observations) -> np.n
     return (rows.target[:, None] == classes if len(classes) else rows.target) - expected
 
 
+def _products(residuals: list[np.ndarray], rows: Observations) -> np.ndarray:
+    """Environment x member x member, the mean products of the members' residuals."""
+    own = (np.array([x[rows.site == e].ravel() for x in residuals]) for e in np.unique(rows.site))
+    return np.array([x @ x.T / x.shape[1] for x in own])
+
+
 def _log_errors(products: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Weighting x environment, from each environment's mean products of the members' residuals."""
     return np.log(np.einsum("bi,eij,bj->be", weights, products, weights, optimize=True) + 1e-300)
@@ -168,10 +176,14 @@ def posterior_weights(products: np.ndarray, prior: np.ndarray, counts: np.ndarra
     """The posterior mean of the weights, which have a Dirichlet ``prior``.
 
     A handful of environments cannot pin down the best weights, so this averages rather than picks.
+    The loss is half the mean log error, which the typical environment decides, and half the log mean
+    error, which the worst ones do.
     """
     heads = np.array([*product(range(_STEPS + 1), repeat=len(prior) - 1)])
     grid = np.c_[heads, _STEPS - heads.sum(axis=1)]
     grid = grid[grid[:, -1] >= 0]
     heights = (gammaln(grid + prior) - gammaln(grid + 1)).sum(axis=1)
-    heights -= _SHARPNESS * _log_errors(products, grid / _STEPS) @ (counts / (counts + _FEW_ROWS))
+    logs, shares = _log_errors(products, grid / _STEPS), counts / (counts + _FEW_ROWS)
+    overall = logsumexp(logs, axis=1, b=shares) * shares.sum()
+    heights -= _SHARPNESS * (logs @ shares + overall) / 2
     return softmax(heights) @ grid / _STEPS

@@ -253,7 +253,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         sampler, members = Sampler(problem, table.grouped.classes, options, changes, rng), []
         for number, (name, weight, fit) in enumerate(candidates):
             total = prepared.total(fit.regression)
-            fit = completed(problem, fit, not number, total)
+            fit = completed(problem, fit, total)
             members.append(sampler.member(name, float(weight), fit, not number, total))
         fitted = Fitted(
             problem.labels,
@@ -273,7 +273,7 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
     def _prior_predictive(self, arguments: tuple[Any, ...], draws: int, seed: Any) -> xr.DataTree:
         changes, prepared = Changes.of(self.priors, self.model), self._prepare(*arguments)
         problem, classes = prepared.problem, prepared.table.grouped.classes
-        member = unsampled("", 1.0, completed(problem, prepared.full, True))
+        member = unsampled("", 1.0, completed(problem, prepared.full))
         rows = problem.rows.thinned(pointwise.MAX_ROWS)
         size = 8 * validation.positive_integer("draws", draws) * len(rows)
         size *= 1 + len(classes or [0])

@@ -28,6 +28,7 @@ from bayes_transfer.regression.variational.approximation import Approximation, P
 from bayes_transfer.regression.variational.check import check
 from bayes_transfer.regression.variational.marginal import Conditional
 from bayes_transfer.regression.variational.priors import with_priors
+from bayes_transfer.regression.variational.transport import transport
 
 NEEDS = ("expected", "y", "terms", "row_site")
 # In prior widths.
@@ -166,13 +167,17 @@ class Sampler:
     def _from_model(
         self, member: Member, fit: Approximation, first: bool, options: Options
     ) -> Member:
-        """Sample the PyMC model itself, guided by rough draws from the approximation."""
+        """Sample the PyMC model itself, guided by the approximation."""
         problem, role = self.problem, self.problem.labels.role
         model = member.model(
             problem.design, problem.labels, problem.rows, self.classes, self.changes, first
         )
-        rough = reduced.laplace(fit.conditional, Options("laplace", _GUIDING_DRAWS), self.rng)
-        guide = flat_draws(self._labelled(member, fit, rough, "laplace")["posterior"].to_dataset())
+        guide: Any
+        if self.changes:
+            rough = reduced.laplace(fit.conditional, Options("laplace", _GUIDING_DRAWS), self.rng)
+            guide = flat_draws(self._labelled(member, fit, rough, "laplace")["posterior"].to_dataset())
+        else:
+            guide = transport(fit, member.centring)
         derived = [f"{role}_{name}" for name in ("intercept", "slope", "noise")]
         omit = ("expected", *(() if self.changes.structural else (*derived, "y")))
         idata = infer(model, replace(options, omit=omit, guide=guide), self.rng)

@@ -17,7 +17,7 @@ from bayes_transfer.regression.design.encoding import informative
 from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.design.observations import Observations, Table
 from bayes_transfer.regression.design.site_means import SiteMeans
-from bayes_transfer.regression.design.terms import Terms
+from bayes_transfer.regression.design.terms import MEAN, Terms
 from bayes_transfer.regression.model.specification import (
     Labels,
     Regression,
@@ -86,18 +86,12 @@ class Prepared:
         return lambda statistic: self.table.total(partial(of_rows, statistic))
 
 
-def completed(
-    problem: Problem, fit: Approximation, first: bool, total: Total | None = None
-) -> Approximation:
-    """A member's fit as it is sampled. Effects come from the ``first``."""
-    regression = fit.regression
-    if regression.n_means and problem.variation == "sites":
-        terms, (common, root) = problem.design.terms, (fit.common, fit.conditional.root[0])
-        fit = fit.refined(with_unseen_means(regression, terms, fit.batch, common, root.T @ root))
-    fit = fit.shaped()
-    if first and regression.family.quasi and (dispersion := families.dispersion(fit)) > 1:
-        fit = fit.with_family(dispersion=dispersion).refined()
-    return fit.refined(tolerance=0.1, total=total) if total else fit
+def completed(problem: Problem, fit: Approximation, total: Total | None = None) -> Approximation:
+    """A member's fit as it is sampled."""
+    if MEAN in fit.regression.kinds and problem.variation == "sites":
+        terms, root = problem.design.terms, fit.conditional.root[0]
+        fit = fit.refined(with_unseen_means(fit.regression, terms, fit.batch, fit.common, root.T @ root))
+    return (fit.refined(tolerance=0.1, total=total) if total else fit).shaped()
 
 
 def prepare(
@@ -151,6 +145,10 @@ def prepare(
     )
     design = design.with_shareable(moments, by_site=variation == "tasks")
     problem, full = families.weigh_rows(replace(problem, design=design, variation=variation))
+    if problem.family.quasi and (excess := families.excess(full)).any():
+        excess *= np.sqrt(len(labelled) / counts[:, 0].sum())  # The posterior has all rows.
+        problem = replace(problem, design=replace(design, terms=replace(design.terms, excess=excess)))
+        full = problem.fit()
 
     far_rows, strange = _name_far(far_values, given, schema), _name_strange(full) if screen else []
     facts = Facts(

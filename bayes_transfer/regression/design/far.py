@@ -148,21 +148,26 @@ def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, b
     below, distinct, shifted = counts.cumsum()[:-1], np.arange(1, len(values)), values - values[0]
     mean = (counts * shifted).cumsum()[:-1] / below
     deviation = np.sqrt(((counts * shifted**2).cumsum()[:-1] / below - mean**2).clip(0))
-    above, kinds, varied = total - below, len(values) - distinct, distinct >= 10
-    spike = varied & (kinds <= 3) & (above / kinds >= np.maximum(2 * below / distinct, FEWEST_ROWS))
-    far = shifted[1:] - mean > _DISTANCE * deviation
-    far &= (above <= max(total / 10, 3)) | spike | ((kinds <= 3) & (above <= total / 3))
+    above, kinds, gaps = total - below, len(values) - distinct, np.diff(values)
+    distance = (shifted[1:] - mean) / np.where(deviation > 0, deviation, np.inf)
+    # A spike is a repeated value beside a continuous scale, or the only one with its sign.
+    spike = (distinct >= 20) & (above / kinds >= 2 * below / distinct)
+    spike |= (values[:-1] <= 0) & (values[1:] > 0)
+    spike &= (kinds <= 3) & (above >= FEWEST_ROWS)
+    # Many values can be far only if they are few rows, and most rows only if they are very far.
+    most = np.where(kinds > 3, max(total / 10, 3), np.where(distance > 3 * _DISTANCE, total, total / 2))
+    apart = (gaps > _GAP * deviation) & (gaps * (distinct - 1) > 1.5 * shifted[:-1])
+    apart &= (above <= most) & ((distance > _DISTANCE) | (spike & (above <= total / 3)))
     # What the line is drawn through must be more than one value and a few exceptions.
-    drawn = below - np.maximum.accumulate(counts)[:-1] >= FEWEST_ROWS
-    apart = (np.diff(values) > _GAP * deviation) & drawn & (far | (spike & (above <= total / 3)))
+    apart &= below - np.maximum.accumulate(counts)[:-1] >= FEWEST_ROWS
     for cut in np.flatnonzero(apart):
         outside = column > values[cut]
         # A site that lies elsewhere as a whole has its own intercept, and so no leverage.
         if not spike[cut] and not np.isin(site[column <= values[cut]], site[outside]).any():
             continue
-        gaps = cut + np.flatnonzero(np.diff(values[cut:]) > _GAP * deviation[cut])
+        ends = cut + np.flatnonzero(gaps[cut:] > _GAP * deviation[cut])
         step, in_tail = 2.0 ** np.floor(np.log2(deviation[cut] / 2)), not spike[cut]
-        for last, top in zip(gaps, [*gaps[1:], len(values) - 1], strict=True):
+        for last, top in zip(ends, [*ends[1:], len(values) - 1], strict=True):
             # In a long tail, each value is less than three times as far out as the one before.
             in_tail &= shifted[last + 1] - mean[cut] < 3 * (shifted[last] - mean[cut])
             yield np.flatnonzero((column > values[last]) & (column <= values[top])), in_tail, step

@@ -14,7 +14,7 @@ from bayes_transfer.regression.design.disclosure import SiteMoments, with_rare_v
 from bayes_transfer.regression.design.gaps import Joint, typical_weights
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.design.patterns import Patterns, complete_rows
-from bayes_transfer.regression.design.terms import FAR, MEAN, Terms
+from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, Terms
 
 _ROWS_WITH_GAPS = 20_000
 
@@ -142,11 +142,14 @@ class Design:
         x, kinds = x if len(columns) == x.shape[1] else x[:, columns], terms.block[columns]
         if FAR in kinds and len(x):
             x[:, kinds == FAR] = rows.far[:, np.isin(np.flatnonzero(terms.block == FAR), columns)]
-        x[:, kinds == MEAN] = 0
+        x[:, kinds < FAR] = 0
         batch = self._filled(rows, x, columns)
         if MEAN in kinds:
             main = batch.x[:, : terms.n_main]
             batch.x[:, kinds == MEAN] = terms.means.values(main, rows.site, self.joint.moments)
+        if ERROR in kinds and self.shareable is not None:
+            seen = rows.site[:, None] < self.sites
+            batch.x[:, kinds == ERROR] = batch.x[:, 1 + np.flatnonzero(terms.excess)] * seen
         return batch
 
     def _filled(self, rows: Observations, x: np.ndarray, columns: np.ndarray) -> Batch:

@@ -16,16 +16,17 @@ from bayes_transfer.regression.design.site_means import SiteMeans
 
 PRODUCT, SURFACE = 0, 1
 # What a column is, if it is in no curve or interaction.
-STRAIGHT, FAR, MEAN = -1, -2, -3
+STRAIGHT, FAR, MEAN, ERROR = -1, -2, -3, -4
 # A surface has this many functions of each of two numbers, and at most so many columns.
 _SURFACE_SIDE, _MAX_COLUMNS = 4, 100
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The design is ``[1, encoding's terms, interactions, far values' levels, sites' means]``.
+    """The design is ``[1, encoding's terms, interactions, far levels, sites' means, errors]``.
 
-    Predictors count among ``kept``.
+    Predictors count among ``kept``. An *error* is a copy of a straight column in the training rows,
+    and zero in all others. Its coefficient is noise that happens to lie along that column.
 
     An interaction multiplies functions of two predictors. A *product* takes each number as it is
     and each factor's levels. A *surface* adds the numbers' curves, so that it is a curve for each
@@ -38,6 +39,7 @@ class Terms:
     margins : by predictor, a number's `spline_table` with its bounded straight line first
     reach : for each straight term, the range to which products hold it
     centre, variance, pair : of each column of the interactions, and the interaction that it is in
+    excess : for each straight term, the prior standard deviation of its error, or zero for none
     """
 
     kept: np.ndarray
@@ -50,6 +52,7 @@ class Terms:
     pair: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     far: FarValues = field(default_factory=FarValues)
     means: SiteMeans = field(default_factory=SiteMeans)
+    excess: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     @classmethod
     def straight(cls, values: np.ndarray, schema: Schema, kept: np.ndarray) -> Terms:
@@ -103,22 +106,27 @@ class Terms:
     def parents(self) -> np.ndarray:
         """The two predictors of each column after the intercept. A main term has one, twice."""
         owner, far = self.encoding.owner, self.far.predictor[self.far.level]
-        last = np.r_[np.searchsorted(self.kept, far), owner[self.means.columns - 1]]
+        last = np.r_[np.searchsorted(self.kept, far), owner[self.means.columns - 1], owner[self.excess.nonzero()]]
         return np.r_[np.c_[owner, owner], self.pairs[self.pair, :2], np.c_[last, last]]
 
     @property
     def block(self) -> np.ndarray:
         """For each column, the curve or interaction whose prior scale it shares, or its kind."""
         bent, curve = np.unique(self.encoding.owner[self.n_straight - 1 :], return_inverse=True)
-        last = np.repeat([FAR, MEAN], [self.far.level.sum(), len(self.means.columns)])
-        return np.r_[np.full(self.n_straight, STRAIGHT), curve, len(bent) + self.pair, last]
+        return np.r_[np.full(self.n_straight, STRAIGHT), curve, len(bent) + self.pair, self._last]
+
+    @property
+    def _last(self) -> np.ndarray:
+        """The kinds of the columns after the interactions."""
+        counts = self.far.level.sum(), len(self.means.columns), np.count_nonzero(self.excess)
+        return np.repeat([FAR, MEAN, ERROR], counts)
 
     def columns(self, chosen: np.ndarray) -> np.ndarray:
         """The positions of the columns that need no predictors but those in a mask.
 
-        The sites' means are not among them: only the model with all predictors has those.
+        Sites' means and errors are not among them: only the model with all predictors has those.
         """
-        return np.flatnonzero(np.r_[True, chosen[self.parents].all(axis=1)] & (self.block != MEAN))
+        return np.flatnonzero(np.r_[True, chosen[self.parents].all(axis=1)] & (self.block >= FAR))
 
     def names(self, schema: Schema) -> list[str]:
         """Of the columns."""
@@ -128,7 +136,8 @@ class Terms:
         names = ["(intercept)", *self.encoding.names(schema.select(self.kept))]
         names += [f"{blocks[block]}[{i}]" for block, i in joint]
         names += compress(self.far.names(schema), self.far.level)
-        return names + [f"mean of {names[column]}" for column in self.means.columns]
+        names += [f"mean of {names[column]}" for column in self.means.columns]
+        return names + [f"error of {names[1 + j]}" for j in np.flatnonzero(self.excess)]
 
     def block_names(self, schema: Schema) -> list[str]:
         names = [str(schema.names[j]) for j in self.kept]
@@ -139,7 +148,7 @@ class Terms:
     def design(self, values: np.ndarray) -> np.ndarray:
         """Row x column, with NaN wherever a predictor is missing or its value does not suffice."""
         main = self.encoding.terms(values[:, self.kept])
-        last = np.full((len(main), self.far.level.sum() + len(self.means.columns)), np.nan)
+        last = np.full((len(main), len(self._last)), np.nan)
         design = np.hstack([np.ones((len(main), 1)), main, *self._interactions(main), last])
         design[:, self.n_main : self.n_main + len(self.centre)] -= self.centre
         return design

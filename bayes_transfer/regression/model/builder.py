@@ -12,7 +12,7 @@ from bayes_transfer.inference.changes import replace_distribution
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.observations import NEW_GROUP
-from bayes_transfer.regression.design.terms import Terms
+from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, STRAIGHT, Terms
 from bayes_transfer.regression.model.families.base import NUMPY, Local
 from bayes_transfer.regression.model.hierarchy import LEAST_DISTANCE, NONE
 from bayes_transfer.regression.model.specification import NEW_SITE, Labels, Regression
@@ -21,10 +21,11 @@ from bayes_transfer.regression.model.specification import NEW_SITE, Labels, Regr
 _DIMENSIONS = {"relative_spread": "predictor", "basis_scale": "block"}
 # The variables that hold the other coefficients of a linear predictor, and their dimensions.
 _SLOPES = {
-    "slope": "term",
-    "basis_weight": "basis",
-    "far_level": "far_value",
-    "site_mean_slope": "site_mean",
+    STRAIGHT: ("slope", "term"),
+    0: ("basis_weight", "basis"),
+    FAR: ("far_level", "far_value"),
+    MEAN: ("site_mean_slope", "site_mean"),
+    ERROR: ("slope_error", "error"),
 }
 
 
@@ -69,7 +70,8 @@ def common_variables(regression: Regression) -> list[Variable]:
     places = np.arange(regression.n_linear).reshape(regression.outputs, -1)
     places, output = (places[0], ()) if regression.outputs == 1 else (places, ("output",))
     variables = [Variable("intercept", places[..., 0], output)]
-    for (name, dim), own in zip(_SLOPES.items(), _parts(regression, places), strict=True):
+    for kind, (name, dim) in _SLOPES.items():
+        own = places[..., 1:][..., regression.kinds[1:] == kind]
         variables.append(Variable(name, own, (*output, dim)))
     if regression.family.noisy:
         variables.append(Variable("noise", np.array(regression.n_linear), (), "log"))
@@ -77,12 +79,6 @@ def common_variables(regression: Regression) -> list[Variable]:
     for place, shape in enumerate(regression.family.shapes, regression.first_shape):
         variables.append(Variable(shape.name, np.array(place), (), shape.link))
     return [variable for variable in variables if variable.places.size]
-
-
-def _parts(regression: Regression, by_column: np.ndarray) -> list[np.ndarray]:
-    """The parts of the last axis that belong to each of `_SLOPES`."""
-    means = regression.width - regression.n_means
-    return np.split(by_column, [1, regression.n_straight, means - regression.n_far, means], -1)[1:]
 
 
 def hyperparameter_dims(name: str, role: str) -> tuple[str, ...]:
@@ -93,10 +89,11 @@ def hyperparameter_dims(name: str, role: str) -> tuple[str, ...]:
 def coordinates(regression: Regression, terms: Terms, labels: Labels) -> dict[str, Any]:
     """The labels of every dimension but the rows and the groups."""
     hierarchy, names = regression.hierarchy, np.array(terms.names(labels.schema))
+    own = names[regression.columns[1:]]
     coords = {
         labels.role: [*labels.sites, NEW_SITE],
         "column": names,
-        **dict(zip(_SLOPES.values(), _parts(regression, names[regression.columns]), strict=True)),
+        **{dim: own[regression.kinds[1:] == kind] for kind, (_, dim) in _SLOPES.items()},
         "component": hierarchy.component,
         "output": regression.family.outputs * (regression.outputs > 1),
         **{dim: hierarchy.label[hierarchy.places(name)] for name, dim in _DIMENSIONS.items()},
@@ -193,6 +190,7 @@ def build_model(
         basis_weight     ~ Normal(0, basis_scale)   for each curve and interaction
         far_level        ~ Normal, wide             for far values that are off the line
         site_mean_slope  ~ Normal(0, site_mean_scale * its own scale)
+        slope_error      ~ Normal(0, its own scale) for noise that the likelihood understates
 
         site's intercept ~ Normal(intercept, intercept_spread)
         site's slope     ~ Normal(slope, slope_spread * relative_spread[predictor])

@@ -125,13 +125,13 @@ class Hierarchy:
         table = np.eye(len(self.name) + 1, len(self.name))
         return table[self.shrunk_by], table[self.scaled_by].sum(axis=1)
 
-    def scales(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def scales(self, logs: Any, xp: Any = np) -> tuple[Any, Any]:
         """The deviations (..., coefficient), and the scales (..., site or 1, component)."""
         common, components = self.incidence
-        scale = np.exp(logs @ components.T)[..., None, :]
+        scale = xp.exp(logs @ components.T)[..., None, :]
         if (places := self.variables.get("departure")) is not None:
-            scale = scale * (LEAST_DISTANCE + np.exp(logs[..., places, None])) ** self.distant
-        return self.deviation * np.exp(logs @ common.T), scale
+            scale = scale * (LEAST_DISTANCE + xp.exp(logs[..., places, None])) ** self.distant
+        return self.deviation * xp.exp(logs @ common.T), scale
 
     def by_site(self, common: Any, departures: Any, sites: Any = slice(None)) -> Any:
         """Coefficients (site x draw x coefficient), in NumPy or PyTensor.

@@ -12,7 +12,7 @@ from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.regression.design.disclosure import rounded_distance
 from bayes_transfer.regression.design.matrix import Batch
-from bayes_transfer.regression.design.terms import FAR, MEAN, STRAIGHT, Terms
+from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, STRAIGHT, Terms
 from bayes_transfer.regression.model import noise
 from bayes_transfer.regression.model.families import Family, Normal
 from bayes_transfer.regression.model.families.base import NUMPY, Local
@@ -66,7 +66,7 @@ class Regression:
     unit : the size of the noise on the scale of the link, as a pilot fit found it
     noise_index : the weights on the columns that say how the noise depends on them
     groups : how many groups of repeated measures have an intercept of their own
-    n_far, n_means : how many of the last columns are far values' levels, and sites' means
+    kinds : each column's `Terms.block`, with zero for all curves and interactions
     weighted : whether ``noise_index`` enters the likelihood, and not only the predictions
     """
 
@@ -77,8 +77,7 @@ class Regression:
     unit: float
     noise_index: np.ndarray
     groups: int
-    n_far: int
-    n_means: int
+    kinds: np.ndarray
     weighted: bool
 
     @property
@@ -173,6 +172,9 @@ def specify(
         size[0] = _LOGISTIC_NOISE if isinstance(family, Classes) else residual
         widest = COEFFICIENT_SCALE * scale / terms.means.spread
         deviation[:, block == MEAN] = np.minimum(_MEAN_ERRORS * size * terms.means.error, widest)
+    if ERROR in block:  # Only the first linear predictor has them.
+        deviation[:, block == ERROR] = 1e-3
+        deviation[0, block == ERROR] = terms.excess[terms.excess > 0]
     if family.link == "identity":  # A far value's outcome may be far too.
         deviation[:, block == FAR] *= 4
     trend = (0 if family.discrete else 1, TREND_WIDTH)
@@ -198,9 +200,8 @@ def specify(
     shrunk_by = np.r_[np.tile(shrunk_by, outputs), np.full(len(centres), NONE)]
     hierarchy = replace(hierarchy, shrunk_by=shrunk_by)
 
-    far, means = (int((block == kind).sum()) for kind in (FAR, MEAN))
     regression = Regression(
-        family, columns, straight, hierarchy, unit, index, groups, far, means, weighted
+        family, columns, straight, hierarchy, unit, index, groups, block.clip(max=0), weighted
     )
     if variation != "none":
         regression = _with_variation(regression, terms, labels, np.abs(slopes), variation)
@@ -224,11 +225,8 @@ def with_prior(
 def with_gain(regression: Regression, common: np.ndarray) -> Regression:
     """Let a site's effects be stronger or weaker all together, along a first estimate of them."""
     loadings = np.zeros((1, 1, len(common)))
-    loadings[..., : regression.n_linear] = common[: regression.n_linear]
-    columns = np.arange(len(common)) % regression.width
-    loadings[
-        ..., (columns == 0) | (columns >= regression.width - regression.n_far - regression.n_means)
-    ] = 0
+    slopes = np.tile(np.r_[False, regression.kinds[1:] >= STRAIGHT], regression.outputs)
+    loadings[..., : regression.n_linear] = common[: regression.n_linear] * slopes
     hierarchy = with_prior(regression.hierarchy, "gain_spread")
     scales = (hierarchy.places("gain_spread"), NONE)
     return replace(
@@ -261,12 +259,12 @@ def with_unseen_means(
     The size of that is taken from a first fit, which has these ``common`` coefficients.
     """
     x, hierarchy = batch.x, regression.hierarchy
-    unseen = x[:, -regression.n_means :] - x[:, : terms.n_main] @ terms.means.weights
+    means = np.flatnonzero(regression.kinds == MEAN)
+    unseen = x[:, means] - x[:, : terms.n_main] @ terms.means.weights
     products = covariance + np.outer(common, common)
     loadings = np.zeros((batch.rows.site.max() + 2, regression.outputs, len(common)))
     for j, own in enumerate(map(regression.output, range(regression.outputs))):
-        slopes = slice(own.stop - regression.n_means, own.stop)
-        variance = np.vdot(unseen.T @ unseen / len(x), products[slopes, slopes])
+        variance = np.vdot(unseen.T @ unseen / len(x), products[own, own][np.ix_(means, means)])
         loadings[-1, j, own.start] = rounded_distance(np.sqrt(variance))
     names = [f"(means){f', {x}' * (regression.outputs > 1)}" for x in regression.family.outputs]
     return replace(
@@ -332,7 +330,7 @@ def _pilot(
     linked = family.linked(batch.rows.target, batch.rows.exposure)
     known, level = ~np.isnan(linked[:, 0]), np.nanmean(linked, axis=0)
     x, y, site = batch.x[known], linked[known, 0] - level[0], batch.rows.site[known] * (not pooled)
-    x[:, block == MEAN] = 0
+    x[:, block < FAR] = 0
     gram = Moments.of(x, y, site, sites).gram
     xx, xy = gram[:, :-1, :-1], gram[:, :-1, -1:]
     pull = np.diag(np.r_[0.3, np.where(basis, 1e6, 10)[1:]])

@@ -48,7 +48,7 @@ def log_likelihood(fitted: Fitted[Any], member: Member) -> xr.Dataset:
         return by_draw(fitted, member, values, rows)
     family = member.regression.family
     parts = [
-        family.log_likelihood(chunk.target[:, None], *parameters).astype(np.float32)
+        family.log_density(chunk.target[:, None], *parameters).astype(np.float32)
         for chunk, parameters in _parameters(fitted, member, rows)
     ]
     return by_draw(fitted, member, np.concatenate(parts), rows)

@@ -68,8 +68,6 @@ def describe_model(fitted: Fitted[Any]) -> str:
         text += ", never below 0" + " or above 1" * (family.upper == 1)
     if family.shape:
         text += ", and its predictions follow the shape of the residuals"
-    if family.dispersion > 1:
-        text += f", with a dispersion of {family.dispersion:g}"
     names = [fitted.schema.names[j] for j in terms.kept]
     bent = listed(names[j] for j in dict.fromkeys(terms.encoding.owner[terms.n_straight - 1 :]))
     pairs = listed(dict.fromkeys(f"{names[a]}:{names[b]}" for a, b, _ in terms.pairs))

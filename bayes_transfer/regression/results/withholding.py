@@ -79,8 +79,7 @@ def _member(member: Member, lengths: set[int], rare: np.ndarray) -> Member:
         if name == "sample_stats":
             group = group.drop_vars(["lp", "logp"], errors="ignore")
         if hidden.any() and "far_level" in group:
-            last = regression.width - regression.n_means
-            shown = xr.DataArray(~hidden[last - regression.n_far : last], dims="far_value")
+            shown = xr.DataArray(~hidden[regression.kinds == FAR], dims="far_value")
             group["far_level"] = group["far_level"].where(shown, 0)
         groups[name] = group.drop_dims(["group", "row", *unnamed], errors="ignore")
     # Coefficients with and without a site give a small site's rows back.

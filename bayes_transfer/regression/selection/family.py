@@ -1,4 +1,4 @@
-"""The family, the weights of the rows and the dispersion: each is judged by the mean that it gives.
+"""The family, the weights of the rows and their variance: each is judged by the mean that it gives.
 
 A likelihood weighs rows by their variance. That is safe only as far as its mean function is right,
 so each is compared with least squares, in which all rows count alike.
@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayes_transfer.regression.design.disclosure import rounded_distance
 from bayes_transfer.regression.design.observations import Observations, Table
 from bayes_transfer.regression.design.patterns import within
 from bayes_transfer.regression.model import families
@@ -35,8 +36,8 @@ _GAIN = 2.0
 # A log link must remove at least this share of the squared error.
 _LEAST_GAIN = 0.01
 import os; K=float(os.environ.get("K",1))
-# A dispersion below this widens an interval by under a tenth, and is taken as one.
-_LEAST_DISPERSION = 1.2
+# A ratio of variances below this would widen an interval by under a tenth.
+_LEAST_RATIO = 1.2
 
 
 def first_family(name: str, rows: Observations, table: Table) -> type[Family]:
@@ -138,20 +139,15 @@ def agrees_with_least_squares(fit: Approximation) -> bool:
     return fit.settled and bool((np.abs(residuals @ influence) <= limit + 1e-9 * family.scale).all())
 
 
-def dispersion(fit: Approximation) -> float:
-    """The ratio of a slope's sandwich variance to the likelihood's.
-
-    It is the largest of those that exceed one by a standard error, and one if there is none.
-    """
+def excess(fit: Approximation) -> np.ndarray:
+    """For each slope, the root of what its sandwich variance adds to the likelihood's, or zero."""
     expansion = fit.expansion
     score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]
     leverage = (expansion.covariance[:, 0, 0] * information).clip(0, 0.5)
     influence = _influence(fit, information) ** 2
-    shares = influence / (information @ influence + 1e-300)
-    excess = shares * (score**2 / (1 - leverage) - information)[:, None]
-    total = excess.sum(axis=0)
-    largest = 1 + total.max(where=total > np.linalg.norm(excess, axis=0), initial=0)
-    return round(float(largest), 1) if largest >= _LEAST_DISPERSION else 1.0
+    stated, sandwich = information @ influence, score**2 / (1 - leverage) @ influence
+    added = np.where(sandwich > _LEAST_RATIO * stated, sandwich - stated, 0)
+    return rounded_distance(np.sqrt(added))
 
 
 def _amounts(y: np.ndarray) -> type[Family]:

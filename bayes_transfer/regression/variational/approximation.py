@@ -52,19 +52,13 @@ class Approximation:
     def common(self) -> np.ndarray:
         return self.regression.hierarchy.mean + self.conditional.common[0]
 
-    def with_family(self, **changes: Any) -> Approximation:
-        """With other constants, which do not bear on the fit until it is `refined`."""
-        family = replace(self.regression.family, **changes)
-        return replace(self, regression=replace(self.regression, family=family))
-
     def shaped(self) -> Approximation:
         """With the normal family's noise shaped like the residuals of rows that are left out."""
         if not isinstance(family := self.regression.family, Normal):
             return self
         mean, _, log_scale = family.parameters(self.expansion.left_out())
-        return self.with_family(
-            shape=noise.shape((self.batch.rows.target - mean) / np.exp(log_scale))
-        )
+        shape = noise.shape((self.batch.rows.target - mean) / np.exp(log_scale))
+        return replace(self, regression=replace(self.regression, family=replace(family, shape=shape)))
 
     def errors(self) -> np.ndarray:
         """Each row's squared error when it is left out. For classes it is the Brier score."""

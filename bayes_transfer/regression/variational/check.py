@@ -133,7 +133,7 @@ def _exact(
     family, rows, groups = regression.family, batch.rows, estimate.groups
 
     def logs(local: Local) -> np.ndarray:
-        return family.log_likelihood(rows.target[:, None], *family.parameters(local))
+        return family.log_density(rows.target[:, None], *family.parameters(local))
 
     sums, width = np.empty(coefficients.shape[::2]), max(_CELLS // max(len(rows), 1), 4)
     for draws in (slice(i, i + width) for i in range(0, sums.shape[1], width)):

@@ -218,7 +218,7 @@ def derivatives(
         shapes = values[outputs + len(noise) : -outputs]
         moved = Local(values[:outputs], values[-outputs:], log_noise, shapes, local.exposure)
         parameters = family.parameters(moved)
-        return parameters, family.log_likelihood(y, *parameters)
+        return parameters, family.log_density(y, *parameters)
 
     # With noise the information hardly varies between the nodes, and the central one serves.
     used = slice(len(nodes) // 2, len(nodes) // 2 + 1) if family.noisy else slice(None)
@@ -241,7 +241,7 @@ def derivatives(
             jacobian[a, i] = at_nodes((after - before) / step)
     weighted = np.zeros_like(jacobian)
     for (a, b), entry in family.information(y, *map(at_nodes, parameters)).items():
-        entry = entry * shares[:, None] / family.dispersion
+        entry = entry * shares[:, None]
         weighted[a] += entry * jacobian[b]
         if a != b:
             weighted[b] += entry * jacobian[a]

@@ -188,16 +188,17 @@ def without_far_values(saved: Saved) -> Saved:
     far = {"predictor": none.astype(int), "low": none, "high": none, "reach": np.zeros((2, 0))}
     far |= {"rare": none.astype(bool), "level": none.astype(bool)}
     means = {"columns": none.astype(int), "error": none, "spread": none, "weights": none[None]}
-    extend("design", {"terms": {"far": far, "means": means}})
+    extend("design", {"terms": {"far": far, "means": means, "excess": none}})
     facts = groups["facts"]
     groups["facts"] = facts[
         [name for name in facts if not str(name).startswith(("wild", "scores."))]
     ]
     extend("facts", {"far": facts["wild"].item(), "strange": 0})
     for i in range(len(fit["members"])):
-        family = {"dispersion": 1.0, "shape": none, "whole": False}
-        regression = {"n_far": 0, "n_means": 0, "weighted": True, "family": family}
-        extend(f"members/{i}/structure", {"regression": regression})
+        old = groups[name := f"members/{i}/structure"]
+        straight = np.arange(old["regression.columns"].size) < old["regression.n_straight"].item()
+        family = {"shape": none, "whole": False}
+        extend(name, {"regression": {"kinds": -1 * straight, "weighted": True, "family": family}})
     if "rows" in groups:
         extend("rows", {"far": np.zeros((groups["rows"]["site"].size, 0), bool)})
     if "stored/effects" in groups:

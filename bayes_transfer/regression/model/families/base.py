@@ -71,8 +71,6 @@ class Family:
     censored : whether any training target lies at one of them
     ceiling : the logarithm above which a log link goes on as a straight line
     classes : how many a classifier has, or 0
-    dispersion : what the log likelihood is divided by, as in quasi-likelihood, if the rows vary
-        more than the family allows
     shape, whole : the quantiles of the normal family's noise, and whether its outcomes are counts
     """
 
@@ -83,7 +81,6 @@ class Family:
     censored: bool = False
     ceiling: float = np.inf
     classes: int = 0
-    dispersion: float = 1.0
     shape: tuple[float, ...] = ()
     whole: bool = False
 
@@ -96,7 +93,7 @@ class Family:
     noisy: ClassVar[bool] = True
     discrete: ClassVar[bool] = False
     trials: ClassVar[bool] = False
-    # Whether it estimates a mean rightly under noise of any shape, and so may have a dispersion.
+    # Whether it estimates a mean rightly under noise of any shape, which it may then not describe.
     quasi: ClassVar[bool] = False
 
     @classmethod
@@ -157,10 +154,6 @@ class Family:
         """In NumPy or PyTensor. It is the only statement of the likelihood."""
         raise NotImplementedError
 
-    def log_likelihood(self, y: Any, *parameters: Any) -> Any:
-        logs = self.log_density(y, *parameters)
-        return logs if self.dispersion == 1 else logs / self.dispersion
-
     def information(self, y: Any, *parameters: Any) -> Information:
         """The Fisher information of one row about the `parameters`."""
         raise NotImplementedError
@@ -181,7 +174,7 @@ class Family:
         return pm.CustomDist.dist(
             *parameters,
             dist=lambda *given: self.simulated(*given[:-1]),
-            logp=self.log_likelihood,
+            logp=self.log_density,
             class_name=type(self).__name__,
         )
 
