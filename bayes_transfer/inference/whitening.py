@@ -107,7 +107,10 @@ def initial_guess(
 
 
 def guided(
-    target: CompiledModel, guide: Mapping[str, np.ndarray] | Transport, starts: int, rng: np.random.Generator
+    target: CompiledModel,
+    guide: Mapping[str, np.ndarray] | Transport,
+    starts: int,
+    rng: np.random.Generator,
 ) -> tuple[Whitening, np.ndarray]:
     """`initial_guess` from a guide. What rough draws lack starts as in the model."""
     if isinstance(guide, Transport):

@@ -266,28 +266,35 @@ class InvariantRegressor(InvariantEstimator, Regressor):
     Parameters
     ----------
     family
-        The distribution of the target. ``"auto"`` chooses among those that suit its values, by
-        leave-one-out log score: ``"normal"``, ``"student"``, ``"skewed"``, ``"lognormal"``,
-        ``"gamma"``, ``"logskewed"``, the last three after ``"hurdle_"`` for amounts with zeros,
-        ``"poisson"``, ``"negative_binomial"``, ``"beta"`` and ``"bernoulli"``.
+        The likelihood. ``"auto"`` takes one that estimates the mean rightly whatever the noise's
+        shape: ``"normal"``, or a log link if that predicts better (``"gamma"``, ``"hurdle_gamma"``,
+        ``"poisson"``, ``"negative_binomial"``); ``"bernoulli"`` for 0 and 1; ``"binomial"`` or
+        ``"beta_binomial"`` with ``trials``. The others must be named: ``"student"``, ``"skewed"``,
+        ``"tobit"``, ``"beta"``, ``"lognormal"``, ``"logskewed"``, and the last two after
+        ``"hurdle_"``.
     nonlinear
         ``"auto"`` gives a smooth curve to each numeric predictor that bends within environments,
         True gives one to all, and False to none.
     interactions
         ``"auto"`` adds those that the data support, False adds none, and a list such as
         ``[("age", "sex")]`` adds exactly those. All have shrinkage priors.
+    missing_values
+        Codes that stand for a missing value: one, a list for all columns, or a dict by column.
+    screen
+        False takes the table as it is, with no search for totals, codes, identifiers or far values.
     priors
         Other priors by the names of the variables in ``model_``, such as
-        ``{"slope_spread": pm.HalfNormal.dist(0.1)}``.
+        ``{"slope_spread": pm.HalfNormal.dist(0.1)}``. ``"slope[dose]"`` names one term's slope,
+        per unit and on the scale of the link.
     model
         A function from the default `pm.Model` to the one to fit and predict from.
     inference
-        ``"auto"`` samples a reduced form of the model, by ``"hmc"`` or, if it is very large, by
-        ``"laplace"``. ``"map"`` leaves out the uncertainty about the parameters. ``"pymc"``
-        samples the PyMC model itself with ``pm.sample``, and takes much longer. ``"nuts"`` is
-        ``"hmc"`` on the reduced form, and NUTS on a model that the user has changed.
+        ``"auto"`` fits a ``"variational"`` approximation, checks it against the model's exact
+        density, and goes on to ``"nuts"`` if it misses. ``"nuts"``, ``"hmc"`` and ``"pymc"`` sample
+        the PyMC model itself. ``"laplace"`` is a rougher approximation, and is not checked.
+        ``"map"`` leaves out the uncertainty about the parameters.
     draws, tune, chains, target_accept, device
-        As in `bayes_transfer.sample`. The reduced form always runs on the CPU.
+        As in `bayes_transfer.sample`. The approximations always run on the CPU.
     progressbar
         Show progress on steps that take more than a moment.
     random_state

@@ -28,6 +28,7 @@ def leave_one_environment_out(
     *,
     group: Any = None,
     exposure: Any = None,
+    trials: Any = None,
     prob: float = 0.9,
 ) -> Validation:
     """Refit without each environment in turn, and score the predictions for it.
@@ -50,11 +51,19 @@ def leave_one_environment_out(
     if columns.is_dask(X):
         raise TypeError("The table must be in memory. Pass X.compute(), or a sample of it.")
     prob, classify = validation.probability("prob", prob), is_classifier(estimator)
-    frame, given = columns.as_frame(X)[0], {"group": group, "exposure": exposure}
+    frame, given = columns.as_frame(X)[0], {"group": group, "exposure": exposure, "trials": trials}
     extras = {k: per_row(frame, paired(v, X, k), k) for k, v in given.items() if v is not None}
     if taken := [value for value in given.values() if isinstance(value, str)]:
         X = frame.drop(columns=taken)
-    table = grouped.GroupedTable.read(X, y, environment, categorical=classify)
+    table = grouped.GroupedTable.read(
+        X,
+        y,
+        environment,
+        categorical=classify,
+        missing_values=estimator.missing_values,
+        screen=estimator.screen,
+        predictor_codes=False,
+    )
     if len(table.groups) < 3:
         raise ValueError(
             f"Leaving one environment out needs at least three, but there are {table.groups}."

@@ -176,8 +176,8 @@ def posterior_weights(products: np.ndarray, prior: np.ndarray, counts: np.ndarra
     """The posterior mean of the weights, which have a Dirichlet ``prior``.
 
     A handful of environments cannot pin down the best weights, so this averages rather than picks.
-    The loss is half the mean log error, which the typical environment decides, and half the log mean
-    error, which the worst ones do.
+    The loss is half the mean log error, which the typical environment decides, and half the log
+    mean error, which the worst ones do.
     """
     heads = np.array([*product(range(_STEPS + 1), repeat=len(prior) - 1)])
     grid = np.c_[heads, _STEPS - heads.sum(axis=1)]

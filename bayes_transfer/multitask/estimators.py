@@ -168,10 +168,12 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         query = self._query(X, task, exposure, trials)
         return self._validate(query, y, np.array(self.tasks_)[query.rows.site], group, prob)
 
-    def effects(self, prob: float = 0.9, task: Any = None) -> pd.DataFrame:
+    def effects(self, prob: float = 0.9, task: Any = None, *, by: Any = None) -> pd.DataFrame:
         """As `InvariantRegressor.effects`, or with ``task`` those in that task alone."""
         if task is None:
-            return super().effects(prob)
+            return super().effects(prob, by=by)
+        if by is not None:
+            raise ValueError("Pass `task` or `by`, but not both.")
         if (name := str(task)) not in self.tasks_:
             raise ValueError(f"task must be one of {self.tasks_[:30]}; got {task!r}.")
         own = self._profiles().by_site[self.tasks_.index(name)]
@@ -348,7 +350,7 @@ class MultiTaskRegressor(MultiTaskEstimator, Regressor):
     invariant
         The names of the predictors in the invariant set, or their positions in an array. By
         default the set is uncertain, and the probable ones are averaged over.
-    family, nonlinear, interactions, priors, model, inference
+    family, nonlinear, interactions, missing_values, screen, priors, model, inference
         As in `InvariantRegressor`.
     draws, tune, chains, target_accept, device, progressbar, random_state
         Likewise.

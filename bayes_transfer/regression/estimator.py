@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import starmap
@@ -33,14 +34,21 @@ from bayes_transfer.regression.design.observations import (
 )
 from bayes_transfer.regression.members import EXACT, METHODS, Member, ModelOf, Sampler, unsampled
 from bayes_transfer.regression.model.builder import model_data
-from bayes_transfer.regression.model.specification import Variation
+from bayes_transfer.regression.model.specification import Variation, Weights
 from bayes_transfer.regression.preparation import Prepared, completed, prepare
-from bayes_transfer.regression.results import effects, exact_fits, pointwise, saving, withholding
+from bayes_transfer.regression.results import (
+    effects,
+    exact_fits,
+    pointwise,
+    saving,
+    subgroups,
+    withholding,
+)
 from bayes_transfer.regression.results.effects import Effects, Profiles
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.frozen_models import frozen_model
 from bayes_transfer.regression.results.prediction import Mixture
-from bayes_transfer.regression.variational.approximation import Approximation
+from bayes_transfer.regression.variational.approximation import Approximation, Problem
 from bayes_transfer.regression.variational.priors import are_conjugate
 from bayes_transfer.runtime import memory
 
@@ -178,8 +186,15 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
 
         return self._cached("members", lambda fitted: [*map(public, fitted.members)])
 
-    def effects(self, prob: float = 0.9) -> pd.DataFrame:
-        """Each predictor's association with the outcome, adjusted for all the others.
+    def effects(self, prob: float = 0.9, *, by: Any = None) -> pd.DataFrame:
+        """Each predictor's association with the outcome within sites, adjusted for all the others.
+
+        Parameters
+        ----------
+        by
+            A factor, or a predictor with two values. The model is then fitted again with its
+            interactions, which needs the training rows. The table has the effects in each of its
+            levels, such as ``"no"`` and ``"yes"``, and their differences, such as ``"yes - no"``.
 
         Returns
         -------
@@ -188,16 +203,46 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
             ``mean``, ``lower`` and ``upper`` are the average difference in the expected outcome,
             or in the event's probability, for one unit more or against the ``reference`` level.
             They hold for the average site; ``new_lower`` and ``new_upper`` are the range to expect
-            at a new one. Under a log or logit link, a ratio and its interval follow.
+            at a new one. Under a log or logit link, a ratio and its interval follow. A ``note``
+            marks any effect that is one between sites, or is not estimable and so is NaN.
         """
-        return effects.table(self._state, self._effects(), validation.probability("prob", prob))
+        prob = validation.probability("prob", prob)
+        if by is None:
+            return effects.table(self._state, self._effects(), prob)
+        split = self._cached(f"split by {by}", lambda _: self._split(by))
+        return subgroups.table(split._state, split._model_of, by, prob)
+
+    def _split(self, by: Any) -> Self:
+        """A copy whose only member is the model with all predictors, with products with ``by``."""
+        fitted, (predictor, _) = self._state, subgroups.levels(self._state, by)
+        regression, rows = fitted.members[0].regression, fitted.training_rows("")
+        weights: Weights = "rows" if regression.weighted else "sites"
+        if "noise_spread" not in regression.hierarchy.name and not regression.weighted:
+            weights = "equal"
+        given = (
+            fitted.family,
+            fitted.design,
+            fitted.labels,
+            rows,
+            self._variation,
+            regression.groups,
+        )
+        problem, fit = subgroups.with_products(Problem(*given, weights=weights), predictor)
+        sampler = Sampler(
+            problem, fitted.classes, self._options(), self._changes, self._generator()
+        )
+        member = sampler.member(f"products with {by}", 1.0, completed(problem, fit), True)
+        split = replace(fitted, design=problem.design, members=[member], stored={})
+        return copy(self)._adopt(split, self._changes)
 
     def plot_effect(self, predictor: Any, prob: float = 0.9, ax: Axes | None = None) -> Axes:
         """How the expected outcome changes with one predictor, on average and at a new site."""
         from bayes_transfer.regression.results import reporting
 
         prob = validation.probability("prob", prob)
-        return reporting.plot_effect(self._state, self._profiles(), predictor, prob, ax)
+        return reporting.plot_effect(
+            self._state, self._effects(), self._profiles(), predictor, prob, ax
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -175,7 +175,9 @@ class Sampler:
         guide: Any
         if self.changes:
             rough = reduced.laplace(fit.conditional, Options("laplace", _GUIDING_DRAWS), self.rng)
-            guide = flat_draws(self._labelled(member, fit, rough, "laplace")["posterior"].to_dataset())
+            guide = flat_draws(
+                self._labelled(member, fit, rough, "laplace")["posterior"].to_dataset()
+            )
         else:
             guide = transport(fit, member.centring)
         derived = [f"{role}_{name}" for name in ("intercept", "slope", "noise")]

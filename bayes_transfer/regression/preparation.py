@@ -90,7 +90,9 @@ def completed(problem: Problem, fit: Approximation, total: Total | None = None) 
     """A member's fit as it is sampled."""
     if MEAN in fit.regression.kinds and problem.variation == "sites":
         terms, root = problem.design.terms, fit.conditional.root[0]
-        fit = fit.refined(with_unseen_means(fit.regression, terms, fit.batch, fit.common, root.T @ root))
+        fit = fit.refined(
+            with_unseen_means(fit.regression, terms, fit.batch, fit.common, root.T @ root)
+        )
     return (fit.refined(tolerance=0.1, total=total) if total else fit).shaped()
 
 
@@ -145,10 +147,8 @@ def prepare(
     )
     design = design.with_shareable(moments, by_site=variation == "tasks")
     problem, full = families.weigh_rows(replace(problem, design=design, variation=variation))
-    if problem.family.quasi and (excess := families.excess(full)).any():
-        excess *= np.sqrt(len(labelled) / counts[:, 0].sum())  # The posterior has all rows.
-        problem = replace(problem, design=replace(design, terms=replace(design.terms, excess=excess)))
-        full = problem.fit()
+    share = len(labelled) / counts[:, 0].sum()
+    problem, full = families.with_errors(problem, full, np.arange(1, straight.n_straight), share)
 
     far_rows, strange = _name_far(far_values, given, schema), _name_strange(full) if screen else []
     facts = Facts(
@@ -285,7 +285,7 @@ def _name_far(values: far.FarValues, rows: Observations, schema: Schema) -> list
         named.append(f"{schema.names[j]!r} is {numbers} in {where}")
     if named:
         warnings.warn(
-            f"Some values lie far from the others, and their outcomes do not show them to be on the "
+            "Some values lie far from the others, and their outcomes do not show them to be on the "
             f"same line: {'; '.join(named[:10])}. They do not tilt the effect. Check whether they "
             "are typing errors, or codes to name in `missing_values`.",
             SuspectDataWarning,

@@ -155,7 +155,9 @@ def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, b
     spike |= (values[:-1] <= 0) & (values[1:] > 0)
     spike &= (kinds <= 3) & (above >= FEWEST_ROWS)
     # Many values can be far only if they are few rows, and most rows only if they are very far.
-    most = np.where(kinds > 3, max(total / 10, 3), np.where(distance > 3 * _DISTANCE, total, total / 2))
+    most = np.where(
+        kinds > 3, max(total / 10, 3), np.where(distance > 3 * _DISTANCE, total, total / 2)
+    )
     apart = (gaps > _GAP * deviation) & (gaps * (distinct - 1) > 1.5 * shifted[:-1])
     apart &= (above <= most) & ((distance > _DISTANCE) | (spike & (above <= total / 3)))
     # What the line is drawn through must be more than one value and a few exceptions.

@@ -37,7 +37,7 @@ class SiteMeans:
 
     @classmethod
     def learn(cls, x: np.ndarray, site: np.ndarray, among: np.ndarray) -> SiteMeans:
-        """From the main columns, with their gaps filled. ``among`` masks those that may have one."""
+        """From the main columns, with their gaps filled. ``among`` masks the candidates."""
         sites, centred, identity = len(np.unique(site)), within(x, site), np.eye(x.shape[1])
         between = (means := x - centred).var(axis=0) * len(x)
         variance = np.linalg.inv(centred.T @ centred + 1e-6 * identity).diagonal()

@@ -25,7 +25,7 @@ _SURFACE_SIDE, _MAX_COLUMNS = 4, 100
 class Terms:
     """The design is ``[1, encoding's terms, interactions, far levels, sites' means, errors]``.
 
-    Predictors count among ``kept``. An *error* is a copy of a straight column in the training rows,
+    Predictors count among ``kept``. An *error* is a copy of a column in the training rows,
     and zero in all others. Its coefficient is noise that happens to lie along that column.
 
     An interaction multiplies functions of two predictors. A *product* takes each number as it is
@@ -39,7 +39,7 @@ class Terms:
     margins : by predictor, a number's `spline_table` with its bounded straight line first
     reach : for each straight term, the range to which products hold it
     centre, variance, pair : of each column of the interactions, and the interaction that it is in
-    excess : for each straight term, the prior standard deviation of its error, or zero for none
+    excess : for the first terms, the prior standard deviations of their errors, or zero for none
     """
 
     kept: np.ndarray
@@ -105,9 +105,9 @@ class Terms:
     @property
     def parents(self) -> np.ndarray:
         """The two predictors of each column after the intercept. A main term has one, twice."""
-        owner, far = self.encoding.owner, self.far.predictor[self.far.level]
-        last = np.r_[np.searchsorted(self.kept, far), owner[self.means.columns - 1], owner[self.excess.nonzero()]]
-        return np.r_[np.c_[owner, owner], self.pairs[self.pair, :2], np.c_[last, last]]
+        owner, far = self.encoding.owner, np.searchsorted(self.kept, self.far.predictor)
+        own = np.r_[np.c_[owner, owner], self.pairs[self.pair, :2], np.c_[far, far][self.far.level]]
+        return np.r_[own, own[self.means.columns - 1], own[self.excess.nonzero()]]
 
     @property
     def block(self) -> np.ndarray:
@@ -119,7 +119,7 @@ class Terms:
     def _last(self) -> np.ndarray:
         """The kinds of the columns after the interactions."""
         counts = self.far.level.sum(), len(self.means.columns), np.count_nonzero(self.excess)
-        return np.repeat([FAR, MEAN, ERROR], counts)
+        return np.repeat([FAR, MEAN, ERROR], np.array(counts))
 
     def columns(self, chosen: np.ndarray) -> np.ndarray:
         """The positions of the columns that need no predictors but those in a mask.

@@ -206,7 +206,9 @@ def specify(
     if variation != "none":
         regression = _with_variation(regression, terms, labels, np.abs(slopes), variation)
         relative = residuals * np.exp(-regression.trend(batch.x[known]))
-        own_noise = weights != "equal" and noise.differs_by_site(relative, batch.rows.target[known], site)
+        own_noise = weights != "equal" and noise.differs_by_site(
+            relative, batch.rows.target[known], site
+        )
         if family.noisy and (own_noise or not isinstance(family, Normal)):
             regression = _with_site_noise(regression)
     if variation == "tasks":

@@ -36,7 +36,7 @@ class Effects:
     term, reference, predictor : each one's name, what it is measured against, and its predictor
     average, new_site : the effect with the sites' average slopes, and with those of a new site
     log_ratio : the former as a difference of log means or log odds; NaN under an identity link
-    note : whether it is one between sites, or is not estimable and so has NaN for its draws
+    note : whether it is one between sites, or is not estimable and so is not shown
     """
 
     term: np.ndarray
@@ -97,10 +97,8 @@ def effects(fitted: Fitted[Any], model_of: ModelOf | None, among: Any = slice(No
         count, average = len(new), _average(drawn, contrast, few, many, common=True)
         names = (contrast.terms, [contrast.reference] * count, [contrast.predictor] * count)
         parts.append((*names, average, new, ratio))
-    *names, average, new, ratio = map(np.concatenate, zip(*parts, strict=True))
     notes = estimability.notes(fitted.design.terms, rows[among], bool(fitted.classes))
-    blank = np.where(notes == NOT_ESTIMABLE, np.nan, 0)[:, None, None]
-    return Effects(*names, average + blank, new + blank, ratio + blank, notes)
+    return Effects(*[*map(np.concatenate, zip(*parts, strict=True)), notes])
 
 
 def profiles(fitted: Fitted[Any], model_of: ModelOf | None) -> Profiles:
@@ -134,7 +132,6 @@ def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> 
     """See ``effects`` of the estimators. ``own`` are the draws at one site."""
     # Sorted, as a file without rows holds them, so that the means agree to the last digit.
     drawn, ends = np.sort(found.average if own is None else own), [(1 - prob) / 2, (1 + prob) / 2]
-    drawn[found.note == NOT_ESTIMABLE] = np.nan
     lower, upper = np.quantile(drawn, ends, axis=2)
     columns = {"mean": drawn.mean(axis=2), "lower": lower, "upper": upper}
     if own is None:
@@ -143,6 +140,8 @@ def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> 
         with np.errstate(over="ignore"):
             ratios = np.exp(np.quantile(found.log_ratio, [0.5, *ends], axis=2))
         columns |= dict(zip([name, f"{name}_lower", f"{name}_upper"], ratios, strict=True))
+    for values in columns.values():
+        values[found.note == NOT_ESTIMABLE] = np.nan
     index = pd.Index(found.term.tolist(), name="term")
     if drawn.shape[1] > 1:
         index = pd.MultiIndex.from_product([index, fitted.classes], names=["term", "class"])
@@ -152,7 +151,7 @@ def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> 
 
 
 def _predictor(fitted: Fitted[Any], count: int, model_of: ModelOf | None) -> Predictor:
-    """Of the model with all predictors. A straight line's effect goes on beyond the target's bounds.
+    """Of the model with all predictors. A line's effect goes on beyond the target's bounds.
 
     Its slope is already the average over the rows that lie at a bound and those that do not.
     """

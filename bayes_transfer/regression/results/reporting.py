@@ -34,7 +34,7 @@ _CHECKED: dict[tuple[bool, str | None], str] = {
     (
         False,
         "missed",
-    ): ", which missed its check against the exact density, so its intervals may be off",
+    ): ", which missed its check, so its intervals may be off",
     (True, "missed"): ", since the fast approximation missed its check",
 }
 FROZEN = (
@@ -94,9 +94,8 @@ def _describe_inference(fitted: Fitted[Any]) -> str:
     for number, (title, check) in enumerate(map(outcome, fitted.members)):
         if check == "missed" or not number:
             name = f"The model '{fitted.members[number].name}'" if number else "It"
-            texts.append(
-                f"{name} was fitted by {title}{_CHECKED.get((title == 'NUTS', check), '')}."
-            )
+            found = _CHECKED.get((title == "NUTS", check), "")
+            texts.append(f"{name} was fitted by {title}{found}.")
     return " ".join(texts)
 
 
@@ -162,11 +161,14 @@ def describe_effects(
         f"Effects are adjusted associations: differences in {what}, with all other predictors held."
     )
     if between := listed(found.term[found.note == BETWEEN]):
-        text += f" Those of {between} are between {fitted.labels.role}s, and so take on whatever else differs between them."
+        text += (
+            f" Those of {between} are between {fitted.labels.role}s, and so take on whatever else "
+            "differs between them."
+        )
     if unknown := listed(found.term[found.note == NOT_ESTIMABLE]):
         text += (
-            f" Those of {unknown} are not estimable: each follows from other predictors or from the "
-            f"{fitted.labels.role}, or was measured for only one kind of outcome."
+            f" Those of {unknown} are not estimable: each follows from other predictors or from "
+            f"the {fitted.labels.role}, or was measured for only one kind of outcome."
         )
     if fitted.exposed and not fitted.family.trials:
         text += " They are for the rows' own exposures; the ratios do not depend on those."
@@ -194,7 +196,12 @@ def brief_effects(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def plot_effect(
-    fitted: Fitted[Any], found: Profiles, predictor: Any, prob: float, ax: Axes | None
+    fitted: Fitted[Any],
+    drawn: Effects,
+    found: Profiles,
+    predictor: Any,
+    prob: float,
+    ax: Axes | None,
 ) -> Axes:
     from bayes_transfer.diagnostics import environment_plots as plots
     from bayes_transfer.diagnostics.figures import new_axes, short_label
@@ -202,6 +209,8 @@ def plot_effect(
     names = {str(fitted.schema.names[j]): j for j in fitted.design.terms.kept}
     if str(predictor) not in names:
         raise ValueError(f"predictor must be one of {list(names)[:40]}; got {predictor!r}.")
+    if (drawn.note[drawn.predictor == names[str(predictor)]] == NOT_ESTIMABLE).all():
+        raise ValueError(f"The effect of {predictor!r} is not estimable. summary() says why.")
     own, levels = (
         found.predictor == names[str(predictor)],
         fitted.schema.levels[names[str(predictor)]],
@@ -209,8 +218,8 @@ def plot_effect(
     values, ax = found.value[own], ax or new_axes(6, 3.8)
     ticks = levels or ([f"{value:g}" for value in values] if len(values) == 2 else None)
     classes = fitted.classes if found.average.shape[1] > 1 else None
-    drawn = (found.average[own], found.new_site[own])
-    plots.plot_profile(ax, values, *drawn, prob, ticks, classes, fitted.labels.role)
+    changes = (found.average[own], found.new_site[own])
+    plots.plot_profile(ax, values, *changes, prob, ticks, classes, fitted.labels.role)
     what = outcome_name(fitted)
     if fitted.classes is not None:
         what = "probability" if classes else f"P({what} = {fitted.classes[1]})"
@@ -231,8 +240,17 @@ def plot_by_site(
     if drawn is None:
         (labels, predictor, own), average = _frozen_slopes(fitted), None
     else:
-        labels, predictor, average = drawn[0].term, drawn[0].predictor, drawn[0].average[:, -1]
-        own = drawn[1].by_site[:, :, -1]
+        found, told = drawn[0], drawn[0].note != NOT_ESTIMABLE
+        if not told.any():
+            raise ValueError(
+                "No effect is estimable, so there is none to plot. summary() says why."
+            )
+        labels, predictor, average = (
+            found.term[told],
+            found.predictor[told],
+            found.average[told, -1],
+        )
+        own = drawn[1].by_site[:, told, -1]
     names = pd.Index(labels.tolist())
     if terms is None:
         # Numbers come before the levels of factors, which may be many.
@@ -266,6 +284,7 @@ def write_report(
 ) -> None:
     """``drawn`` are the `Effects` and the `Profiles`, or None."""
     table, role = coefficients(fitted, drawn and drawn[0], prob), fitted.labels.role
+    told = drawn and (drawn[0].note != NOT_ESTIMABLE).any()
     failed = [m for m in fitted.members if (check := check_of(m.idata)) and not check.passed]
     write_page(
         path,
@@ -284,6 +303,6 @@ def write_report(
         first_class=fitted.classes[0] if table.index.nlevels > 1 and fitted.classes else None,
         ordered=fitted.family.name == "ordinal",
         members=fitted.members,
-        by_site=drawn and png(plot_by_site(fitted, drawn, None, shown=False)),
+        by_site=png(plot_by_site(fitted, drawn, None, shown=False)) if told else None,
         **content,
     )

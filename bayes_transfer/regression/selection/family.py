@@ -35,7 +35,6 @@ _PLAINER: dict[type[Family], type[Family]] = {NegativeBinomial: Poisson, BetaBin
 _GAIN = 2.0
 # A log link must remove at least this share of the squared error.
 _LEAST_GAIN = 0.01
-import os; K=float(os.environ.get("K",1))
 # A ratio of variances below this would widen an interval by under a tenth.
 _LEAST_RATIO = 1.2
 
@@ -109,7 +108,7 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Problem:
 
 
 def weigh_rows(problem: Problem) -> Posed:
-    """With the most detailed model of the normal family's noise that leaves its effects in place."""
+    """With the fullest model of the normal family's noise that leaves its effects in place."""
     fit = (problem := replace(problem, weights="rows")).fit()
     if not isinstance(problem.family, Normal):
         return problem, fit
@@ -124,39 +123,54 @@ def agrees_with_least_squares(fit: Approximation) -> bool:
     """Whether counting all rows alike would leave each effect where the fit has it.
 
     The change is the slope of the residuals on the term, within sites. Under an identity link it
-    must be within two of the fit's standard deviations. A log link is not to be had without its
-    weights, so there it is measured in its own standard error, as in Hausman's test.
+    must be within one of the fit's standard deviations. A log link is not to be had without its
+    weights, so there it is allowed two of its own standard errors, as in Hausman's test.
     """
     family, rows, straight = fit.regression.family, fit.batch.rows, fit.regression.n_straight
-    local, influence = fit.expansion.local, _influence(fit, np.ones(len(rows)))
+    local, influence = (
+        fit.expansion.local,
+        _influence(fit, np.ones(len(rows)), np.arange(1, straight)),
+    )
     identity = family.link == "identity"
     residuals = rows.target - (local.linear[0] if identity else family.mean(local))
     residuals = within(residuals, rows.site)
     if identity:
-        limit = K * np.linalg.norm(fit.conditional.root[0][:, 1:straight], axis=0)
+        limit = np.linalg.norm(fit.conditional.root[0][:, 1:straight], axis=0)
     else:
         limit = 2 * np.linalg.norm(influence * residuals[:, None], axis=0)
-    return fit.settled and bool((np.abs(residuals @ influence) <= limit + 1e-9 * family.scale).all())
+    return fit.settled and bool(
+        (np.abs(residuals @ influence) <= limit + 1e-9 * family.scale).all()
+    )
 
 
-def excess(fit: Approximation) -> np.ndarray:
-    """For each slope, the root of what its sandwich variance adds to the likelihood's, or zero."""
-    expansion = fit.expansion
+def with_errors(
+    problem: Problem, fit: Approximation, columns: np.ndarray, share: float = 1
+) -> Posed:
+    """With an error for each of these columns whose slope varies more than the likelihood says.
+
+    Its variance is what the sandwich estimate adds. The fit is to this ``share`` of the table's rows.
+    """
+    expansion, terms = fit.expansion, problem.design.terms
     score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]
     leverage = (expansion.covariance[:, 0, 0] * information).clip(0, 0.5)
-    influence = _influence(fit, information) ** 2
+    influence = _influence(fit, information, columns) ** 2
     stated, sandwich = information @ influence, score**2 / (1 - leverage) @ influence
-    added = np.where(sandwich > _LEAST_RATIO * stated, sandwich - stated, 0)
-    return rounded_distance(np.sqrt(added))
+    excess = np.zeros(columns.max())
+    excess[columns - 1] = share * np.where(sandwich > _LEAST_RATIO * stated, sandwich - stated, 0)
+    if not (problem.family.quasi and excess.any()):
+        return problem, fit
+    terms = replace(terms, excess=rounded_distance(np.sqrt(excess)))
+    problem = replace(problem, design=replace(problem.design, terms=terms))
+    return problem, problem.fit()
 
 
 def _amounts(y: np.ndarray) -> type[Family]:
     return Gamma if y.min() > 0 else HurdleGamma
 
 
-def _influence(fit: Approximation, weights: np.ndarray) -> np.ndarray:
+def _influence(fit: Approximation, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Row x term: how a row's weighted residual moves each slope within sites."""
-    x = within(fit.batch.x[:, 1 : fit.regression.n_straight], fit.batch.rows.site, weights)
+    x = within(fit.batch.x[:, columns], fit.batch.rows.site, weights)
     gram = x.T * (weights / weights.sum()) @ x
     values, vectors = np.linalg.eigh(gram)
     inverse = vectors * ((values > 1e-8) / np.maximum(values, 1e-8)) @ vectors.T

@@ -58,7 +58,9 @@ class Approximation:
             return self
         mean, _, log_scale = family.parameters(self.expansion.left_out())
         shape = noise.shape((self.batch.rows.target - mean) / np.exp(log_scale))
-        return replace(self, regression=replace(self.regression, family=replace(family, shape=shape)))
+        return replace(
+            self, regression=replace(self.regression, family=replace(family, shape=shape))
+        )
 
     def errors(self) -> np.ndarray:
         """Each row's squared error when it is left out. For classes it is the Brier score."""

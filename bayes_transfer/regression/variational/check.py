@@ -66,7 +66,7 @@ def check(
     # The worst of many noisy estimates is too large, and each is taken back by that much.
     errors = np.maximum(errors - doubt * np.sqrt(np.log(errors.shape[1] + 1)), 0)
     passed = (errors < TOLERANCE * 0.75).all() and (doubt < TOLERANCE).all()
-    return Discrepancy(*errors.max(axis=1).tolist(), bool(passed))
+    return Discrepancy(float(errors[0].max()), float(errors[1].max()), bool(passed))
 
 
 def _errors(ratios: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -105,8 +105,7 @@ def _log_ratios(
         here, shared = marginal.at(part), rng.normal(size=(len(part), size - 1))
         noise = rng.normal(size=(_INNER // 2, len(part), sites, components))
         drawn = [here.draw(shared, own) for own in (*noise, *-noise)][: _INNER if components else 1]
-        coefficients = [hierarchy.by_site(common, own.swapaxes(0, 1)) for common, own in drawn]
-        coefficients = np.concatenate(coefficients, axis=1).mT
+        coefficients = np.hstack([hierarchy.by_site(c, own.swapaxes(0, 1)) for c, own in drawn]).mT
         found, correction, spread = [drawn[0][0][:, straight], here.logs[:, spreads]], 0.0, None
         if groups is not None:  # The draws of their spread are normal, and not from its prior.
             z = rng.normal(size=len(part))

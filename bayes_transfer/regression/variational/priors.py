@@ -65,7 +65,8 @@ def with_priors(
             if kind != "Normal" or prior.ndim:
                 return None
             place, scale = 1 + terms[name].position, terms[name].scale
-            mean[place], deviation[place], shrunk_by[place] = *np.multiply(values, scale), NONE
+            mean[place], deviation[place] = values[0] * scale, values[1] * scale
+            shrunk_by[place] = NONE
         elif name in variables:
             places = variables[name].places
             if kind != _CONJUGATE.get(variables[name].link, "") or prior.type.shape not in (
