@@ -210,7 +210,7 @@ def _has_classes(target: pd.Series, family: str | None, read: Callable[..., Grou
     from bayes_transfer.regression.model.families import FOR_CLASSES
 
     if family not in (None, "auto"):
-        return family in [kind.name for kind in FOR_CLASSES]
+        return family in FOR_CLASSES
     if is_factor(target):
         return not holds_numbers(factorize(target)[1])
     with warnings.catch_warnings(action="ignore"):

@@ -100,7 +100,7 @@ def _describe_inference(fitted: Fitted[Any]) -> str:
 
 
 def describe_data(fitted: Fitted[Any]) -> Iterator[str]:
-    """Missing and far values, strange outcomes, unused columns, and what a fit without rows withholds."""
+    """Missing, far and strange values, unused columns, and what a fit without rows withholds."""
     facts, schema, kept = fitted.facts, fitted.schema, fitted.design.terms.kept
     rows, notes = facts.counts.sum(axis=1), []
     known = rows * ~np.isnan(facts.measured[:, 0])

@@ -16,6 +16,7 @@ from scipy.special import logsumexp, softmax
 
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.patterns import sum_by
+from bayes_transfer.regression.design.terms import STRAIGHT
 from bayes_transfer.regression.model.families.base import Local
 from bayes_transfer.regression.model.specification import Regression
 from bayes_transfer.regression.variational.approximation import Approximation, Total
@@ -24,8 +25,10 @@ from bayes_transfer.regression.variational.marginal import Marginal
 
 # A mean may be off by this many standard deviations, and a standard deviation by this share.
 TOLERANCE = np.array([[0.2], [0.1]])
-# The draws of each round. A round is the last if it settles the matter.
-_ROUNDS = (64, 192, 256, 512)
+# The share of that which the estimates may use up, set by comparing with NUTS.
+_MARGIN = 0.7
+# The pairs of draws of each round. A round is the last if it settles the matter.
+_ROUNDS = (32, 96, 128, 256, 512)
 # The draws of each site's own coefficients for each of those, in antithetic pairs.
 _INNER = 4
 # The most numbers in one array, and the most rows times draws that a further round may take.
@@ -54,35 +57,33 @@ def check(
     """
     positions, parts = np.concatenate(positions), []
     for count in _ROUNDS:
-        chosen = rng.choice(positions, count)
-        parts.append(_log_ratios(fit, marginal, chosen, rng, total))
+        parts.append(_log_ratios(fit, marginal, rng.choice(positions, count), rng, total))
         ratios, values = (np.concatenate(part) for part in zip(*parts, strict=True))
         if not np.isfinite(ratios).any() or np.isnan(ratios).any():
             return Discrepancy(np.inf, np.inf, False)
         errors, doubt = _errors(ratios, values)
-        clear = (errors + doubt < TOLERANCE).all() or (errors - 3 * doubt > TOLERANCE).any()
-        if clear or total or len(ratios) * _INNER * len(fit.batch.x) > _BUDGET:
+        clear = (errors + doubt < TOLERANCE).all() or (errors - 2 * doubt > TOLERANCE).any()
+        if clear or total or ratios.size * _INNER * len(fit.batch.x) > _BUDGET:
             break
-    # The worst of many noisy estimates is too large, and each is taken back by that much.
-    errors = np.maximum(errors - doubt * np.sqrt(np.log(errors.shape[1] + 1)), 0)
-    passed = (errors < TOLERANCE * 0.75).all() and (doubt < TOLERANCE).all()
+    # The worst of many estimates is too large by chance, hence the standard error in its favour.
+    passed = (errors - doubt < _MARGIN * TOLERANCE).all() and (doubt < TOLERANCE).all()
     return Discrepancy(float(errors[0].max()), float(errors[1].max()), bool(passed))
 
 
 def _errors(ratios: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sizes of both errors (2 x quantity), and their Monte Carlo standard errors.
+    """The sizes of both errors (2 x quantity) and their standard errors, from antithetic pairs.
 
     If a few draws would have all the weight, a root of the ratio is taken, and the errors under it
     are extrapolated.
     """
-    count, root = len(ratios), 1.0
-    while np.mean((weights := count * softmax(ratios / root)) ** 2) > 1.5 and root < 100:
+    root = 1.0
+    while np.mean((weights := ratios.size * softmax(ratios / root)) ** 2) > 1.5 and root < 100:
         root *= 1.5
-    z, change = (values - values.mean(axis=0)) / values.std(axis=0), weights[:, None] - 1
-    shifts, squares = change * z, change * (z**2 - 1) / 2
-    shift = shifts.mean(axis=0)
-    width = np.log(1 + 2 * squares.mean(axis=0) - shift**2 + 1e-9) / 2
-    return root * np.abs([shift, width]), root * np.std([shifts, squares], axis=1) / np.sqrt(count)
+    z = (values - values.mean(axis=(0, 1))) / values.std(axis=(0, 1))
+    terms = ((weights[..., None] - 1) * [z, (z**2 - 1) / 2]).mean(axis=2)
+    shift, square = terms.mean(axis=1)
+    width = np.log(1 + 2 * square - shift**2 + 1e-9) / 2
+    return root * np.abs([shift, width]), root * terms.std(axis=1) / np.sqrt(len(ratios))
 
 
 def _log_ratios(
@@ -92,32 +93,33 @@ def _log_ratios(
     rng: np.random.Generator,
     total: Total | None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The log ratio in a draw at each position, and that draw's values of what is checked."""
+    """The log ratios in a pair of draws at each position, and their values of what is checked.
+
+    Spreads are checked as square roots, which neither of their tails dominates.
+    """
     regression, hierarchy, quadratic = fit.regression, marginal.hierarchy, marginal.quadratic
     (sites, components, size), groups = marginal.cross.shape, fit.estimate.groups
-    spreads = np.char.endswith(hierarchy.name, "_spread")
-    straight = np.flatnonzero(
-        np.arange(regression.n_linear) % regression.width < regression.n_straight
-    )
-    ratios, values = [], []
-    each = sites * (components + _INNER) * (components + size)
+    straight = np.flatnonzero(np.tile(regression.kinds == STRAIGHT, regression.outputs))
+    ratios, values, each = [], [], sites * (components + 2 * _INNER) * (components + size)
     for part in np.array_split(positions, min(-(-len(positions) * each // 2**22), len(positions))):
         here, shared = marginal.at(part), rng.normal(size=(len(part), size - 1))
         noise = rng.normal(size=(_INNER // 2, len(part), sites, components))
-        drawn = [here.draw(shared, own) for own in (*noise, *-noise)][: _INNER if components else 1]
+        inner = [*noise, *-noise][: _INNER if components else 1]
+        drawn = [here.draw(sign * shared, own) for own in inner for sign in (1, -1)]
         coefficients = np.hstack([hierarchy.by_site(c, own.swapaxes(0, 1)) for c, own in drawn]).mT
-        found, correction, spread = [drawn[0][0][:, straight], here.logs[:, spreads]], 0.0, None
+        logs, correction = here.logs[:, np.char.endswith(hierarchy.name, "_spread")], 0.0
         if groups is not None:  # The draws of their spread are normal, and not from its prior.
             z = rng.normal(size=len(part))
-            logs = np.log(groups.spread) + z / np.sqrt(groups.precision)
-            correction = (z**2 - ((logs - groups.prior[0]) / groups.prior[1]) ** 2) / 2
-            found, spread = [*found, logs[:, None]], np.tile(np.exp(logs), len(drawn))
+            logs = np.c_[logs, np.log(groups.spread) + z / np.sqrt(groups.precision)]
+            correction = (z**2 - ((logs[:, -1] - groups.prior[0]) / groups.prior[1]) ** 2) / 2
+        spread = groups and np.tile(np.exp(logs[:, -1]), len(drawn))
         of_rows = partial(_exact, regression, fit.estimate, coefficients, spread)
         step = coefficients - quadratic.point[..., None]
         slope = quadratic.gradient[..., None] - quadratic.information @ step / 2
         by_site = (total(of_rows) if total else of_rows(fit.batch)) - (step * slope).sum(axis=1)
-        ratios.append(logsumexp(by_site.reshape(sites, -1, len(part)), 1).sum(axis=0) + correction)
-        values.append(np.hstack(found))
+        averaged = logsumexp(by_site.reshape(sites, len(inner), 2, len(part)), axis=1)
+        ratios.append((averaged.sum(axis=0) + correction).T)
+        values.append(np.stack([np.c_[c[:, straight], np.exp(logs / 2)] for c, _ in drawn[:2]], 1))
     return np.concatenate(ratios), np.concatenate(values)
 
 
