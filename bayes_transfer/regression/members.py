@@ -35,6 +35,8 @@ NEEDS = ("expected", "y", "terms", "row_site")
 _FAR = 3.0
 _AT_MODE = {"laplace": reduced.laplace, "map": reduced.point}
 _GUIDING_DRAWS = 2000
+# The other members only predict, and the noise hides this many times the error that effects allow.
+_SLACK = 4
 # The values of ``inference`` that sample the PyMC model itself, and all of them.
 EXACT = ("nuts", "hmc", "pymc")
 METHODS = ("auto", "variational", *EXACT, *_AT_MODE)
@@ -119,7 +121,7 @@ class Sampler:
             return replace(member, idata=self._labelled(member, changed, drawn, inference))
 
         drawn, idata = self._variational(member, changed, mode)
-        found = check(changed, mode.marginal, drawn.positions, self.rng, total)
+        found = check(changed, mode.marginal, drawn.positions, self.rng, total, 1 if first else _SLACK)
         idata["posterior"].attrs |= {"approximation": "passed" if found.passed else "missed"}
         chains = check_of(idata)
         ample = drawn.common[..., 0].size >= AMPLE_DRAWS

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -217,7 +218,8 @@ def build_model(
             if (shrunk_by := hierarchy.shrunk_by[places]).max() != NONE:
                 factor = _products(regression, draws, shrunk_by.reshape(-1, 1), pt)
                 deviation = deviation * factor.reshape(places.shape)
-            kind = {"identity": pm.Normal, "log": pm.LogNormal, "logit": pm.LogitNormal}[link]
+            share = partial(pm.LogitNormal, default_transform=pm.distributions.transforms.logodds)
+            kind = {"identity": pm.Normal, "log": pm.LogNormal, "logit": share}[link]
             if name == "slope" and term_priors:
                 draws[name] = _slopes(hierarchy.mean[places], deviation, term_priors)[None]
             else:

@@ -25,8 +25,9 @@ from bayes_transfer.regression.variational.marginal import Marginal
 
 # A mean may be off by this many standard deviations, and a standard deviation by this share.
 TOLERANCE = np.array([[0.2], [0.1]])
-# The share of that which the estimates may use up, set by comparing with NUTS.
-_MARGIN = 0.7
+# The share of that which the estimates may use up. Beside NUTS they are low, since the draws seldom
+# reach where only the exact posterior has weight.
+_MARGIN = 0.5
 # The pairs of draws of each round. A round is the last if it settles the matter.
 _ROUNDS = (32, 96, 128, 256, 512)
 # The draws of each site's own coefficients for each of those, in antithetic pairs.
@@ -50,23 +51,26 @@ def check(
     positions: np.ndarray,
     rng: np.random.Generator,
     total: Total | None = None,
+    slack: float = 1.0,
 ) -> Discrepancy:
     """Of the intercept, the slopes and the spreads. ``positions`` are the hyperparameters' draws.
 
-    With ``total``, the likelihood is that of all rows of a large table.
+    With ``total``, the likelihood is that of all rows of a large table. ``slack`` multiplies the
+    tolerance.
     """
     positions, parts = np.concatenate(positions), []
+    limit = slack * TOLERANCE
     for count in _ROUNDS:
         parts.append(_log_ratios(fit, marginal, rng.choice(positions, count), rng, total))
         ratios, values = (np.concatenate(part) for part in zip(*parts, strict=True))
         if not np.isfinite(ratios).any() or np.isnan(ratios).any():
             return Discrepancy(np.inf, np.inf, False)
         errors, doubt = _errors(ratios, values)
-        clear = (errors + doubt < TOLERANCE).all() or (errors - 2 * doubt > TOLERANCE).any()
+        clear = (errors + doubt < 0.8 * limit).all() or (errors - 2 * doubt > limit).any()
         if clear or total or ratios.size * _INNER * len(fit.batch.x) > _BUDGET:
             break
     # The worst of many estimates is too large by chance, hence the standard error in its favour.
-    passed = (errors - doubt < _MARGIN * TOLERANCE).all() and (doubt < TOLERANCE).all()
+    passed = (errors - doubt < _MARGIN * limit).all() and (doubt < limit).all()
     return Discrepancy(float(errors[0].max()), float(errors[1].max()), bool(passed))
 
 
