@@ -37,6 +37,8 @@ _AT_MODE = {"laplace": reduced.laplace, "map": reduced.point}
 _GUIDING_DRAWS = 2000
 # The other members only predict, and the noise hides this many times the error that effects allow.
 _SLACK = 4
+# For the same reason their spreads get chains only if these cost this share of what effects may.
+_SHARE = 0.005
 # The values of ``inference`` that sample the PyMC model itself, and all of them.
 EXACT = ("nuts", "hmc", "pymc")
 METHODS = ("auto", "variational", *EXACT, *_AT_MODE)
@@ -120,8 +122,10 @@ class Sampler:
             drawn = _AT_MODE[inference](mode, self.options, self.rng)
             return replace(member, idata=self._labelled(member, changed, drawn, inference))
 
-        drawn, idata = self._variational(member, changed, mode)
-        found = check(changed, mode.marginal, drawn.positions, self.rng, total, 1 if first else _SLACK)
+        drawn, idata = self._variational(member, changed, mode, first)
+        found = check(
+            changed, mode.marginal, drawn.positions, self.rng, total, 1 if first else _SLACK
+        )
         idata["posterior"].attrs |= {"approximation": "passed" if found.passed else "missed"}
         chains = check_of(idata)
         ample = drawn.common[..., 0].size >= AMPLE_DRAWS
@@ -144,22 +148,21 @@ class Sampler:
         return replace(member, idata=idata)
 
     def _variational(
-        self, member: Member, fit: Approximation, mode: Conditional
+        self, member: Member, fit: Approximation, mode: Conditional, first: bool
     ) -> tuple[reduced.Draws, xr.DataTree]:
-        """Chains that miss their check run once more, with smaller steps."""
+        """Quick chains that miss their check run once more, with smaller steps."""
         options = self.options
-        if not reduced.needs_chains(mode) or _nearly_separated(fit):
+        if not reduced.needs_chains(mode, 1 if first else _SHARE) or _nearly_separated(fit):
             drawn = reduced.laplace(mode, options, self.rng)
             return drawn, self._labelled(member, fit, drawn, "variational")
-        for thin in (1, 2):
-            drawn = reduced.hmc(mode, options, self.rng, thin)
+        drawn = reduced.hmc(mode, options, self.rng)
+        chains = check_of(idata := self._labelled(member, fit, drawn, "variational"))
+        automatic = options.tune is None and options.target_accept is None
+        ample = drawn.common[..., 0].size >= AMPLE_DRAWS
+        missed = chains and not chains.passed and (chains.needs_smaller_steps or ample)
+        if automatic and missed and drawn.statistics["n_steps"].mean() < reduced.MOST_STEPS / 2:
+            drawn = reduced.hmc(mode, options, self.rng, thin=2)
             idata = self._labelled(member, fit, drawn, "variational")
-            chains, ample = check_of(idata), drawn.common[..., 0].size >= AMPLE_DRAWS
-            automatic = options.tune is None and options.target_accept is None
-            if not (
-                automatic and chains and not chains.passed and (chains.needs_smaller_steps or ample)
-            ):
-                break
         return drawn, idata
 
     def _terms(self, member: Member) -> dict[str, builder.TermPrior]:

@@ -53,16 +53,18 @@ def variance_index(x: np.ndarray, residuals: np.ndarray, site: np.ndarray) -> np
     return rounded(index, 1 / 64)
 
 
-def differs_by_site(residuals: np.ndarray, y: np.ndarray, site: np.ndarray) -> bool:
-    """Whether each site may have a noise of its own.
+def is_at_every_site(y: np.ndarray, site: np.ndarray) -> bool:
+    """A site whose target is constant would have no noise, and so an infinite weight."""
+    varies = np.bincount(site, within(y, site) ** 2) > 1e-20 * len(y) * y.var()
+    return bool((varies | (np.bincount(site) < FEWEST_ROWS)).all())
+
+
+def may_differ_by_site(residuals: np.ndarray, site: np.ndarray) -> bool:
+    """Whether sites may be weighted by a noise of their own.
 
     Under heavy tails, one large residual would make its site look noisy, and so be discounted along
-    with it. The difference must then pass Koenker's test, which allows for the tails. A site whose
-    target is constant would have no noise, and an infinite weight.
+    with it. The difference must then pass Koenker's test, which allows for the tails.
     """
-    varies = np.bincount(site, within(y, site) ** 2) > 1e-20 * len(y) * y.var()
-    if (~varies & (np.bincount(site) >= FEWEST_ROWS)).any():
-        return False
     squares = (residuals / (residuals.std() + 1e-300))[:, None] ** 2
     if np.mean(squares**2) < 6:  # The kurtosis of a Laplace distribution.
         return True

@@ -205,11 +205,8 @@ def specify(
     )
     if variation != "none":
         regression = _with_variation(regression, terms, labels, np.abs(slopes), variation)
-        relative = residuals * np.exp(-regression.trend(batch.x[known]))
-        own_noise = weights != "equal" and noise.differs_by_site(
-            relative, batch.rows.target[known], site
-        )
-        if family.noisy and (own_noise or not isinstance(family, Normal)):
+        own_noise = weights != "equal" or not isinstance(family, Normal)
+        if family.noisy and own_noise and noise.is_at_every_site(batch.rows.target[known], site):
             regression = _with_site_noise(regression)
     if variation == "tasks":
         varying = with_prior(regression.hierarchy, "departure", 1, [*labels.sites, NEW_SITE])
@@ -225,10 +222,17 @@ def with_prior(
 
 
 def with_gain(regression: Regression, common: np.ndarray) -> Regression:
-    """Let a site's effects be stronger or weaker all together, along a first estimate of them."""
+    """Let a site's slopes be stronger or weaker all together, along a first estimate of them.
+
+    Shrunk coefficients take no part. Their prior would pull them to zero, and leave it to the gains
+    to explain what all sites share.
+    """
+    slopes = np.tile(np.r_[False, regression.kinds[1:] == STRAIGHT], regression.outputs)
+    places = np.flatnonzero(slopes & (regression.hierarchy.shrunk_by[: len(slopes)] == NONE))
+    if not len(places):
+        return regression
     loadings = np.zeros((1, 1, len(common)))
-    slopes = np.tile(np.r_[False, regression.kinds[1:] >= STRAIGHT], regression.outputs)
-    loadings[..., : regression.n_linear] = common[: regression.n_linear] * slopes
+    loadings[..., places] = common[places]
     hierarchy = with_prior(regression.hierarchy, "gain_spread")
     scales = (hierarchy.places("gain_spread"), NONE)
     return replace(

@@ -14,7 +14,7 @@ import numpy as np
 from bayes_transfer.regression.design.disclosure import rounded_distance
 from bayes_transfer.regression.design.observations import Observations, Table
 from bayes_transfer.regression.design.patterns import within
-from bayes_transfer.regression.model import families
+from bayes_transfer.regression.model import families, noise
 from bayes_transfer.regression.model.families import (
     Bernoulli,
     BetaBinomial,
@@ -112,9 +112,12 @@ def weigh_rows(problem: Problem) -> Posed:
     fit = (problem := replace(problem, weights="rows")).fit()
     if not isinstance(problem.family, Normal):
         return problem, fit
-    if fit.regression.noise_index.any() and not agrees_with_least_squares(fit):
+    residuals = fit.batch.rows.target - fit.expansion.local.linear[0]
+    relative = residuals * np.exp(-fit.regression.trend(fit.batch.x))
+    by_site = noise.may_differ_by_site(relative, fit.batch.rows.site)
+    if by_site and fit.regression.noise_index.any() and not agrees_with_least_squares(fit):
         fit = (problem := replace(problem, weights="sites")).fit()
-    if "noise_spread" in fit.regression.hierarchy.name and not agrees_with_least_squares(fit):
+    if not (by_site and agrees_with_least_squares(fit)):
         fit = (problem := replace(problem, weights="equal")).fit()
     return problem, fit
 

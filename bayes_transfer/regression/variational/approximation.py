@@ -139,10 +139,6 @@ class Problem:
             # Missing values flatten the log odds by as much as a gain would steepen them, so here
             # a gain is not identified.
             return first.refined(with_base_rates(regression, batch, first.common), tolerance)
-        # With shrunk slopes, one or two tasks could keep as their own gain what they should share.
-        few = np.count_nonzero(np.bincount(self.rows.site) >= regression.n_straight) < 3
-        if few and "slope_scale" in regression.hierarchy.name:
-            return first.refined(tolerance=tolerance)
         return first.refined(with_gain(regression, first.common), tolerance)
 
     def thinned(self, limit: int) -> Problem:

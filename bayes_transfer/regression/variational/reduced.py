@@ -24,7 +24,7 @@ _MOST_RUNS, _LEAST_RUN, _BATCH_COST = 10, 100, 1e6
 # The moves that the runs of one chain make before their draws count.
 _PARTING = 8
 _LAPLACE_POSITIONS = 100
-_DIVERGENCE = 1000
+_DIVERGENCE, MOST_STEPS = 1000, 12
 
 
 class Draws(NamedTuple):
@@ -36,9 +36,12 @@ class Draws(NamedTuple):
     statistics: dict[str, np.ndarray]
 
 
-def needs_chains(mode: Conditional) -> bool:
-    """Without hyperparameters the Gaussian is exact. With very many sites or terms it is close."""
-    return bool(mode.positions.size) and _cost(mode) <= _CHAIN_COST
+def needs_chains(mode: Conditional, share: float) -> bool:
+    """Without hyperparameters the Gaussian is exact. With very many sites or terms it is close.
+
+    The chains may take this ``share`` of the usual cost.
+    """
+    return bool(mode.positions.size) and _cost(mode) <= share * _CHAIN_COST
 
 
 def point(mode: Conditional, options: Options, rng: np.random.Generator) -> Draws:
@@ -121,7 +124,7 @@ class _Chains:
     def move(self) -> dict[str, np.ndarray]:
         state, factor, rng = self.state, self.whitening.factor, self.rng
         length = np.pi / 2 * rng.uniform(0.7, 1.2)
-        steps = min(int(np.ceil(length / self.step)), 64)
+        steps = min(int(np.ceil(length / self.step)), MOST_STEPS)
         step = min(length / steps, self.step)
         white, momentum = (
             self.whitening.white(state["position"]),
