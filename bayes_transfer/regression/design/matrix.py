@@ -149,7 +149,7 @@ class Design:
             batch.x[:, kinds == MEAN] = terms.means.values(main, rows.site, self.joint.moments)
         if ERROR in kinds and self.shareable is not None:
             seen = rows.site[:, None] < self.sites
-            batch.x[:, kinds == ERROR] = batch.x[:, 1 + np.flatnonzero(terms.excess)] * seen
+            batch.x[:, kinds == ERROR] = batch.x[:, : len(terms.errors)] @ terms.errors * seen
         return batch
 
     def _filled(self, rows: Observations, x: np.ndarray, columns: np.ndarray) -> Batch:

@@ -25,8 +25,8 @@ _SURFACE_SIDE, _MAX_COLUMNS = 4, 100
 class Terms:
     """The design is ``[1, encoding's terms, interactions, far levels, sites' means, errors]``.
 
-    Predictors count among ``kept``. An *error* is a copy of a column in the training rows,
-    and zero in all others. Its coefficient is noise that happens to lie along that column.
+    Predictors count among ``kept``. An *error* is a combination of other columns in the training
+    rows, and zero in all others. Its coefficient is noise that happens to lie along that direction.
 
     An interaction multiplies functions of two predictors. A *product* takes each number as it is
     and each factor's levels. A *surface* adds the numbers' curves, so that it is a curve for each
@@ -39,7 +39,7 @@ class Terms:
     margins : by predictor, a number's `spline_table` with its bounded straight line first
     reach : for each straight term, the range to which products hold it
     centre, variance, pair : of each column of the interactions, and the interaction that it is in
-    excess : for the first terms, the prior standard deviations of their errors, or zero for none
+    errors : the weights of the first columns in each error, whose coefficient is standard normal
     """
 
     kept: np.ndarray
@@ -52,7 +52,7 @@ class Terms:
     pair: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     far: FarValues = field(default_factory=FarValues)
     means: SiteMeans = field(default_factory=SiteMeans)
-    excess: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    errors: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     @classmethod
     def straight(cls, values: np.ndarray, schema: Schema, kept: np.ndarray) -> Terms:
@@ -107,7 +107,7 @@ class Terms:
         """The two predictors of each column after the intercept. A main term has one, twice."""
         owner, far = self.encoding.owner, np.searchsorted(self.kept, self.far.predictor)
         own = np.r_[np.c_[owner, owner], self.pairs[self.pair, :2], np.c_[far, far][self.far.level]]
-        return np.r_[own, own[self.means.columns - 1], own[self.excess.nonzero()]]
+        return np.r_[own, own[self.means.columns - 1], np.zeros((self.errors.shape[1], 2), int)]
 
     @property
     def block(self) -> np.ndarray:
@@ -118,7 +118,7 @@ class Terms:
     @property
     def _last(self) -> np.ndarray:
         """The kinds of the columns after the interactions."""
-        counts = self.far.level.sum(), len(self.means.columns), np.count_nonzero(self.excess)
+        counts = self.far.level.sum(), len(self.means.columns), self.errors.shape[1]
         return np.repeat([FAR, MEAN, ERROR], np.array(counts))
 
     def columns(self, chosen: np.ndarray) -> np.ndarray:
@@ -137,7 +137,7 @@ class Terms:
         names += [f"{blocks[block]}[{i}]" for block, i in joint]
         names += compress(self.far.names(schema), self.far.level)
         names += [f"mean of {names[column]}" for column in self.means.columns]
-        return names + [f"error of {names[1 + j]}" for j in np.flatnonzero(self.excess)]
+        return names + [f"error {i + 1}" for i in range(self.errors.shape[1])]
 
     def block_names(self, schema: Schema) -> list[str]:
         names = [str(schema.names[j]) for j in self.kept]

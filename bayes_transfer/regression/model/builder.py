@@ -191,7 +191,7 @@ def build_model(
         basis_weight     ~ Normal(0, basis_scale)   for each curve and interaction
         far_level        ~ Normal, wide             for far values that are off the line
         site_mean_slope  ~ Normal(0, site_mean_scale * its own scale)
-        slope_error      ~ Normal(0, its own scale) for noise that the likelihood understates
+        slope_error      ~ Normal(0, 1)             for noise that the likelihood understates
 
         site's intercept ~ Normal(intercept, intercept_spread)
         site's slope     ~ Normal(slope, slope_spread * relative_spread[predictor])

@@ -173,8 +173,7 @@ def specify(
         widest = COEFFICIENT_SCALE * scale / terms.means.spread
         deviation[:, block == MEAN] = np.minimum(_MEAN_ERRORS * size * terms.means.error, widest)
     if ERROR in block:  # Only the first linear predictor has them.
-        deviation[:, block == ERROR] = 1e-3
-        deviation[0, block == ERROR] = terms.excess[terms.excess > 0]
+        deviation[:, block == ERROR] = np.r_[1, np.full(outputs - 1, 1e-3)][:, None]
     if family.link == "identity":  # A far value's outcome may be far too.
         deviation[:, block == FAR] *= 4
     trend = (0 if family.discrete else 1, TREND_WIDTH)

@@ -56,7 +56,7 @@ def with_products(problem: Problem, predictor: int) -> tuple[Problem, Approximat
     added = [(min(own, j), max(own, j), PRODUCT) for j in range(len(terms.kept)) if j != own]
     terms = terms.with_pairs(rows.values, [*map(tuple, terms.pairs.tolist()), *added])
     problem = replace(
-        problem, design=replace(problem.design, terms=replace(terms, excess=np.zeros(0)))
+        problem, design=replace(problem.design, terms=replace(terms, errors=np.zeros((0, 0))))
     )
     products = [tuple(pair) in added for pair in terms.pairs[terms.pair].tolist()]
     columns = terms.n_main + np.flatnonzero(products)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayes_transfer.regression.design.disclosure import rounded_distance
+from bayes_transfer.regression.design.disclosure import rounded, rounded_distance
 from bayes_transfer.regression.design.observations import Observations, Table
 from bayes_transfer.regression.design.patterns import within
 from bayes_transfer.regression.model import families, noise
@@ -156,13 +156,23 @@ def with_errors(
     expansion, terms = fit.expansion, problem.design.terms
     score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]
     leverage = (expansion.covariance[:, 0, 0] * information).clip(0, 0.5)
-    influence = _influence(fit, information, columns) ** 2
-    stated, sandwich = information @ influence, score**2 / (1 - leverage) @ influence
-    excess = np.zeros(columns.max())
-    excess[columns - 1] = share * np.where(sandwich > _LEAST_RATIO * stated, sandwich - stated, 0)
-    if not (problem.family.quasi and excess.any()):
+    influence, errors = _influence(fit, information, columns), []
+    covariance, sandwich = (
+        influence.T * information @ influence,
+        score**2 / (1 - leverage) @ influence**2,
+    )
+    stated = covariance.diagonal() + 1e-300
+    # An error moves correlated slopes as noise would, and so may serve for several of them.
+    while problem.family.quasi and (ratios := sandwich / stated).max() > _LEAST_RATIO:
+        j = ratios.argmax()
+        direction = rounded(covariance[j] / covariance[j, j], 1 / 256)
+        errors.append(direction * rounded_distance(np.sqrt(sandwich[j] - stated[j])))
+        stated = np.maximum(stated + errors[-1] ** 2, sandwich * (np.arange(len(stated)) == j))
+    if not errors:
         return problem, fit
-    terms = replace(terms, excess=rounded_distance(np.sqrt(excess)))
+    weights = np.zeros((columns.max() + 1, len(errors)))
+    weights[columns] = np.transpose(errors) * np.sqrt(share)
+    terms = replace(terms, errors=weights)
     problem = replace(problem, design=replace(problem.design, terms=terms))
     return problem, problem.fit()
 

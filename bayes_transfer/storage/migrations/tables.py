@@ -188,7 +188,7 @@ def without_far_values(saved: Saved) -> Saved:
     far = {"predictor": none.astype(int), "low": none, "high": none, "reach": np.zeros((2, 0))}
     far |= {"rare": none.astype(bool), "level": none.astype(bool)}
     means = {"columns": none.astype(int), "error": none, "spread": none, "weights": none[None]}
-    extend("design", {"terms": {"far": far, "means": means, "excess": none}})
+    extend("design", {"terms": {"far": far, "means": means, "errors": np.zeros((0, 0))}})
     facts = groups["facts"]
     groups["facts"] = facts[
         [name for name in facts if not str(name).startswith(("wild", "scores."))]
