@@ -7,7 +7,7 @@ import pandas as pd
 
 from bayes_transfer.diagnostics.summaries import Explanation, listed
 from bayes_transfer.invariance.sets import ROLES
-from bayes_transfer.invariance.verdict import TOLERANCE_ROWS, Findings
+from bayes_transfer.invariance.verdict import LEVEL, TOLERANCE_ROWS, Findings
 from bayes_transfer.regression.results import reporting
 from bayes_transfer.regression.results.effects import Effects
 from bayes_transfer.regression.results.fitted import Fitted
@@ -96,7 +96,8 @@ def _verdict(fitted: Fitted[Findings]) -> str:
         return (
             f"Verdict: invariant. Given {names}, the target behaves the same way in {where}, as "
             f"far as the data can tell (this set has probability {best['probability']:.2f}; a "
-            f"test of the differences gives p = {check.p_value:.2g}).{breaks}"
+            f"test of the differences gives p = {check.p_value:.2g}, and would reject it below "
+            f"{LEVEL}).{breaks}"
         )
     if fitted.findings.verdict == "approximate":
         return (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_set
 from bayes_transfer.invariance.working import set_columns, set_fits
 from bayes_transfer.regression.design.terms import FAR
 from bayes_transfer.regression.selection import screening
+from bayes_transfer.regression.selection.family import may_weigh_sites
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
 
 # The most probable set is exactly invariant unless its check's p-value is below this.
@@ -82,7 +83,10 @@ class Search:
         if len(columns) == np.count_nonzero(terms.block >= FAR):
             return self.full
         if (key := chosen.tobytes()) not in self._fits:
-            self._fits[key] = problem.fit(columns).shaped()
+            # An effect of the target explains its outliers away, so a set may have heavier tails.
+            if not may_weigh_sites(fit := problem.fit(columns)):
+                fit = replace(problem, weights="equal").fit(columns)
+            self._fits[key] = fit.shaped()
         return self._fits[key]
 
     def run(self) -> Findings:

@@ -33,7 +33,7 @@ from bayes_transfer.regression.design.observations import (
     check_trials,
 )
 from bayes_transfer.regression.members import EXACT, METHODS, Member, ModelOf, Sampler, unsampled
-from bayes_transfer.regression.model.builder import model_data
+from bayes_transfer.regression.model.builder import model_data, with_mean
 from bayes_transfer.regression.model.specification import Variation, Weights
 from bayes_transfer.regression.preparation import Prepared, completed, prepare
 from bayes_transfer.regression.results import (
@@ -393,7 +393,14 @@ class TableEstimator[Findings](BayesianEstimator[Fitted[Findings]]):
         if not self._changes.structural:
             return None
         self._changes.check_whole()
-        return lambda member: self._cached(f"model of {member.name}", lambda _: self._model(member))
+
+        def model_of(member: Member) -> pm.Model:
+            classes = member.regression.family.classes
+            return self._cached(
+                f"model of {member.name}", lambda _: with_mean(self._model(member), classes)
+            )
+
+        return model_of
 
     def _model(self, member: Member) -> pm.Model:
         fitted, changes = self._state, self._changes

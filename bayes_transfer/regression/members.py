@@ -150,19 +150,20 @@ class Sampler:
     def _variational(
         self, member: Member, fit: Approximation, mode: Conditional, first: bool
     ) -> tuple[reduced.Draws, xr.DataTree]:
-        """Quick chains that miss their check run once more, with smaller steps."""
+        """Quick chains that miss their check run again, with smaller steps."""
         options = self.options
         if not reduced.needs_chains(mode, 1 if first else _SHARE) or _nearly_separated(fit):
             drawn = reduced.laplace(mode, options, self.rng)
             return drawn, self._labelled(member, fit, drawn, "variational")
-        drawn = reduced.hmc(mode, options, self.rng)
-        chains = check_of(idata := self._labelled(member, fit, drawn, "variational"))
         automatic = options.tune is None and options.target_accept is None
-        ample = drawn.common[..., 0].size >= AMPLE_DRAWS
-        missed = chains and not chains.passed and (chains.needs_smaller_steps or ample)
-        if automatic and missed and drawn.statistics["n_steps"].mean() < reduced.MOST_STEPS / 2:
-            drawn = reduced.hmc(mode, options, self.rng, thin=2)
-            idata = self._labelled(member, fit, drawn, "variational")
+        for attempt in range(len(reduced.ACCEPTANCE)):
+            drawn = reduced.hmc(mode, options, self.rng, attempt)
+            chains = check_of(idata := self._labelled(member, fit, drawn, "variational"))
+            quick = drawn.statistics["n_steps"].mean() < reduced.MOST_STEPS / 2
+            ample = drawn.common[..., 0].size >= AMPLE_DRAWS
+            missed = chains and not chains.passed and (chains.needs_smaller_steps or ample)
+            if not (automatic and missed and quick):
+                break
         return drawn, idata
 
     def _terms(self, member: Member) -> dict[str, builder.TermPrior]:

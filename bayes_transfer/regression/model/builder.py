@@ -317,3 +317,25 @@ def _products(regression: Regression, draws: Mapping[str, Any], places: np.ndarr
 def _data_dims(name: str) -> tuple[str, ...] | None:
     by_row = name in ("target", "exposure") or name.startswith("row_")
     return ("row", "column") if name == "terms" else ("row",) if by_row else None
+
+
+def with_mean(model: pm.Model, classes: int) -> pm.Model:
+    """With ``predicted``: the mean of ``y``, or its classes' probabilities, whatever its law now is.
+
+    It is ``expected`` unless the user has given ``y`` a distribution whose mean PyMC knows.
+    """
+    from pymc.distributions.moments.means import mean
+
+    y = model["y"]
+    if classes:
+        logs = [
+            pm.logp(y, pt.full_like(model["row_site"], c), warn_rvs=False) for c in range(classes)
+        ]
+        predicted = pt.exp(pt.stack(logs, axis=-1))
+    else:
+        try:
+            predicted = mean(y)
+        except NotImplementedError:
+            predicted = model["expected"]
+    pm.Deterministic("predicted", predicted.copy(), model=model)
+    return model

@@ -92,8 +92,8 @@ def effects(fitted: Fitted[Any], model_of: ModelOf | None, among: Any = slice(No
         new = _average(drawn, contrast, fewer.at(site), many.at(site), common=False)
         ratio = np.full_like(new, np.nan)
         if fitted.family.ratio:
-            typical = replace(fewer, group=np.full(len(fewer), TYPICAL_GROUP))
-            ratio = _differences(_averaged(drawn, contrast, fewer), contrast, typical, True).mean(1)
+            some, more = (replace(x, group=np.full(len(x), TYPICAL_GROUP)) for x in (few, many))
+            ratio = _average(drawn, contrast, some, more, common=True, linked=True)
         count, average = len(new), _average(drawn, contrast, few, many, common=True)
         names = (contrast.terms, [contrast.reference] * count, [contrast.predictor] * count)
         parts.append((*names, average, new, ratio))
@@ -195,7 +195,12 @@ def distinct_values(column: np.ndarray) -> np.ndarray:
 
 
 def _average(
-    drawn: Predictor, contrast: _Contrast, few: Observations, many: Observations, common: bool
+    drawn: Predictor,
+    contrast: _Contrast,
+    few: Observations,
+    many: Observations,
+    common: bool,
+    linked: bool = False,
 ) -> np.ndarray:
     """The mean over ``many`` rows, with the mean over ``few`` of them as a control variate.
 
@@ -204,7 +209,7 @@ def _average(
 
     def mean(drawn: Predictor, rows: Observations) -> np.ndarray:
         drawn = _averaged(drawn, contrast, rows) if common else drawn
-        return _differences(drawn, contrast, rows).mean(axis=1)
+        return _differences(drawn, contrast, rows, linked).mean(axis=1)
 
     average = mean(drawn, few)
     if len(many) > len(few):

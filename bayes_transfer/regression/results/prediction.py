@@ -72,7 +72,7 @@ class Predictor:
     def expected(self, batch: Batch) -> np.ndarray:
         if self.model is None:
             return self.member.regression.family.mean(self.local(batch))
-        return self.from_model(batch, ["expected"], self.fitted.seed)[0]
+        return self.from_model(batch, ["predicted"], self.fitted.seed)[0]
 
     def simulated(
         self, rows: Observations, generators: list[np.random.Generator]
@@ -83,7 +83,7 @@ class Predictor:
             expected = self.expected(batch)
             return expected, np.zeros((0, expected.shape[1]))
         if self.model is not None:
-            expected, outcomes = self.from_model(batch, ["expected", "y"], generators[0])
+            expected, outcomes = self.from_model(batch, ["predicted", "y"], generators[0])
             return expected, outcomes
         local = self.local(batch)
         parameters = zip(generators, *np.broadcast_arrays(*family.parameters(local)), strict=True)

@@ -112,14 +112,21 @@ def weigh_rows(problem: Problem) -> Posed:
     fit = (problem := replace(problem, weights="rows")).fit()
     if not isinstance(problem.family, Normal):
         return problem, fit
-    residuals = fit.batch.rows.target - fit.expansion.local.linear[0]
-    relative = residuals * np.exp(-fit.regression.trend(fit.batch.x))
-    by_site = noise.may_differ_by_site(relative, fit.batch.rows.site)
+    by_site = may_weigh_sites(fit)
     if by_site and fit.regression.noise_index.any() and not agrees_with_least_squares(fit):
         fit = (problem := replace(problem, weights="sites")).fit()
     if not (by_site and agrees_with_least_squares(fit)):
         fit = (problem := replace(problem, weights="equal")).fit()
     return problem, fit
+
+
+def may_weigh_sites(fit: Approximation) -> bool:
+    """Whether the differences in sites' noise are more than a few large residuals."""
+    if not isinstance(fit.regression.family, Normal):
+        return True
+    residuals = fit.batch.rows.target - fit.expansion.local.linear[0]
+    relative = residuals * np.exp(-fit.regression.trend(fit.batch.x))
+    return noise.may_differ_by_site(relative, fit.batch.rows.site)
 
 
 def agrees_with_least_squares(fit: Approximation) -> bool:

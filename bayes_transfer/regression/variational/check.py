@@ -53,7 +53,7 @@ def check(
     total: Total | None = None,
     slack: float = 1.0,
 ) -> Discrepancy:
-    """Of the intercept, the slopes and the spreads. ``positions`` are the hyperparameters' draws.
+    """Of the slopes and the spreads. ``positions`` are the hyperparameters' draws.
 
     With ``total``, the likelihood is that of all rows of a large table. ``slack`` multiplies the
     tolerance.
@@ -65,12 +65,15 @@ def check(
         ratios, values = (np.concatenate(part) for part in zip(*parts, strict=True))
         if not np.isfinite(ratios).any() or np.isnan(ratios).any():
             return Discrepancy(np.inf, np.inf, False)
+        if not values.shape[-1]:  # There is neither a slope nor a spread.
+            return Discrepancy(0, 0, True)
         errors, doubt = _errors(ratios, values)
-        clear = (errors + doubt < 0.8 * limit).all() or (errors - 2 * doubt > limit).any()
+        clear = (errors + doubt < 0.8 * limit).all() or (errors - 3 * doubt > limit).any()
         if clear or total or ratios.size * _INNER * len(fit.batch.x) > _BUDGET:
             break
-    # The worst of many estimates is too large by chance, hence the standard error in its favour.
-    passed = (errors - doubt < _MARGIN * limit).all() and (doubt < limit).all()
+    # The worst of many estimates is large by chance, so a miss must stand out from their errors.
+    missed = errors > np.maximum(_MARGIN * limit + doubt, 3 * doubt)
+    passed = not (missed | (doubt > 3 * limit)).any()
     return Discrepancy(float(errors[0].max()), float(errors[1].max()), bool(passed))
 
 
@@ -103,7 +106,9 @@ def _log_ratios(
     """
     regression, hierarchy, quadratic = fit.regression, marginal.hierarchy, marginal.quadratic
     (sites, components, size), groups = marginal.cross.shape, fit.estimate.groups
-    straight = np.flatnonzero(np.tile(regression.kinds == STRAIGHT, regression.outputs))
+    straight = np.flatnonzero(
+        np.tile(np.r_[False, regression.kinds[1:] == STRAIGHT], regression.outputs)
+    )
     ratios, values, each = [], [], sites * (components + 2 * _INNER) * (components + size)
     for part in np.array_split(positions, min(-(-len(positions) * each // 2**22), len(positions))):
         here, shared = marginal.at(part), rng.normal(size=(len(part), size - 1))

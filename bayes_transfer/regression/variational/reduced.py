@@ -23,6 +23,8 @@ _WINDOWS = np.array([15, 30, 25])
 _MOST_RUNS, _LEAST_RUN, _BATCH_COST = 10, 100, 1e6
 # The moves that the runs of one chain make before their draws count.
 _PARTING = 8
+# The acceptance rate that each attempt aims for. After the first, every other draw is kept.
+ACCEPTANCE = (0.75, 0.9, 0.98)
 _LAPLACE_POSITIONS = 100
 _DIVERGENCE, MOST_STEPS = 1000, 12
 
@@ -72,14 +74,14 @@ def laplace(mode: Conditional, options: Options, rng: np.random.Generator) -> Dr
     return Draws(drawn, common, departures, {})
 
 
-def hmc(mode: Conditional, options: Options, rng: np.random.Generator, thin: int = 1) -> Draws:
+def hmc(mode: Conditional, options: Options, rng: np.random.Generator, attempt: int = 0) -> Draws:
     """Hamiltonian Monte Carlo, with the integrator and paths of `inference.kernels.hmc`.
 
     A small model's gradients cost hardly more in a larger batch. So after warm-up each chain forks
     into several runs, which are then laid end to end.
     """
     chains = _Chains(mode, options.chains or 4, rng)
-    accept = options.target_accept or (0.75 if thin == 1 else 0.9)
+    accept, thin = options.target_accept or ACCEPTANCE[attempt], 2 if attempt else 1
     windows = np.maximum(_WINDOWS * thin * (options.tune or _WINDOWS.sum()) // _WINDOWS.sum(), 2)
     for number, window in enumerate(windows):
         chains.warm_up(window, accept, refit=number < len(windows) - 1)
