@@ -79,9 +79,10 @@ def _sample(
             # Smaller steps follow a posterior that is far from Gaussian, and thinned draws are
             # less alike.
             del idata
-            bar.reset(2 * count * draws)
+            thin = 1 if min(check.ess_bulk, check.ess_tail) > 2 * convergence.MIN_ESS else 2
+            bar.reset(thin * count * draws)
             chains.warm_up(500, accept)
-            check = convergence.check(idata := target.result(*chains.draw(draws, thin=2)))
+            check = convergence.check(idata := target.result(*chains.draw(draws, thin)))
             # A few divergences yield to still smaller steps. Many need another model.
             repeat = 0 < check.divergences < count * draws / 100
     idata["posterior"].attrs |= check.as_attrs()

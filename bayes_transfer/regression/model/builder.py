@@ -320,7 +320,7 @@ def _data_dims(name: str) -> tuple[str, ...] | None:
 
 
 def with_mean(model: pm.Model, classes: int) -> pm.Model:
-    """With ``predicted``: the mean of ``y``, or its classes' probabilities, whatever its law now is.
+    """With ``predicted``: the mean of ``y`` as it now is, or its classes' probabilities.
 
     It is ``expected`` unless the user has given ``y`` a distribution whose mean PyMC knows.
     """

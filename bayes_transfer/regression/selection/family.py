@@ -158,7 +158,7 @@ def with_errors(
 ) -> Posed:
     """With an error for each of these columns whose slope varies more than the likelihood says.
 
-    Its variance is what the sandwich estimate adds. The fit is to this ``share`` of the table's rows.
+    Its variance is what the sandwich estimate adds. The fit is to this ``share`` of the rows.
     """
     expansion, terms = fit.expansion, problem.design.terms
     score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]

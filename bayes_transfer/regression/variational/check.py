@@ -29,11 +29,13 @@ TOLERANCE = np.array([[0.2], [0.1]])
 # reach where only the exact posterior has weight.
 _MARGIN = 0.5
 # The pairs of draws of each round. A round is the last if it settles the matter.
-_ROUNDS = (32, 96, 128, 256, 512)
-# The draws of each site's own coefficients for each of those, in antithetic pairs.
-_INNER = 4
-# The most numbers in one array, and the most rows times draws that a further round may take.
-_CELLS, _BUDGET = 2**19, 2**25
+_ROUNDS = (64, 64, 128, 256, 512)
+# The draws of each site's own coefficients for each of those, and the most rows times draws in all.
+# Too few of the former can feign a miss, so one is confirmed with more before NUTS is paid for.
+_STAGES = ((4, 2**24), (32, 2**28))
+# The most numbers in one array.
+_CELLS = 2**19
+_WIDER = 1.5
 
 
 @dataclass(frozen=True)
@@ -58,36 +60,53 @@ def check(
     With ``total``, the likelihood is that of all rows of a large table. ``slack`` multiplies the
     tolerance.
     """
-    positions, parts = np.concatenate(positions), []
-    limit = slack * TOLERANCE
-    for count in _ROUNDS:
-        parts.append(_log_ratios(fit, marginal, rng.choice(positions, count), rng, total))
-        ratios, values = (np.concatenate(part) for part in zip(*parts, strict=True))
-        if not np.isfinite(ratios).any() or np.isnan(ratios).any():
-            return Discrepancy(np.inf, np.inf, False)
-        if not values.shape[-1]:  # There is neither a slope nor a spread.
-            return Discrepancy(0, 0, True)
-        errors, doubt = _errors(ratios, values)
-        clear = (errors + doubt < 0.8 * limit).all() or (errors - 3 * doubt > limit).any()
-        if clear or total or ratios.size * _INNER * len(fit.batch.x) > _BUDGET:
+    draw = partial(_log_ratios, fit, marginal, rng, total)
+    positions, limit, found = np.concatenate(positions), slack * TOLERANCE, None
+    # Errors lie mostly in the spreads' tails, so draws are taken from there more often.
+    spreads = positions[:, np.char.endswith(marginal.hierarchy.name, "_spread")]
+    squares = ((spreads - spreads.mean(axis=0)) / spreads.std(axis=0)) ** 2
+    chances = softmax(np.log1p(squares.max(axis=1, initial=0) ** 1.5))
+    for inner, budget in _STAGES[: 1 if total else None]:
+        parts = []
+        for count in _ROUNDS[: 1 if total else None]:
+            chosen = rng.choice(len(positions), count, p=chances)
+            parts.append((*draw(positions[chosen], inner), -np.log(chances[chosen])))
+            ratios, values, of_groups, of_positions = (
+                np.concatenate(part) for part in zip(*parts, strict=True)
+            )
+            if not np.isfinite(ratios).all():
+                return Discrepancy(np.inf, np.inf, False)
+            errors, doubt = _errors(ratios, values, of_groups + of_positions)
+            clear = (errors + 2 * doubt < limit).all() or (errors - 3 * doubt > limit).any()
+            if clear or 2 * ratios.size * inner * len(fit.batch.x) > budget:
+                break
+        # The worst of many estimates is large by chance, so a miss must stand out from that.
+        missed = (errors > np.maximum(_MARGIN * limit + doubt, 2.5 * doubt)) | (doubt > 3 * limit)
+        shift, width = errors.max(axis=1, initial=0).tolist()
+        if (found := Discrepancy(shift, width, not missed.any())).passed:
             break
-    # The worst of many estimates is large by chance, so a miss must stand out from their errors.
-    missed = errors > np.maximum(_MARGIN * limit + doubt, 3 * doubt)
-    passed = not (missed | (doubt > 3 * limit)).any()
-    return Discrepancy(float(errors[0].max()), float(errors[1].max()), bool(passed))
+    assert found is not None
+    return found
 
 
-def _errors(ratios: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sizes of both errors (2 x quantity) and their standard errors, from antithetic pairs.
+def _errors(
+    ratios: np.ndarray, values: np.ndarray, log_weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes of both errors (2 x quantity) and their standard errors, from weighted pairs.
 
     If a few draws would have all the weight, a root of the ratio is taken, and the errors under it
     are extrapolated.
     """
-    root = 1.0
-    while np.mean((weights := ratios.size * softmax(ratios / root)) ** 2) > 1.5 and root < 100:
+
+    def weights(root: float) -> np.ndarray:
+        return ratios.size * softmax(log_weights[:, None] + ratios / root)[..., None]
+
+    root, before = 1.0, weights(np.inf)
+    while np.mean(weights(root) ** 2 / before) > 1.5 and root < 100:
         root *= 1.5
-    z = (values - values.mean(axis=(0, 1))) / values.std(axis=(0, 1))
-    terms = ((weights[..., None] - 1) * [z, (z**2 - 1) / 2]).mean(axis=2)
+    centred = values - (before * values).mean(axis=(0, 1))
+    z = centred / np.sqrt((before * centred**2).mean(axis=(0, 1)))
+    terms = ((weights(root) - before) * [z, (z**2 - 1) / 2]).mean(axis=2)
     shift, square = terms.mean(axis=1)
     width = np.log(1 + 2 * square - shift**2 + 1e-9) / 2
     return root * np.abs([shift, width]), root * terms.std(axis=1) / np.sqrt(len(ratios))
@@ -96,29 +115,38 @@ def _errors(ratios: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndar
 def _log_ratios(
     fit: Approximation,
     marginal: Marginal,
-    positions: np.ndarray,
     rng: np.random.Generator,
     total: Total | None,
-) -> tuple[np.ndarray, np.ndarray]:
+    positions: np.ndarray,
+    count: int,
+) -> tuple[np.ndarray, ...]:
     """The log ratios in a pair of draws at each position, and their values of what is checked.
 
-    Spreads are checked as square roots, which neither of their tails dominates.
+    Each has ``count`` draws of the sites' own coefficients. Spreads are checked as square
+    roots, which neither of their tails dominates. The groups' spread is drawn too widely, and the
+    last result is the log weight that undoes this.
     """
     regression, hierarchy, quadratic = fit.regression, marginal.hierarchy, marginal.quadratic
     (sites, components, size), groups = marginal.cross.shape, fit.estimate.groups
     straight = np.flatnonzero(
         np.tile(np.r_[False, regression.kinds[1:] == STRAIGHT], regression.outputs)
     )
-    ratios, values, each = [], [], sites * (components + 2 * _INNER) * (components + size)
+    ratios, values, undone, each = (
+        [],
+        [],
+        [],
+        sites * (components + 2 * count) * (components + size),
+    )
     for part in np.array_split(positions, min(-(-len(positions) * each // 2**22), len(positions))):
         here, shared = marginal.at(part), rng.normal(size=(len(part), size - 1))
-        noise = rng.normal(size=(_INNER // 2, len(part), sites, components))
-        inner = [*noise, *-noise][: _INNER if components else 1]
+        noise = rng.normal(size=(count // 2, len(part), sites, components))
+        inner = [*noise, *-noise][: count if components else 1]
         drawn = [here.draw(sign * shared, own) for own in inner for sign in (1, -1)]
         coefficients = np.hstack([hierarchy.by_site(c, own.swapaxes(0, 1)) for c, own in drawn]).mT
         logs, correction = here.logs[:, np.char.endswith(hierarchy.name, "_spread")], 0.0
+        z = np.zeros(len(part))
         if groups is not None:  # The draws of their spread are normal, and not from its prior.
-            z = rng.normal(size=len(part))
+            z = rng.normal(0, _WIDER, len(part))
             logs = np.c_[logs, np.log(groups.spread) + z / np.sqrt(groups.precision)]
             correction = (z**2 - ((logs[:, -1] - groups.prior[0]) / groups.prior[1]) ** 2) / 2
         spread = groups and np.tile(np.exp(logs[:, -1]), len(drawn))
@@ -127,9 +155,10 @@ def _log_ratios(
         slope = quadratic.gradient[..., None] - quadratic.information @ step / 2
         by_site = (total(of_rows) if total else of_rows(fit.batch)) - (step * slope).sum(axis=1)
         averaged = logsumexp(by_site.reshape(sites, len(inner), 2, len(part)), axis=1)
+        undone.append(((z / _WIDER) ** 2 - z**2) / 2)
         ratios.append((averaged.sum(axis=0) + correction).T)
         values.append(np.stack([np.c_[c[:, straight], np.exp(logs / 2)] for c, _ in drawn[:2]], 1))
-    return np.concatenate(ratios), np.concatenate(values)
+    return np.concatenate(ratios), np.concatenate(values), np.concatenate(undone)
 
 
 def _exact(
