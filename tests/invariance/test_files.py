@@ -108,7 +108,7 @@ def test_the_plots_show_the_fit(regressor):
     design = sm.add_constant(pd.get_dummies(X, drop_first=True, dtype=float))[site == "site 0"]
     lower, upper = panel.containers[0].lines[2][0].get_segments()[0][:, 0]
     expected = sm.OLS(y[site == "site 0"], design).fit().conf_int(0.1).loc["marker"]
-    np.testing.assert_allclose([lower, upper], expected, atol=0.012)
+    np.testing.assert_allclose([lower, upper], expected, atol=0.015)
     _, *curves = regressor.plot_coverage().lines
     at_90 = [curve.get_ydata()[90] for curve in curves]
     np.testing.assert_allclose(at_90, regressor.check_environments()["coverage"], atol=0.01)

@@ -42,7 +42,7 @@ def _above(rng, eta):
 # By name: the family, the target given the linear predictor, and its mean or class probabilities.
 OUTCOMES = {
     "normal": ("normal", lambda rng, eta: rng.normal(eta), np.positive),
-    "censored": ("normal", lambda rng, eta: np.maximum(rng.normal(eta), 0), _censored_mean),
+    "censored": ("tobit", lambda rng, eta: np.maximum(rng.normal(eta), 0), _censored_mean),
     "student": ("student", lambda rng, eta: eta + rng.standard_t(3, len(eta)), np.positive),
     "skewed": ("skewed", lambda rng, eta: eta + rng.gamma(2, 0.7, len(eta)) - 1.4, np.positive),
     "lognormal": ("lognormal", _lognormal, np.exp),
@@ -78,8 +78,8 @@ def sites(outcome, seed=0, count=6, rows=80, spread=0.0):
     own = rng.normal(slopes, spread, (count, 3))[site]
     rest = rng.normal(0, 0.3, count)[site] + (x * own).sum(axis=1)
     eta = rest + LEVELS[level]
-    change = (mean(eta + 1e-4) - mean(eta - 1e-4)).mean(axis=0) / 2e-4
-    truth = {name: slope * change for name, slope in SLOPES.items()}
+    steps = zip(SLOPES, np.minimum(x.std(axis=0), 1), strict=True)
+    truth = {k: (mean(eta + h * SLOPES[k]) - mean(eta)).mean(axis=0) / h for k, h in steps}
     for name, shift in (("ward[b]", LEVELS[1]), ("ward[c]", LEVELS[2])):
         truth[name] = (mean(rest + shift) - mean(rest)).mean(axis=0)
     X = pd.DataFrame(x, columns=[*SLOPES]).assign(ward=np.array([*"abc"])[level])

@@ -1,4 +1,4 @@
-"""The reduced model against the PyMC model, and the user's changes to that model."""
+"""The PyMC model, and the user's changes to it."""
 
 import arviz as az
 import numpy as np
@@ -10,34 +10,6 @@ from tests.regression.simulations import estimator, sites
 
 X, Y, SITE, _ = sites("normal", count=4, rows=40, spread=0.2)
 X = X[["small", "large"]]
-
-
-@pytest.mark.parametrize("outcome", ["normal", "bernoulli"])
-def test_the_reduced_model_has_the_posterior_of_the_pymc_model(outcome):
-    X, y, site, _ = sites(outcome, count=4, rows=50, spread=0.2)
-    X = X[["small", "large"]].mask(np.random.default_rng(0).random((200, 2)) < 0.1)
-    fits = [
-        estimator(
-            outcome,
-            True,
-            inference="auto",
-            model=model,
-            invariant=X.columns,
-            draws=700,
-            target_accept=0.9,
-        )
-        .fit(X, y, site)
-        .members_[0]
-        .posterior
-        for model in (None, lambda model: model)
-    ]
-    for name in fits[0].keys() - {"offset"}:
-        positive = fits[0][name].min() > 0 and "slope" not in name.split("_")[-1]
-        ours, exact = (np.log(fit[name]) if positive else fit[name] for fit in fits)
-        ours, exact = (x.quantile([0.1, 0.5, 0.9], ("chain", "draw")) for x in (ours, exact))
-        width = exact[2] - exact[0]
-        assert (abs(ours[1] - exact[1]) < 0.1 * width).all(), name
-        np.testing.assert_allclose(ours[2] - ours[0], width, 0.2, err_msg=name)
 
 
 def test_plain_pymc_recomputes_the_stacks_predictions():
@@ -77,6 +49,49 @@ def test_priors_are_those_that_the_user_names(tmp_path):
     assert bt.load(tmp_path / "fit.nc").priors.keys() == priors.keys()
     with pytest.raises(ValueError, match=r"priors names \['slopes'\].*'slope_spread'"):
         estimator("normal", priors={"slopes": pm.Normal.dist()}).fit(X, Y, SITE)
+
+
+def test_a_normal_prior_on_one_term_is_in_its_own_units(tmp_path):
+    table = X.assign(**{"mg/kg": 50 * X["large"]}).drop(columns="large")
+    settings = {"invariant": table.columns, "inference": "variational"}
+    wide = estimator("normal", True, **settings).fit(table, Y, SITE).effects().loc["mg/kg"]
+    error = (wide["upper"] - wide["lower"]) / 3.29
+    priors = {"slope[mg/kg]": pm.Normal.dist(wide["mean"] - error, error / 3)}
+    fit = estimator("normal", True, priors=priors, **settings).fit(table, Y, SITE)
+    found = fit.effects().loc["mg/kg"]
+    assert found["mean"] == pytest.approx(wide["mean"] - 0.87 * error, abs=0.1 * error)
+    assert found["upper"] - found["lower"] == pytest.approx(3.29 * error / 10**0.5, rel=0.1)
+    drawn = fit.idata_["prior"]["slope[mg per kg]"]
+    assert float(drawn.std()) == pytest.approx(error / 3, rel=0.15)
+    fit.save(tmp_path / "fit.nc")
+    assert bt.load(tmp_path / "fit.nc").priors.keys() == priors.keys()
+    with pytest.raises(ValueError, match=r"slope\[mg\]'\], which is none of .*slope\[small\]"):
+        fit.set_params(priors={"slope[mg]": pm.Normal.dist()}).fit(table, Y, SITE)
+
+
+@pytest.mark.filterwarnings("ignore:The chains did not pass")
+def test_any_other_prior_on_one_term_goes_to_nuts():
+    priors = {"slope[small]": pm.Uniform.dist(-0.5, -0.4)}
+    fit = estimator("normal", True, priors=priors, invariant=X.columns, inference="auto", draws=200)
+    found = fit.fit(X, Y, SITE).effects()
+    assert -0.5 < found.loc["small", "lower"] < found.loc["small", "upper"] < -0.4
+    assert found.loc["large", "lower"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:The chains did not pass")
+def test_predictions_are_the_mean_of_a_changed_likelihood():
+    def shifted(model):
+        return bt.replace_distribution(model, "y", pm.Normal.dist(model["expected"] + 3, 1))
+
+    def floored(model):
+        chance = 0.2 + 0.8 * model["expected"][:, 1]
+        return bt.replace_distribution(model, "y", pm.Bernoulli.dist(chance))
+
+    settings = {"invariant": X.columns, "inference": "nuts", "draws": 200}
+    fit = estimator("normal", True, model=shifted, **settings).fit(X, Y, SITE)
+    assert fit.predict(X, SITE).mean() == pytest.approx(Y.mean(), abs=0.1)
+    fit = estimator("bernoulli", True, model=floored, **settings).fit(X, Y > 0, SITE)
+    assert fit.predict_proba(X, SITE)[:, 1].mean() == pytest.approx((Y > 0).mean(), abs=0.04)
 
 
 def test_a_changed_model_fits_predicts_and_reports(tmp_path):
@@ -123,7 +138,7 @@ def test_the_samplers_settings_are_passed_on():
     fit = estimator(
         "normal",
         True,
-        inference="nuts",
+        inference="variational",
         draws=50,
         chains=2,
         tune=40,
@@ -132,6 +147,6 @@ def test_the_samplers_settings_are_passed_on():
     )
     with pytest.warns(bt.ConvergenceWarning) as caught:
         statistics = fit.fit(X, Y, SITE).members_[0].idata["sample_stats"]
-    assert fit.members_[0].posterior.attrs["inference"] == "hmc"
+    assert fit.members_[0].posterior.attrs["inference"] == "variational"
     assert not any("NUTS" in str(warning.message) for warning in caught)
     assert statistics["lp"].shape == (2, 50) and statistics["acceptance_rate"].mean() > 0.85

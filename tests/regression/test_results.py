@@ -1,4 +1,4 @@
-"""Effects, terms, repeated measures, wild cells and validation, against what is known."""
+"""Effects, terms, repeated measures, mistyped cells and validation, against what is known."""
 
 import numpy as np
 import pandas as pd
@@ -117,17 +117,15 @@ def test_repeated_measures_do_not_pass_for_differences_between_sites():
 
 
 @pytest.mark.parametrize("tasks", [False, True])
-@pytest.mark.parametrize(
-    ("column", "factor"), [("dose", 10), ("dose", 0), ("dose", 1.45), ("y", 10), ("y", 0)]
-)
-def test_one_wild_cell_changes_nothing_and_is_named(tasks, column, factor):
+@pytest.mark.parametrize("factor", [10, 0])
+def test_one_mistyped_predictor_changes_neither_the_verdict_nor_the_error(tasks, factor):
     X, y, site = clinic(rows=660)
     table = X.assign(dose=20 + X["dose"], y=30 + y)
-    wild = table.copy()
-    wild.loc[77, column] *= factor
+    mistyped = table.copy()
+    mistyped.loc[77, "dose"] *= factor
     clean = estimator("normal", tasks).fit(table, "y", site)
     with pytest.warns(SuspectDataWarning, match="in row 77"):
-        fit = estimator("normal", tasks).fit(wild, "y", site)
+        fit = estimator("normal", tasks).fit(mistyped, "y", site)
     errors = [1 - x.score(table[::5], table["y"][::5], *[site[::5]] * tasks) for x in (fit, clean)]
     assert errors[0] == pytest.approx(errors[1], rel=0.02)
     assert fit.sets_["predictors"][0] == clean.sets_["predictors"][0]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bayes_transfer.data.tables.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.model import noise
@@ -63,12 +64,14 @@ class Approximation:
         )
 
     def errors(self) -> np.ndarray:
-        """Each row's squared error when it is left out. For classes it is the Brier score."""
-        family, y = self.regression.family, self.batch.rows.target
-        expected = family.mean(self.expansion.left_out())
-        if family.classes:
-            return ((expected - (y[:, None] == np.arange(family.classes))) ** 2).sum(axis=1)
-        return (expected - y) ** 2
+        """Each row's squared error when it is left out. For classes it is the Brier score.
+
+        It is zero for a rare far value with a level of its own, which nothing else could predict.
+        """
+        family, rows = self.regression.family, self.batch.rows
+        y = rows.target[:, None] == np.arange(family.classes) if family.classes else rows.target
+        squares = ((family.mean(self.expansion.left_out()) - y) ** 2).reshape(len(rows), -1)
+        return squares.sum(axis=1) * ~rows.far[:, rows.far.sum(axis=0) < FEWEST_ROWS].any(axis=1)
 
     def log_score(self) -> float:
         """The sum over the rows of their leave-one-out log densities."""
