@@ -27,7 +27,7 @@ from bayes_transfer.regression.variational import reduced
 from bayes_transfer.regression.variational.approximation import Approximation, Problem, Total
 from bayes_transfer.regression.variational.check import check
 from bayes_transfer.regression.variational.marginal import Conditional
-from bayes_transfer.regression.variational.priors import with_priors
+from bayes_transfer.regression.variational.priors import SOMETIMES, with_priors
 from bayes_transfer.regression.variational.transport import transport
 
 NEEDS = ("expected", "y", "terms", "row_site")
@@ -76,7 +76,7 @@ class Member:
         data = builder.model_data(regression, batch, len(design.terms.block))
         own = builder.term_priors(changes.priors, regression, design.terms, labels)
         model = builder.build_model(regression, self.centring, data, coords, labels.role, own)
-        return changes.apply(model, NEEDS, own if first else changes.priors)
+        return changes.apply(model, NEEDS, [*own, *SOMETIMES] if first else changes.priors)
 
     def coefficients(self, draws: dict[str, np.ndarray], sites: Any = slice(None)) -> np.ndarray:
         """Site x draw x coefficient, from draws of the free variables."""

@@ -149,7 +149,7 @@ def _log_ratios(
             z = rng.normal(0, _WIDER, len(part))
             logs = np.c_[logs, np.log(groups.spread) + z / np.sqrt(groups.precision)]
             correction = (z**2 - ((logs[:, -1] - groups.prior[0]) / groups.prior[1]) ** 2) / 2
-        spread = groups and np.tile(np.exp(logs[:, -1]), len(drawn))
+        spread = None if groups is None else np.tile(np.exp(logs[:, -1]), len(drawn))
         of_rows = partial(_exact, regression, fit.estimate, coefficients, spread)
         step = coefficients - quadratic.point[..., None]
         slope = quadratic.gradient[..., None] - quadratic.information @ step / 2

@@ -17,6 +17,8 @@ from bayes_transfer.regression.model.builder import TermPrior, common_variables
 from bayes_transfer.regression.model.hierarchy import NONE, Hierarchy
 from bayes_transfer.regression.variational.approximation import Approximation, Total
 
+# Whether a model has these depends on its rows, so a prior for one that it lacks is no mistake.
+SOMETIMES = ("noise_spread", "gain_spread", "site_mean_scale")
 _CONJUGATE = {"identity": "Normal", "log": "LogNormal"}
 
 
@@ -75,7 +77,11 @@ def with_priors(
             ):
                 return None
             mean[places], deviation[places], shrunk_by[places] = *values, NONE
-        elif strict or name in ("group_spread", "group_offset", "offset"):
+        elif (strict and name not in SOMETIMES) or name in (
+            "group_spread",
+            "group_offset",
+            "offset",
+        ):
             return None
     parts = {part.name: getattr(hierarchy, part.name) for part in fields(Hierarchy)}
     parts |= {"mean": mean, "deviation": deviation, "shrunk_by": shrunk_by}

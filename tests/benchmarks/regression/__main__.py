@@ -2,12 +2,21 @@
 
 import typer
 
-from tests.benchmarks.regression import calibration, local_rows, new_site, peer, release, soak
+from tests.benchmarks.regression import (
+    calibration,
+    exactness,
+    local_rows,
+    new_site,
+    peer,
+    release,
+    soak,
+)
 
 app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
     calibration.effects,
     calibration.sbc,
+    exactness.exactness,
     new_site.new_site,
     local_rows.local_rows,
     peer.agreement,

@@ -50,7 +50,7 @@ def ranks(outcome, seed):
         else y
     )
     with warnings.catch_warnings(action="ignore"):
-        member = fit.set_params(inference="auto", draws=100).fit(X, y, site).members_[0]
+        member = fit.set_params(inference="variational", draws=100).fit(X, y, site).members_[0]
     posterior = forward.thinned(member.posterior, 400)
     names = [*fit.priors.keys() - {"noise_trend"}, "environment_intercept"]
     below = {
