@@ -28,6 +28,8 @@ AMPLE_DRAWS = 4000
 # Warm-up's windows, after each of which the whitening is fitted again. The later ones are left out
 # as soon as draws take few steps. A last one tunes the step size alone.
 _WINDOWS, _EASY_STEPS, _LAST_WINDOW = (16, 24, 40, 80, 160, 320), 12, 40
+# Chains that move in a `Transport` start nearly white, and stop after this window.
+_TRANSPORTED_WINDOWS = 3
 # Impatient chains give up if, well into warm-up, a draw takes more steps than the first of these.
 # Above the second they do not run again.
 _STALLED_STEPS, _SLOW_STEPS = 300, 50
@@ -134,7 +136,8 @@ class _Chains:
             easy = late["n_steps"].mean() <= _EASY_STEPS and not late["diverging"].any()
             if not self.patient and number > 2 and late["n_steps"].mean() > _STALLED_STEPS:
                 raise Stalled
-            if tune is None and number and easy:
+            whitened = number >= _TRANSPORTED_WINDOWS and self.target.transport is not None
+            if tune is None and number and (easy or whitened):
                 break
         last = _LAST_WINDOW * (1 if tune is None and easy else 2)
         self._run(max(int(last * share), 3), accept, keep=False)

@@ -116,7 +116,9 @@ def prepare(
     named = _named_pairs(interactions, schema, varied)
     kept = _predictors(ordinary.labelled, schema, varied, variation, named or ())
     _check_size(sum(len(schema.levels[j] or "01") - 1 for j in kept), len(sites), table.role)
-    far_values = far.weigh(given, schema, kept, suspects, len(classes or ()))
+    far_values = far.FarValues()
+    if screen:
+        far_values = far.weigh(given, schema, kept, suspects, len(classes or ()))
     rows = far_values.applied(given)
 
     schema = _with_details(schema, rows, far_values)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables.columns import SuspectDataWarning
+from bayes_transfer.data.tables.columns import ExtrapolationWarning, SuspectDataWarning
 from tests.regression.simulations import estimator
 
 both = pytest.mark.parametrize("tasks", [False, True], ids=["sites", "tasks"])
@@ -106,3 +106,19 @@ def test_named_codes_are_missing_and_no_screen_believes_the_table():
     given.loc[:29, "x"] = -999
     fit = estimator("normal", screen=False, nonlinear=False).fit(given, "y", "site")
     assert slope(fit)[0] == pytest.approx(np.polyfit(given["x"], given["y"], 1)[0], abs=0.002)
+
+
+@both
+def test_a_typing_error_in_a_new_row_has_a_bounded_prediction(tasks):
+    fit, new = estimator("normal", tasks).fit(table(), "y", "site"), {"x": [60, 1e6], "site": 0}
+    with pytest.warns(ExtrapolationWarning, match="far outside"):
+        near, far = fit.predict(pd.DataFrame(new))
+    assert near == pytest.approx(60, abs=4) and far < 500
+
+
+def test_popular_prices_are_no_spikes():
+    rng, given = np.random.default_rng(0), table()
+    popular = rng.choice([0.79, 0.99, 1.19, 1.39, 1.46], 600, p=[0.05, 0.2, 0.25, 0.2, 0.3])
+    given["price"] = np.where(rng.random(600) < 0.1, rng.uniform(1.15, 1.5, 600).round(2), popular)
+    with warnings.catch_warnings(action="error", category=SuspectDataWarning):
+        assert "far values" not in estimator("normal").fit(given, "y", "site").summary()

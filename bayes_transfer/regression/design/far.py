@@ -23,6 +23,8 @@ from bayes_transfer.regression.design.patterns import within
 _GAP, _DISTANCE = 0.75, 5.0
 # The prior log odds that far values lie on the line. Those that continue a long tail probably do.
 _IN_TAIL, _APART = 3.0, -1.0
+# No line is followed beyond its values by much more than this many times their range.
+_FURTHEST = 10
 _LEAST_ROWS, _MOST_RARE_LEVELS = 20, 30
 
 
@@ -35,7 +37,7 @@ class FarValues:
     predictor, low, high : each one's position in the schema, and an interval that holds it
     rare : whether it has too few rows to be shared, or to predict others from
     level : whether it has a level. A rare one whose outcomes are ordinary needs none.
-    reach : for each predictor in the schema, the ends beyond which its line is known to fail
+    reach : for each predictor in the schema, the ends beyond which its line is not followed
     """
 
     predictor: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
@@ -58,7 +60,7 @@ class FarValues:
 
     def applied(self, rows: Observations) -> Observations:
         """With far values missing and their levels marked, and other values within `reach`."""
-        if not len(self.predictor):
+        if not self.reach.size:
             return rows
         found, values = self.found(rows.values), rows.values.clip(*self.reach)
         row, cluster = np.nonzero(found)
@@ -91,11 +93,14 @@ def clusters(rows: Observations, schema: Schema) -> list[Cluster]:
     varies = (np.fmax.reduceat(rows.values, starts) > np.fmin.reduceat(rows.values, starts)).any(0)
     for j in np.flatnonzero(varies & [levels is None for levels in schema.levels]).tolist():
         column = rows.values[:, j].copy()
-        # Each end is looked at again once the other's far values no longer widen the rest.
-        for side in (1, -1, 1, -1):
-            for places, in_tail, step in list(_above(side * column, rows.site)):
-                found.append(Cluster(j, places, in_tail, step))
-                column[places] = np.nan
+        ends: dict[int, list[Cluster]] = {}
+        # The upper end is looked at again once the lower's far values no longer widen the rest.
+        for side in (1, -1, 1):
+            if not ends.get(side) and (side not in ends or ends[-side]):
+                ends[side] = [Cluster(j, *x) for x in _above(side * column, rows.site)]
+            for cluster in ends[side]:
+                column[cluster.rows] = np.nan
+        found += ends[1] + ends[-1]
     return found
 
 
@@ -111,16 +116,17 @@ def weigh(
     rows: Observations, schema: Schema, kept: np.ndarray, found: list[Cluster], classes: int
 ) -> FarValues:
     """Those of the clusters ``found`` that have not earned a place on the line."""
-    if not (found := [cluster for cluster in found if cluster.predictor in kept]):
-        return FarValues()
-    on_line, ordinary, free, short = _evidence(rows, schema, kept, found, classes)
-    prior = np.where([cluster.in_tail for cluster in found], _IN_TAIL, _APART)
-    apart = np.flatnonzero(on_line + prior < np.logaddexp(ordinary, free) - np.log(2))
-    found, short, ordinary = [found[i] for i in apart], short[apart], (ordinary > free)[apart]
-    if not found:
-        return FarValues()
+    short = ordinary = np.zeros(0, bool)
+    if found := [cluster for cluster in found if cluster.predictor in kept]:
+        on_line, usual, free, short = _evidence(rows, schema, kept, found, classes)
+        prior = np.where([cluster.in_tail for cluster in found], _IN_TAIL, _APART)
+        apart = np.flatnonzero(on_line + prior < np.logaddexp(usual, free) - np.log(2))
+        found, short, ordinary = [found[i] for i in apart], short[apart], (usual > free)[apart]
     rest, ends = without(rows.values, found), []
     reach = np.tile([[-np.inf], [np.inf]], len(schema.names))
+    for j in kept[[schema.levels[j] is None for j in kept]]:
+        width = 2.0 ** np.ceil(np.log2(np.nanmax(rest[:, j]) - np.nanmin(rest[:, j])))
+        reach[:, j] = np.add(_outwards(rest[:, j], width), [-_FURTHEST * width, _FURTHEST * width])
     for (j, places, _, step), falls_short in zip(found, short, strict=True):
         values = rows.values[places, j]
         exact = len(places) < FEWEST_ROWS or not np.ptp(values)
@@ -128,11 +134,11 @@ def weigh(
         if falls_short:
             side = int(values[0] > np.nanmedian(rest[:, j]))
             reach[side, j] = _outwards(rest[:, j], step)[side]
-    rare = np.array([len(cluster.rows) < FEWEST_ROWS for cluster in found])
+    rare = np.array([len(cluster.rows) < FEWEST_ROWS for cluster in found], bool)
     needed = rare & ~ordinary & (not classes)
     level = ~rare | (needed & (needed.cumsum() <= _MOST_RARE_LEVELS))
-    low, high = np.transpose(ends)
-    return FarValues(np.array([c.predictor for c in found]), low, high, rare, level, reach)
+    low, high = np.reshape(ends, (-1, 2)).T
+    return FarValues(np.array([c.predictor for c in found], int), low, high, rare, level, reach)
 
 
 def _outwards(values: np.ndarray, step: float) -> tuple[float, float]:
@@ -150,8 +156,9 @@ def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, b
     deviation = np.sqrt(((counts * shifted**2).cumsum()[:-1] / below - mean**2).clip(0))
     above, kinds, gaps = total - below, len(values) - distinct, np.diff(values)
     distance = (shifted[1:] - mean) / np.where(deviation > 0, deviation, np.inf)
-    # A spike is a repeated value beside a continuous scale, or the only one with its sign.
-    spike = (distinct >= 20) & (above / kinds >= 2 * below / distinct)
+    # A spike is zero or the commonest value beside a continuous scale, or is alone with its sign.
+    commonest = np.maximum.accumulate(counts)[:-1]
+    spike = (distinct >= 20) & ((above / kinds > commonest) | (values[1:] == 0))
     spike |= (values[:-1] <= 0) & (values[1:] > 0)
     spike &= (kinds <= 3) & (above >= FEWEST_ROWS)
     # Many values can be far only if they are few rows, and most rows only if they are very far.
@@ -161,7 +168,7 @@ def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, b
     apart = (gaps > _GAP * deviation) & (gaps * (distinct - 1) > 1.5 * shifted[:-1])
     apart &= (above <= most) & ((distance > _DISTANCE) | (spike & (above <= total / 3)))
     # What the line is drawn through must be more than one value and a few exceptions.
-    apart &= below - np.maximum.accumulate(counts)[:-1] >= FEWEST_ROWS
+    apart &= below - commonest >= np.minimum(above, below / 2).clip(FEWEST_ROWS)
     for cut in np.flatnonzero(apart):
         outside = column > values[cut]
         # A site that lies elsewhere as a whole has its own intercept, and so no leverage.
