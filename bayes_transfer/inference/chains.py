@@ -156,7 +156,8 @@ class _Chains:
         Gives the draws if they are to be kept, their statistics, and the sums of the last two
         thirds that `Whitening.refit` takes.
         """
-        stopped = threading.Event()
+        # White noise needs no more digits than these, and a large model's draws are many.
+        stopped, kept = threading.Event(), self.target.transport and np.float32
 
         def blocks(batch: int, key: Any) -> Iterator[tuple[Any, ...]]:
             averaging = self._averaging(batch)
@@ -169,7 +170,9 @@ class _Chains:
                     key, last, averaging, white, statistics, sums = self.advance(*arguments)
                     self.white[self.batches[batch]] = last
                     yield (
-                        np.asarray(white)[:n] if keep else np.zeros((n, len(last), 0)),
+                        np.asarray(white)[:n].astype(kept or white.dtype)
+                        if keep
+                        else np.zeros((n, len(last), 0)),
                         {name: np.asarray(values)[:n] for name, values in statistics.items()},
                         [np.asarray(total, float) * counted for total in sums],
                     )

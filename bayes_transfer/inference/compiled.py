@@ -170,7 +170,9 @@ class CompiledModel:
         )
         for first in range(0, len(flat), step):
             rows = flat[first : first + step]
-            block, observed = evaluate(np.resize(rows, (step, flat.shape[1])), self.data)
+            block, observed = evaluate(
+                np.resize(rows.astype(float), (step, flat.shape[1])), self.data
+            )
             if groups is None:
                 groups = jax.tree.map(lambda x: np.empty((len(flat), *x.shape[1:]), x.dtype), block)
             for whole, part in zip(*map(jax.tree.leaves, (groups, block)), strict=True):

@@ -129,6 +129,7 @@ class Sampler:
         idata["posterior"].attrs |= {"approximation": "passed" if found.passed else "missed"}
         chains = check_of(idata)
         ample = drawn.common[..., 0].size >= AMPLE_DRAWS
+        del drawn
         doubtful = not found.passed or (chains and not chains.passed and ample)
         if doubtful and inference == "auto" and total is None:
             with suppress(Stalled):
@@ -189,6 +190,8 @@ class Sampler:
         derived = [f"{role}_{name}" for name in ("intercept", "slope", "noise")]
         omit = ("expected", *(() if self.changes.structural else (*derived, "y")))
         idata = infer(model, replace(options, omit=omit, guide=guide), self.rng)
+        if "offset" in idata["posterior"]:  # By far the largest variable.
+            idata["posterior"]["offset"] = idata["posterior"]["offset"].astype(np.float32)
         kept = ["posterior", "sample_stats", *["log_likelihood"] * self.changes.structural]
         groups = {name: idata[name].to_dataset() for name in kept if name in idata.children}
         held_out = member.held_out * (not self.changes.structural)
@@ -218,8 +221,12 @@ class Sampler:
         departures = drawn.departures.reshape(len(common), *drawn.departures.shape[2:])
         if len(hierarchy.component):
             scale = np.exp(logs.reshape(len(common), -1) @ hierarchy.incidence[1].T)
-            offsets = departures / member.centring.split(scale, len(labels.sites))[1]
-            offsets = offsets.reshape(drawn.departures.shape).astype(np.float32)
+            offsets = np.empty(departures.shape, np.float32)
+            for part in (slice(i, i + 100) for i in range(0, len(common), 100)):
+                offsets[part] = (
+                    departures[part] / member.centring.split(scale[part], len(labels.sites))[1]
+                )
+            offsets = offsets.reshape(drawn.departures.shape)
             variables["offset"] = (*lead, labels.role, "component"), offsets
         coords |= {dim: np.arange(size) for dim, size in zip(lead, shape, strict=True)}
         posterior = _dataset(variables, coords)

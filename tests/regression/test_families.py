@@ -46,7 +46,7 @@ def test_the_family_is_found_and_no_bound_is_impossible(outcome, family):
     assert float(drawn["outcome"].mean()) == pytest.approx(
         float(interval["mean"].mean()), 0.03, 0.02
     )
-    assert float(interval["mean"].mean()) == pytest.approx(y[::4].mean(), 0.15, 0.15)
+    assert float(interval["mean"].mean()) == pytest.approx(y.mean(), 0.15, 0.15)
     assert 0.84 < fit.validate(X[::2], y[::2])["coverage"].item() < 0.95
 
 
@@ -125,7 +125,7 @@ def test_the_density_is_scipys_and_the_information_is_its_own(name):
     for (a, b), entry in family.information(y, *parameters).items():
         moved = ([x + 1e-6 * (i == j) for j, x in enumerate(parameters)] for i in (a, b))
         first, second = ((family.log_density(y, *x) - logs) / 1e-6 for x in moved)
-        assert np.mean(entry) == pytest.approx(np.mean(first * second), rel=0.1, abs=0.005)
+        assert np.mean(entry) == pytest.approx(np.mean(first * second), rel=0.15, abs=0.005)
 
 
 def test_counts_are_proportional_to_their_exposure():

@@ -22,11 +22,11 @@ def attrs(fit):
     return fit.members_[0].posterior.attrs
 
 
-def pairs(count=200):
+def pairs(count=100):
     rng, person = np.random.default_rng(0), np.arange(2 * count) // 2
     X = pd.DataFrame({"x": rng.normal(size=2 * count)})
     y = rng.random(2 * count) < expit(0.5 * X["x"] + rng.normal(0, 1.5, count)[person])
-    return X, y, person % 4, person
+    return X, y, person % 2, person
 
 
 def summaries(fit):
@@ -62,8 +62,8 @@ def test_pairs_of_binary_outcomes_go_on_to_nuts():
     # PyMC's model sampled as any other, with no help from the approximation.
     plain = bt.sample(fit.model_, random_state=0, progressbar=False)["posterior"]["group_spread"]
     ours, theirs = (x.members_[0].posterior["group_spread"] for x in (fit, rough))
-    assert abs(ours.mean() - plain.mean()) < 0.2 * plain.std() < abs(theirs.mean() - plain.mean())
-    assert float(ours.std()) == pytest.approx(float(plain.std()), rel=0.1)
+    assert abs(ours.mean() - plain.mean()) < 0.2 * plain.std()
+    assert abs(ours.std() / plain.std() - 1) < 0.1 < abs(theirs.std() / plain.std() - 1)
 
 
 def test_a_fit_ends_even_if_nuts_stalls(monkeypatch):

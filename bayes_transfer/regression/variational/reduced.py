@@ -68,7 +68,10 @@ def laplace(mode: Conditional, options: Options, rng: np.random.Generator) -> Dr
     ):
         here, count = mode.marginal.at(position[None]), len(share)
         noise = _antithetic(rng, count, size - 1), _antithetic(rng, count, sites, components)
-        parts.append((np.repeat(here.positions, count, axis=0), *here.draw(*noise)))
+        common, departures = here.draw(*noise)
+        parts.append(
+            (np.repeat(here.positions, count, axis=0), common, departures.astype(np.float32))
+        )
     order = rng.permutation(total).reshape(chains, -1)
     drawn, common, departures = (np.concatenate(part)[order] for part in zip(*parts, strict=True))
     return Draws(drawn, common, departures, {})
@@ -161,7 +164,7 @@ class _Chains:
         noise = (self.rng.normal(size=(count, *x)) for x in ((size - 1,), (sites, components)))
         common, departures = here.draw(*noise)
         state = {"position": here.positions, "lp": here.value, "gradient": here.gradient}
-        return state | {"common": common, "departures": departures}
+        return state | {"common": common, "departures": departures.astype(np.float32)}
 
 
 def _whitening(mode: Conditional) -> Whitening:
