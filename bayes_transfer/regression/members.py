@@ -126,7 +126,7 @@ class Sampler:
         found = check(
             changed, mode.marginal, drawn.positions, self.rng, total, 1 if first else _SLACK
         )
-        idata["posterior"].attrs |= {"approximation": "passed" if found.passed else "missed"}
+        idata["posterior"].attrs |= {"approximation": found.outcome}
         chains = check_of(idata)
         ample = drawn.common[..., 0].size >= AMPLE_DRAWS
         del drawn

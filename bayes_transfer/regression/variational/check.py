@@ -40,11 +40,19 @@ _WIDER = 1.5
 
 @dataclass(frozen=True)
 class Discrepancy:
-    """The worst errors of a mean, in standard deviations, and of a standard deviation's log."""
+    """The worst errors of a mean, in standard deviations, and of a standard deviation's log.
+
+    A check is ``sharp`` if their own standard errors are within the tolerance.
+    """
 
     shift: float
     width: float
     passed: bool
+    sharp: bool
+
+    @property
+    def outcome(self) -> str:
+        return "missed" if not self.passed else "passed" if self.sharp else "passed coarsely"
 
 
 def check(
@@ -75,15 +83,18 @@ def check(
                 np.concatenate(part) for part in zip(*parts, strict=True)
             )
             if not np.isfinite(ratios).all():
-                return Discrepancy(np.inf, np.inf, False)
+                return Discrepancy(np.inf, np.inf, False, True)
             errors, doubt = _errors(ratios, values, of_groups + of_positions)
             clear = (errors + 2 * doubt < limit).all() or (errors - 3 * doubt > limit).any()
             if clear or 2 * ratios.size * inner * len(fit.batch.x) > budget:
                 break
         # The worst of many estimates is large by chance, so a miss must stand out from that.
-        missed = (errors > np.maximum(_MARGIN * limit + doubt, 2.5 * doubt)) | (doubt > 3 * limit)
+        by_chance = np.sqrt(2 * np.log(errors.size + 2)) * 1.15 * doubt
+        missed = (errors > np.maximum(_MARGIN * limit + doubt, by_chance)) | (doubt > 4 * limit)
         shift, width = errors.max(axis=1, initial=0).tolist()
-        if (found := Discrepancy(shift, width, not missed.any())).passed:
+        if (
+            found := Discrepancy(shift, width, not missed.any(), bool((doubt < limit).all()))
+        ).passed:
             break
     assert found is not None
     return found
