@@ -122,3 +122,13 @@ def test_popular_prices_are_no_spikes():
     given["price"] = np.where(rng.random(600) < 0.1, rng.uniform(1.15, 1.5, 600).round(2), popular)
     with warnings.catch_warnings(action="error", category=SuspectDataWarning):
         assert "far values" not in estimator("normal").fit(given, "y", "site").summary()
+
+
+def test_scattered_far_values_share_a_level_with_new_ones_beside_them():
+    rng, given = np.random.default_rng(0), table()
+    given.loc[:19, "x"], given.loc[:19, "y"] = rng.uniform(200, 300, 20), rng.normal(70, 4, 20)
+    with pytest.warns(SuspectDataWarning, match="in 20 rows"):
+        fit = estimator("normal").fit(given, "y", "site")
+    np.testing.assert_allclose(
+        fit.predict(pd.DataFrame({"x": [27, 195, 305]})), [27, 70, 70], atol=3
+    )

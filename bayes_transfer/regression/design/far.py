@@ -79,12 +79,16 @@ class FarValues:
 
 
 class Cluster(NamedTuple):
-    """Far values that lie together, at these ``rows``. ``step`` is what they may be rounded to."""
+    """Far values that lie together, at these ``rows``.
+
+    The other values' ends may be rounded to ``step``. New values within ``margin`` belong to it.
+    """
 
     predictor: int
     rows: np.ndarray
     in_tail: bool
     step: float
+    margin: float
 
 
 def clusters(rows: Observations, schema: Schema) -> list[Cluster]:
@@ -127,10 +131,14 @@ def weigh(
     for j in kept[[schema.levels[j] is None for j in kept]]:
         width = 2.0 ** np.ceil(np.log2(np.nanmax(rest[:, j]) - np.nanmin(rest[:, j])))
         reach[:, j] = np.add(_outwards(rest[:, j], width), [-_FURTHEST * width, _FURTHEST * width])
-    for (j, places, _, step), falls_short in zip(found, short, strict=True):
+    for (j, places, _, step, margin), falls_short in zip(found, short, strict=True):
         values = rows.values[places, j]
         exact = len(places) < FEWEST_ROWS or not np.ptp(values)
-        ends.append((values.min(), values.max()) if exact else _outwards(values, step / 4))
+        ends.append(
+            (values.min(), values.max())
+            if exact
+            else _outwards(np.add.outer(values, [-margin, margin]), margin)
+        )
         if falls_short:
             side = int(values[0] > np.nanmedian(rest[:, j]))
             reach[side, j] = _outwards(rest[:, j], step)[side]
@@ -145,7 +153,7 @@ def _outwards(values: np.ndarray, step: float) -> tuple[float, float]:
     return np.floor(np.nanmin(values) / step) * step, np.ceil(np.nanmax(values) / step) * step
 
 
-def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, bool, float]]:
+def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, bool, float, float]]:
     """The clusters above the lowest gap that sets far values apart from the rest."""
     values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
     if (total := counts.sum()) < _LEAST_ROWS or len(values) < 3:
@@ -174,12 +182,20 @@ def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, b
         # A site that lies elsewhere as a whole has its own intercept, and so no leverage.
         if not spike[cut] and not np.isin(site[column <= values[cut]], site[outside]).any():
             continue
-        ends = cut + np.flatnonzero(gaps[cut:] > _GAP * deviation[cut])
-        step, in_tail = 2.0 ** np.floor(np.log2(deviation[cut] / 2)), not spike[cut]
+        # Far values lie together if their gaps are small beside their distance.
+        parted = gaps[cut + 1 :] > (shifted[cut + 1 : -1] - mean[cut]) / 3
+        ends, in_tail = np.r_[cut, cut + 1 + np.flatnonzero(parted)], not spike[cut]
         for last, top in zip(ends, [*ends[1:], len(values) - 1], strict=True):
             # In a long tail, each value is less than three times as far out as the one before.
             in_tail &= shifted[last + 1] - mean[cut] < 3 * (shifted[last] - mean[cut])
-            yield np.flatnonzero((column > values[last]) & (column <= values[top])), in_tail, step
+            room = min(gaps[last], shifted[top] - mean[cut]) / 8 if top - last > 3 else 0
+            step, margin = 2 ** np.floor(np.log2([deviation[cut] / 2, room or deviation[cut] / 8]))
+            yield (
+                np.flatnonzero((column > values[last]) & (column <= values[top])),
+                in_tail,
+                step,
+                margin,
+            )
         return
 
 

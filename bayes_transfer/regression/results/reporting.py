@@ -30,6 +30,7 @@ _PANELS, _EFFECTS_SHOWN = 12, 30
 _SPARSE = 0.25
 # By whether NUTS ran, and by what the check of the approximation found.
 _CHECKED: dict[tuple[bool, str | None], str] = {
+    (False, "passed coarsely"): ", whose check found no error, but could see only large ones",
     (False, "passed"): ", which passed its check against the exact density",
     (
         False,
