@@ -1,4 +1,4 @@
-"""Files of formats 3 and 4, as they were first written."""
+"""Files of formats 3 to 5, as they were first written."""
 
 from pathlib import Path
 
@@ -28,6 +28,6 @@ def answers(fit):
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-*.nc")), ids=lambda path: path.stem)
 def test_a_file_gives_what_it_gave(path):
     fit = bt.load(path)
-    expected = {**np.load(FIXTURES / "expected.npz"), **np.load(FIXTURES / "expected-4.npz")}
+    expected = {k: x for file in FIXTURES.glob("expected*.npz") for k, x in np.load(file).items()}
     np.testing.assert_allclose(answers(fit), expected[path.stem], 1e-6)
     assert f"Its family is {fit.family_}" in fit.summary().paragraphs[1 + hasattr(fit, "tasks_")]
