@@ -13,11 +13,6 @@ from bayes_transfer.inference.options import Options, Recipe
 def sample(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
     """The chains run in turn, since a process that has used JAX hangs if it forks."""
     model = model.model() if isinstance(model, Recipe) else model
-    if unlabelled := [dim for dim, labels in model.coords.items() if labels is None]:
-        model = model.copy()  # nutpie fails on a dimension that has only a length.
-        for dim in unlabelled:
-            length = int(model.dim_lengths[dim].eval(mode="FAST_COMPILE"))
-            model.set_dim(dim, length, range(length))
     kept = model.free_RVs + [v for v in model.deterministics if v.name not in options.omit]
     chosen = {"tune": options.tune, "target_accept": options.target_accept}
     idata = pm.sample(

@@ -206,7 +206,7 @@ class InvariantEstimator(TableEstimator[Findings]):
     def _candidates(
         self, prepared: Prepared, rng: np.random.Generator
     ) -> tuple[list[Candidate], Findings]:
-        search = Search(prepared.problem, prepared.full.shaped(), rng, self.progressbar)
+        search = Search(prepared.problem, prepared.full, rng, self.progressbar)
         # Priors are on the scale of the link, so with them all members keep to it.
         return stack(
             search,

@@ -86,7 +86,7 @@ class Search:
             # An effect of the target explains its outliers away, so a set may have heavier tails.
             if not may_weigh_sites(fit := problem.fit(columns)):
                 fit = replace(problem, weights="equal").fit(columns)
-            self._fits[key] = fit.shaped()
+            self._fits[key] = fit
         return self._fits[key]
 
     def run(self) -> Findings:

@@ -10,6 +10,7 @@ from scipy import linalg, special
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.evidence import SetFits
 from bayes_transfer.regression.design.terms import PRODUCT
+from bayes_transfer.regression.model.families import Normal
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
 from bayes_transfer.regression.variational.expansion import Block
 
@@ -41,8 +42,8 @@ def set_columns(
 def set_fits(near: Approximation, x: np.ndarray, parents: np.ndarray, used: np.ndarray) -> SetFits:
     """The cross-products of the ``used`` rows of ``x`` and a working response ``near`` a fit.
 
-    A continuous target is replaced by its fitted value plus the normal score of its residual. Any
-    other gets the working response of iteratively reweighted least squares. Repeated measures are
+    A continuous target is replaced by its fitted value plus one of `_residuals`. Any other
+    gets the working response of iteratively reweighted least squares. Repeated measures are
     decorrelated.
     """
     regression, expansion, estimate = near.regression, near.expansion, near.estimate
@@ -53,11 +54,7 @@ def set_fits(near: Approximation, x: np.ndarray, parents: np.ndarray, used: np.n
     groups = estimate.groups and replace(estimate.groups, mean=0 * estimate.groups.mean)
     expansion = replace(expansion, estimate=replace(estimate, groups=groups), information=weights)
     if family.continuous:
-        given = rows.target, *family.parameters(expansion.local)
-        ranks = (family.cdf(*given) + family.below(*given)) / 2
-        residual = special.ndtri(ranks.clip(1e-9, 1 - 1e-9)) / np.sqrt(
-            near.expansion.information[:, 0, 0]
-        )
+        residual = _residuals(near)
         z = np.c_[x, (linear[:, 0] + residual) / family.scale]
         expansion = replace(expansion, gradient=0 * linear, blocks=[Block(0, z, 0)])
         gram = expansion.quadratic()[0].information[:-1]
@@ -72,3 +69,25 @@ def set_fits(near: Approximation, x: np.ndarray, parents: np.ndarray, used: np.n
     gram = np.block([[xx, xy[..., None]], [xy[:, None], yy[:, None, None]]])
     parents = np.tile(np.r_[[[-1, -1]], parents], (outputs, 1))[1:]
     return SetFits(Moments(gram[count > 0], count[count > 0]).settled(), parents, unit_noise=True)
+
+
+def _residuals(near: Approximation) -> np.ndarray:
+    """Residuals whose sites' variances differ by chance no more than those of normal noise do.
+
+    The normal family winsorises its own at three standard deviations, and draws its sites' log
+    variances together by Box's correction for kurtosis. Other families get their normal scores.
+    """
+    family, local, rows = near.regression.family, near.expansion.local, near.batch.rows
+    roots = np.sqrt(near.expansion.information[:, 0, 0])
+    if not isinstance(family, Normal):
+        ranks = family.cdf(rows.target, *family.parameters(local))
+        return special.ndtri(ranks.clip(1e-9, 1 - 1e-9)) / roots
+    scores = (rows.target - local.linear[0]) * roots
+    for _ in range(5):
+        scores = scores.clip(-3 * scores.std(), 3 * scores.std())
+    residuals = (scores - scores.mean()) / (scores.std() + 1e-300) / roots
+    noise = np.exp(near.estimate.mean[rows.site, near.regression.n_linear])
+    squares = (residuals * roots * noise) ** 2 + (1e-9 * family.scale) ** 2
+    own = (np.bincount(rows.site, squares) / np.bincount(rows.site).clip(1))[rows.site]
+    kurtosis = max(np.mean((squares / own) ** 2), 3)
+    return residuals * (squares.mean() / own) ** ((1 - np.sqrt(2 / (kurtosis - 1))) / 2)

@@ -71,7 +71,6 @@ def stack(
     if problem.weights == "equal":  # Effects need equal weights, but a task's predictions do not.
         members.append(("all predictors", 0.0, full))
         full = (problem := replace(problem, weights="sites")).fit()
-    full = full.shaped()
     sets, fits = _weigh_sets(problem, full, facts.counts.sum(axis=1), given)
     weight, others = float(sets.probability @ sets.members.all(axis=1)), []
     few = len(problem.rows) < _AMPLE_ROWS * full.regression.n_straight

@@ -140,6 +140,8 @@ def prepare(
 
     problem = families.choose(problem, select) if family == "auto" else select(problem)[0]
     design = _with_site_means(problem.design, labelled, bool(classes))
+    if screen and problem.family.link == "log":
+        design = replace(design, terms=replace(design.terms, far=far_values.bounded(rows.values)))
     moments = disclosure.SiteMoments.of_rows(
         design.terms.encoding,
         schema.select(kept),

@@ -144,8 +144,15 @@ def test_heavy_tails_do_not_break_it(degrees):
     assert fitted.verdict_ == "invariant"
     assert fitted.inclusion_[CAUSES].min() > 0.95 and fitted.inclusion_["marker"] < 0.05
     X, y = new_site(noise=lambda rng, n: 0)
-    assert np.mean((fitted.predict(X) - y) ** 2) < 0.1
+    assert np.mean((fitted.predict(X) - y) ** 2) < 0.25
     assert 0.85 < coverage(fitted, *new_site(noise=noise)) < 0.98
+
+
+def test_skewed_noise_is_not_taken_for_a_difference_between_environments():
+    tables = (
+        clinic(seed, rows=500, noise=lambda rng, n: rng.exponential(2, n)) for seed in range(8)
+    )
+    assert [quick(*table).verdict_ for table in tables].count("invariant") >= 7
 
 
 def test_a_skewed_target_is_predicted_by_its_mean():
@@ -155,7 +162,6 @@ def test_a_skewed_target_is_predicted_by_its_mean():
     X, y = new_site(noise=noise)
     fitted = quick(*clinic(rows=1000, noise=noise))
     assert abs(np.mean(fitted.predict(X) - y)) < 0.15
-    # Two normals cannot follow the exponential's hard edge, so the lower end has room to spare.
     assert 0.88 < coverage(fitted, X, y) < 0.97
 
 

@@ -109,11 +109,11 @@ def test_named_codes_are_missing_and_no_screen_believes_the_table():
 
 
 @both
-def test_a_typing_error_in_a_new_row_has_a_bounded_prediction(tasks):
-    fit, new = estimator("normal", tasks).fit(table(), "y", "site"), {"x": [60, 1e6], "site": 0}
+def test_under_a_log_link_a_typing_error_in_a_new_row_has_a_bounded_prediction(tasks):
+    fit = estimator("normal", tasks, family="gamma").fit(table(), "y", "site")
     with pytest.warns(ExtrapolationWarning, match="far outside"):
-        near, far = fit.predict(pd.DataFrame(new))
-    assert near == pytest.approx(60, abs=4) and far < 500
+        near, far, further = fit.predict(pd.DataFrame({"x": [45, 1e6, 1e9], "site": 0}))
+    assert near < far == pytest.approx(further) and far < 2000
 
 
 def test_popular_prices_are_no_spikes():

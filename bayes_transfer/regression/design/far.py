@@ -23,7 +23,7 @@ from bayes_transfer.regression.design.patterns import within
 _GAP, _DISTANCE = 0.75, 5.0
 # The prior log odds that far values lie on the line. Those that continue a long tail probably do.
 _IN_TAIL, _APART = 3.0, -1.0
-# No line is followed beyond its values by much more than this many times their range.
+# `bounded` follows a line beyond its values by about this many times their range.
 _FURTHEST = 10
 _LEAST_ROWS, _MOST_RARE_LEVELS = 20, 30
 
@@ -52,6 +52,14 @@ class FarValues:
         """Without the rare values, which no new row is matched with."""
         low, high = np.where(self.rare, np.nan, [self.low, self.high])
         return replace(self, low=low, high=high)
+
+    def bounded(self, values: np.ndarray) -> FarValues:
+        """With no line followed far beyond these values, as under a log link it must not be."""
+        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+        width = 2.0 ** np.ceil(np.log2(np.where(high > low, high - low, np.nan)))
+        low, high = np.floor(low / width) - _FURTHEST, np.ceil(high / width) + _FURTHEST
+        reach = np.fmax(self.reach[0], low * width), np.fmin(self.reach[1], high * width)
+        return replace(self, reach=np.array(reach))
 
     def found(self, values: np.ndarray) -> np.ndarray:
         """Row x cluster."""
@@ -128,9 +136,6 @@ def weigh(
         found, short, ordinary = [found[i] for i in apart], short[apart], (usual > free)[apart]
     rest, ends = without(rows.values, found), []
     reach = np.tile([[-np.inf], [np.inf]], len(schema.names))
-    for j in kept[[schema.levels[j] is None for j in kept]]:
-        width = 2.0 ** np.ceil(np.log2(np.nanmax(rest[:, j]) - np.nanmin(rest[:, j])))
-        reach[:, j] = np.add(_outwards(rest[:, j], width), [-_FURTHEST * width, _FURTHEST * width])
     for (j, places, _, step, margin), falls_short in zip(found, short, strict=True):
         values = rows.values[places, j]
         exact = len(places) < FEWEST_ROWS or not np.ptp(values)

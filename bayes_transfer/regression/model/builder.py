@@ -245,7 +245,7 @@ def build_model(
             "expected", family.mean(local), dims=("row", "class") if family.classes else "row"
         )
         likelihood = family.distribution(*family.parameters(local))
-        model.register_rv(likelihood, "y", observed=given["target"], dims="row")
+        model.register_rv(likelihood, "y", observed=given["target"], dims=("row",))
     for own in term_priors.values():
         model = replace_distribution(model, own.variable, own.distribution)
     return model
