@@ -94,11 +94,20 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Problem:
         rival = with_family(straight, NegativeBinomial if counts else _amounts(y))
         rival, other = select(rival)
         gains = errors - other.errors()
-        margin = max(gains.std() / np.sqrt(len(gains)), _LEAST_GAIN * errors.mean())
-        # A tie goes to the likelihood of counts if that describes them better.
+        doubt, least = gains.std() / np.sqrt(len(gains)), _LEAST_GAIN * errors.mean()
+        # A few large outcomes can leave the squared error undecided. The tie is then broken by
+        # errors relative to the mean, or for counts by the likelihood.
+        relative = (
+            gains / (other.regression.family.mean(other.expansion.left_out()) + y.mean() / 10) ** 2
+        )
+        tied = (
+            gains.mean() > -doubt
+            and doubt > least
+            and relative.mean() > 2 * relative.std() / np.sqrt(len(gains))
+        )
         if counts and other.log_score() > fit.log_score():
-            margin = -min(margin, 2 * _LEAST_GAIN * errors.mean())
-        if gains.mean() > margin and agrees_with_least_squares(other):
+            tied |= gains.mean() > -min(max(doubt, least), 2 * least)
+        if (tied or gains.mean() > max(doubt, least)) and agrees_with_least_squares(other):
             problem, fit = rival, other
     if kind := _PLAINER.get(type(problem.family)):
         plainer = with_family(replace(problem, rows=fit.batch.rows), kind).fit(tolerance=ROUGH)
