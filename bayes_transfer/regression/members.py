@@ -140,8 +140,8 @@ class Sampler:
         if not found.passed:
             convergence.warn(
                 f"The variational fit of the model with {name} missed its check against the exact "
-                f"density: a mean is off by {found.shift:.2f} standard deviations, and a standard "
-                f"deviation by {np.expm1(found.width):.0%}. It is kept, since "
+                f"density: a mean is off by {found.shift:.2g} standard deviations, and a standard "
+                f"deviation by a factor of {np.exp(min(found.width, 100)):.3g}. It is kept, since "
                 + _why_kept(inference, total)
             )
         if chains and not chains.passed:

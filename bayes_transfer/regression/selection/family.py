@@ -101,7 +101,7 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Problem:
             gains / (other.regression.family.mean(other.expansion.left_out()) + y.mean() / 10) ** 2
         )
         tied = (
-            gains.mean() > -doubt
+            gains.mean() > -min(doubt, 10 * least)
             and doubt > least
             and relative.mean() > 2 * relative.std() / np.sqrt(len(gains))
         )
