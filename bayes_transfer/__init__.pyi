@@ -4,8 +4,8 @@ from . import invariance as invariance
 from . import irm as irm
 from . import mechanisms as mechanisms
 from . import multitask as multitask
-from .data.tables.columns import ExtrapolationWarning as ExtrapolationWarning
-from .data.tables.columns import SuspectDataWarning as SuspectDataWarning
+from .data.columns import ExtrapolationWarning as ExtrapolationWarning
+from .data.columns import SuspectDataWarning as SuspectDataWarning
 from .diagnostics.validation import validation_model as validation_model
 from .fewshot.classifier import FewShotClassifier as FewShotClassifier
 from .fewshot.features import extract_features as extract_features

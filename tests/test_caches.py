@@ -12,7 +12,7 @@ from sklearn.base import clone
 import bayes_transfer as bt
 from bayes_transfer.fewshot import identity
 from bayes_transfer.fewshot.backbones import Backbone
-from bayes_transfer.inference import compiled
+from bayes_transfer.inference.compiling import compiled
 from tests.estimators import cases
 from tests.samples import image_folder, picture, tiny_network
 

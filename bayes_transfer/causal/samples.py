@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.columns import numbers
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables.columns import numbers
 from bayes_transfer.data.tables.suspects import plausible
 from bayes_transfer.regression.design.encoding import informative
 

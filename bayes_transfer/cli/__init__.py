@@ -2,16 +2,16 @@
 
 import typer
 
-from bayes_transfer.cli.classify import classify
-from bayes_transfer.cli.colored_mnist import colored_mnist
-from bayes_transfer.cli.demo import demo
-from bayes_transfer.cli.direction import direction
-from bayes_transfer.cli.evaluate import evaluate
 from bayes_transfer.cli.gpu.command import check_gpu
-from bayes_transfer.cli.invariant import invariant
-from bayes_transfer.cli.multitask import multitask
-from bayes_transfer.cli.restore import restore
-from bayes_transfer.cli.train import train
+from bayes_transfer.cli.images.classify import classify
+from bayes_transfer.cli.images.colored_mnist import colored_mnist
+from bayes_transfer.cli.images.demo import demo
+from bayes_transfer.cli.images.evaluate import evaluate
+from bayes_transfer.cli.images.restore import restore
+from bayes_transfer.cli.images.train import train
+from bayes_transfer.cli.tables.direction import direction
+from bayes_transfer.cli.tables.invariant import invariant
+from bayes_transfer.cli.tables.multitask import multitask
 
 app = typer.Typer(
     help="Transfer learning with uncertainty you can report.",

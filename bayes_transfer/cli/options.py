@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -44,3 +44,19 @@ def read_prior(text: str) -> Any:
     if not type(prior := bt.load(text)).__name__.endswith("Prior"):
         raise ValueError(f"{text} holds a {type(prior).__name__}. Pass the file of a saved prior.")
     return prior
+
+
+OUT = Path("predictions.csv")
+
+
+def reader(text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel="Reading tables")
+
+
+Out = Annotated[
+    Path | None,
+    typer.Option(help="The predictions: .csv, .tsv, .xlsx or .parquet.", show_default=str(OUT)),
+]
+Encoding = Annotated[str | None, reader("Such as cp1251, if it is not UTF-8 or Windows-1252.")]
+Separator = Annotated[str | None, reader("One character or tab, if it is not found.")]
+Sheet = Annotated[str | None, reader("The sheet, if the workbook has several.")]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data import columns
 from bayes_transfer.data.images.finding import ImageSet
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables import columns
 from bayes_transfer.data.tables.grouped import MAX_GROUPS
 
 

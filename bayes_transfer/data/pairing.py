@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayes_transfer.data.columns import is_dask, label
 from bayes_transfer.data.images.finding import IMAGE_SUFFIX, ImageSet
-from bayes_transfer.data.tables.columns import is_dask, label
 from bayes_transfer.runtime.files import printable
 
 _HEADINGS = {"y": ("label", "class", "y", "choice"), "audit": ("audit", "label", "class", "choice")}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables.columns import encode
+from bayes_transfer.data.columns import encode
 
 
 def read_numbers(name: str, values: Any) -> np.ndarray:

@@ -13,9 +13,9 @@ import xarray as xr
 from scipy import sparse
 from sklearn.utils.validation import column_or_1d
 
+from bayes_transfer.data.columns import encode, label
+from bayes_transfer.data.columns import positions as level_positions
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables.columns import encode, label
-from bayes_transfer.data.tables.columns import positions as level_positions
 
 
 @dataclass(frozen=True)

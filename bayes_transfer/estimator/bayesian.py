@@ -13,8 +13,9 @@ import xarray as xr
 from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.estimator.base import Estimator
-from bayes_transfer.inference import devices, forward
+from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes, describe
+from bayes_transfer.inference.compiling import devices
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
 from bayes_transfer.inference.sampling import METHODS

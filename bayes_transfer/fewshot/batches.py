@@ -11,8 +11,8 @@ import pandas as pd
 import xarray as xr
 
 from bayes_transfer.data import validation
+from bayes_transfer.data.columns import label
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables.columns import label
 from bayes_transfer.fewshot.counts import ASSURANCE, BatchModel, count_model
 from bayes_transfer.fewshot.estimator import SoftmaxEstimator
 from bayes_transfer.inference.changes import Changes

@@ -12,8 +12,8 @@ import pandas as pd
 import xarray as xr
 
 from bayes_transfer.data import validation
+from bayes_transfer.data.columns import label
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables.columns import label
 from bayes_transfer.fewshot import pool, reporting, selection, task, zoo
 from bayes_transfer.fewshot.batches import BatchQuestions
 from bayes_transfer.fewshot.embedding import Embedding

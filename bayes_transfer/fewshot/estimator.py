@@ -37,9 +37,9 @@ from bayes_transfer.fewshot.task import Posed
 from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.compiling.small_models import blas_threads_for
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.sampling import check_of, method_named, method_of
-from bayes_transfer.inference.small_models import blas_threads_for
 from bayes_transfer.runtime import formats, memory
 from bayes_transfer.runtime.files import PathLike, writable_path
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from bayes_transfer.fewshot.head import Head, ModelHead, choose
 from bayes_transfer.fewshot.inputs import OldClasses
-from bayes_transfer.inference.small_models import blas_threads_for
+from bayes_transfer.inference.compiling.small_models import blas_threads_for
 
 _CHUNK_ELEMENTS = 2**23
 

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from scipy import optimize
 
-from bayes_transfer.inference.compiled import CompiledModel, compiled
+from bayes_transfer.inference.compiling.compiled import CompiledModel, compiled
 from bayes_transfer.inference.mode import covariance_factor, energies, highest_mode
 from bayes_transfer.inference.options import Options, Recipe
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from scipy import linalg, optimize
 
-from bayes_transfer.inference.compiled import CompiledModel, Data
+from bayes_transfer.inference.compiling.compiled import CompiledModel, Data
 from bayes_transfer.inference.convergence import warn
 
 _DIRECTIONS_PER_CALL = 64

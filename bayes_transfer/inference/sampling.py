@@ -10,8 +10,9 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.data.validation import one_of, random_generator
-from bayes_transfer.inference import chains, convergence, laplace, pymc_sampler
+from bayes_transfer.inference import convergence, laplace, pymc_sampler
 from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.mcmc import chains
 from bayes_transfer.inference.options import Options, Recipe
 
 

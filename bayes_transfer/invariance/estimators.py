@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_transfer.data import validation
-from bayes_transfer.data.tables import columns
+from bayes_transfer.data import columns, validation
 from bayes_transfer.diagnostics.site_validation import Validation
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.changes import Changes

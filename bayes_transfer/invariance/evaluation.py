@@ -10,9 +10,9 @@ from scipy import stats
 from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression
 
-from bayes_transfer.data import validation
+from bayes_transfer.data import columns, validation
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables import columns, grouped
+from bayes_transfer.data.tables import grouped
 from bayes_transfer.data.tables.partitions import per_row
 from bayes_transfer.diagnostics.site_validation import Validation, scores
 from bayes_transfer.invariance.estimators import InvariantEstimator

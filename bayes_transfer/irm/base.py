@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bayes_transfer import storage
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.irm.inputs import Examples, Layout
 from bayes_transfer.regression.design.disclosure import with_rounded_ranges

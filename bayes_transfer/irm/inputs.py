@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from bayes_transfer.data import validation
+from bayes_transfer.data import columns, validation
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.environments import read_environments, require_several
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables import columns
-from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.data.tables.grouped import GroupedTable, Rows
 from bayes_transfer.regression.design import disclosure
 from bayes_transfer.regression.design.encoding import Encoding, informative

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from sklearn.base import RegressorMixin
 
 from bayes_transfer.data import validation
+from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables.columns import FEWEST_ROWS
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.irm import plots
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted

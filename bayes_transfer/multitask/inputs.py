@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.columns import Schema
 
 
 def members(invariant: Any, schema: Schema) -> np.ndarray:

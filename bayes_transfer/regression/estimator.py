@@ -16,9 +16,9 @@ import xarray as xr
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 
 from bayes_transfer import storage
-from bayes_transfer.data import validation
+from bayes_transfer.data import columns, validation
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables import columns, missing
+from bayes_transfer.data.tables import missing
 from bayes_transfer.data.tables.new_rows import NewRows
 from bayes_transfer.diagnostics.site_validation import Predictions, Validation, validate_sites
 from bayes_transfer.estimator.base import Contents

@@ -12,9 +12,9 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.inference import convergence
-from bayes_transfer.inference.chains import AMPLE_DRAWS, Stalled
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.mcmc.chains import AMPLE_DRAWS, Stalled
 from bayes_transfer.inference.options import Options
 from bayes_transfer.inference.sampling import check_of, infer
 from bayes_transfer.regression.design.matrix import Design

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
+from bayes_transfer.data.columns import Schema, SuspectDataWarning
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.regression.design import disclosure, estimability, far
 from bayes_transfer.regression.design.encoding import informative

@@ -14,7 +14,7 @@ import typer
 from PIL import Image
 
 from bayes_transfer.data.images.decoding import decode
-from bayes_transfer.data.tables.reading import read_table
+from bayes_transfer.data.table_files.reading import read_table
 
 
 def write_files(folder):

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from bayes_transfer.cli import app
 from bayes_transfer.cli.gpu import jobs
-from bayes_transfer.inference.devices import gpus
+from bayes_transfer.inference.compiling.devices import gpus
 
 CARDS = {
     "JAX": bool(gpus()),

@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 import bayes_transfer as bt
-from bayes_transfer.cli import app, photos
+from bayes_transfer.cli import app
+from bayes_transfer.cli.images import photos
 from bayes_transfer.cli.outputs import check_outputs, save_plot
-from bayes_transfer.data.tables.writing import write_table
+from bayes_transfer.data.table_files.writing import write_table
 from bayes_transfer.runtime import formats
 from tests.samples import image_folder
 

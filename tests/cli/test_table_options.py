@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import bayes_transfer as bt
 from bayes_transfer.cli import app
-from bayes_transfer.data.tables.writing import write_table
+from bayes_transfer.data.table_files.writing import write_table
 from bayes_transfer.runtime import formats
 from tests.cli.test_columns import run, said
 from tests.data.test_screening import summary, trial

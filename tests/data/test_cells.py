@@ -8,9 +8,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning, positions
+from bayes_transfer.data.columns import Schema, SuspectDataWarning, positions
+from bayes_transfer.data.table_files.reading import TableFile
 from bayes_transfer.data.tables.grouped import GroupedTable
-from bayes_transfer.data.tables.reading import TableFile
 
 
 @pytest.fixture(autouse=True)

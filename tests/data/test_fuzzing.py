@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bayes_transfer.data import text
-from bayes_transfer.data.tables.reading import read_table
+from bayes_transfer.data.table_files.reading import read_table
 
 
 def seeded(examples):

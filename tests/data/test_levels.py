@@ -4,8 +4,8 @@ import dask.dataframe as dd
 import pandas as pd
 import pytest
 
+from bayes_transfer.data.table_files.reading import TableFile
 from bayes_transfer.data.tables.grouped import GroupedTable
-from bayes_transfer.data.tables.reading import TableFile
 from tests.data.test_screening import read, trial
 
 ARMS = ["placebo", "low", "high"]

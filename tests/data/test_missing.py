@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.data.tables.missing import named_codes
 from bayes_transfer.data.tables.new_rows import NewRows

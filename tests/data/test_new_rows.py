@@ -7,7 +7,7 @@ import sklearn
 from sklearn.model_selection import KFold, cross_val_score
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables.columns import ExtrapolationWarning
+from bayes_transfer.data.columns import ExtrapolationWarning
 from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.data.tables.new_rows import NewRows
 from tests.estimators import cases

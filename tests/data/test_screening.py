@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bayes_transfer.data.tables.columns import ExtrapolationWarning, Schema, SuspectDataWarning
+from bayes_transfer.data.columns import ExtrapolationWarning, Schema, SuspectDataWarning
 from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.data.tables.screening import summary_rows
 from bayes_transfer.data.tables.suspects import plausible

@@ -9,10 +9,10 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from bayes_transfer.data.tables import limits
+from bayes_transfer.data.table_files import limits
+from bayes_transfer.data.table_files.quantities import Plain
+from bayes_transfer.data.table_files.reading import TableFile, read_table
 from bayes_transfer.data.tables.grouped import GroupedTable
-from bayes_transfer.data.tables.quantities import Plain
-from bayes_transfer.data.tables.reading import TableFile, read_table
 
 PLAIN = "site,größe,kind,y\nNA,1234.5,a b,1\nZürich,,c,-2\nNA,0.25,,3\n"
 GERMAN = "site;größe;kind;y\nNA;1.234,5;a b;1\nZürich;;c;-2\nNA;0,25;;3\n"

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from bayes_transfer.data import text
-from bayes_transfer.data.tables.reading import TableFile
+from bayes_transfer.data.table_files.reading import TableFile
 
 # How the file is saved, whether it starts with a byte-order mark, and the name that is reported.
 FORMS = [

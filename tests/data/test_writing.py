@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 from PIL import Image
 
-from bayes_transfer.data.tables.writing import rounded, write_table
+from bayes_transfer.data.table_files.writing import rounded, write_table
 from bayes_transfer.runtime.files import MODELS, atomic_write
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.tables.grouped import GroupedTable, sample_ranks
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.regression.design.encoding import Encoding

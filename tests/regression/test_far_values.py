@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables.columns import ExtrapolationWarning, SuspectDataWarning
+from bayes_transfer.data.columns import ExtrapolationWarning, SuspectDataWarning
 from tests.regression.simulations import estimator
 
 both = pytest.mark.parametrize("tasks", [False, True], ids=["sites", "tasks"])

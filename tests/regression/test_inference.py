@@ -7,7 +7,7 @@ from scipy.special import expit
 
 import bayes_transfer as bt
 from bayes_transfer.data.tables import grouped
-from bayes_transfer.inference.chains import Stalled
+from bayes_transfer.inference.mcmc.chains import Stalled
 from bayes_transfer.regression import members
 from tests.regression.simulations import OUTCOMES, estimator, sites
 

@@ -6,7 +6,7 @@ import pytest
 import statsmodels.formula.api as smf
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables.columns import SuspectDataWarning
+from bayes_transfer.data.columns import SuspectDataWarning
 from tests.regression.simulations import estimator
 
 both = pytest.mark.parametrize("tasks", [False, True], ids=["sites", "tasks"])

@@ -79,7 +79,7 @@ def _devices(name: str | None) -> dict[str, str]:
 
     Estimators sample on the CPU where JAX lacks their device, which must not pass for a check.
     """
-    from bayes_transfer.inference import devices
+    from bayes_transfer.inference.compiling import devices
     from bayes_transfer.runtime import tensors
 
     found = {}

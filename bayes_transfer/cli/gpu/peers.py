@@ -32,7 +32,7 @@ def numpyro_sample(model: Any, device: str, draws: int) -> tuple[xr.DataTree, fl
     import jax
     import pymc as pm
 
-    from bayes_transfer.inference.devices import choose_device
+    from bayes_transfer.inference.compiling.devices import choose_device
 
     start = time.perf_counter()
     with jax.default_device(choose_device(device, large=True)):

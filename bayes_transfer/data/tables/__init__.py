@@ -1,1 +1,1 @@
-"""Table files and frames in; validated, labelled columns out."""
+"""Data frames, in memory or on Dask's workers, as screened rows grouped by site."""

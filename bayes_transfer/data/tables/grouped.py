@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables import columns, missing
-from bayes_transfer.data.tables.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
+from bayes_transfer.data import columns
+from bayes_transfer.data.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
+from bayes_transfer.data.tables import missing
 from bayes_transfer.data.tables.partitions import Part, map_parts, split
 from bayes_transfer.data.tables.suspects import SUMMARY, leave_out_columns, leave_out_rows
 

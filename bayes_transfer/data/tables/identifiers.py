@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.data.columns import FEWEST_ROWS
 
 INDIVIDUALS = "an identifier of individuals"
 _PERSON = re.compile(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables import columns
+from bayes_transfer.data import columns
 from bayes_transfer.data.tables.partitions import Part, change_parts, map_parts
 
 type Codes = Mapping[Any, Sequence[str]]

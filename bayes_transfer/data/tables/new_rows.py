@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data import columns
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables import columns
-from bayes_transfer.data.tables.columns import Schema
 from bayes_transfer.data.tables.partitions import per_row
 
 

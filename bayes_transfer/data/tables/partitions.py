@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
+from bayes_transfer.data import columns
+from bayes_transfer.data.columns import is_dask
 from bayes_transfer.data.pairing import by_index, paired
-from bayes_transfer.data.tables import columns
-from bayes_transfer.data.tables.columns import is_dask
 
 
 class Part(NamedTuple):

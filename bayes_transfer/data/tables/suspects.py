@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables import columns, screening
-from bayes_transfer.data.tables.columns import Schema, SuspectDataWarning
+from bayes_transfer.data import columns
+from bayes_transfer.data.columns import Schema, SuspectDataWarning
+from bayes_transfer.data.tables import screening
 from bayes_transfer.data.tables.identifiers import identifier
 from bayes_transfer.data.tables.partitions import Part, change_parts, map_parts
 

@@ -17,9 +17,9 @@ from bayes_transfer.fewshot.episodes import scoring
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
 from bayes_transfer.fewshot.features import extract_features
 from bayes_transfer.fewshot.reading import automatic_backbone, only_labelled
+from bayes_transfer.inference.compiling.small_models import blas_threads_for
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.sampling import method_named
-from bayes_transfer.inference.small_models import blas_threads_for
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.workers import spread
 

@@ -11,9 +11,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from bayes_transfer.data.columns import SuspectDataWarning
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups, read_numbers, standardise
-from bayes_transfer.data.tables.columns import SuspectDataWarning
 from bayes_transfer.data.tables.suspects import plausible
 from bayes_transfer.data.validation import read_features
 from bayes_transfer.runtime.display import Displayed

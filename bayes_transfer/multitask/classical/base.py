@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.columns import Schema, label
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import standardise
-from bayes_transfer.data.tables.columns import Schema, label
 from bayes_transfer.invariance.classical.base import COLLINEAR, Line, TableRegressor
 from bayes_transfer.invariance.classical.search import SubsetSearch
 from bayes_transfer.multitask.inputs import members

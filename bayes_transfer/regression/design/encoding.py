@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
+from bayes_transfer.data.columns import FEWEST_ROWS, Schema
 from bayes_transfer.regression.design.gaps import Joint
 from bayes_transfer.regression.design.patterns import Patterns, complete_rows
 

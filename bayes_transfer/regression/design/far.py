@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
+from bayes_transfer.data.columns import FEWEST_ROWS, Schema
 from bayes_transfer.regression.design.encoding import Encoding
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.design.patterns import within

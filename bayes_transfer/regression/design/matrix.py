@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.disclosure import SiteMoments, with_rare_values_rounded
 from bayes_transfer.regression.design.gaps import Joint, typical_weights
 from bayes_transfer.regression.design.observations import Observations

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data import columns
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables import columns, grouped
+from bayes_transfer.data.tables import grouped
 from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.data.tables.identifiers import INDIVIDUALS
 from bayes_transfer.data.tables.partitions import Part, map_parts, per_row

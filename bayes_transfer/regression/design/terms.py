@@ -8,7 +8,7 @@ from itertools import compress
 
 import numpy as np
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS, Schema
+from bayes_transfer.data.columns import FEWEST_ROWS, Schema
 from bayes_transfer.regression.design.disclosure import rounded, rounded_distance
 from bayes_transfer.regression.design.encoding import Encoding, spline, spline_table
 from bayes_transfer.regression.design.far import FarValues

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.regression.design.disclosure import rounded_distance
 from bayes_transfer.regression.design.matrix import Batch

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.regression.design import estimability
 from bayes_transfer.regression.design.disclosure import with_rare_values_rounded
 from bayes_transfer.regression.design.encoding import quantiles

@@ -7,7 +7,7 @@ from typing import Any
 
 import xarray as xr
 
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.members import Member

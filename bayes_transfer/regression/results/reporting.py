@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.diagnostics.pages import figure, png, write_page
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.sampling import check_of, method_of

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bayes_transfer import storage
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.design.observations import Observations

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.disclosure import too_few
 from bayes_transfer.regression.design.terms import FAR
 from bayes_transfer.regression.members import Member

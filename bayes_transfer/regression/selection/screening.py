@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import stats
 
-from bayes_transfer.data.tables.columns import Schema
+from bayes_transfer.data.columns import Schema
 from bayes_transfer.regression.design.encoding import Encoding
 from bayes_transfer.regression.design.observations import Observations
 

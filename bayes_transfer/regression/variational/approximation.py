@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_transfer.data.tables.columns import FEWEST_ROWS
+from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.model import noise

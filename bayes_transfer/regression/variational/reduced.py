@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayes_transfer.inference.mcmc.whitening import Whitening
 from bayes_transfer.inference.options import Options
-from bayes_transfer.inference.whitening import Whitening
 from bayes_transfer.regression.variational.marginal import FURTHEST, Conditional
 from bayes_transfer.runtime.progress import progress
 

@@ -24,7 +24,7 @@ from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.math import Dot
 
-from bayes_transfer.inference import small_models
+from bayes_transfer.inference.compiling import small_models
 
 _DISPATCH = "pytensor.link.jax.dispatch"
 

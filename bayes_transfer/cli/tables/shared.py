@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bayes_transfer.cli.options import fitting, given
+from bayes_transfer.cli.options import fitting, given, reader
 from bayes_transfer.cli.outputs import save_fit
 from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
@@ -19,11 +19,9 @@ from bayes_transfer.runtime.files import printable
 if TYPE_CHECKING:
     import pandas as pd
 
-    from bayes_transfer.data.tables.columns import Schema
+    from bayes_transfer.data.columns import Schema
+    from bayes_transfer.data.table_files.reading import TableFile
     from bayes_transfer.data.tables.grouped import GroupedTable
-    from bayes_transfer.data.tables.reading import TableFile
-
-OUT = Path("predictions.csv")
 
 
 def names_option(text: str) -> Any:
@@ -35,14 +33,6 @@ def switch(flags: str, text: str, default: str) -> Any:
     return typer.Option(flags, help=text, show_default=default, rich_help_panel="Fitting")
 
 
-def _reading(text: str, *flags: str) -> Any:
-    return typer.Option(*flags, help=text, rich_help_panel="Reading tables")
-
-
-Out = Annotated[
-    Path | None,
-    typer.Option(help="The predictions: .csv, .tsv, .xlsx or .parquet.", show_default=str(OUT)),
-]
 Report = Annotated[Path | None, typer.Option(help="Also write an HTML report.")]
 Effects = Annotated[Path | None, typer.Option(help="Also write the table of effects.")]
 Save = Annotated[Path | None, typer.Option(help="Also save the fit, to use as TABLE later.")]
@@ -85,20 +75,19 @@ Draws = Annotated[int | None, fitting("Draws per chain.", "1000")]
 Seed = Annotated[int | None, fitting("The random seed.", "0")]
 Missing = Annotated[
     list[str] | None,
-    _reading("A code for missing values, such as -999 or chol=0. Repeat it, or use commas."),
+    reader("A code for missing values, such as -999 or chol=0. Repeat it, or use commas."),
 ]
 NoScreen = Annotated[
-    bool, _reading("Do not look for rows of totals, codes, identifiers or copies.", "--no-screen")
+    bool,
+    reader("Do not look for rows of totals, codes, identifiers or copies.", "--no-screen"),
 ]
-DecimalMark = Annotated[str | None, _reading("The decimal mark, if it is ambiguous.")]
+DecimalMark = Annotated[str | None, reader("The decimal mark, if it is ambiguous.")]
 DayFirst = Annotated[
-    bool | None, _reading("The order in dates such as 01/02/2024.", "--day-first/--month-first")
+    bool | None,
+    reader("The order in dates such as 01/02/2024.", "--day-first/--month-first"),
 ]
-Clock = Annotated[str | None, _reading("What times of two parts are: h:mm or mm:ss.")]
-Encoding = Annotated[str | None, _reading("Such as cp1251, if it is not UTF-8 or Windows-1252.")]
-Separator = Annotated[str | None, _reading("One character or tab, if it is not found.")]
-Sheet = Annotated[str | None, _reading("The sheet, if the workbook has several.")]
-PredictSheet = Annotated[str | None, _reading("The sheet of --predict.")]
+Clock = Annotated[str | None, reader("What times of two parts are: h:mm or mm:ss.")]
+PredictSheet = Annotated[str | None, reader("The sheet of --predict.")]
 
 
 def is_saved_fit(path: Path) -> bool:
@@ -156,7 +145,7 @@ def read_training_table(
     ``choices`` are --predictors, --ignore and --categorical, and ``extras`` the columns of
     --group, --exposure and --trials.
     """
-    from bayes_transfer.data.tables.reading import TableFile
+    from bayes_transfer.data.table_files.reading import TableFile
 
     predictors, ignored, categorical = map(split_names, choices)
     required = [target, group, *extras.values(), *predictors, *categorical]
@@ -206,7 +195,7 @@ def grouped(
 
 def _has_classes(target: pd.Series, family: str | None, read: Callable[..., GroupedTable]) -> bool:
     """A row of sums and a code for a missing value are no third value."""
-    from bayes_transfer.data.tables.columns import factorize, holds_numbers, is_factor
+    from bayes_transfer.data.columns import factorize, holds_numbers, is_factor
     from bayes_transfer.regression.model.families import FOR_CLASSES
 
     if family not in (None, "auto"):
@@ -221,7 +210,7 @@ def with_order(data: pd.DataFrame, target: str, ordered: str) -> pd.DataFrame:
     """With the target as an ordered Categorical."""
     import pandas as pd
 
-    from bayes_transfer.data.tables.columns import positions
+    from bayes_transfer.data.columns import positions
 
     places, unknown = positions(data[target], classes := split_names(ordered))
     if unknown:
@@ -258,7 +247,7 @@ class Query:
         screen: bool,
     ) -> Query:
         """A second table, read by the column types and conventions of the one that was fitted."""
-        from bayes_transfer.data.tables.reading import TableFile
+        from bayes_transfer.data.table_files.reading import TableFile
 
         names = {str(name): name for name in schema.names if name not in schema.left_out}
         known = [level for levels in schema.levels for level in levels or ()]
@@ -290,8 +279,8 @@ def interval_table(interval: Any) -> pd.DataFrame:
     """``predict_interval`` as columns of the output. Of two classes, only the event is shown."""
     import pandas as pd
 
-    from bayes_transfer.data.tables.columns import label
-    from bayes_transfer.data.tables.writing import rounded
+    from bayes_transfer.data.columns import label
+    from bayes_transfer.data.table_files.writing import rounded
 
     if "class" in interval.dims:
         names = [label(value) for value in interval["class"].to_numpy().tolist()]
@@ -315,7 +304,7 @@ def deliver(
     predictions: Callable[[Path], pd.DataFrame],
 ) -> None:
     """Print the summary and the ``reading``, and write the files, with the costly fit first."""
-    from bayes_transfer.data.tables.writing import write_table
+    from bayes_transfer.data.table_files.writing import write_table
 
     for text in [estimator.summary(), *reading]:
         typer.echo(printable(text))

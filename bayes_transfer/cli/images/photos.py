@@ -63,7 +63,7 @@ def read_by_file(path: Path, reading: dict[str, Any]) -> pd.DataFrame:
 
     Its columns may lack names or share them, since its first line need not be a header.
     """
-    from bayes_transfer.data.tables.reading import TableFile
+    from bayes_transfer.data.table_files.reading import TableFile
 
     file = TableFile.open(path, **reading)
     if file.encoding:

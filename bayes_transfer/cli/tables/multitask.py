@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import tables
-from bayes_transfer.cli.columns import describe
+from bayes_transfer.cli import options
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given, load_fit
 from bayes_transfer.cli.outputs import check_outputs, unused
+from bayes_transfer.cli.tables import shared
+from bayes_transfer.cli.tables.columns import describe
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from bayes_transfer.data.tables.reading import TableFile
+    from bayes_transfer.data.table_files.reading import TableFile
 
 _KINDS = ["MultiTaskRegressor", "MultiTaskClassifier"]
 
@@ -38,38 +39,38 @@ def multitask(
         str | None,
         typer.Option(help="The task of all rows of --predict.", show_default="its task column"),
     ] = None,
-    out: tables.Out = None,
-    report: tables.Report = None,
-    effects: tables.Effects = None,
-    save: tables.Save = None,
-    keep_data: tables.KeepData = None,
-    prob: tables.Prob = 0.9,
+    out: options.Out = None,
+    report: shared.Report = None,
+    effects: shared.Effects = None,
+    save: shared.Save = None,
+    keep_data: shared.KeepData = None,
+    prob: shared.Prob = 0.9,
     invariant: Annotated[
-        str | None, tables.names_option("The invariant set; by default it is inferred.")
+        str | None, shared.names_option("The invariant set; by default it is inferred.")
     ] = None,
-    predictors: tables.Predictors = None,
-    ignore: tables.Ignore = None,
-    categorical: tables.Categorical = None,
-    classes: tables.Classes = None,
-    ordered: tables.Ordered = None,
-    family: tables.Family = None,
-    group: tables.Group = None,
-    exposure: tables.Exposure = None,
-    trials: tables.Trials = None,
-    interactions: tables.Interactions = None,
-    nonlinear: tables.Nonlinear = None,
-    inference: tables.Inference = None,
-    draws: tables.Draws = None,
-    seed: tables.Seed = None,
-    missing: tables.Missing = None,
-    no_screen: tables.NoScreen = False,
-    decimal: tables.DecimalMark = None,
-    day_first: tables.DayFirst = None,
-    clock: tables.Clock = None,
-    encoding: tables.Encoding = None,
-    separator: tables.Separator = None,
-    sheet: tables.Sheet = None,
-    predict_sheet: tables.PredictSheet = None,
+    predictors: shared.Predictors = None,
+    ignore: shared.Ignore = None,
+    categorical: shared.Categorical = None,
+    classes: shared.Classes = None,
+    ordered: shared.Ordered = None,
+    family: shared.Family = None,
+    group: shared.Group = None,
+    exposure: shared.Exposure = None,
+    trials: shared.Trials = None,
+    interactions: shared.Interactions = None,
+    nonlinear: shared.Nonlinear = None,
+    inference: shared.Inference = None,
+    draws: shared.Draws = None,
+    seed: shared.Seed = None,
+    missing: shared.Missing = None,
+    no_screen: shared.NoScreen = False,
+    decimal: shared.DecimalMark = None,
+    day_first: shared.DayFirst = None,
+    clock: shared.Clock = None,
+    encoding: options.Encoding = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
+    predict_sheet: shared.PredictSheet = None,
 ) -> None:
     """Predict in a task with few labelled rows, by borrowing from others. Cells may be empty."""
     with plain_messages():
@@ -83,13 +84,13 @@ def multitask(
         if in_task is not None and not predict:
             raise ValueError("--in-task is for the rows of a second table. Name it with --predict.")
         settings = given(
-            invariant=None if invariant is None else tables.split_names(invariant),
+            invariant=None if invariant is None else shared.split_names(invariant),
             nonlinear=nonlinear,
             inference=inference,
             draws=draws,
             random_state=seed,
         )
-        settings |= tables.model_settings(family, interactions)
+        settings |= shared.model_settings(family, interactions)
         choices, screen = (predictors, ignore, categorical), not no_screen
         extras = given(group=group, exposure=exposure, trials=trials)
         reading = given(
@@ -102,10 +103,10 @@ def multitask(
 
         query: Any = None
         read = []
-        if saved := tables.is_saved_fit(table):
+        if saved := shared.is_saved_fit(table):
             refused = any((settings, extras, target, ordered, classes is not None, *choices))
             estimator = load_fit(table, _KINDS, refused)
-            schema, extras = tables.saved_schema(estimator._state, missing), estimator._state.named
+            schema, extras = shared.saved_schema(estimator._state, missing), estimator._state.named
             task, screen = task or extras.get("site"), screen and estimator.screen
             known, predict_sheet = estimator.tasks_, predict_sheet or sheet
         else:
@@ -114,13 +115,13 @@ def multitask(
                     "Name two different columns: the one to predict with --target, and the one "
                     "that names each row's task with --task."
                 )
-            file, data = tables.read_training_table(
+            file, data = shared.read_training_table(
                 table, target, task, choices, reading | {"sheet": sheet}, extras, missing, screen
             )
             settings |= {"missing_values": file.missing or None, "screen": screen}
             if ordered:
-                data, classes = tables.with_order(data, target, ordered), True
-            checked = tables.grouped(
+                data, classes = shared.with_order(data, target, ordered), True
+            checked = shared.grouped(
                 data, target, task, extras, classes, settings, role="task", keep_unlabelled=True
             )
             schema, known, classes = checked.schema, checked.groups, checked.classes is not None
@@ -128,19 +129,19 @@ def multitask(
             positions, rows = checked.numbers(checked.parts[0])
             if len(lines := data.index[positions[np.isnan(rows.target)]]):
                 used = [target, *(name for name in schema.names if name not in schema.left_out)]
-                query = tables.Query(file, data.loc[lines], used, lines)
+                query = shared.Query(file, data.loc[lines], used, lines)
 
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
             reading |= {"sheet": predict_sheet}
-            query = tables.Query.open(predict, schema, reading, task, extras, screen)
-            roles = {"task": None if in_task else task, **tables.sizes(extras)}
+            query = shared.Query.open(predict, schema, reading, task, extras, screen)
+            roles = {"task": None if in_task else task, **shared.sizes(extras)}
             read.append(describe(query.file, query.X, roles, schema, new=True))
         if query:
             tasks = _tasks(query.file, query.X, task, in_task, known)
             if task == "task" and in_task is None:
                 query.used.append(task)
-            outputs["--out"] = out or unused(tables.OUT, "--out")
+            outputs["--out"] = out or unused(options.OUT, "--out")
             check_outputs(outputs, [], _KINDS)
         elif out:
             raise ValueError(
@@ -151,7 +152,7 @@ def multitask(
             kind: Any = bt.MultiTaskClassifier if classes else bt.MultiTaskRegressor
             estimator = kind(**{"random_state": 0, **settings})
             estimator.fit(data, target, task=task, **extras)
-        tables.deliver(
+        shared.deliver(
             estimator,
             outputs,
             prob,
@@ -182,6 +183,6 @@ def _tasks(
 
 
 def _predictions(estimator: Any, X: pd.DataFrame, tasks: list[str], prob: float) -> pd.DataFrame:
-    table = tables.interval_table(estimator.predict_interval(X, tasks, prob))
+    table = shared.interval_table(estimator.predict_interval(X, tasks, prob))
     table.insert(0, "task", tasks)
     return table

@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from bayes_transfer.data.tables import limits
-from bayes_transfer.data.tables.headers import LINES_SEARCHED, find_header
+from bayes_transfer.data.table_files import limits
+from bayes_transfer.data.table_files.headers import LINES_SEARCHED, find_header
 from bayes_transfer.data.text import decode, opened
 
 _SEPARATORS = ["\t", ";", "|", ","]

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.inference import convergence, kernels
-from bayes_transfer.inference.compiled import CompiledModel, Data, compiled, device_for
+from bayes_transfer.inference import convergence
+from bayes_transfer.inference.compiling.compiled import CompiledModel, Data, compiled, device_for
+from bayes_transfer.inference.mcmc import kernels
+from bayes_transfer.inference.mcmc.whitening import Whitening, guided, initial_guess
 from bayes_transfer.inference.options import Options, Recipe
-from bayes_transfer.inference.whitening import Whitening, guided, initial_guess
 from bayes_transfer.runtime.progress import progress
 
 if TYPE_CHECKING:

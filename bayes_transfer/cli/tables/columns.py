@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
-    from bayes_transfer.data.tables.columns import Schema
-    from bayes_transfer.data.tables.reading import TableFile
+    from bayes_transfer.data.columns import Schema
+    from bayes_transfer.data.table_files.reading import TableFile
 
 _LEVELS_SHOWN, _LONGEST_NAME = 5, 24
 
@@ -52,7 +52,7 @@ def describe(
 def _kind(column: pd.Series, written: Mapping[str, Any], codes: list[float]) -> str:
     import numpy as np
 
-    from bayes_transfer.data.tables import columns
+    from bayes_transfer.data import columns
 
     if columns.is_factor(column) or column.dtype.kind == "b":
         positions, levels = columns.factorize(column)

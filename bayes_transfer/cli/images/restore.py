@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import photos
+from bayes_transfer.cli.images import photos
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import fitting, given, load_fit
 from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, save_plot
@@ -86,7 +86,7 @@ def _write(
     import pandas as pd
     from PIL import Image
 
-    from bayes_transfer.data.tables.writing import write_table
+    from bayes_transfer.data.table_files.writing import write_table
     from bayes_transfer.runtime.progress import progress
 
     pixels = fit._read(images)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg
 
 from bayes_transfer.inference import mode
-from bayes_transfer.inference.compiled import CompiledModel
+from bayes_transfer.inference.compiling.compiled import CompiledModel
 from bayes_transfer.inference.options import Transport
 
 # Above this many parameters a dense whitening costs more per step than it saves in steps.

@@ -14,15 +14,15 @@ import jax
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.inference import small_models
-from bayes_transfer.inference.devices import choose_device, gpus
+from bayes_transfer.inference.compiling import small_models
+from bayes_transfer.inference.compiling.devices import choose_device, gpus
+from bayes_transfer.inference.compiling.programs import Program, TraceCache
 from bayes_transfer.inference.options import Options, Recipe, Transport
-from bayes_transfer.inference.programs import Program, TraceCache
 
 if TYPE_CHECKING:
     import pymc as pm
 
-    from bayes_transfer.inference.translation import Translation
+    from bayes_transfer.inference.compiling.translation import Translation
 
 type Data = Mapping[str, Any]
 
@@ -77,7 +77,7 @@ class Source:
 
     @cached_property
     def translation(self) -> Translation:
-        from bayes_transfer.inference.translation import Translation
+        from bayes_transfer.inference.compiling.translation import Translation
 
         if isinstance(self._model, Recipe):
             return Translation(self._model.model(), from_zero=True)

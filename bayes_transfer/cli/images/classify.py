@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import audits, photos, tables
+from bayes_transfer.cli import options
+from bayes_transfer.cli.images import audits, photos
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import (
     BACKBONE_HELP,
@@ -41,7 +42,7 @@ def classify(
     ],
     labels: photos.Labels = None,
     skip_unreadable: photos.SkipUnreadable = False,
-    out: tables.Out = None,
+    out: options.Out = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report.")] = None,
     save: Annotated[
         Path | None, typer.Option(help="Also save the fit, to use as LABELLED later.")
@@ -92,13 +93,13 @@ def classify(
             rich_help_panel="Fitting",
         ),
     ] = False,
-    encoding: tables.Encoding = None,
-    separator: tables.Separator = None,
-    sheet: tables.Sheet = None,
+    encoding: options.Encoding = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Classify and count new images from a few labelled ones, with credible intervals."""
     with plain_messages():
-        from bayes_transfer.data.tables.writing import write_table
+        from bayes_transfer.data.table_files.writing import write_table
         from bayes_transfer.data.validation import probability
 
         probability("--prob", prob)
@@ -137,7 +138,7 @@ def classify(
             pool = pool.without(pool.faults()) if pool and skip_unreadable else pool
             classifier = bt.FewShotClassifier(**{"random_state": 0, **settings, **shares})
             classifier._check_parameters()
-        out = outputs["--out"] = out or unused(tables.OUT, "--out")
+        out = outputs["--out"] = out or unused(options.OUT, "--out")
         check_outputs(outputs, [], _KINDS, formats.PHOTO_PREDICTIONS)
         checked = None if audit is None else photos.read_audit(audit, images, reading)
         if not saved:

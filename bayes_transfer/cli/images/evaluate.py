@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import photos, tables
+from bayes_transfer.cli import options
+from bayes_transfer.cli.images import photos
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import BACKBONE_HELP, given, read_prior
 from bayes_transfer.cli.outputs import check_outputs, save_plot
@@ -49,9 +50,9 @@ def evaluate(
     ] = None,
     labels: photos.Labels = None,
     skip_unreadable: photos.SkipUnreadable = False,
-    encoding: tables.Encoding = None,
-    separator: tables.Separator = None,
-    sheet: tables.Sheet = None,
+    encoding: options.Encoding = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Score few-shot methods on random episodes of your labelled images."""
     with plain_messages():
@@ -74,7 +75,7 @@ def evaluate(
         )
         _print(results)
         if out:
-            from bayes_transfer.data.tables.writing import write_table
+            from bayes_transfer.data.table_files.writing import write_table
 
             write_table(_table(results), out)
             typer.echo(f"Wrote the figures to {printable(out)}")

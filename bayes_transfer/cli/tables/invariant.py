@@ -8,11 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import tables
-from bayes_transfer.cli.columns import describe
+from bayes_transfer.cli import options
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given, load_fit
 from bayes_transfer.cli.outputs import check_outputs, unused
+from bayes_transfer.cli.tables import shared
+from bayes_transfer.cli.tables.columns import describe
 
 _KINDS = ["InvariantRegressor", "InvariantClassifier"]
 
@@ -29,35 +30,35 @@ def invariant(
     predict: Annotated[
         Path | None, typer.Option(help="A second table, from a new environment, to predict.")
     ] = None,
-    out: tables.Out = None,
-    report: tables.Report = None,
-    effects: tables.Effects = None,
-    save: tables.Save = None,
-    keep_data: tables.KeepData = None,
-    prob: tables.Prob = 0.9,
-    predictors: tables.Predictors = None,
-    ignore: tables.Ignore = None,
-    categorical: tables.Categorical = None,
-    classes: tables.Classes = None,
-    ordered: tables.Ordered = None,
-    family: tables.Family = None,
-    group: tables.Group = None,
-    exposure: tables.Exposure = None,
-    trials: tables.Trials = None,
-    interactions: tables.Interactions = None,
-    nonlinear: tables.Nonlinear = None,
-    inference: tables.Inference = None,
-    draws: tables.Draws = None,
-    seed: tables.Seed = None,
-    missing: tables.Missing = None,
-    no_screen: tables.NoScreen = False,
-    decimal: tables.DecimalMark = None,
-    day_first: tables.DayFirst = None,
-    clock: tables.Clock = None,
-    encoding: tables.Encoding = None,
-    separator: tables.Separator = None,
-    sheet: tables.Sheet = None,
-    predict_sheet: tables.PredictSheet = None,
+    out: options.Out = None,
+    report: shared.Report = None,
+    effects: shared.Effects = None,
+    save: shared.Save = None,
+    keep_data: shared.KeepData = None,
+    prob: shared.Prob = 0.9,
+    predictors: shared.Predictors = None,
+    ignore: shared.Ignore = None,
+    categorical: shared.Categorical = None,
+    classes: shared.Classes = None,
+    ordered: shared.Ordered = None,
+    family: shared.Family = None,
+    group: shared.Group = None,
+    exposure: shared.Exposure = None,
+    trials: shared.Trials = None,
+    interactions: shared.Interactions = None,
+    nonlinear: shared.Nonlinear = None,
+    inference: shared.Inference = None,
+    draws: shared.Draws = None,
+    seed: shared.Seed = None,
+    missing: shared.Missing = None,
+    no_screen: shared.NoScreen = False,
+    decimal: shared.DecimalMark = None,
+    day_first: shared.DayFirst = None,
+    clock: shared.Clock = None,
+    encoding: options.Encoding = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
+    predict_sheet: shared.PredictSheet = None,
 ) -> None:
     """Find the predictors that hold in every environment, and predict at a new one."""
     with plain_messages():
@@ -71,7 +72,7 @@ def invariant(
         outputs = {"--out": out, "--report": report, "--effects": effects, "--save": save}
         check_outputs(outputs, [table, predict], _KINDS)
         settings = given(nonlinear=nonlinear, inference=inference, draws=draws, random_state=seed)
-        settings |= tables.model_settings(family, interactions)
+        settings |= shared.model_settings(family, interactions)
         choices, screen = (predictors, ignore, categorical), not no_screen
         extras = given(group=group, exposure=exposure, trials=trials)
         reading = given(
@@ -83,12 +84,12 @@ def invariant(
         )
 
         read = []
-        if saved := tables.is_saved_fit(table):
+        if saved := shared.is_saved_fit(table):
             refused = bool(settings or extras) or any(
                 v is not None for v in (target, environment, classes, ordered, *choices)
             )
             estimator = load_fit(table, _KINDS, refused)
-            schema, extras = tables.saved_schema(estimator._state, missing), estimator._state.named
+            schema, extras = shared.saved_schema(estimator._state, missing), estimator._state.named
             environment, predict_sheet = extras.get("site"), predict_sheet or sheet
             screen &= estimator.screen
         else:
@@ -97,7 +98,7 @@ def invariant(
                     "Name two different columns: the one to predict with --target, and the one "
                     "that says where each row comes from with --environment."
                 )
-            file, data = tables.read_training_table(
+            file, data = shared.read_training_table(
                 table,
                 target,
                 environment,
@@ -109,8 +110,8 @@ def invariant(
             )
             settings |= {"missing_values": file.missing or None, "screen": screen}
             if ordered:
-                data, classes = tables.with_order(data, target, ordered), True
-            checked = tables.grouped(data, target, environment, extras, classes, settings)
+                data, classes = shared.with_order(data, target, ordered), True
+            checked = shared.grouped(data, target, environment, extras, classes, settings)
             schema, classes = checked.schema, checked.classes is not None
             roles = {"target": target, "environment": environment, **extras}
             read.append(describe(file, data, roles, schema))
@@ -118,21 +119,21 @@ def invariant(
         # A fault in the second table is reported before any time is spent on the fit.
         if predict:
             reading |= {"sheet": predict_sheet}
-            query = tables.Query.open(predict, schema, reading, environment, extras, screen)
-            read.append(describe(query.file, query.X, tables.sizes(extras), schema, new=True))
-            outputs["--out"] = out or unused(tables.OUT, "--out")
+            query = shared.Query.open(predict, schema, reading, environment, extras, screen)
+            read.append(describe(query.file, query.X, shared.sizes(extras), schema, new=True))
+            outputs["--out"] = out or unused(options.OUT, "--out")
             check_outputs(outputs, [], _KINDS)
         if not saved:
             kind: Any = bt.InvariantClassifier if classes else bt.InvariantRegressor
             estimator = kind(**{"random_state": 0, **settings})
             estimator.fit(data, target, environment=environment, **extras)
-        tables.deliver(
+        shared.deliver(
             estimator,
             outputs,
             prob,
             keep_data,
             read,
             lambda path: query.beside(
-                tables.interval_table(estimator.predict_interval(query.X, prob)), path
+                shared.interval_table(estimator.predict_interval(query.X, prob)), path
             ),
         )

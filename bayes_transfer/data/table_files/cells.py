@@ -16,10 +16,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayes_transfer.data.tables.columns import Schema, as_categorical, label
-from bayes_transfer.data.tables.dates import PERIODS, are_seasons, is_date, parse_dates
-from bayes_transfer.data.tables.quantities import HOURS, Plain, Quantities, without_mark
-from bayes_transfer.data.tables.workbooks import NO_VALUE
+from bayes_transfer.data.columns import Schema, as_categorical, label
+from bayes_transfer.data.table_files.dates import PERIODS, are_seasons, is_date, parse_dates
+from bayes_transfer.data.table_files.quantities import HOURS, Plain, Quantities, without_mark
+from bayes_transfer.data.table_files.workbooks import NO_VALUE
 
 GAP_WORDS = ["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"]
 _GAPS = [*GAP_WORDS, "--", *"?-.\u2013\u2014"]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.tables.columns import SuspectDataWarning
+from bayes_transfer.data.columns import SuspectDataWarning
 
 _YEAR = r"(?:1[89]|20)\d\d"
 _ISO = rf"\d{{4}}[-/]\d\d?[-/]\d\d?(?:[T ].*)?|\d{{4}}\.\d\d?\.\d\d?|{_YEAR}[-/](?:0[1-9]|1[0-2])"

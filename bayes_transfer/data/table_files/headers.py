@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from bayes_transfer.data.tables.columns import label
+from bayes_transfer.data.columns import label
 
 LINES_SEARCHED = 200
 

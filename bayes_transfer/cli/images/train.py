@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import photos, tables
+from bayes_transfer.cli import options
+from bayes_transfer.cli.images import photos
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given
 from bayes_transfer.cli.outputs import check_outputs
@@ -27,9 +28,9 @@ def train(
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
     labels: photos.Labels = None,
     skip_unreadable: photos.SkipUnreadable = False,
-    encoding: tables.Encoding = None,
-    separator: tables.Separator = None,
-    sheet: tables.Sheet = None,
+    encoding: options.Encoding = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Train a base network from scratch, to use as --backbone. Run it again to resume."""
     with plain_messages():

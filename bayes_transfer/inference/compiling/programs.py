@@ -137,6 +137,6 @@ def _configure(settings: dict[str, Any]) -> None:
 @cache
 def _code_digest() -> str:
     digest = hashlib.sha256(" ".join(map(metadata.version, _TRACERS)).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

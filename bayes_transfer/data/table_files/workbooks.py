@@ -17,8 +17,8 @@ import pandas as pd
 from openpyxl.utils import get_column_letter
 from python_calamine import CalamineWorkbook
 
-from bayes_transfer.data.tables import limits
-from bayes_transfer.data.tables.headers import LINES_SEARCHED, find_header
+from bayes_transfer.data.table_files import limits
+from bayes_transfer.data.table_files.headers import LINES_SEARCHED, find_header
 
 # What stands in a cell whose formula was never calculated, beside errors such as #DIV/0!.
 NO_VALUE = "#FORMULA!"

@@ -15,9 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.dataset
 
-from bayes_transfer.data.tables import limits
-from bayes_transfer.data.tables.cells import GAP_WORDS, Column, Conventions, interpret
-from bayes_transfer.data.tables.columns import (
+from bayes_transfer.data.columns import (
     SuspectDataWarning,
     as_categorical,
     check_distinct,
@@ -25,12 +23,14 @@ from bayes_transfer.data.tables.columns import (
     label,
     without,
 )
-from bayes_transfer.data.tables.dates import is_date
-from bayes_transfer.data.tables.delimited import read_delimited
-from bayes_transfer.data.tables.headers import find_header
+from bayes_transfer.data.table_files import limits
+from bayes_transfer.data.table_files.cells import GAP_WORDS, Column, Conventions, interpret
+from bayes_transfer.data.table_files.dates import is_date
+from bayes_transfer.data.table_files.delimited import read_delimited
+from bayes_transfer.data.table_files.headers import find_header
+from bayes_transfer.data.table_files.workbooks import read_workbook
 from bayes_transfer.data.tables.missing import Codes, blank
 from bayes_transfer.data.tables.screening import summary_rows
-from bayes_transfer.data.tables.workbooks import read_workbook
 from bayes_transfer.runtime.files import PathLike
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")

@@ -8,11 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import tables
-from bayes_transfer.cli.columns import describe
+from bayes_transfer.cli import options
 from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import given
 from bayes_transfer.cli.outputs import check_outputs, save_plot
+from bayes_transfer.cli.tables import shared
+from bayes_transfer.cli.tables.columns import describe
 from bayes_transfer.runtime.files import printable
 
 
@@ -27,17 +28,17 @@ def direction(
         Path | None, typer.Option(help="Also draw the scatter plot: .png, .svg or .pdf.")
     ] = None,
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
-    decimal: tables.DecimalMark = None,
-    day_first: tables.DayFirst = None,
-    clock: tables.Clock = None,
-    encoding: tables.Encoding = None,
-    separator: tables.Separator = None,
-    sheet: tables.Sheet = None,
+    decimal: shared.DecimalMark = None,
+    day_first: shared.DayFirst = None,
+    clock: shared.Clock = None,
+    encoding: options.Encoding = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Say which of two columns, or of two images, is the cause of the other."""
     with plain_messages():
         from bayes_transfer.data.images.decoding import looks_like_image
-        from bayes_transfer.data.tables.reading import TableFile
+        from bayes_transfer.data.table_files.reading import TableFile
 
         images = len(others) == 1 and (not file.is_file() or looks_like_image(file))
         if not images and len(set(others)) != 2:

@@ -1,0 +1,1 @@
+"""Table files (CSV, spreadsheets, Parquet) as typed data frames, and results as such files."""

@@ -1,0 +1,1 @@
+"""A PyMC model as compiled JAX functions, which are kept on disk."""

@@ -1,0 +1,1 @@
+"""Hamiltonian Monte Carlo on a compiled model: its coordinates, kernels and chains."""
