@@ -1,12 +1,13 @@
-"""A fit explained in words, above a table."""
+"""Summaries of a fit: intervals of its draws, and paragraphs above a table."""
 
 from __future__ import annotations
 
 import html
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
+import numpy as np
 import pandas as pd
 
 from bayes_transfer.diagnostics.pages import figure
@@ -51,7 +52,17 @@ class Explanation(str):
         return without_formulas(self._page)
 
 
-def listed(names: Iterable[Any]) -> str:
+def interval(draws: np.ndarray, prob: float, axis: int = 0, whole: bool = False) -> np.ndarray:
+    """The mean and the ends of the central interval, stacked along a new first axis.
+
+    The ends for ``whole`` numbers, such as counts, are values that were drawn.
+    """
+    levels = [(1 - prob) / 2, (1 + prob) / 2]
+    ends = np.quantile(draws, levels, axis=axis, method="inverted_cdf" if whole else "linear")
+    return np.stack([draws.mean(axis=axis), *ends])
+
+
+def listed(names: Iterable[object]) -> str:
     """``a, b and c``, cut short if it is long."""
     words = [str(name) for name in names]
     if len(words) > 12:
