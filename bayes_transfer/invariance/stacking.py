@@ -69,7 +69,7 @@ def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Ca
             plain = with_family(pooled, Normal)
         columns = terms.columns(np.ones(len(terms.kept), bool))
         others[POOLED] = pooled.fit(columns, "none")
-        if plain is not pooled or (terms.block >= 0).any():
+        if plain is not pooled or (terms.block[columns] >= 0).any():
             others[STRAIGHT] = plain.fit(columns[terms.block[columns] < 0], "none")
         residuals += [_residuals(problem, fit, rows) for fit in [*others.values()][1:]]
         products = _products(residuals, rows)

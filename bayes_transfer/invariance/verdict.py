@@ -12,7 +12,6 @@ from bayes_transfer.invariance.extrapolation import Extrapolation
 from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
 from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
 from bayes_transfer.invariance.working import set_columns, set_fits
-from bayes_transfer.regression.design.terms import FAR
 from bayes_transfer.regression.selection import screening
 from bayes_transfer.regression.selection.family import may_weigh_sites
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
@@ -80,7 +79,7 @@ class Search:
         """The hierarchical regression on a set."""
         problem, terms = self.problem, self.problem.design.terms
         columns = terms.columns(np.isin(np.arange(len(terms.kept)), self.searched[chosen]))
-        if len(columns) == np.count_nonzero(terms.block >= FAR):
+        if chosen.sum() == len(terms.kept):
             return self.full
         if (key := chosen.tobytes()) not in self._fits:
             # An effect of the target explains its outliers away, so a set may have heavier tails.

@@ -29,7 +29,7 @@ def set_columns(
     for j in np.unique(terms.encoding.source[terms.encoding.level >= 0]):
         own = 1 + np.flatnonzero(terms.encoding.source == j)
         columns[0][:, own] = terms.margin(x[:, 1:], j, PRODUCT) @ linalg.helmert(len(own) + 1).T
-    pairs = np.unique(terms.pairs[:, :2], axis=0)
+    pairs = terms.interactions
     for pair in pairs:
         own = 1 + np.flatnonzero((terms.parents == pair).all(axis=1))
         function = x[:, own] @ np.linalg.svd(coefficients[:, own])[2][0]

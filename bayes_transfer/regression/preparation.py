@@ -26,7 +26,7 @@ from bayes_transfer.regression.model.specification import (
 )
 from bayes_transfer.regression.selection import family as families
 from bayes_transfer.regression.selection import screening
-from bayes_transfer.regression.selection.terms import select_terms
+from bayes_transfer.regression.selection.terms import select_terms, with_bends
 from bayes_transfer.regression.variational.approximation import Approximation, Problem, Total
 
 MAX_TERMS, MAX_COEFFICIENTS, MAX_CLASSES = 500, 50_000, 20
@@ -138,8 +138,10 @@ def prepare(
         own = Design.learn(terms, rows, len(sites)) if curved else replace(design, terms=terms)
         return replace(problem, design=own), fit
 
-    problem = families.choose(problem, select) if family == "auto" else select(problem)[0]
+    problem, rough = families.choose(problem, select) if family == "auto" else select(problem)
     design = _with_site_means(problem.design, labelled, bool(classes))
+    if nonlinear == "auto":
+        design = replace(design, terms=with_bends(design.terms, rough))
     if screen and problem.family.link == "log":
         design = replace(design, terms=replace(design.terms, far=far_values.bounded(rows.values)))
     moments = disclosure.SiteMoments.of_rows(

@@ -14,7 +14,7 @@ from bayes_transfer.regression.design.encoding import Encoding, spline, spline_t
 from bayes_transfer.regression.design.far import FarValues
 from bayes_transfer.regression.design.site_means import SiteMeans
 
-PRODUCT, SURFACE = 0, 1
+PRODUCT, SURFACE, BEND = 0, 1, 2
 # What a column is, if it is in no curve or interaction.
 STRAIGHT, FAR, MEAN, ERROR = -1, -2, -3, -4
 # A surface has this many functions of each of two numbers, and at most so many columns.
@@ -30,12 +30,13 @@ class Terms:
 
     An interaction multiplies functions of two predictors. A *product* takes each number as it is
     and each factor's levels. A *surface* adds the numbers' curves, so that it is a curve for each
-    level or a smooth function of two numbers.
+    level or a smooth function of two numbers. A *bend* pairs a number with itself: it is the
+    smoothest of its curves, a parabola that is uncorrelated with its line.
 
     Attributes
     ----------
     kept : the positions in the schema of the predictors that are used
-    pairs : each interaction's two predictors, and whether it is a `PRODUCT` or a `SURFACE`
+    pairs : each interaction's two predictors, and its kind: `PRODUCT`, `SURFACE` or `BEND`
     margins : by predictor, a number's `spline_table` with its bounded straight line first
     reach : for each straight term, the range to which products hold it
     centre, variance, pair : of each column of the interactions, and the interaction that it is in
@@ -69,7 +70,7 @@ class Terms:
         return replace(self, encoding=self.encoding.with_curves(values[:, self.kept], chosen))
 
     def with_margins(self, values: np.ndarray) -> Terms:
-        """Ready for surfaces."""
+        """With the spline bases that surfaces and bends are made of."""
         margins, terms = {}, self.encoding.terms(values[:, self.kept])
         for column in np.flatnonzero(self.encoding.level < 0):
             if (table := spline_table(terms[:, column])) is not None:
@@ -113,7 +114,15 @@ class Terms:
     def block(self) -> np.ndarray:
         """For each column, the curve or interaction whose prior scale it shares, or its kind."""
         bent, curve = np.unique(self.encoding.owner[self.n_straight - 1 :], return_inverse=True)
-        return np.r_[np.full(self.n_straight, STRAIGHT), curve, len(bent) + self.pair, self._last]
+        # The bends share one scale, so that together they learn whether lines will do.
+        bends = self.pairs[:, 2] == BEND
+        pair = np.where(bends[self.pair], np.cumprod(~bends).sum(), self.pair)
+        return np.r_[np.full(self.n_straight, STRAIGHT), curve, len(bent) + pair, self._last]
+
+    @property
+    def interactions(self) -> np.ndarray:
+        """The distinct pairs of different predictors that interact."""
+        return np.unique(self.pairs[self.pairs[:, 2] != BEND, :2], axis=0)
 
     @property
     def _last(self) -> np.ndarray:
@@ -124,26 +133,31 @@ class Terms:
     def columns(self, chosen: np.ndarray) -> np.ndarray:
         """The positions of the columns that need no predictors but those in a mask.
 
-        Sites' means and errors are not among them: only the model with all predictors has those.
+        Bends, sites' means and errors are not among them. They serve the effects, so only the
+        model with all predictors has them.
         """
-        return np.flatnonzero(np.r_[True, chosen[self.parents].all(axis=1)] & (self.block >= FAR))
+        wanted = np.r_[True, chosen[self.parents].all(axis=1)] & (self.block >= FAR)
+        wanted[self.n_main + np.flatnonzero(self.pairs[self.pair, 2] == BEND)] = False
+        return np.flatnonzero(wanted)
 
     def names(self, schema: Schema) -> list[str]:
         """Of the columns."""
-        blocks = self.block_names(schema)
+        pairs = self._pair_names(schema)
         numbers = np.arange(len(self.pair)) - np.searchsorted(self.pair, self.pair) + 1
-        joint = zip(self.block[self.n_main :], numbers, strict=False)
         names = ["(intercept)", *self.encoding.names(schema.select(self.kept))]
-        names += [f"{blocks[block]}[{i}]" for block, i in joint]
+        names += [f"{pairs[pair]}[{i}]" for pair, i in zip(self.pair, numbers, strict=True)]
         names += compress(self.far.names(schema), self.far.level)
         names += [f"mean of {names[column]}" for column in self.means.columns]
         return names + [f"error {i + 1}" for i in range(self.errors.shape[1])]
 
     def block_names(self, schema: Schema) -> list[str]:
-        names = [str(schema.names[j]) for j in self.kept]
-        bent = np.unique(self.encoding.owner[self.n_straight - 1 :])
-        joint = [f"{names[a]}:{names[b]}{' curves' * kind}" for a, b, kind in self.pairs.tolist()]
-        return [*(f"{names[j]} curve" for j in bent), *joint]
+        bent = self.kept[np.unique(self.encoding.owner[self.n_straight - 1 :])]
+        joint = np.where(self.pairs[:, 2] == BEND, "bends", self._pair_names(schema)).tolist()
+        return [*(f"{schema.names[j]} curve" for j in bent), *joint]
+
+    def _pair_names(self, schema: Schema) -> list[str]:
+        names, forms = schema.select(self.kept).names, ("{}:{}", "{}:{} curves", "{} bend")
+        return [forms[kind].format(names[a], names[b]) for a, b, kind in self.pairs.tolist()]
 
     def design(self, values: np.ndarray) -> np.ndarray:
         """Row x column, with NaN wherever a predictor is missing or its value does not suffice."""
@@ -155,6 +169,8 @@ class Terms:
 
     def interaction(self, main: np.ndarray, a: int, b: int, kind: int) -> np.ndarray:
         """Its columns before centring, given the encoding's terms."""
+        if kind == BEND:
+            return self.margin(main, a, SURFACE)[:, 1:2]
         first, second = (self.margin(main, j, kind) for j in (a, b))
         curved = [kind == SURFACE and str(j) in self.margins for j in (a, b)]
         if all(curved):

@@ -71,7 +71,7 @@ def describe_model(fitted: Fitted[Any]) -> str:
         text += ", and its predictions follow the shape of the residuals"
     names = [fitted.schema.names[j] for j in terms.kept]
     bent = listed(names[j] for j in dict.fromkeys(terms.encoding.owner[terms.n_straight - 1 :]))
-    pairs = listed(dict.fromkeys(f"{names[a]}:{names[b]}" for a, b, _ in terms.pairs))
+    pairs = listed(f"{names[a]}:{names[b]}" for a, b in terms.interactions)
     sentences = [f"{text}.", bent and f"Curves were fitted for {bent}."]
     sentences.append(pairs and f"It has the interactions {pairs}.")
     if "group_spread" in (posterior := fitted.idata["posterior"].to_dataset()):

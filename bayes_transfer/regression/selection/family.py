@@ -81,7 +81,7 @@ def with_family(problem: Problem, kind: type[Family]) -> Problem:
     return replace(problem, family=kind.of(rows.target, rows.exposure, problem.family.classes))
 
 
-def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Problem:
+def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Posed:
     """``straight`` has the `first_family`, and ``select`` adds curves and interactions to it.
 
     A log link must predict held-out rows better than the identity, and agree with it on effects.
@@ -103,7 +103,7 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Problem:
         tied = (
             gains.mean() > -min(doubt, 10 * least)
             and doubt > least
-            and relative.mean() > 2 * relative.std() / np.sqrt(len(gains))
+            and relative.mean() > relative.std() / np.sqrt(len(gains))
         )
         if counts and other.log_score() > fit.log_score():
             tied |= gains.mean() > -min(max(doubt, least), 2 * least)
@@ -112,8 +112,8 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Problem:
     if kind := _PLAINER.get(type(problem.family)):
         plainer = with_family(replace(problem, rows=fit.batch.rows), kind).fit(tolerance=ROUGH)
         if plainer.log_score() > fit.log_score() - _GAIN:
-            return with_family(problem, kind)
-    return problem
+            return with_family(problem, kind), plainer
+    return problem, fit
 
 
 def weigh_rows(problem: Problem) -> Posed:

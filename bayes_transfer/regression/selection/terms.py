@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bayes_transfer.regression.design.matrix import Design
-from bayes_transfer.regression.design.terms import PRODUCT, SURFACE, Terms
+from bayes_transfer.regression.design.terms import BEND, PRODUCT, SURFACE, Terms
 from bayes_transfer.regression.model.specification import PRIORS
 from bayes_transfer.regression.variational.approximation import ROUGH, Approximation, Problem
 from bayes_transfer.regression.variational.expansion import Block
@@ -33,7 +33,7 @@ def select_terms(
     What a round of the search adds must lower the squared error of rows that are left out.
     """
     terms, values = problem.design.terms, problem.rows.values
-    if nonlinear and interactions != []:
+    if nonlinear:
         terms = terms.with_margins(values)
     if nonlinear and nonlinear != "auto":
         terms = terms.with_curves(values)
@@ -67,8 +67,7 @@ def select_terms(
             if x.size and width + x.shape[1] <= _WEIGHED and not np.isnan(x).all():
                 blocks[pair] = np.nan_to_num(x - np.nanmean(x, axis=0)), _EVIDENCE + price
                 width += x.shape[1]
-        room = min(_MAX_BASIS // current.regression.outputs, len(values) // 3)
-        if not (chosen := _forward(current, blocks, room - int((terms.block >= 0).sum()))):
+        if not (chosen := _forward(current, blocks, _room(terms, current))):
             break
         bent |= {key for key in chosen if isinstance(key, int)}
         pairs += [key for key in chosen if isinstance(key, tuple)]
@@ -77,6 +76,28 @@ def select_terms(
             break
         terms, current = richer
     return terms, current
+
+
+def with_bends(terms: Terms, fit: Approximation) -> Terms:
+    """Give a bend to each straight line whose slope in ``fit`` is two standard deviations from 0.
+
+    A curvature that is too slight to be selected still moves the change over one unit by a share
+    of the slope. For a clear slope that exceeds its standard error, so the model must allow for it.
+    """
+    regression, source = fit.regression, terms.encoding.source
+    scores = np.abs(fit.common / np.linalg.norm(fit.conditional.root[0], axis=0))
+    scores = scores[: regression.n_linear].reshape(regression.outputs, -1)[:, 1 : terms.n_straight]
+    scores, curved = scores.max(axis=0), terms.encoding.owner[len(source) :]
+    clear = [j for j in np.argsort(-scores, kind="stable") if scores[j] > 2]
+    lines = [j for j in source[clear].tolist() if str(j) in terms.margins and j not in curved]
+    bends = [(j, j, BEND) for j in sorted(lines[: _room(terms, fit)])]
+    return terms.with_pairs(fit.batch.rows.values, [*terms.pairs.tolist(), *bends])
+
+
+def _room(terms: Terms, fit: Approximation) -> int:
+    """How many more columns the curves and interactions may have."""
+    most = min(_MAX_BASIS // fit.regression.outputs, len(fit.batch.rows) // 3)
+    return max(most - int((terms.block >= 0).sum()), 0)
 
 
 def _score(fit: Approximation, x: np.ndarray) -> float:
