@@ -122,50 +122,74 @@ class Sampler:
             drawn = _AT_MODE[inference](mode, self.options, self.rng)
             return replace(member, idata=self._labelled(member, changed, drawn, inference))
 
-        drawn, idata = self._variational(member, changed, mode, first)
-        found = check(
-            changed, mode.marginal, drawn.positions, self.rng, total, 1 if first else _SLACK
+        return self._checked(member, changed, mode, first, total)
+
+    def _checked(
+        self,
+        member: Member,
+        fit: Approximation,
+        mode: Conditional,
+        first: bool,
+        total: Total | None,
+    ) -> Member:
+        """The variational posterior if it passes its check, and otherwise NUTS where possible."""
+        options, slack = self.options, 1 if first else _SLACK
+        positions, idata = self._variational(member, fit, mode, first)
+        found, chains = (
+            check(fit, mode.marginal, positions, self.rng, total, slack),
+            check_of(idata),
         )
-        idata["posterior"].attrs |= {"approximation": found.outcome}
-        chains = check_of(idata)
-        ample = drawn.common[..., 0].size >= AMPLE_DRAWS
-        del drawn
-        doubtful = not found.passed or (chains and not chains.passed and ample)
-        if doubtful and inference == "auto" and total is None:
+        doubtful = not found.passed or (chains and not chains.passed and _has_ample_draws(idata))
+        if doubtful and options.inference == "auto" and total is None:
             with suppress(Stalled):
-                options = replace(self.options, inference="nuts", patient=False)
-                member = self._from_model(member, changed, first, options)
+                exact = replace(options, inference="nuts", patient=False)
+                member = self._from_model(member, fit, first, exact)
                 member.idata["posterior"].attrs |= {"approximation": "missed"}
                 return member
+        if chains and not found.passed:
+            # Chains can wander to where the quadratic likelihood is far too high. A Gaussian at the
+            # mode cannot, so it takes their place if it is nearer to the exact posterior.
+            drawn = reduced.laplace(mode, options, self.rng)
+            other = check(fit, mode.marginal, drawn.positions, self.rng, total, slack)
+            if other.shift + other.width < found.shift + found.width:
+                found, chains, idata = (
+                    other,
+                    None,
+                    self._labelled(member, fit, drawn, "variational"),
+                )
+        idata["posterior"].attrs |= {"approximation": found.outcome}
         if not found.passed:
             convergence.warn(
-                f"The variational fit of the model with {name} missed its check against the exact "
-                f"density: a mean is off by {found.shift:.2g} standard deviations, and a standard "
-                f"deviation by a factor of {np.exp(min(found.width, 100)):.3g}. It is kept, since "
-                + _why_kept(inference, total)
+                f"The variational fit of the model with {member.name} missed its check against the "
+                f"exact density: a mean is off by {found.shift:.2g} standard deviations, and a "
+                f"standard deviation by a factor of {np.exp(min(found.width, 100)):.3g}. It is "
+                "kept, since " + _why_kept(options.inference, total)
             )
         if chains and not chains.passed:
-            convergence.warn(chains.advice())
+            convergence.warn(f"In the model with {member.name}: {chains.advice()}")
         return replace(member, idata=idata)
 
     def _variational(
         self, member: Member, fit: Approximation, mode: Conditional, first: bool
-    ) -> tuple[reduced.Draws, xr.DataTree]:
-        """Quick chains that miss their check run again, with smaller steps."""
+    ) -> tuple[np.ndarray, xr.DataTree]:
+        """The hyperparameters' positions, and all draws.
+
+        Quick chains that miss their convergence check run again, with smaller steps.
+        """
         options = self.options
         if not reduced.needs_chains(mode, 1 if first else _SHARE) or _nearly_separated(fit):
             drawn = reduced.laplace(mode, options, self.rng)
-            return drawn, self._labelled(member, fit, drawn, "variational")
+            return drawn.positions, self._labelled(member, fit, drawn, "variational")
         automatic = options.tune is None and options.target_accept is None
         for attempt in range(len(reduced.ACCEPTANCE)):
             drawn = reduced.hmc(mode, options, self.rng, attempt)
             chains = check_of(idata := self._labelled(member, fit, drawn, "variational"))
             quick = drawn.statistics["n_steps"].mean() < reduced.MOST_STEPS / 2
-            ample = drawn.common[..., 0].size >= AMPLE_DRAWS
+            ample = _has_ample_draws(idata)
             missed = chains and not chains.passed and (chains.needs_smaller_steps or ample)
             if not (automatic and missed and quick):
                 break
-        return drawn, idata
+        return drawn.positions, idata
 
     def _terms(self, member: Member) -> dict[str, builder.TermPrior]:
         terms, labels = self.problem.design.terms, self.problem.labels
@@ -269,6 +293,10 @@ def flat_draws(posterior: xr.Dataset, count: int | None = None) -> dict[str, np.
         str(name): values.to_numpy().reshape(total, *values.shape[2:])[chosen]
         for name, values in posterior.items()
     }
+
+
+def _has_ample_draws(idata: xr.DataTree) -> bool:
+    return idata["sample_stats"]["lp"].size >= AMPLE_DRAWS
 
 
 def _nearly_separated(fit: Approximation) -> bool:

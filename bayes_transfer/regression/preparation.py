@@ -177,7 +177,7 @@ def _of_rows(
     rows: Observations,
 ) -> Any:
     """A value beyond the ``limits`` is like none in the sample, and cannot earn its leverage."""
-    rows = design.terms.far.applied(rows[regression.family.accepts(rows.target)])
+    rows = design.terms.far.applied(rows[regression.family.in_support(rows.target)])
     unlike = (rows.values < limits[0]) | (rows.values > limits[1])
     rows = replace(rows, values=np.where(unlike, np.nan, rows.values))
     return statistic(design.batch(rows, regression.columns))

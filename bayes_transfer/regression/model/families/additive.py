@@ -39,7 +39,7 @@ class Additive(Family):
         return replace(family, lower=lower, upper=upper, censored=censored)
 
     def in_support(self, y: np.ndarray) -> np.ndarray:
-        return (self.lower <= y) & (y <= self.upper) if self.link == "identity" else self.accepts(y)
+        return np.isfinite(y) if self.link == "identity" else self.accepts(y)
 
     def noise_log_density(self, z: Any, *shapes: Any) -> Any:
         raise NotImplementedError

@@ -132,7 +132,7 @@ class Family:
         return not (self.discrete or self.censored)
 
     def in_support(self, y: np.ndarray) -> np.ndarray:
-        """Like `accepts`, for more rows of the target that its constants came from."""
+        """Which further rows of the target that it was made for have a density."""
         return self.accepts(y)
 
     def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
