@@ -15,10 +15,16 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from bayes_transfer.causal.comparison import SCORES, Comparison, additive_noise_score
-from bayes_transfer.causal.learned import FILE, Layers, Weights, draw_frequencies, mean_embedding
-from bayes_transfer.causal.samples import Sample, prepare, read_pair
-from bayes_transfer.causal.simulator import FAMILIES, simulate_pair
+from bayes_transfer.causal.scatter.comparison import SCORES, Comparison, additive_noise_score
+from bayes_transfer.causal.scatter.learned import (
+    FILE,
+    Layers,
+    Weights,
+    draw_frequencies,
+    mean_embedding,
+)
+from bayes_transfer.causal.scatter.samples import Sample, prepare, read_pair
+from bayes_transfer.causal.scatter.simulator import FAMILIES, simulate_pair
 
 _FREQUENCIES = 9
 _NCC_ROWS = 256

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from bayes_transfer.causal import learned, samples
-from bayes_transfer.causal.comparison import Comparison, additive_noise_score
 from bayes_transfer.causal.proxies import Proxy
+from bayes_transfer.causal.scatter import learned, samples
+from bayes_transfer.causal.scatter.comparison import Comparison, additive_noise_score
 from bayes_transfer.data import validation
+from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -26,6 +28,7 @@ _RESOLUTION = 2.0**-40
 _COMMON = "common cause"
 _ANSWERS = ("x causes y", "y causes x", _COMMON)
 _HYPOTHESES = (*_ANSWERS[:2], "independent", "linear Gaussian")
+_POINTS = 5000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -62,7 +65,7 @@ class Direction:
 
     def model(self, cause: str = "x") -> pm.Model:
         """The PyMC model in which ``"x"`` or ``"y"`` is the cause, on standardised rows."""
-        from bayes_transfer.causal.models import pair_model
+        from bayes_transfer.causal.scatter.models import pair_model
 
         if self._fits is None:
             raise ValueError(
@@ -75,10 +78,16 @@ class Direction:
         return pair_model(fits.pair[first], fits.pair[1 - first], (fits.causes[first], effect))
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """The scatter plot that was judged, under the verdict."""
-        from bayes_transfer.causal.plots import plot_scatter
+        """The scatter plot that was judged, with the verdict as its title."""
+        from bayes_transfer.diagnostics.figures import new_axes, short_label
 
-        return plot_scatter(self.data, self._headline(), ax)
+        ax, title = ax or new_axes(5, 4), textwrap.fill(printable(self._headline()), 50)
+        shown = self.data.iloc[:: -(-len(self.data) // _POINTS)]
+        ax.scatter(shown.iloc[:, 0], shown.iloc[:, 1], s=8, alpha=0.45, linewidths=0)
+        ax.set(xlabel=short_label(shown.columns[0]), ylabel=short_label(shown.columns[1]))
+        ax.set_title(title, fontsize="medium", parse_math=False)
+        ax.spines[["top", "right"]].set_visible(False)
+        return ax
 
     def __repr__(self) -> str:
         caution = "This assumes that one causes the other, and not that a third thing drives both."

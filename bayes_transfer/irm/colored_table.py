@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.irm.datasets import colored_mnist
-from bayes_transfer.irm.estimators import IRMClassifier
-from bayes_transfer.irm.selection import RULES
+from bayes_transfer.irm.networks.estimators import IRMClassifier
+from bayes_transfer.irm.networks.selection import RULES
 from bayes_transfer.runtime.files import PathLike
 
 NAMES = {"irm": "IRM", "vrex": "V-REx", "group_dro": "group DRO"}

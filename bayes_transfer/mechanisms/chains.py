@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from bayes_transfer.mechanisms.committee import Committee
-from bayes_transfer.mechanisms.kinds import log_student
+from bayes_transfer.mechanisms.networks.committee import Committee
+from bayes_transfer.mechanisms.networks.kinds import log_student
 
 _BEAM = 6
 # What one more expert must add to the log score, so that a clean image is left alone.

@@ -18,10 +18,15 @@ from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.mechanisms import chains, plots
-from bayes_transfer.mechanisms.committee import ARCHITECTURES, Committee, Layout, try_backward
+from bayes_transfer.mechanisms.networks.committee import (
+    ARCHITECTURES,
+    Committee,
+    Layout,
+    try_backward,
+)
 from bayes_transfer.mechanisms.pixels import check_alike, read_pixels
-from bayes_transfer.mechanisms.record import Record
-from bayes_transfer.mechanisms.training import Run, Settings
+from bayes_transfer.mechanisms.training.record import Record
+from bayes_transfer.mechanisms.training.run import Run, Settings
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.tensors import choose_device, seeded

@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import bayes_transfer as bt
 from bayes_transfer import irm, storage
-from bayes_transfer.irm import selection
+from bayes_transfer.irm.networks import selection
 from tests.samples import picture
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -8,12 +8,11 @@ from bayes_transfer.invariance.classical.baselines import (
     MeanRegressor,
     PooledRegressor,
 )
-from bayes_transfer.invariance.classical.deletions import evaluate_deletions
 from bayes_transfer.invariance.classical.dica import DICARegressor
+from bayes_transfer.invariance.classical.genes.deletions import evaluate_deletions, plot_deletion
+from bayes_transfer.invariance.classical.genes.knockouts import read_kemmeren, simulate_knockouts
 from bayes_transfer.invariance.classical.icp import InvariantCausalPrediction
-from bayes_transfer.invariance.classical.knockouts import read_kemmeren, simulate_knockouts
 from bayes_transfer.invariance.classical.msda import MSDARegressor
-from bayes_transfer.invariance.classical.plots import plot_deletion
 from bayes_transfer.invariance.classical.search import GreedySearch, SubsetSearch
 
 __all__ = [

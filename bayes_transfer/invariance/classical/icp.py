@@ -12,10 +12,9 @@ from scipy import stats
 from bayes_transfer.data.samples import standardise
 from bayes_transfer.data.validation import one_of, positive_integer, probability
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
-from bayes_transfer.invariance.classical.least_squares import LeastSquares
-from bayes_transfer.invariance.classical.residual_tests import TESTS
-from bayes_transfer.invariance.classical.residuals import Residuals
-from bayes_transfer.invariance.classical.scoring import (
+from bayes_transfer.invariance.classical.subsets.least_squares import LeastSquares
+from bayes_transfer.invariance.classical.subsets.residual_tests import TESTS, Residuals
+from bayes_transfer.invariance.classical.subsets.scoring import (
     ScoredRegressor,
     Scores,
     check_enumerable,
@@ -23,7 +22,7 @@ from bayes_transfer.invariance.classical.scoring import (
     score,
     with_progress,
 )
-from bayes_transfer.invariance.classical.screening import lasso_screen
+from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
 
 
 class InvariantCausalPrediction(ScoredRegressor):

@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer.data.validation import one_of, positive_integer, probability, random_generator
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
-from bayes_transfer.invariance.classical.intervals import Moments
-from bayes_transfer.invariance.classical.residual_tests import TESTS
-from bayes_transfer.invariance.classical.scoring import (
+from bayes_transfer.invariance.classical.subsets.intervals import Moments
+from bayes_transfer.invariance.classical.subsets.residual_tests import TESTS
+from bayes_transfer.invariance.classical.subsets.scoring import (
     LinearScorer,
     RegressorScorer,
     ScoredRegressor,
@@ -25,8 +25,8 @@ from bayes_transfer.invariance.classical.scoring import (
     fit_columns,
     with_progress,
 )
-from bayes_transfer.invariance.classical.screening import lasso_screen
-from bayes_transfer.invariance.classical.target_rule import FOLDS, TargetRule
+from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
+from bayes_transfer.invariance.classical.subsets.target_rule import FOLDS, TargetRule
 from bayes_transfer.runtime.progress import progress
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""The direction of time in a set of video frames."""

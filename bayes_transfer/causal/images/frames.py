@@ -1,0 +1,132 @@
+"""Put shuffled frames of a video in order (thesis, 5.2.2)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from scipy import ndimage, special
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import pdist, squareform
+
+from bayes_transfer.causal.images.orders import best_order, shortest_path
+from bayes_transfer.causal.pairs import METHODS, direction
+from bayes_transfer.causal.proxies import Patches, check_sizes
+from bayes_transfer.causal.scatter.samples import standardised
+from bayes_transfer.data import validation
+from bayes_transfer.data.images.finding import find_images
+from bayes_transfer.regression.design.encoding import informative
+from bayes_transfer.runtime.progress import progress
+
+MAX_FRAMES = 100
+# The correlation with the Laplacian from which a step counts as diffusion, and not as motion.
+_DIFFUSIVE = 0.25
+_SIDE = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Ordering:
+    """The result of `order_frames`.
+
+    Attributes
+    ----------
+    order : the frames' positions in the input, from the first to the last
+    probabilities : that the row's frame comes before the column's, judged pair by pair
+    cyclic : whether those verdicts go round in a circle, so that no order can satisfy them all
+    agreement : the share of them that ``order`` satisfies; near a half, its direction is a guess
+    verdict : ``"forwards"`` if time runs as in ``order``, or ``"undecided"`` if it may be reversed
+    reason : why it is undecided, if it is
+    """
+
+    order: np.ndarray
+    probabilities: pd.DataFrame
+    cyclic: bool
+    agreement: float
+    verdict: str
+    reason: str
+
+
+def order_frames(
+    frames: Any,
+    *,
+    continuity: bool = True,
+    method: str = "anm",
+    proxy: Patches | None = None,
+    random_state: Any = None,
+    progressbar: bool = True,
+) -> Ordering:
+    """Order 2 to 100 frames: a folder, a list of images, or a uint8 array.
+
+    With ``continuity``, similar frames are put side by side, and the causal verdicts only decide
+    which end comes first. Without it, the order is the most probable under the verdicts alone: the
+    thesis's topological sort, if they have no cycle. ``method`` is as in `direction`.
+
+    Most motion looks as natural backwards, and even unanimous verdicts on it are right only by
+    chance. So the direction is undecided unless the picture also diffuses along the order.
+    """
+    validation.one_of("method", method, METHODS)
+    validation.flag("continuity", continuity)
+    proxy = Patches() if proxy is None else proxy
+    if not isinstance(proxy, Patches):
+        raise TypeError(f"proxy must be None or bt.causal.Patches(count, side); got {proxy!r}.")
+    found = find_images(frames)
+    if not 2 <= len(found) <= MAX_FRAMES:
+        raise ValueError(f"There are {len(found)} frame(s). Pass from 2 to {MAX_FRAMES}.")
+    rng = validation.random_generator(0 if random_state is None else random_state)
+    first, seed, rows = proxy.read(found.sources[0]), int(rng.integers(2**31)), []
+    corners = proxy.draw([first], np.random.default_rng(seed))
+    thumbnails = []
+    for frame in map(proxy.read, progress(found.sources, "Reading", "image", progressbar)):
+        check_sizes([first, frame])
+        rows.append(proxy.project(corners, frame))
+        thumbnails.append(thumbnail(frame))
+    projections = np.array(rows)
+
+    chances = np.full((len(found), len(found)), 0.5)
+    pairs = [*combinations(np.flatnonzero(informative(projections.T)), 2)]
+    for i, j in progress(pairs, "Comparing", "pair", progressbar):
+        chances[i, j] = direction(
+            *projections[[i, j]], method=method, random_state=seed
+        ).probability
+        chances[j, i] = 1 - chances[i, j]
+    logits = special.logit(chances.clip(1e-6, 1 - 1e-6))
+    order = shortest_path(squareform(pdist(projections))) if continuity else best_order(logits)
+    if np.triu(logits[np.ix_(order, order)]).sum() < 0:
+        order = order[::-1]
+    votes = np.sign(chances[np.ix_(order, order)] - 0.5)[np.triu_indices(len(order), 1)]
+    cyclic = connected_components(chances > 0.5, connection="strong")[0] < len(order)
+    table = pd.DataFrame(chances, found.names, found.names)
+    reason = _doubt(diffusion_correlations(np.array(thumbnails)[order]))
+    verdict = "undecided" if reason else "forwards"
+    return Ordering(order, table, bool(cyclic), float(votes.mean() + 1) / 2, verdict, reason)
+
+
+def _doubt(correlations: np.ndarray) -> str:
+    """Why time may run either way along an order whose steps have these correlations."""
+    if np.abs(correlations).max() < _DIFFUSIVE:
+        return "The frames differ as by motion, which could as well run backwards."
+    if correlations.min() < 0:
+        return "In this order the picture gets sharper at some steps, which diffusion never does."
+    return ""
+
+
+def thumbnail(frame: np.ndarray) -> np.ndarray:
+    """Small enough to average out a sensor's noise, and standardised to remove any fade."""
+    small = np.asarray(Image.fromarray(frame.astype("f4")).reduce(-(-max(frame.shape) // _SIDE)))
+    return standardised(small.ravel()).reshape(small.shape)
+
+
+def diffusion_correlations(thumbnails: np.ndarray) -> np.ndarray:
+    """For each step, the correlation between the change and the Laplacian half way through it.
+
+    Under the heat equation the two are proportional, and reversing time flips the sign. Rigid
+    motion keeps the squared gradient's total, and so has a correlation of zero in both directions.
+    """
+    change = np.diff(thumbnails, axis=0)
+    laplacian = np.array([*map(ndimage.laplace, thumbnails[:-1] + change / 2)])
+    first, second = (standardised(part.reshape(len(part), -1)) for part in (change, laplacian))
+    return np.mean(first * second, axis=1)

@@ -1,0 +1,1 @@
+"""Cause and effect between words, judged from a corpus."""

@@ -1,0 +1,1 @@
+"""The gene-deletion study of the thesis: its data, its protocol and its plot."""

@@ -1,0 +1,195 @@
+"""The gene-deletion protocol (thesis, 3.2.8): predict what a deletion does, without seeing it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn.base import clone
+
+from bayes_transfer.data.validation import positive_integer, random_generator, read_features
+from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
+from bayes_transfer.invariance.classical.search import SubsetSearch
+from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
+from bayes_transfer.runtime.progress import progress
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_TAIL = 0.01
+_FACTS = ["target", "deleted", "causal", "correlation", "correlation_pvalue", "kept", "accepted"]
+_METHODS = ["invariant", "pooled", "mean", "oracle"]
+
+
+def evaluate_deletions(
+    expression: pd.DataFrame,
+    deleted: Any,
+    *,
+    targets: Collection[Any] | None = None,
+    causes: Mapping[Any, Collection[Any]] | None = None,
+    screen: int = 10,
+    test: str = "robust",
+    others: Mapping[str, Any] | None = None,
+    random_state: Any = None,
+    progressbar: bool = True,
+) -> pd.DataFrame:
+    """Squared errors of invariant and pooled regression on deletions that they were not shown.
+
+    For each target gene, the Lasso picks ``screen`` predictors. For each of those that was deleted
+    somewhere, its deletion's rows are put aside, every method is fitted on the rest, and scored on
+    them. The two environments are the wild type and all deletions. Rows in which the target itself
+    was deleted are not used.
+
+    Parameters
+    ----------
+    expression
+        One row per sample, one column per gene.
+    deleted
+        Per row, the gene that was deleted or otherwise acted on; None or NaN for the wild type.
+    targets
+        The genes to predict; by default all.
+    causes
+        Each gene's direct and indirect causes, if known. Without them, a gene counts as a cause if
+        its deletion takes the target into the top or bottom 1% of the other rows. That rule looks
+        at the outcome, so it favours the oracle.
+    screen, test
+        As in `SubsetSearch`.
+    others
+        More estimators by name, fitted on the same predictors with ``environment=``.
+
+    Returns
+    -------
+    One row per target and deleted predictor: whether it is ``causal``; its ``correlation`` with the
+    target and ``correlation_pvalue``; whether the search ``kept`` it and ``accepted`` any set; and
+    the mean squared error of ``invariant``, ``pooled``, ``mean``, ``oracle`` (pooled, without the
+    deleted gene unless it is causal) and the ``others``.
+    """
+    chosen = list([] if targets is None else [targets] if isinstance(targets, str) else targets)
+    named = [*chosen, *(causes or ()), *(g for found in (causes or {}).values() for g in found)]
+    check_genes(expression, named)
+    values, genes = read_features(expression).values.astype(float), expression.columns
+    places, perturbed = read_deleted(deleted, genes, len(values))
+    screen, others = positive_integer("screen", screen), dict(others or {})
+    if taken := [name for name in others if name in _FACTS + _METHODS]:
+        raise ValueError(f"The result already has the columns {taken}. Rename them in others.")
+    search = SubsetSearch(test=test, random_state=random_generator(random_state).integers(2**31))
+
+    def problems(target: int) -> Iterator[dict[str, Any]]:
+        rows, rest = places != target, np.delete(np.arange(len(genes)), target)
+        y, environment = values[rows, target], perturbed[rows]
+        predictors = rest[lasso_screen(values[np.ix_(rows, rest)], y, screen)]
+        X = values[np.ix_(rows, predictors)]
+        for column, gene in enumerate(predictors):
+            held = places[rows] == gene
+            if not held.any() or not environment[~held].any():
+                continue
+            if causes is None:
+                low, high = np.quantile(y[~held], [_TAIL, 1 - _TAIL])
+                causal = not low <= y[held].mean() <= high
+            else:
+                causal = genes[gene] in causes.get(genes[target], ())
+            facts = {"target": genes[target], "deleted": genes[gene], "causal": causal}
+            yield facts | _score(X, y, environment, held, column, causal, search, others)
+
+    positions = progress(
+        genes.get_indexer(genes if targets is None else chosen), "Evaluating", "gene", progressbar
+    )
+    records = [record for target in positions for record in problems(target)]
+    return pd.DataFrame(records, columns=[*_FACTS, *_METHODS, *others])
+
+
+def check_genes(expression: Any, named: list[Any]) -> None:
+    """Refuse anything but a table with a column for each of the ``named`` genes."""
+    if not isinstance(expression, pd.DataFrame):
+        raise TypeError("expression must be a DataFrame with one named column per gene.")
+    if unknown := [name for name in dict.fromkeys(named) if name not in expression.columns]:
+        raise ValueError(f"{unknown[:10]} are not columns of expression. Check the spelling.")
+
+
+def read_deleted(deleted: Any, genes: pd.Index, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Per row: the deleted gene's column or -1, and whether anything was deleted."""
+    labels = np.asarray(deleted, dtype=object)
+    if labels.shape != (n_rows,):
+        raise ValueError(
+            f"deleted must hold one entry for each of the {n_rows} rows; got shape {labels.shape}."
+        )
+    perturbed, places = ~pd.isna(labels), genes.get_indexer(labels)
+    if perturbed.all():
+        raise ValueError("deleted shows no wild-type rows. Mark them with None or NaN.")
+    if (places < 0).all():
+        raise ValueError(
+            f"deleted names no column of expression: it holds {labels[perturbed][:5].tolist()}, "
+            f"and the columns begin {genes[:5].tolist()}. Use the same gene names in both."
+        )
+    return places, perturbed
+
+
+def _score(
+    X: np.ndarray,
+    y: np.ndarray,
+    environment: np.ndarray,
+    held: np.ndarray,
+    column: int,
+    causal: bool,
+    search: SubsetSearch,
+    others: dict[str, Any],
+) -> dict[str, Any]:
+    training, columns = (X[~held], y[~held]), np.arange(X.shape[1])
+    with warnings.catch_warnings():
+        # The result says where no set was accepted, and where a correlation is undefined.
+        warnings.simplefilter("ignore", NoInvariantSetWarning)
+        warnings.simplefilter("ignore", stats.ConstantInputWarning)
+        search.fit(*training, environment=environment[~held])
+        correlation = stats.pearsonr(X[~held, column], y[~held])
+    fitted: dict[str, Any] = {
+        "invariant": search,
+        "pooled": fit_line(*training),
+        "mean": fit_line(*training, columns[:0]),
+        "oracle": fit_line(*training, columns if causal else np.delete(columns, column)),
+    }
+    for name, other in others.items():
+        fitted[name] = clone(other).fit(*training, environment=environment[~held])
+    return {
+        "correlation": correlation.statistic,
+        "correlation_pvalue": correlation.pvalue,
+        "kept": column in search.subset_,
+        "accepted": search.accepted_,
+    } | {name: np.mean((y[held] - fit.predict(X[held])) ** 2) for name, fit in fitted.items()}
+
+
+def plot_deletion(
+    expression: pd.DataFrame, deleted: Any, *, gene: Any, target: Any, ax: Axes | None = None
+) -> Axes:
+    """The ``target`` against one ``gene``, with that gene's deletion set apart.
+
+    The line is fitted to the wild type and the other deletions. If the gene causes the target, its
+    deletion tends to lie near the line; otherwise the target stays at its usual level.
+    ``expression`` and ``deleted`` are as in `evaluate_deletions`, and again the rows in which the
+    target itself was deleted are left out.
+    """
+    from bayes_transfer.diagnostics.figures import new_axes, short_label
+
+    check_genes(expression, [gene, target])
+    if gene == target:
+        raise ValueError(f"gene and target are both {gene!r}. Name two different genes.")
+    places, perturbed = read_deleted(deleted, expression.columns, len(expression))
+    held, unused = (places == expression.columns.get_loc(name) for name in (gene, target))
+    if not held.any():
+        raise ValueError(f"{gene!r} was not deleted in any row. Choose a gene named in deleted.")
+    x, y = read_features(expression[[gene, target]]).values.astype(float).T
+    ax, others = ax or new_axes(5, 4), perturbed & ~held & ~unused
+    ax.scatter(x[others], y[others], s=9, alpha=0.5, color="C3", label="other deletions")
+    ax.scatter(x[~perturbed], y[~perturbed], s=9, alpha=0.5, color="C0", label="wild type")
+    ax.scatter(x[held], y[held], s=70, marker="D", color="C2", label=f"{short_label(gene)} deleted")
+    fitted, ends = others | ~perturbed, np.array([x[~unused].min(), x[~unused].max()])
+    line = fit_line(x[fitted, None], y[fitted])
+    ax.plot(ends, line.predict(ends[:, None]), color="0.3", label="fit without that deletion")
+    ax.set_xlabel(f"Expression of {short_label(gene)}")
+    ax.set_ylabel(f"Expression of {short_label(target)}")
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(fontsize=8)
+    return ax

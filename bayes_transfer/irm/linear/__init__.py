@@ -1,0 +1,1 @@
+"""Robust and invariant linear regression, solved from each environment's second moments."""

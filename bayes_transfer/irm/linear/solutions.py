@@ -1,0 +1,165 @@
+"""The solutions of Theorem 4: coefficients that are best in every environment, given a censoring.
+
+``w`` is a solution if ``w @ gradient_e(w) = 0`` for every environment. The representation behind it
+censors the span of those gradients, so its rank is the number of predictors less that span's
+dimension. Independent gradients give a continuum of solutions that tell nothing. Those of a higher
+rank are isolated, and are listed here: for each number of censored directions, they are the spans
+outside which all environments have the same least-squares fit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from scipy import linalg, optimize, stats
+
+from bayes_transfer.irm.linear.risks import Risks
+from bayes_transfer.runtime.progress import progress
+
+MAX_CENSORED = 6
+_STARTS = 24
+# A likelihood ratio below this is zero but for rounding.
+_EXACT = 1e-3
+
+
+@dataclass(frozen=True)
+class Solution:
+    """``censored`` (predictor, direction) is orthonormal, and orthogonal to ``w``."""
+
+    w: np.ndarray
+    censored: np.ndarray
+    statistic: float
+    pvalue: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.w) - self.censored.shape[1]
+
+
+def enumerate_solutions(risks: Risks, level: float) -> list[Solution]:
+    """Those that a test at this ``level`` accepts, by falling rank and then by rising risk.
+
+    ``risks`` are whitened. Zero is always a solution, and is left out. If the test rejects all
+    others, the one that it rejects least is returned.
+    """
+    environments, width = risks.xy.shape
+    guesses, found, tried = _guesses(risks), list[Solution](), list[Solution]()
+    counts = range(min(environments, width, MAX_CENSORED + 1))
+    for censored in progress(counts, "Solving", "rank", True):
+        polished = [_polish(risks, start) for start in _starts(risks, guesses, censored)]
+        useful = [s for s in polished if not _same(risks, s.w, 0, level)]
+        tried += useful
+        merged = _merge(risks, [s for s in useful if s.pvalue > level], level)
+        new = [s for s in merged if not any(_same(risks, s.w, old.w, level) for old in found)]
+        found += sorted(new, key=lambda solution: risks(solution.w).mean())
+    return found or sorted(tried, key=lambda s: (-s.pvalue, s.statistic))[:1]
+
+
+def pair_roots(xx: np.ndarray, xy: np.ndarray) -> np.ndarray:
+    """All solutions, real or complex, at which the gradients of two environments are parallel.
+
+    In a basis where ``xx`` is the identity and ``diag(a)``, they are the stationary points
+    ``w = (t * b0 + b1) / (t + a)`` of a mixture, at which ``sum(w * (b1 - a * b0) / (t + a))`` is
+    zero. The zeros of that rational function of ``t`` are the eigenvalues of a matrix pencil.
+    """
+    a, basis = linalg.eigh(xx[1], xx[0])
+    b0, b1 = xy @ basis
+    gap, n = b1 - a * b0, len(a)
+    pencil = np.zeros((2 * n + 1, 2 * n + 1))
+    pencil[:-1, :-1] = np.eye(2 * n, k=-n) - np.diag(np.tile(a, 2))
+    pencil[:n, -1], pencil[-1, :-1] = 1, np.r_[b0 * gap, gap**2]
+    t = linalg.eigvals(pencil, np.diag(np.r_[np.ones(2 * n), 0]))
+    t = t[np.isfinite(t), None]
+    with np.errstate(all="ignore"):
+        roots = (t * b0 + b1) / (t + a)
+    return roots[np.isfinite(roots).all(axis=1)] @ basis.T
+
+
+def _guesses(risks: Risks) -> np.ndarray:
+    """A solution for all environments is one for any two mixtures of them."""
+    rng, environments = np.random.default_rng(0), len(risks.count)
+    mixtures = [np.eye(2)] if environments == 2 else rng.dirichlet([0.3] * environments, (8, 2))
+    roots = [pair_roots(np.tensordot(m, risks.xx, 1), m @ risks.xy).real for m in mixtures]
+    return np.unique(np.concatenate([*roots, risks.own[:_STARTS]]), axis=0)
+
+
+def _starts(risks: Risks, guesses: np.ndarray, censored: int) -> list[np.ndarray]:
+    """The leading directions of the gradients at each guess; of many, the most promising."""
+    if not censored:
+        return [guesses[:0].T]
+    spans = [linalg.svd(risks.gradients(w), full_matrices=False)[2][:censored].T for w in guesses]
+    if len(risks.count) == 2:
+        return spans
+    return sorted(spans, key=lambda span: _likelihood_ratio(risks, span)[0])[:_STARTS]
+
+
+def _likelihood_ratio(risks: Risks, censored: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """Of one fit for all environments against a fit for each, where all have their own noise.
+
+    Returns twice its log, the gradient of that in ``censored``, and the common fit.
+    """
+
+    def restrict(inverse: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Least squares orthogonal to ``censored``, and its Lagrange multipliers."""
+        leverage = inverse @ censored
+        multipliers = np.linalg.solve(censored.T @ leverage, (free @ censored)[..., None])[..., 0]
+        return free - np.matvec(leverage, multipliers), multipliers
+
+    each, multipliers = restrict(risks.inverse, risks.own)
+    errors = least = np.maximum(risks(each), 1e-12)
+    for _ in range(4):
+        inverse = np.linalg.inv(np.tensordot(risks.count / errors, risks.xx, 1))
+        w, multiplier = restrict(inverse, inverse @ (risks.count / errors @ risks.xy))
+        errors = np.maximum(risks(w), least)
+    gradient = 2 * (np.outer(w, multiplier) - each.T * (risks.count / least) @ multipliers)
+    return risks.count @ np.log(errors / least), gradient, w
+
+
+def _polish(risks: Risks, start: np.ndarray) -> Solution:
+    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        span, triangle = np.linalg.qr(flat.reshape(start.shape))
+        statistic, gradient, _ = _likelihood_ratio(risks, span)
+        return statistic, np.linalg.solve(triangle, gradient.T).T.ravel()
+
+    if start.size:
+        best = optimize.minimize(objective, start.ravel(), jac=True, options={"maxiter": 150})
+        start = np.linalg.qr(best.x.reshape(start.shape))[0]
+    return _judge(risks, start)
+
+
+def _judge(risks: Risks, censored: np.ndarray) -> Solution:
+    statistic, _, w = _likelihood_ratio(risks, censored)
+    width, count = censored.shape
+    degrees = max((width - count) * (len(risks.count) - 1 - count), 1)
+    # Bartlett's correction, for environments with few rows for their predictors.
+    shrunk = statistic * np.mean(1 - (width / 2 + 1) / risks.count)
+    return Solution(w, censored, statistic, stats.chi2.sf(shrunk, degrees))
+
+
+def _merge(risks: Risks, solutions: list[Solution], level: float) -> list[Solution]:
+    """Keep one of any two that are joined by acceptable points.
+
+    Where ellipsoids touch, as in the slides' example, noise splits the point in two, each off by
+    the fourth root of the noise's variance. The point between them is far closer.
+    """
+    kept: list[Solution] = []
+    for solution in sorted(solutions, key=lambda s: s.statistic):
+        if not any(np.abs(solution.w - other.w).max() < 1e-3 for other in kept):
+            kept.append(solution)
+    alive = dict(enumerate(kept))
+    for i, j in combinations(range(len(kept)), 2):
+        if i in alive and j in alive:
+            both = np.c_[alive[i].censored, alive[j].censored]
+            middle = _judge(risks, linalg.svd(both)[0][:, : both.shape[1] // 2])
+            if middle.pvalue > level:
+                exact = max(alive[i].statistic, alive.pop(j).statistic) < _EXACT
+                alive[i] = middle if exact else alive[i]
+    return list(alive.values())
+
+
+def _same(risks: Risks, w: np.ndarray, other: np.ndarray | float, level: float) -> bool:
+    """Whether two sets of coefficients are within sampling error of each other."""
+    distance = risks.count / np.maximum(risks(w), 1e-12) @ (risks.xx @ (w - other) @ (w - other))
+    return bool(stats.chi2.sf(distance, len(w)) > level)

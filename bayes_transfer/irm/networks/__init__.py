@@ -1,0 +1,1 @@
+"""Neural networks that are trained with an invariance penalty."""

@@ -1,0 +1,1 @@
+"""What a fit learns: the experts, the discriminator and the clusters of images."""

@@ -1,0 +1,1 @@
+"""The competition that trains the experts, and the reviews that reassign them."""

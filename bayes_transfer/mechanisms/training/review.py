@@ -1,0 +1,133 @@
+"""Without labels: find the experts that are idle or hold several mechanisms, and put that right.
+
+Every function takes a ``panel``: for each kind, some of its images, on the scale 0 to 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from bayes_transfer.mechanisms.networks.committee import Committee
+from bayes_transfer.mechanisms.networks.measures import Appearance
+from bayes_transfer.mechanisms.training import poses
+
+# What an expert must add to the mean log odds of a kind's outputs, to join others and to stay.
+_TO_JOIN, _TO_STAY = 0.15, 0.08
+# To join it must also close this share of the gap to clean: poor outputs gain something by chance.
+_OF_SHORTFALL = 0.3
+_STANDARD_ERRORS = 2.5
+# After this many passes the discriminator has overfitted the clean images, and every pose wins some
+# images by chance. A rival must then be better on its whole kind, and not only on a part.
+_PASSES_TO_OVERFIT = 3
+
+
+def shares(committee: Committee, panel: Sequence[Tensor]) -> np.ndarray:
+    """(kind, expert): the share of each kind's images that each expert wins."""
+    winners = [committee.probabilities(images).argmax(1).numpy(force=True) for images in panel]
+    n_experts = committee.layout.n_experts
+    return np.array([np.bincount(won, minlength=n_experts) / len(won) for won in winners])
+
+
+def assign_kinds(committee: Committee, panel: Sequence[Tensor]) -> list[tuple[int, str]]:
+    """End the open competition: give each kind its own expert, as far as there are enough.
+
+    An expert that alone won a kind keeps it. Returns those that must start again, and why.
+    """
+    won = shares(committee, panel)
+    leaders = won.argmax(1)
+    kinds, experts = linear_sum_assignment(won, maximize=True)
+    owners = leaders.copy()
+    owners[kinds] = experts
+    committee.entered.copy_(torch.eye(won.shape[1], dtype=bool)[owners])
+    findings = []
+    for kind, expert in zip(kinds.tolist(), experts.tolist(), strict=True):
+        held = np.flatnonzero(leaders == expert).tolist()
+        if held != [kind]:
+            state = f"held kinds {', '.join(map(str, held))}" if held else "led in no kind"
+            findings.append((expert, f"{state}; starts again on kind {kind}"))
+    return findings
+
+
+def shifted(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """Each expert whose only kind looks like clean images out of place, and the warp to undo that.
+
+    Left to itself, the expert's network might mimic the shift, badly, before its warp finds it.
+    """
+    for images, entered in zip(panel, committee.entered, strict=True):
+        expert, (ink, clean_ink) = int(entered.int().argmax()), committee.measures.ink(images)
+        shift, growth = (ink - clean_ink).split(2)
+        if committee.entered[:, expert].sum() == 1 and shift.norm() > 0.1 and growth.norm() < 0.25:
+            yield expert, poses.shift(*shift.tolist())
+
+
+def retire(
+    committee: Committee, panel: Sequence[Tensor], passes: float
+) -> Iterator[tuple[int, str]]:
+    """Withdraw, from each kind, the rivals that add too little to the others.
+
+    ``passes`` is as in the first `challenge`. If that could not share a kind, only the best stays.
+    """
+    for kind, images in enumerate(panel):
+        entered = committee.entered[kind]
+        if entered.sum() < 2:
+            continue
+        scores = committee.scores(images, entered.expand(len(images), -1))
+        while entered.sum() > 1:
+            # Log odds above zero say that an output is typical, not that it is cleaner than clean.
+            best, second = scores.topk(2).values.clamp(max=0).T
+            worth = scores.new_zeros(len(entered)).index_add(0, scores.argmax(1), best - second)
+            least, expert = worth.masked_fill(~entered, torch.inf).min(0)
+            if passes <= _PASSES_TO_OVERFIT and least / len(images) >= _TO_STAY:
+                break
+            entered[expert], scores[:, expert] = False, -torch.inf
+            yield int(expert), f"added little to its rivals for kind {kind}; is now idle"
+
+
+@torch.no_grad()
+def challenge(
+    committee: Committee, panel: Sequence[Tensor], clean: Tensor, passes: float
+) -> Iterator[tuple[int, str]]:
+    """Enter idle experts where the leader, in another pose, would serve a kind much better.
+
+    This finds mechanisms that gradients never reach or the measures cannot tell apart, such as a
+    mirror image. But any pose suits some content, as a turn suits slanted digits. So it must also
+    improve the outputs' `Appearance` clearly more than that of held-out uint8 ``clean`` images.
+    ``passes`` is how often the discriminator has seen each of those.
+    """
+    experts, appearance = committee.experts, Appearance(clean[::2])
+    sample = clean[1::2][:256].to(committee.device) / 255
+    controls, _ = poses.candidates(torch.eye(3).to(sample), *torch.zeros(2, 2).to(sample))
+    by_chance = torch.stack([appearance(experts.warp(sample[None], w[None])[0]) for w in controls])
+    by_chance = (by_chance - appearance(sample)).relu().mean(1)
+    floor = 0 if passes <= _PASSES_TO_OVERFIT else -torch.inf
+    idle = (~committee.entered.any(0)).nonzero()[:, 0].tolist()
+    for kind, images in enumerate(panel):
+        scores = committee.scores(images, committee.entered[kind].expand(len(images), -1))
+        best, winners = scores.max(1).values.clamp(max=0), scores.argmax(1)
+        leader = int(winners.cpu().mode().values)
+        plain = experts.unwarped(images, torch.full_like(winners, leader))
+        ink, clean_ink = committee.measures.ink(plain)
+        warps, handicaps = poses.candidates(experts.warp_of(leader), ink[:2], clean_ink[:2])
+        posed = (experts.warp(plain[None], warp[None])[0] for warp in warps)
+        judged = [(committee.judge(x)[:, 0].clamp(max=0), appearance(x)) for x in posed]
+        tried, looks = map(torch.stack, zip(*judged, strict=True))
+        present = appearance(committee.outputs(images, winners))
+        while idle:
+            better = (looks - present).relu()
+            agreed = (
+                better.mean(1) > by_chance + _STANDARD_ERRORS * better.std(1) / len(images) ** 0.5
+            )
+            gain = (tried - best).clamp(min=floor).mean(1) * agreed
+            pose = (gain * handicaps).argmax()
+            if gain[pose] < max(_TO_JOIN, -_OF_SHORTFALL * best.mean()):
+                break
+            expert, present = idle.pop(0), looks[pose].where(tried[pose] > best, present)
+            best = best.maximum(tried[pose])
+            experts.copy(leader, expert, warps[pose])
+            committee.entered[kind, expert] = True
+            yield expert, f"was idle; now competes with expert {leader} for kind {kind}"
