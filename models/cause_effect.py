@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, cycle, pairwise
-from typing import Any
 
 import numpy as np
 import torch
 import typer
+from numpy.typing import ArrayLike
 from scipy import optimize
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
@@ -26,14 +26,13 @@ from bayes_transfer.causal.scatter.learned import (
 from bayes_transfer.causal.scatter.samples import Sample, prepare, read_pair
 from bayes_transfer.causal.scatter.simulator import FAMILIES, simulate_pair
 
-_FREQUENCIES = 9
 _NCC_ROWS = 256
 
 # Simulated pairs, and real ones.
 type Groups = tuple[list[Sample], list[Sample]]
 
 
-def cause_first(given: Any, rng: np.random.Generator) -> Sample:
+def cause_first(given: ArrayLike, rng: np.random.Generator) -> Sample:
     sample = prepare(np.array(given), rng)
     return Sample(sample.pair[::-1], sample.distinct[::-1], False) if sample.swapped else sample
 
@@ -47,7 +46,10 @@ def real_pairs(listing: str) -> Iterator[np.ndarray]:
 
 
 def simulated(
-    sizes: Any, rng: np.random.Generator, common_cause: bool, families: Any = (None,)
+    sizes: Iterable[int],
+    rng: np.random.Generator,
+    common_cause: bool,
+    families: Iterable[str | None] = (None,),
 ) -> list[Sample]:
     return [
         cause_first(simulate_pair(rows, rng, family=family, common_cause=common_cause), rng)
@@ -78,7 +80,7 @@ def main(pairs: int = 20_000, steps: int = 5000, calibration_pairs: int = 900) -
 
 
 def _networks(count: int, steps: int, rng: np.random.Generator) -> Weights:
-    frequencies = draw_frequencies(_FREQUENCIES, rng)
+    frequencies = draw_frequencies(rng)
     pairs, confounded = (
         np.array([sample.pair for sample in simulated([500] * size, rng, common)], "f4")
         for common, size in ((False, count), (True, count // 2))
@@ -87,11 +89,11 @@ def _networks(count: int, steps: int, rng: np.random.Generator) -> Weights:
         torch.tensor(np.array([mean_embedding(x, y, frequencies) for x, y in group]))
         for group in (pairs, confounded)
     )
-    scatters, sines = torch.tensor(pairs).mT, torch.arange(embedded.shape[1]) > _FREQUENCIES
+    scatters, sines = torch.tensor(pairs).mT, torch.arange(embedded.shape[1]) > len(frequencies)
     rcc, confounding = (_network(embedded[0].numel(), width, 64, 1) for width in (128, 64))
     rows, ncc = _network(2, 48, 64), _network(64, 64, 1)
     # NCC's first layer starts as random Fourier features.
-    waves: Any = rows[0]
+    waves = rows[0]
     nn.init.normal_(waves.weight, 0, 1.5)
     nn.init.uniform_(waves.bias, -np.pi, np.pi)
     # Mean embeddings differ little between pairs, and NCC hardly learns unless they are rescaled.
@@ -191,7 +193,7 @@ def _train(network: nn.Module, logits: Callable[[], Tensor], steps: int) -> None
 
 
 @torch.no_grad()
-def _absorb(scaling: Any, layer: Any) -> None:
+def _absorb(scaling: nn.BatchNorm1d, layer: nn.Linear) -> None:
     """Fold a batch normalisation into the linear layer that follows it."""
     layer.weight /= (scaling.running_var + scaling.eps).sqrt()
     layer.bias -= layer.weight @ scaling.running_mean

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,17 +13,19 @@ from scipy import special
 from bayes_transfer.causal.proxies import Proxy
 from bayes_transfer.causal.scatter import learned, samples
 from bayes_transfer.causal.scatter.comparison import Comparison, additive_noise_score
+from bayes_transfer.causal.scatter.location_scale import pair_model
 from bayes_transfer.data import validation
 from bayes_transfer.runtime.files import printable
+from bayes_transfer.runtime.types import Seed
 
 if TYPE_CHECKING:
     import pymc as pm
     from matplotlib.axes import Axes
 
 METHODS = ("bayes", "anm", "rcc", "ncc")
-# A verdict takes odds of two to one.
+# A verdict needs odds of at least two to one.
 _DECIDED = 2 / 3
-# Multiples of this can be taken from one without rounding.
+# Probabilities are rounded to multiples of this, so that swapping x and y gives exactly 1 - p.
 _RESOLUTION = 2.0**-40
 _COMMON = "common cause"
 _ANSWERS = ("x causes y", "y causes x", _COMMON)
@@ -65,8 +67,6 @@ class Direction:
 
     def model(self, cause: str = "x") -> pm.Model:
         """The PyMC model in which ``"x"`` or ``"y"`` is the cause, on standardised rows."""
-        from bayes_transfer.causal.scatter.models import pair_model
-
         if self._fits is None:
             raise ValueError(
                 "No model was fitted: only method='bayes' has one, and only for two variables "
@@ -86,7 +86,6 @@ class Direction:
         ax.scatter(shown.iloc[:, 0], shown.iloc[:, 1], s=8, alpha=0.45, linewidths=0)
         ax.set(xlabel=short_label(shown.columns[0]), ylabel=short_label(shown.columns[1]))
         ax.set_title(title, fontsize="medium", parse_math=False)
-        ax.spines[["top", "right"]].set_visible(False)
         return ax
 
     def __repr__(self) -> str:
@@ -110,13 +109,13 @@ class Direction:
 
 
 def direction(
-    x: Any,
-    y: Any,
+    x: object,
+    y: object,
     *,
     method: str = "bayes",
     common_cause: bool = False,
     proxy: Proxy | None = None,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> Direction:
     """Does ``x`` cause ``y``, or ``y`` cause ``x``?
 
@@ -174,21 +173,21 @@ def direction(
     else:
         scorers = {"anm": additive_noise_score, "rcc": weights.rcc_score, "ncc": weights.ncc_score}
         scores, share = np.array([scorers[method](pair)]), 1.0
+    # ``share`` is the probability that a direction can be identified. It shrinks the answer to 1/2.
     lead = share * (special.expit(weights.calibration[method] @ scores) - 0.5)
     lead = round(lead / _RESOLUTION) * _RESOLUTION * (-1 if swapped else 1)
     common = None
     if common_cause:
         slope, intercept = weights.calibration[_COMMON]
         common = special.expit(slope * weights.confounding_score(pair) + intercept)
-        # As for a direction, a pair that shows nothing is left with the prior.
+        # As for the direction, an uninformative pair keeps the prior probability.
         common = share * common + (1 - share) / 3
-        reason = (
-            reason if share <= 0.5 else "No answer is twice as probable as the others together."
-        )
+        if share > 0.5:
+            reason = "No answer is twice as probable as the others together."
     chances = _probabilities(0.5 + lead, common)
-    verdict, reason = (
-        (str(chances.idxmax()), "") if chances.max() >= _DECIDED else ("undecided", reason)
-    )
+    verdict = "undecided"
+    if chances.max() >= _DECIDED:
+        verdict, reason = str(chances.idxmax()), ""
     return Direction(0.5 + lead, verdict, reason, method, evidence, data, chances, fits)
 
 
@@ -212,6 +211,7 @@ def _degenerate(pair: np.ndarray, names: tuple[str, str]) -> str:
 
 
 def _symmetric(related: float, evidence: pd.Series) -> str:
+    """Why a pair that was fitted has no identifiable direction."""
     if related < 0.9 or evidence["independent"] > evidence["linear Gaussian"]:
         return "They look independent, so neither seems to cause the other."
     return "The relation looks linear and Gaussian, and that is the same in both directions."

@@ -1,36 +1,37 @@
-"""Proxy variables, which turn two single things into two random variables (thesis, 5.1, 5.2)."""
+"""Proxy variables, which turn two single objects into a scatter plot (thesis, 5.1 and 5.2)."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from pathlib import PurePath
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data import validation
+from bayes_transfer.runtime.types import Seed
 
 
-class Proxy(ABC):
+class Proxy[Entity, Draws](ABC):
     """A random variable, and a projection of its draws on a thing. Subclass it for your own.
 
     `direction` draws once, and judges the scatter plot of the two things' projections.
     """
 
-    def read(self, entity: Any) -> Any:
+    def read(self, entity: object) -> Entity:
         """The thing in the form that `draw` and `project` take; by default as it is."""
-        return entity
+        return cast("Entity", entity)
 
     @abstractmethod
-    def draw(self, entities: list[Any], rng: np.random.Generator) -> Any:
+    def draw(self, entities: list[Entity], rng: np.random.Generator) -> Draws:
         """Draws of the proxy variable. They must not depend on the order of ``entities``."""
 
     @abstractmethod
-    def project(self, draws: Any, entity: Any) -> np.ndarray:
+    def project(self, draws: Draws, entity: Entity) -> np.ndarray:
         """One number for each draw."""
 
-    def scatter(self, x: Any, y: Any, random_state: Any = None) -> pd.DataFrame:
+    def scatter(self, x: object, y: object, random_state: Seed = None) -> pd.DataFrame:
         """The projections on ``x`` and on ``y``, in two columns."""
         entities = [self.read(x), self.read(y)]
         draws = self.draw(entities, validation.random_generator(random_state))
@@ -40,7 +41,7 @@ class Proxy(ABC):
         return pd.DataFrame(np.column_stack(projections), columns=columns)
 
 
-class Patches(Proxy):
+class Patches(Proxy[np.ndarray, np.ndarray]):
     """``count`` random squares of ``side`` pixels, projected on an image as their mean brightness.
 
     The images are paths, Pillow images or arrays, of one size. An array of floats is taken as it
@@ -54,7 +55,7 @@ class Patches(Proxy):
     def __repr__(self) -> str:
         return f"Patches(count={self.count}, side={self.side})"
 
-    def read(self, entity: Any) -> np.ndarray:
+    def read(self, entity: object) -> np.ndarray:
         from bayes_transfer.data.images.decoding import UnreadableImageError, decode
         from bayes_transfer.data.images.finding import find_images
 

@@ -9,9 +9,7 @@ from bayes_transfer.cli.images.demo import demo
 from bayes_transfer.cli.images.evaluate import evaluate
 from bayes_transfer.cli.images.restore import restore
 from bayes_transfer.cli.images.train import train
-from bayes_transfer.cli.tables.direction import direction
-from bayes_transfer.cli.tables.invariant import invariant
-from bayes_transfer.cli.tables.multitask import multitask
+from bayes_transfer.cli.tables.commands import direction, invariant, multitask
 
 app = typer.Typer(
     help="Transfer learning with uncertainty you can report.",

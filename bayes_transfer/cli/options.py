@@ -1,29 +1,67 @@
-"""Options that several commands take."""
+"""Options that several commands take, and the loading of the saved fits that they name."""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.models import OptionInfo
 
 import bayes_transfer as bt
 
 BACKBONE_HELP = "dinov2-small, resnet18, resnet50, a timm name, or the .nc file that train wrote."
+OUT = Path("predictions.csv")
 
 
-def fitting(text: str, default: str) -> Any:
-    """An option that shapes the fit. Its own default is None, so that a saved fit can refuse it."""
-    return typer.Option(help=text, show_default=default, rich_help_panel="Fitting")
+def fitting(text: str, default: str | bool = True, *flags: str) -> OptionInfo:
+    """An option that changes the fit. The help shows ``default``.
+
+    The parameter's own default must be None, so that a saved fit can refuse any given value.
+    """
+    return typer.Option(*flags, help=text, show_default=default, rich_help_panel="Fitting")
+
+
+def reader(text: str, *flags: str) -> OptionInfo:
+    """An option that says how to read a table file."""
+    return typer.Option(*flags, help=text, rich_help_panel="Reading tables")
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of a keyword-only dataclass parameter as an option of its own.
+
+    Commands can then share a group of options that is declared once.
+    """
+    own = inspect.signature(command, eval_str=True).parameters
+    groups = {name: p.annotation for name, p in own.items() if p.kind is p.KEYWORD_ONLY}
+
+    @wraps(command)
+    def flattened(**values: object) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{each.name: values.pop(each.name) for each in fields(group)})
+        command(**values)
+
+    parameters = [p for name, p in own.items() if name not in groups]
+    for group in groups.values():
+        parameters += inspect.signature(group, eval_str=True).parameters.values()
+    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return flattened
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """The options that were not left out."""
+    """The options that the user gave, which are those that are not None."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def load_fit(path: Path, kinds: list[str], refused: bool) -> Any:
-    """The saved fit at ``path``. ``refused`` says that fitting options were given too."""
+    """The saved fit at ``path``, whose class must be one of ``kinds``.
+
+    ``refused`` says that the user also gave fitting options, which is an error.
+    """
     if refused:
         raise ValueError(
             f"{path} is a saved fit, whose settings are fixed. Leave out the fitting options, or "
@@ -44,13 +82,6 @@ def read_prior(text: str) -> Any:
     if not type(prior := bt.load(text)).__name__.endswith("Prior"):
         raise ValueError(f"{text} holds a {type(prior).__name__}. Pass the file of a saved prior.")
     return prior
-
-
-OUT = Path("predictions.csv")
-
-
-def reader(text: str, *flags: str) -> Any:
-    return typer.Option(*flags, help=text, rich_help_panel="Reading tables")
 
 
 Out = Annotated[

@@ -6,12 +6,23 @@ import warnings
 from collections.abc import Collection, Iterable
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import typer
 
 from bayes_transfer.runtime import formats
-from bayes_transfer.runtime.files import printable, writable_folder, writable_path
+from bayes_transfer.runtime.files import (
+    PathLike,
+    atomic_write,
+    printable,
+    writable_folder,
+    writable_path,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure, SubFigure
+
+    from bayes_transfer.estimator.base import Estimator
 
 _TABLES, _PLOTS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet"), (".png", ".svg", ".pdf")
 # The kind of file that an option writes. That of --out depends on the command.
@@ -41,7 +52,7 @@ def unused(default: Path, option: str) -> Path:
 
 def check_outputs(
     outputs: dict[str, Path | None],
-    inputs: Iterable[Any],
+    inputs: Iterable[PathLike | None],
     classes: Collection[str] = (),
     out: str = formats.ROW_PREDICTIONS,
 ) -> None:
@@ -60,12 +71,10 @@ def check_outputs(
                 raise ValueError(f"{option} {path} would overwrite {role}. Choose another name.")
         taken[target] = f"the file of {option}"
         kind = _KINDS.get(option, out)
+        ends = _PLOTS if kind == formats.PLOT else _TABLES
         if kind in (formats.FIT, formats.REPORT):
             formats.check_suffix(target, formats.FIT if kind == formats.FIT else formats.PAGE)
-        elif target.suffix.lower() not in (
-            "",
-            *(ends := _PLOTS if kind == formats.PLOT else _TABLES),
-        ):
+        elif target.suffix.lower() not in ("", *ends):
             raise ValueError(f"{option} {path} must end in one of {', '.join(ends)}.")
         formats.check_replaceable(target, kind)
         held = formats.saved_class(target) if kind == formats.FIT and target.exists() else None
@@ -85,17 +94,15 @@ def check_folder(
             raise ValueError(f"{other} {file} lies inside {option}. Choose a place outside it.")
 
 
-def save_fit(fit: Any, path: Path, keep_data: bool | None) -> None:
+def save_fit(fit: Estimator, path: Path, keep_data: bool | None) -> None:
     fit.save(path, data=keep_data)
     typer.echo(f"Saved the fit to {printable(path)}")
 
 
-def save_plot(figure: Any, path: Path) -> None:
+def save_plot(plot: Figure | SubFigure, path: Path) -> None:
     """Write the figure in the format of the suffix, or as PNG if there is none."""
-    from bayes_transfer.runtime.files import atomic_write
-
     form = path.suffix[1:].lower() or "png"
     metadata = {"Software" if form == "png" else "Creator": formats.CREATOR}
     with atomic_write(path) as scratch:
-        figure.savefig(scratch, format=form, dpi=150, metadata=metadata)
+        plot.figure.savefig(scratch, format=form, dpi=150, metadata=metadata)
     typer.echo(f"Wrote the plot to {printable(path)}")

@@ -5,20 +5,25 @@ from __future__ import annotations
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from bayes_transfer.runtime.types import TableLike
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+
 MAX_PREDICTORS = 20_000
 MAX_LEVELS = 200
-# What may be shared describes no fewer rows than this, by the usual rule of disclosure control.
+# The usual threshold of disclosure control: a shared statistic must rest on this many rows.
 FEWEST_ROWS = 5
-# Text with more distinct numbers than this is a measurement, not a list of codes.
+# Text with more distinct numbers than the days of a month is a measurement, and not codes.
 _MAX_CODES = 31
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
@@ -29,6 +34,18 @@ class ExtrapolationWarning(UserWarning):
 
 class SuspectDataWarning(UserWarning):
     """Rows, values or columns that cannot be data were left out of a fit."""
+
+
+class Written(TypedDict, total=False):
+    """How a column's cells were written in a file, so that a second file can be read alike."""
+
+    decimal: str | None
+    thousands: bool  # Whether they had thousands separators.
+    whole: bool  # Whether they had no mark at all.
+    unit: str
+    forms: list[str]  # The forms of times that occurred: "h:mm" or "h:mm:ss".
+    clock: str | None  # The user's word on whether times of two parts are h:mm or mm:ss.
+    day_first: bool
 
 
 @dataclass(frozen=True)
@@ -55,7 +72,7 @@ class Schema:
             object.__setattr__(self, "details", [{} for _ in self.names])
 
     @classmethod
-    def of(cls, X: pd.DataFrame, levels: Mapping[Any, Collection[str]], named: bool) -> Schema:
+    def of(cls, X: pd.DataFrame, levels: Mapping[Hashable, Collection[str]], named: bool) -> Schema:
         """The schema of ``X``, whose factors have the given ``levels``."""
         ordered: list[list[str] | None] = []
         details, written = [], X.attrs.get("written", {})
@@ -74,8 +91,8 @@ class Schema:
         pairs = zip(self.names, self.details, strict=True)
         return replace(self, details=[own | details.get(name, {}) for name, own in pairs])
 
-    def leaving_out(self, faults: Mapping[Any, str]) -> Schema:
-        """This schema with columns `left_out`. It keeps none of their values."""
+    def leaving_out(self, faults: Mapping[Hashable, str]) -> Schema:
+        """This schema with the columns in ``faults`` marked `left_out`, and their levels erased."""
         levels, details = list(self.levels), list(self.details)
         for j, name in enumerate(self.names):
             if name in faults:
@@ -83,8 +100,8 @@ class Schema:
         return replace(self, levels=levels, details=details)
 
     @property
-    def left_out(self) -> dict[Any, str]:
-        """The columns that are no predictors, each with what it looks like."""
+    def left_out(self) -> dict[Hashable, str]:
+        """The columns that are not used as predictors, each with the reason."""
         pairs = zip(self.names, self.details, strict=True)
         return {name: facts["left_out"] for name, facts in pairs if "left_out" in facts}
 
@@ -94,7 +111,7 @@ class Schema:
         names, levels = [self.names[j] for j in chosen], [self.levels[j] for j in chosen]
         return replace(self, names=names, levels=levels, details=[self.details[j] for j in chosen])
 
-    def match(self, X: Any, estimator: str) -> pd.DataFrame:
+    def match(self, X: TableLike, estimator: str) -> pd.DataFrame:
         """A new table under this schema's names: by name if both have names, else by position.
 
         One warning names the values that lie far outside the training range.
@@ -115,12 +132,13 @@ class Schema:
             )
         return frame
 
-    def out_of_range(self, X: Any) -> np.ndarray:
+    def out_of_range(self, X: TableLike) -> np.ndarray:
         """Whether each row has a number outside its training range by over half that range."""
         frame = self._renamed(X, "the fit")
         return np.any([np.zeros(len(frame), bool), *self._far(frame).values()], axis=0)
 
-    def _far(self, frame: pd.DataFrame) -> dict[Any, np.ndarray]:
+    def _far(self, frame: pd.DataFrame) -> dict[Hashable, np.ndarray]:
+        """For each predictor that has any, a mask of the rows that are `out_of_range`."""
         far = {}
         for name, facts in zip(self.names, self.details, strict=True):
             low, high = facts.get("range") or (0, 0)
@@ -132,7 +150,7 @@ class Schema:
                     far[name] = rows
         return far
 
-    def _seen(self, name: Any) -> str:
+    def _seen(self, name: Hashable) -> str:
         facts = self.details[self.names.index(name)]
         low, high = (
             np.datetime64(int(end), "D") if facts.get("dates") else f"{end:g}"
@@ -140,7 +158,7 @@ class Schema:
         )
         return f"seen: about {low} to {high}"
 
-    def _renamed(self, X: Any, estimator: str) -> pd.DataFrame:
+    def _renamed(self, X: TableLike, estimator: str) -> pd.DataFrame:
         frame, named = as_frame(X)
         if named and self.named:
             if unneeded := [name for name in self.left_out if name not in frame.columns]:
@@ -160,9 +178,10 @@ class Schema:
         return frame.set_axis(self.names, axis="columns")
 
     def values(self, X: pd.DataFrame) -> np.ndarray:
-        """Numbers (row x predictor): a factor's are positions among its levels; gaps are NaN.
+        """``X`` as floats (row x predictor), with NaN for a missing value.
 
-        A column that is `left_out` is all zeros, so that no model can use it.
+        A factor is coded by the position of its level. A column that is `left_out` is all zeros,
+        so that no model can use it.
         """
         values = np.zeros((len(X), len(self.names)), order="F")
         for j, (name, levels) in enumerate(zip(self.names, self.levels, strict=True)):
@@ -182,12 +201,12 @@ class Schema:
         return values
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _measured(column: pd.Series, facts: dict[str, Any]) -> np.ndarray:
-    """A numeric predictor's values, which must be dates if and only if they were so in fit."""
+    """A numeric predictor's values, with NaN for codes. It holds dates only if it did in fit."""
     subject, column = f"The column {column.name!r}", without(column, facts.get("missing", ()))
     if "dates" in facts and facts["dates"] != is_dates(column) and column.notna().any():
         raise ValueError(
@@ -200,7 +219,7 @@ def _measured(column: pd.Series, facts: dict[str, Any]) -> np.ndarray:
 
 
 def without(column: pd.Series, codes: Sequence[str]) -> pd.Series:
-    """``column`` with gaps for the ``codes``. Each matches its text, its number or its day."""
+    """``column`` with NaN for its missing-value ``codes``, matched as text, number or day."""
     if not codes:
         return column
     numeric = _floats(codes)
@@ -226,13 +245,13 @@ def _floats(text: Sequence[str]) -> np.ndarray:
     return pd.to_numeric(np.array(text, object), errors="coerce").astype(float)
 
 
-def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
+def as_frame(X: TableLike) -> tuple[pd.DataFrame, bool]:
     """``X`` as a DataFrame, and whether its columns have names. An array's become x0, x1, ..."""
     if sparse.issparse(X):
         raise TypeError("Sparse predictors are not supported. Convert them with X.toarray().")
     if is_dask(X):
         X = X.compute()
-    elif hasattr(type(X), "to_pandas"):  # xarray, Polars and Arrow.
+    elif not isinstance(X, pd.DataFrame) and hasattr(X, "to_pandas"):  # xarray, Polars and Arrow.
         X = X.to_pandas()
     if not isinstance(X, pd.DataFrame):
         values = np.asarray(X, dtype=object if isinstance(X, list | tuple) else None)
@@ -255,7 +274,7 @@ def check_distinct(names: pd.Index) -> None:
         raise ValueError(f"The column names {repeated[:10]} occur twice. Rename them.")
 
 
-def is_dask(table: Any) -> bool:
+def is_dask(table: object) -> TypeGuard[dd.DataFrame | dd.Series]:
     """Whether ``table`` is a Dask DataFrame or Series."""
     return hasattr(type(table), "map_partitions")
 
@@ -303,7 +322,7 @@ def numbers(column: pd.Series, subject: str) -> np.ndarray:
     return values
 
 
-def label(value: Any) -> str:
+def label(value: object) -> str:
     """The text by which a category is matched: 7, 7.0 and "7" are one."""
     if isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer():
         return str(int(value))  # type: ignore[call-overload]
@@ -311,7 +330,7 @@ def label(value: Any) -> str:
 
 
 def factorize(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Each row's position among the labels that occur, or -1 for a gap, and those labels."""
+    """Each row's position among the labels that occur (-1 if missing), and those labels."""
     codes, found = pd.factorize(column)
     merged, labels = pd.factorize(np.array([label(value) or None for value in found], object))
     return np.append(merged, -1)[codes], list(labels)
@@ -320,7 +339,8 @@ def factorize(column: pd.Series) -> tuple[np.ndarray, list[str]]:
 def positions(column: pd.Series, levels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     """Each row's position among ``levels``, NaN if it has none, and the labels not among them.
 
-    A label that is no level itself is the one level that it is another spelling of.
+    A label also matches a level that differs only in capitals, spaces or leading zeros, provided
+    that there is exactly one such level.
     """
     codes, labels = factorize(column)
     known = {level: float(i) for i, level in enumerate(levels)}
@@ -332,7 +352,7 @@ def positions(column: pd.Series, levels: Sequence[str]) -> tuple[np.ndarray, lis
     return places[codes], [name for name in labels if np.isnan(known[name])]
 
 
-def distinct(labels: Iterable[str], subject: str, dtype: Any = None) -> list[str]:
+def distinct(labels: Iterable[str], subject: str, dtype: object = None) -> list[str]:
     """The sites, classes or levels that ``labels`` name, in order.
 
     Spellings that differ only in capitals or spaces are one, unless ``dtype`` declares them as
@@ -363,17 +383,18 @@ def distinct(labels: Iterable[str], subject: str, dtype: Any = None) -> list[str
 
 
 def _spelling(name: str) -> str:
+    """The key under which spellings of one name agree. Codes of two letters keep their capitals."""
     name = " ".join(unicodedata.normalize("NFKC", name).split())
     name = re.sub(r"^(-?\d+)\.0$|^(\D{3,})\.$", r"\1\2", name)
     return name.casefold() if len(name) > 2 or name.casefold() == "no" else name
 
 
 def _unpadded(name: str) -> str:
-    """Spreadsheets and ``read_csv`` turn the code 02134 into 2134."""
+    """`_spelling` without leading zeros, which spreadsheets drop from codes such as 02134."""
     return re.sub(r"^0+(?=\d+$)", "", _spelling(name))
 
 
-def _spellings(names: Iterable[str], key: Any = _spelling) -> dict[str, list[str]]:
+def _spellings(names: Iterable[str], key: Callable[[str], str] = _spelling) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in names:
         found.setdefault(key(name), []).append(name)
@@ -381,7 +402,7 @@ def _spellings(names: Iterable[str], key: Any = _spelling) -> dict[str, list[str
 
 
 def encode(column: pd.Series, subject: str) -> tuple[np.ndarray, list[str]]:
-    """Each row's position among the column's `distinct` labels, or -1 for a gap, and those."""
+    """Each row's position among the column's `distinct` labels (-1 if missing), and the labels."""
     names = distinct(factorize(column)[1], subject, column.dtype)
     return np.nan_to_num(positions(column, names)[0], nan=-1).astype(int), names
 
@@ -413,7 +434,7 @@ def _is_number(text: pd.Series) -> pd.Series:
     return pd.to_numeric(text.str.replace(",", "."), errors="coerce").notna()
 
 
-def _check_levels(name: Any, levels: Collection[str], declared: bool) -> None:
+def _check_levels(name: Hashable, levels: Collection[str], declared: bool) -> None:
     if not declared and holds_numbers(levels):
         numeric = _is_number(text := pd.Series(sorted(levels), dtype=object))
         examples = (text if numeric.all() else text[~numeric])[:3].tolist()

@@ -7,9 +7,9 @@ import re
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sized
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
 import numpy as np
@@ -27,7 +27,7 @@ _SERVED = re.compile(r".*upload/\d+/[0-9a-f]{8}-|.*\?d=|^'")
 
 
 def paired(
-    values: Any, rows: Any, what: str, *, optional: bool = False, strict: bool = False
+    values: object, rows: object, what: str, *, optional: bool = False, strict: bool = False
 ) -> Any:
     """``values`` in the order of ``rows``. Plain arrays and lists come back as they are.
 
@@ -55,7 +55,7 @@ def paired(
         values = pd.Series(list(values.values()), list(values), dtype=object)
         if files is not None:
             return _by_file(values, files, what, optional, strict)
-        index = pd.RangeIndex(len(rows)) if index is None else index
+        index = pd.RangeIndex(len(cast("Sized", rows))) if index is None else index
         return _look_up(values, index, what, optional)
     listed = isinstance(rows, ImageSet) and rows.listed
     if isinstance(values, pd.DataFrame) and values.shape[1] > 1 and files is not None:
@@ -69,7 +69,7 @@ def paired(
                 return _by_file(column, files, what, optional, strict)
         if index is not None:
             return by_index(values, index, what)
-    if listed:
+    if isinstance(rows, ImageSet) and listed:
         raise ValueError(
             f"{what} does not say which file each of its entries belongs to, and a folder has no "
             f"order of its own. Pass a dict such as {{{str(rows.names[0])!r}: ...}}, a Series "
@@ -79,12 +79,14 @@ def paired(
     return values
 
 
-def by_index(values: Any, index: pd.Index, what: str, *, strict: bool = False) -> Any:
+def by_index(
+    values: pd.Series | pd.DataFrame, index: pd.Index, what: str, *, strict: bool = False
+) -> pd.Series | pd.DataFrame:
     """A Series or frame in the order of ``index``.
 
-    An index of 0, 1, 2, ... may be names or may have been reset. Beside the same numbers in another
-    order it is therefore refused, and beside other names it is paired by position. With ``strict``,
-    nothing is paired by position.
+    An index of 0, 1, 2, ... is ambiguous: it may name the rows, or it may have been reset. If the
+    other index has the same numbers in another order, that is an error. If it has other names, the
+    rows are paired by position. With ``strict``, nothing is paired by position.
     """
     own = values.index
     if own.equals(index):
@@ -119,15 +121,15 @@ def _is_default(index: pd.Index) -> bool:
     return index.dtype.kind in "iu" and not index.name and index.equals(pd.RangeIndex(len(index)))
 
 
-def _index(rows: Any) -> pd.Index | None:
+def _index(rows: object) -> pd.Index | None:
     if isinstance(rows, xr.DataArray):
         return rows.indexes.get("sample" if "sample" in rows.dims else rows.dims[0])
     index = getattr(rows, "index", None)
     return index if isinstance(index, pd.Index) else None
 
 
-def _files(rows: Any) -> list[str] | None:
-    """The path of each row, if the rows are files or are named by text, as their features are."""
+def _files(rows: object) -> list[str] | None:
+    """Each row's path, if the rows are image files or features indexed by file name; else None."""
     if isinstance(rows, ImageSet):
         paths = [source for source in rows.sources if isinstance(source, Path)]
         return [_path(path.absolute()) for path in paths] if len(paths) == len(rows) else None
@@ -135,7 +137,7 @@ def _files(rows: Any) -> list[str] | None:
     return None if index is None or index.inferred_type != "string" else [*map(_path, index)]
 
 
-def _path(name: Any) -> str:
+def _path(name: object) -> str:
     text = printable(name if isinstance(name, str | os.PathLike) else label(name))
     text = unicodedata.normalize("NFC", text.strip()).replace("\\", "/")
     return PurePosixPath(text).as_posix().lstrip("/")
@@ -147,7 +149,7 @@ def _tails(path: str) -> list[str]:
 
 
 def _loosely(path: str) -> str:
-    """Without what exports change: capitals, the spelling of spaces and of JPEG, and escapes."""
+    """A path without what labelling tools change: capitals, spaces, escapes and .jpeg for .jpg."""
     return _SERVED.sub("", unquote(path)).casefold().replace(" ", "_").replace(".jpeg", ".jpg")
 
 
@@ -170,11 +172,11 @@ def _by_ending(names: Mapping[int, str], files: list[str]) -> np.ndarray:
     return np.array([find(file) for file in files], int)
 
 
-def _match(names: Any, files: list[str]) -> np.ndarray:
-    """For each file, the position of its name or -1: as it is written, or else `_loosely`.
+def _match(names: Collection[object], files: list[str]) -> np.ndarray:
+    """For each file, the position of its name or -1, matched exactly or else `_loosely`.
 
-    A whole path that leads nowhere is from another machine, where the photos' folder lay elsewhere.
-    The folders above the photos are then left off, as few of them as will make any such path fit.
+    An absolute path that does not exist was written on another machine. Such paths are matched by
+    dropping leading folders from the files' paths, one at a time, until one of them fits.
     """
     places, loose = _by_ending(dict(enumerate(map(_path, names))), files), [*map(_loosely, files)]
     given, used = pd.Series([*names], dtype=object), places[places >= 0]
@@ -191,6 +193,7 @@ def _match(names: Any, files: list[str]) -> np.ndarray:
 def _by_file(
     values: pd.Series, files: list[str], what: str, optional: bool, strict: bool
 ) -> pd.Series:
+    """``values``, which are indexed by file name, in the order of ``files``."""
     entries = pd.DataFrame({"file": [*map(_path, values.index)], "value": values.to_numpy()})
     values, names = values[~entries.duplicated().to_numpy()], entries.drop_duplicates()["file"]
     if (twice := names[names.duplicated()]).size:
@@ -234,10 +237,11 @@ def _taken(values: pd.Series, places: np.ndarray) -> pd.Series:
 
 
 def _file_column(table: pd.DataFrame, files: list[str], what: str) -> pd.Series:
-    """The values of a table by file. Its column of files is the one that names most of them.
+    """The labels in a table of files and labels, as a Series indexed by file name.
 
-    Its header is the fullest line above the first file. The line that was read as the header, -1
-    here, may instead be a title or the first file's own.
+    The column of files is the one that names most ``files``. The line that was read as the header
+    is numbered -1 here, since it may really be a title or the first file's row. The true header is
+    taken to be the fullest line above the first file.
     """
     headings = _HEADINGS.get(what, (what,))
     top = [re.sub(r"^Unnamed: \d+$", "", x) if isinstance(x, str) else "" for x in table.columns]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.columns import encode
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 
-def read_numbers(name: str, values: Any) -> np.ndarray:
+def read_numbers(name: str, values: TableLike | ColumnLike) -> np.ndarray:
     """Finite float64 numbers as (row, column); a vector becomes one column."""
     if values is None:
         raise ValueError(f"This requires {name} to be passed, but the target {name} is None.")
@@ -37,8 +38,21 @@ def read_numbers(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def read_groups(name: str, labels: Any, n_rows: int) -> tuple[np.ndarray, list[Any]]:
-    """Each row's group as a position in the list of at least two distinct labels."""
+def read_target(y: ColumnLike, n_rows: int) -> np.ndarray:
+    """One finite number for each row, as a vector."""
+    target = read_numbers("y", y)
+    if target.shape != (n_rows, 1):
+        raise ValueError(
+            f"y must hold one number for each of the {n_rows} rows of X; got shape {target.shape}."
+        )
+    return target[:, 0]
+
+
+def read_groups(name: str, labels: ColumnLike, n_rows: int) -> tuple[np.ndarray, list[Hashable]]:
+    """Each row's group as a position in the list of labels, and that list, in order of appearance.
+
+    There must be at least two groups, and some group must have more than one row.
+    """
     if isinstance(labels, str) or not (np.iterable(labels) or hasattr(labels, "__array__")):
         raise ValueError(
             f"{name} must hold one label per row, such as {name}=table['site']; got {labels!r}."

@@ -5,15 +5,17 @@ from __future__ import annotations
 import codecs
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Literal
 
 import regex
 from bs4.dammit import EncodingDetector, UnicodeDammit
 from xopen import xopen
+
+from bayes_transfer.runtime.files import PathLike
 
 # Text without sentence marks is cut into pieces of this many words.
 MAX_SENTENCE = 100
@@ -35,7 +37,7 @@ def decode(raw: bytes, encoding: str | None) -> tuple[str, str]:
 
 
 @contextmanager
-def opened(file: Path, mode: Any = "rb", encoding: str = "utf-8") -> Iterator[IO]:
+def opened(file: Path, mode: Literal["rb", "rt"] = "rb", encoding: str = "utf-8") -> Iterator[IO]:
     """The file, decompressed."""
     try:
         with xopen(file, mode, threads=0, encoding=encoding) as stream:
@@ -52,14 +54,17 @@ def words_of(text: str) -> list[str]:
 
 
 class Sentences:
-    """Iterating gives each sentence's words, and can be repeated. A megabyte is held at a time.
+    """The sentences of text files, each as a list of words, streamed a megabyte at a time.
 
     ``source`` is a file, a folder of files, or a list of those. Files may be compressed. With
-    ``lines``, every line ends a sentence; otherwise sentence marks and empty lines do.
+    ``lines``, every line ends a sentence; otherwise sentence marks and empty lines do. It can be
+    iterated over more than once.
     """
 
-    def __init__(self, source: Any, encoding: str | None, lines: bool) -> None:
-        paths = source if isinstance(source, list | tuple) else [source]
+    def __init__(
+        self, source: PathLike | Sequence[PathLike], encoding: str | None, lines: bool
+    ) -> None:
+        paths = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
         self.files = [file for path in paths for file in _files(path)]
         self.encoding, self.lines = encoding, lines
 
@@ -85,7 +90,8 @@ class Sentences:
 
     def _chunks(self, file: Path) -> Iterator[str]:
         try:
-            # The first piece that is not ASCII shows the encoding. It must end between characters.
+            # The encoding is judged by the first piece that is not ASCII, which is extended to the
+            # end of a character.
             with opened(file) as stream:
                 while (piece := stream.read(_CHUNK)) and piece.isascii():
                     pass
@@ -105,7 +111,7 @@ class Sentences:
             raise ValueError(f"{file} cannot be read to its end. {error}") from error
 
 
-def _files(path: Any) -> list[Path]:
+def _files(path: PathLike) -> list[Path]:
     root = Path(path).expanduser()
     if not root.exists():
         raise FileNotFoundError(f"There is no file or folder {str(path)[:200]}. Check the path.")

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +12,10 @@ import xarray as xr
 from scipy import sparse
 from sklearn.utils.validation import column_or_1d
 
-from bayes_transfer.data.columns import encode, label
+from bayes_transfer.data.columns import check_distinct, encode, label
 from bayes_transfer.data.columns import positions as level_positions
 from bayes_transfer.data.pairing import paired
+from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 
 @dataclass(frozen=True)
@@ -34,21 +34,21 @@ class FeatureTable:
         return len(self.values)
 
 
-def positive_integer(name: str, value: Any, least: int = 1) -> int:
+def positive_integer(name: str, value: object, least: int = 1) -> int:
     """``value`` as an int of at least ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
     return int(value)
 
 
-def positive_number(name: str, value: Any) -> float:
+def positive_number(name: str, value: object) -> float:
     """``value`` as a finite float above 0."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
         raise ValueError(f"{name} must be a positive number; got {value!r}.")
     return float(value)
 
 
-def within(name: str, value: Any, low: float, high: float = np.inf) -> float:
+def within(name: str, value: object, low: float, high: float = np.inf) -> float:
     """``value`` as a finite float from ``low`` to ``high``."""
     if not (isinstance(value, Real) and np.isfinite(float(value)) and low <= float(value) <= high):
         rule = f"lie between {low} and {high}"
@@ -57,28 +57,28 @@ def within(name: str, value: Any, low: float, high: float = np.inf) -> float:
     return float(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """``value``, which must be True or False."""
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False; got {value!r}.")
     return bool(value)
 
 
-def probability(name: str, value: Any) -> float:
+def probability(name: str, value: object) -> float:
     """``value`` as a float strictly between 0 and 1."""
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"{name} must lie between 0 and 1, such as 0.9 for 90%; got {value!r}.")
     return float(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     """``value``, which must be one of ``choices``."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
 
 
-def random_generator(random_state: Any) -> np.random.Generator:
+def random_generator(random_state: Seed) -> np.random.Generator:
     """A generator for scikit-learn's ``random_state``: None, an int, or a NumPy generator."""
     if isinstance(random_state, np.random.RandomState):
         random_state = random_state.randint(2**31)
@@ -90,7 +90,7 @@ def random_generator(random_state: Any) -> np.random.Generator:
         ) from error
 
 
-def read_features(X: Any, columns: np.ndarray | None = None) -> FeatureTable:
+def read_features(X: TableLike, columns: np.ndarray | None = None) -> FeatureTable:
     """Validate a 2-D table. If it has named columns, they are put in the order of ``columns``."""
     if sparse.issparse(X):
         raise TypeError("Sparse features are not supported. Convert them with X.toarray().")
@@ -140,7 +140,7 @@ def read_features(X: Any, columns: np.ndarray | None = None) -> FeatureTable:
     return FeatureTable(values, samples, names, index)
 
 
-def read_labels(y: Any, n_samples: int) -> np.ndarray:
+def read_labels(y: ColumnLike, n_samples: int) -> np.ndarray:
     """Validate one class label per sample."""
     labels = np.asarray(y)
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -175,8 +175,8 @@ def read_labels(y: Any, n_samples: int) -> np.ndarray:
     return labels
 
 
-def labels_of(given: Sized, y: Any) -> np.ndarray:
-    """The labels ``y``, `paired` with images or rows, or else those that their folders gave."""
+def labels_of(given: Sized, y: object) -> np.ndarray:
+    """The labels ``y``, `paired` with the ``given`` images or rows; by default their folders'."""
     if y is not None:
         y = paired(y, given, "y")
     elif (y := getattr(given, "labels", None)) is None:
@@ -195,7 +195,10 @@ def labels_of(given: Sized, y: Any) -> np.ndarray:
 
 
 def join_labels(known: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Both in a row. New labels that name known classes take their form; a mix becomes text."""
+    """Concatenate labels. New ones are spelt like the known classes that they name.
+
+    If a new class is a number among text, or text among numbers, all labels become text.
+    """
     classes = np.unique(known)
     positions = class_positions(new, classes)
     if (positions >= 0).all():
@@ -216,7 +219,7 @@ def read_classes(labels: np.ndarray, least: int = 2) -> tuple[np.ndarray, np.nda
     return classes, positions
 
 
-def class_positions(labels: Any, classes: np.ndarray) -> np.ndarray:
+def class_positions(labels: Iterable[object], classes: np.ndarray) -> np.ndarray:
     """The position in ``classes`` of each label, or -1. The folder "7" is the class 7."""
     given = pd.Series(list(labels), dtype=object)
     by_value = {name: i for i, name in enumerate(classes.tolist())}
@@ -224,7 +227,9 @@ def class_positions(labels: Any, classes: np.ndarray) -> np.ndarray:
     return np.array([by_value.get(x, i) for x, i in zip(given, by_text, strict=True)], dtype=int)
 
 
-def read_frequencies(frequencies: Any, classes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def read_frequencies(
+    frequencies: str | Mapping | pd.Series, classes: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
     """How common each class is expected to be, as positive shares that sum to one."""
     if isinstance(frequencies, str):
         choice = one_of("class_frequencies", frequencies, ("uniform", "observed"))
@@ -253,9 +258,7 @@ def read_frequencies(frequencies: Any, classes: np.ndarray, counts: np.ndarray) 
 
 
 def _match_columns(table: pd.DataFrame, columns: np.ndarray | None) -> pd.DataFrame:
-    if table.columns.has_duplicates:
-        repeated = table.columns[table.columns.duplicated()].unique().tolist()
-        raise ValueError(f"The column names {repeated[:10]} occur twice. Rename them.")
+    check_distinct(table.columns)
     if columns is None:
         return table
     expected = pd.Index(columns)

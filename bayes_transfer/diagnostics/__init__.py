@@ -1,1 +1,1 @@
-"""Calibration measures, plots and the HTML report."""
+"""Calibration, validation, hypothesis tests, summaries of draws, plots and the HTML reports."""

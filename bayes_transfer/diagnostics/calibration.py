@@ -1,4 +1,4 @@
-"""Whether probabilities mean what they say.
+"""Measures of how well predicted probabilities are calibrated.
 
 ``probabilities`` are (sample, class) and ``truth`` holds class positions. Pool all episodes before
 measuring: on 75 predictions, even a perfect predictor shows a calibration error of about 0.1.
@@ -59,7 +59,7 @@ def chance_calibration_error(probabilities: np.ndarray, bins: int = 15) -> float
 
 
 def pointwise(probabilities: np.ndarray, truth: np.ndarray, prob: float) -> dict[str, np.ndarray]:
-    """Per sample, the terms of those `measures` that are means."""
+    """Each sample's score on every one of the `measures` that is a mean over samples."""
     rows, sets = np.arange(len(truth)), credible_sets(probabilities, prob)
     own = probabilities[rows, truth]
     return {
@@ -82,10 +82,8 @@ def measures(
 def describe(probabilities: np.ndarray, truth: np.ndarray, prob: float) -> dict[str, str]:
     """`measures` in words, for people."""
     bins = bins_for(len(truth))
-    found, chance = (
-        measures(probabilities, truth, prob, bins),
-        chance_calibration_error(probabilities, bins),
-    )
+    found = measures(probabilities, truth, prob, bins)
+    chance = chance_calibration_error(probabilities, bins)
     return {
         "Accuracy": f"{found['accuracy']:.1%}",
         "Mean confidence": f"{probabilities.max(axis=1).mean():.1%}",

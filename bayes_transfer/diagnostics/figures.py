@@ -1,4 +1,4 @@
-"""Where a figure lives, and how users' text goes onto it."""
+"""What all plots share: colours, new figures, and labels made from users' text."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ BLUE, GREY, ORANGE = "#1f5fa8", "#c9ced4", "#d9822b"
 
 
 def new_figure(width: float, height: float, *, shown: bool = True) -> Figure:
-    """A figure that pyplot will show or, for a report, one that it knows nothing of."""
+    """A figure that pyplot will show or, unless ``shown``, one that is only for saving."""
     if not shown:
         return Figure((width, height), layout="constrained")
     from matplotlib import pyplot
@@ -20,8 +20,10 @@ def new_figure(width: float, height: float, *, shown: bool = True) -> Figure:
 
 
 def new_axes(width: float, height: float, *, shown: bool = True) -> Axes:
-    """The only axes of a `new_figure`."""
-    return new_figure(width, height, shown=shown).subplots()
+    """The only axes of a `new_figure`, without the top and right of their frame."""
+    ax = new_figure(width, height, shown=shown).subplots()
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
 
 
 def literal(name: object) -> str:

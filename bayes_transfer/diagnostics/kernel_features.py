@@ -1,19 +1,20 @@
-"""A Gaussian kernel matrix as a thin factor, so that it is never held whole."""
+"""A low-rank factor of a Gaussian kernel matrix, so that the full matrix is never formed."""
 
 from __future__ import annotations
 
 import numpy as np
+from scipy.constants import golden
 from scipy.spatial.distance import pdist
 
 _BANDWIDTH_ROWS = 500
 _TOLERANCE = 1e-9
+# The factor's rank is limited so that rows x rank² stays below this many operations.
 _WORK = 4e9
 _LEAST_RANK = 50
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 def median_distance(values: np.ndarray) -> float:
-    """The median distance between unequal rows; on many rows, between 500 spread over them."""
+    """The median distance between unequal rows, among at most 500 evenly ranked ones."""
     if len(values) > _BANDWIDTH_ROWS:
         places = (np.arange(_BANDWIDTH_ROWS) + 0.5) * len(values) / _BANDWIDTH_ROWS
         values = values[np.argsort(values[:, 0])[places.astype(int)]]
@@ -38,7 +39,7 @@ def gaussian_features(values: np.ndarray, bandwidth: float) -> np.ndarray:
         cumulative = left.cumsum()
         if cumulative[-1] <= _TOLERANCE * n:
             return factor[:rank].T
-        pivot = np.searchsorted(cumulative, (rank + 1) * _GOLDEN % 1 * cumulative[-1])
+        pivot = np.searchsorted(cumulative, (rank + 1) * golden % 1 * cumulative[-1])
         gaps = columns - columns[:, pivot, None]
         row = np.exp(-np.einsum("ij,ij->j", gaps, gaps)) - factor[:rank, pivot] @ factor[:rank]
         factor[rank] = row / np.sqrt(left[pivot])

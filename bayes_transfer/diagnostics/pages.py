@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jinja2
 import xarray as xr
@@ -12,8 +12,11 @@ import xarray as xr
 from bayes_transfer.inference.sampling import check_of, method_of
 from bayes_transfer.runtime.files import PathLike, atomic_write, printable
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure, SubFigure
 
-def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: Any) -> None:
+
+def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: object) -> None:
     """Fill a template, which also gets the fit's ``method`` and its convergence ``check``."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
@@ -35,7 +38,7 @@ def figure(value: float) -> str:
     return f"{float(f'{value:.3g}'):,.9g}"
 
 
-def png(plot: Any) -> bytes:
+def png(plot: Figure | SubFigure) -> bytes:
     """A Matplotlib figure as an image for a page."""
-    plot.savefig(buffer := io.BytesIO(), format="png", dpi=170, metadata={"Software": None})
+    plot.figure.savefig(buffer := io.BytesIO(), format="png", dpi=170, metadata={"Software": None})
     return buffer.getvalue()

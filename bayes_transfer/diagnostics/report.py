@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_transfer.diagnostics.calibration import describe
+from bayes_transfer.diagnostics.calibration import bins_for, describe, reliability
 from bayes_transfer.diagnostics.pages import png, write_page
 from bayes_transfer.runtime.files import PathLike
 
@@ -44,7 +44,7 @@ class Gallery:
 class Evidence:
     """Predictions with known classes, and the ``quality`` that `validate` finds in them.
 
-    ``source`` says which they are, and ``fair`` whether the model had not seen them.
+    ``source`` describes the samples in words. ``fair`` says that they were held out of the fit.
     """
 
     probabilities: np.ndarray
@@ -91,7 +91,7 @@ def write_classification_report(
     galleries: list[Gallery],
     examples: pd.DataFrame,
 ) -> None:
-    """``accepted`` says how many of how many can go unchecked, and at what precision."""
+    """``accepted`` is (samples that need no check, all samples, the precision of the former)."""
     quality = evidence.quality
     tested = quality["counts"].sum("predicted").to_series()
     classes = (
@@ -121,10 +121,23 @@ def _with_interval(estimate: pd.Series) -> str:
 
 
 def _reliability_png(evidence: Evidence) -> bytes:
-    # Every fit imports this module, and most draw nothing.
-    from bayes_transfer.diagnostics.figures import new_figure
-    from bayes_transfer.diagnostics.plots import plot_reliability
+    """Accuracy against confidence. A calibrated classifier follows the diagonal."""
+    # Every fit imports this module, and most draw nothing, so Matplotlib is imported late.
+    from bayes_transfer.diagnostics.figures import BLUE, new_axes
 
-    figure = new_figure(4.2, 4.2, shown=False)
-    plot_reliability(figure.subplots(), evidence.probabilities, evidence.truth)
-    return png(figure)
+    table = reliability(evidence.probabilities, evidence.truth, bins_for(len(evidence.truth)))
+    ax, confidence = new_axes(4.2, 4.2, shown=False), table["confidence"]
+    ax.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="perfect calibration")
+    ax.vlines(confidence, table["lower"], table["upper"], BLUE, alpha=0.45, label="90% interval")
+    ax.plot(confidence, table["accuracy"], "o", color=BLUE, label="observed (count)")
+    for count, x, y in zip(table["count"], confidence, table["accuracy"], strict=True):
+        ax.annotate(count, (x, y), (5, -9), textcoords="offset points", fontsize=8, color="0.3")
+    ax.set(
+        xlim=(0, 1.04),
+        ylim=(-0.04, 1.04),
+        xlabel="Probability given to the predicted class",
+        ylabel="Share of predictions that were right",
+        aspect="equal",
+    )
+    ax.legend(loc="upper left", frameon=False, fontsize=8)
+    return png(ax.figure)

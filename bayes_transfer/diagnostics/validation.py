@@ -7,6 +7,7 @@ import xarray as xr
 from scipy import sparse, stats
 
 from bayes_transfer.diagnostics.calibration import bin_of, bins_for, pointwise
+from bayes_transfer.diagnostics.summaries import interval
 from bayes_transfer.inference.deferred import pm
 
 ESTIMATES = ["mean", "lower", "upper"]
@@ -41,18 +42,19 @@ def validate(
     prob: float,
     rng: np.random.Generator,
 ) -> xr.Dataset:
-    """The shares of `validation_model` in closed form, and the calibration by Rubin's bootstrap.
+    """Posterior intervals for the shares of `validation_model`, and for the calibration measures.
 
-    A share's ``mean`` is the one that was observed, and its interval reaches 0 or 1 if that does.
+    The shares have Beta posteriors, and the other measures come from Rubin's Bayesian bootstrap.
+    Each ``mean`` is the observed value, and its interval is extended to contain it.
     """
     counts, levels = np.zeros((len(classes),) * 2, int), [(1 - prob) / 2, (1 + prob) / 2]
     np.add.at(counts, (truth, probabilities.argmax(axis=1)), 1)
-    variables = {"counts": (("class", "predicted"), counts)}
+    variables: dict[str, tuple] = {"counts": (("class", "predicted"), counts)}
     for name, (hits, trials, dims) in _shares(counts).items():
         observed = hits / np.where(trials > 0, trials, np.nan)
         lower, upper = (stats.beta.ppf(p, hits + 0.5, trials - hits + 0.5) for p in levels)
         ends = np.minimum(lower, observed), np.maximum(upper, observed)
-        variables[name] = (*dims, "estimate"), np.stack([observed, *ends], axis=-1)  # type: ignore[assignment]
+        variables[name] = (*dims, "estimate"), np.stack([observed, *ends], axis=-1)
 
     each = pointwise(probabilities, truth, prob)
     confidence = probabilities.max(axis=1)
@@ -65,14 +67,14 @@ def validate(
     means = np.vstack([terms.mean(axis=0), *drawn])
     errors = np.abs(means[:, len(names) :]).sum(axis=1)
     for name, values in zip([*names, "ece"], [*means.T[: len(names)], errors], strict=True):
-        lower, upper = np.quantile(values[1:], levels)
-        variables[name] = "estimate", [values[0], min(lower, values[0]), max(upper, values[0])]  # type: ignore[assignment]
+        _, lower, upper = interval(values[1:], prob)
+        variables[name] = "estimate", [values[0], min(lower, values[0]), max(upper, values[0])]
     coords = {"class": classes, "predicted": classes, "estimate": ESTIMATES}
     return xr.Dataset(variables, coords, {"prob": prob, "samples": len(truth)})
 
 
 def _shares(counts: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray, tuple[str, ...]]]:
-    """The hits, trials and dimensions of each."""
+    """For each kind of share: its successes, its trials and its dimensions."""
     hits, given = counts.diagonal(), counts.sum(axis=1)
     return {
         "accuracy": (hits.sum(), counts.sum(), ()),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.validation import positive_integer, random_generator, within
+from bayes_transfer.runtime.types import Seed
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +52,7 @@ def simulate_environments(
     noise_df: float | None = None,
     n_test_environments: int = 5,
     n_test_rows: int | None = None,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> SimulatedEnvironments:
     """Draw environments that share one law of the target given its causes (thesis, 3.2.7).
 
@@ -145,7 +145,7 @@ def simulate_environments(
 
 @dataclass(frozen=True)
 class _Mechanism:
-    """What all environments share. ``loadings`` stacks gamma_0 on beta_0."""
+    """The parameters that all environments share. ``loadings`` stacks gamma_0 on beta_0."""
 
     alpha: np.ndarray
     loadings: np.ndarray

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from sklearn.utils import Tags
 
 from bayes_transfer import storage
 from bayes_transfer.data.columns import Schema
 from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.irm.inputs import Examples, Layout
 from bayes_transfer.regression.design.disclosure import with_rounded_ranges
+from bayes_transfer.runtime.types import ImagesLike, TableLike
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """``arrays`` and ``facts`` (for JSON) are each estimator's own."""
+    """A fit: how inputs become rows, and each estimator's own ``arrays`` and JSON ``facts``."""
 
     schema: Schema | None
     layout: Layout
@@ -25,21 +27,21 @@ class Fitted:
     facts: dict[str, Any]
 
     @classmethod
-    def of(cls, examples: Examples, arrays: dict[str, np.ndarray], **facts: Any) -> Fitted:
+    def of(cls, examples: Examples, arrays: dict[str, np.ndarray], **facts: object) -> Fitted:
         return cls(examples.schema, examples.layout, examples.environments, arrays, facts)
 
 
 class EnvironmentEstimator(Estimator[Fitted]):
     """An estimator that is fitted with ``environment``."""
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
     def _contents(self, data: bool) -> Contents:
         fitted, schema = self._state, self._state.schema
-        if schema is not None and not data:  # An earlier release's ranges are exact.
+        if schema is not None and not data:  # A loaded fit's ranges may not be rounded yet.
             schema = with_rounded_ranges(schema, np.full(len(schema.names), np.inf))
         settings = {
             "schema": schema and vars(schema),
@@ -71,5 +73,5 @@ class EnvironmentEstimator(Estimator[Fitted]):
         self.environments_ = list(fitted.environments)
         return super()._adopt(fitted)
 
-    def _rows(self, X: Any, progressbar: bool = False) -> np.ndarray:
+    def _rows(self, X: TableLike | ImagesLike, progressbar: bool = False) -> np.ndarray:
         return self._state.layout.rows(X, self._state.schema, type(self).__name__, progressbar)

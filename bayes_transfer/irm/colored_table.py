@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zipfile
 import zlib
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -45,7 +44,7 @@ def one_seed(images: np.ndarray, digits: np.ndarray, methods: list[str], seed: i
         model.fit(X, task.y, task.environment, validation=(X_test, task.y_test))
         return model.candidates_
 
-    def scores(table: pd.DataFrame, strength: Any) -> list[float]:
+    def scores(table: pd.DataFrame, strength: float) -> list[float]:
         return table.loc[strength, ["accuracy", "validation_accuracy"]].tolist()
 
     for method in methods:

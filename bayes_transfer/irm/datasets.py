@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayes_transfer.data.validation import positive_integer, random_generator
+from bayes_transfer.runtime.types import Seed
 
 _HALF = 5  # The unit tests have this many invariant columns, and as many spurious ones.
 
@@ -36,13 +37,13 @@ class ShortcutTask:
 
 
 def colored_mnist(
-    images: Any,
-    digits: Any,
+    images: ArrayLike,
+    digits: ArrayLike,
     *,
     flips: Sequence[float] = (0.1, 0.2),
     test_flip: float = 0.9,
     label_noise: float = 0.25,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> ShortcutTask:
     """Digits whose colour predicts the label better than their shape, but not stably.
 
@@ -84,7 +85,7 @@ def colored_mnist(
     return ShortcutTask(X[:cut], y[:cut], place[:cut], X[cut:], y[cut:], grey[:cut], grey[cut:])
 
 
-def minimal_example(n_rows: int = 10_000, *, random_state: Any = None) -> ShortcutTask:
+def minimal_example(n_rows: int = 10_000, *, random_state: Seed = None) -> ShortcutTask:
     """The slides' example, with ``n_rows`` at each of ``e = 1`` and ``e = 0.5``::
 
         x0 = e * noise,   y = x0 + e * noise,   x1 = y + noise
@@ -101,7 +102,7 @@ def minimal_example(n_rows: int = 10_000, *, random_state: Any = None) -> Shortc
 
 
 def linear_unit_test(
-    example: int, n_rows: int = 10_000, *, scrambled: bool = False, random_state: Any = None
+    example: int, n_rows: int = 10_000, *, scrambled: bool = False, random_state: Seed = None
 ) -> ShortcutTask:
     """A problem of Aubin et al. (2021), with ``n_rows`` in each of three environments.
 

@@ -1,9 +1,8 @@
-"""Tables or images in, centred rows of numbers out; and the same again for new data."""
+"""Turn tables or images into centred rows of numbers, for training and for prediction."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -14,10 +13,12 @@ from bayes_transfer.data.environments import read_environments, require_several
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
 from bayes_transfer.data.pairing import paired
+from bayes_transfer.data.samples import read_target
 from bayes_transfer.data.tables.grouped import GroupedTable, Rows
 from bayes_transfer.regression.design import disclosure
 from bayes_transfer.regression.design.encoding import Encoding, informative
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ColumnLike, ImagesLike, TableLike
 
 MAX_COLUMNS = 4096
 MAX_CELLS = 2**30
@@ -25,9 +26,9 @@ MAX_CELLS = 2**30
 
 @dataclass(frozen=True)
 class Layout:
-    """How rows are made: from the ``kept`` predictors by ``encoding``, or from the ``kept`` pixels.
+    """The encoding of new rows: the ``kept`` predictors by ``encoding``, or the ``kept`` pixels.
 
-    Pixels are those of RGB squares of this ``side``, from 0 to 1, less their ``mean``.
+    Pixels are those of RGB squares of this ``side``, scaled from 0 to 1, minus their ``mean``.
     """
 
     kept: np.ndarray
@@ -35,7 +36,9 @@ class Layout:
     side: int | None = None
     mean: np.ndarray | None = None
 
-    def rows(self, X: Any, schema: Schema | None, estimator: str, progressbar: bool) -> np.ndarray:
+    def rows(
+        self, X: TableLike | ImagesLike, schema: Schema | None, estimator: str, progressbar: bool
+    ) -> np.ndarray:
         if self.side is not None:
             if not has_pixels(X):
                 raise ValueError(f"This {estimator} was fitted to images, so X must be images too.")
@@ -66,11 +69,13 @@ class Examples:
     layout: Layout
 
 
-def has_pixels(X: Any) -> bool:
+def has_pixels(X: object) -> bool:
     return not columns.is_dask(X) and is_images(X)
 
 
-def read_table(X: Any, y: Any, environment: Any, categorical: bool = False) -> Examples:
+def read_table(
+    X: TableLike, y: ColumnLike, environment: ColumnLike, categorical: bool = False
+) -> Examples:
     table = GroupedTable.read(X, y, environment, categorical=categorical)
     require_several(table.groups, table.counts.sum())
     _check_size(table.counts.sum(), len(table.schema.names))
@@ -94,7 +99,7 @@ def read_table(X: Any, y: Any, environment: Any, categorical: bool = False) -> E
 
 
 def _shareable_encoding(values: np.ndarray, schema: Schema) -> Encoding:
-    """Gaps are filled from one Gaussian, which is saved with the fit."""
+    """An encoding that discloses no single row, though it saves a Gaussian to impute gaps from."""
     values = disclosure.with_rare_values_rounded(values)
     encoding = Encoding.learn(values, schema)
     _check_size(len(values), len(encoding.source))
@@ -106,7 +111,12 @@ def _shareable_encoding(values: np.ndarray, schema: Schema) -> Encoding:
 
 
 def read_images(
-    X: Any, y: Any, environment: Any, categorical: bool, side: int, progressbar: bool
+    X: ImagesLike,
+    y: ColumnLike,
+    environment: ColumnLike,
+    categorical: bool,
+    side: int,
+    progressbar: bool,
 ) -> Examples:
     images = find_images(X, labelled=y is None and categorical)
     classes, target = None, None
@@ -114,7 +124,7 @@ def read_images(
         classes, target = np.unique(validation.labels_of(images, y), return_inverse=True)
     names, group = read_environments(environment, len(images), images)
     require_several(names, len(images))
-    target = read_numbers(paired(y, images, "y"), len(images)) if target is None else target
+    target = read_target(paired(y, images, "y"), len(images)) if target is None else target
     _check_size(len(images), 3 * side**2, most=3 * 224**2)
     pixels = _pixels(images, side, progressbar)
     kept = _varying(np.ptp(pixels, axis=0) > 0)
@@ -122,18 +132,6 @@ def read_images(
     return _checked(
         Examples(layout.from_pixels(pixels), target, group, names, classes, None, layout)
     )
-
-
-def read_numbers(y: Any, rows: int) -> np.ndarray:
-    """One finite number for each of the rows."""
-    if np.shape(y) not in ((rows,), (rows, 1)):
-        raise ValueError(
-            f"y must hold a number for each of the {rows:,} samples; got {np.shape(y)}."
-        )
-    values = columns.numbers(columns.as_frame(np.reshape(np.asarray(y), (-1, 1)))[0]["x0"], "y")
-    if np.isnan(values).any():
-        raise ValueError(f"y is missing in row {np.isnan(values).argmax()}. Remove such samples.")
-    return values
 
 
 def _checked(examples: Examples) -> Examples:

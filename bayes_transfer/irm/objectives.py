@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,7 +14,12 @@ METHODS = ("irm", "vrex", "group_dro", "erm")
 
 
 def penalty(
-    outputs: Tensor, targets: Tensor, environment: Any = None, *, loss: str, unbiased: bool = True
+    outputs: Tensor,
+    targets: Tensor,
+    environment: Tensor | ArrayLike | None = None,
+    *,
+    loss: str,
+    unbiased: bool = True,
 ) -> Tensor:
     """The IRM penalty: how much each environment would gain by rescaling the outputs.
 
@@ -54,7 +58,7 @@ def penalty(
 def objective(
     outputs: Tensor,
     targets: Tensor,
-    environment: Any,
+    environment: Tensor | ArrayLike | None,
     *,
     loss: str,
     method: str = "irm",
@@ -93,7 +97,10 @@ def batch_objective(
     strength: float,
     outside_batch: float,
 ) -> Tensor:
-    """`objective` without its checks. ``outside_batch`` is 1 for a minibatch, 0 for all rows."""
+    """`objective` without its checks.
+
+    ``outside_batch`` weighs the correction for sampling noise: 1 for a minibatch, 0 for all rows.
+    """
     _, risks, variances = moments(losses(outputs, targets, loss), positions)
     if method == "erm" or strength == 0:
         return risks.mean()
@@ -109,7 +116,7 @@ def batch_objective(
 
 
 def losses(outputs: Tensor, targets: Tensor, loss: str) -> Tensor:
-    """One per row."""
+    """Each row's loss."""
     if loss == "multiclass":
         return functional.cross_entropy(outputs, targets, reduction="none")
     if loss == "binary":
@@ -163,7 +170,7 @@ def _checked(outputs: Tensor, targets: Tensor, loss: str) -> tuple[Tensor, Tenso
     )
 
 
-def _positions(environment: Any, outputs: Tensor) -> Tensor:
+def _positions(environment: Tensor | ArrayLike | None, outputs: Tensor) -> Tensor:
     if environment is None:
         return outputs.new_zeros(len(outputs), dtype=torch.long)
     try:

@@ -1,8 +1,6 @@
-"""The picture behind Theorem 4, and that of how invariant a representation is."""
+"""Plots of a representation's invariance, and of the solutions of the slides' Theorem 4."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,12 +9,18 @@ from matplotlib.axes import Axes
 from bayes_transfer.data.samples import read_groups, read_numbers
 from bayes_transfer.data.validation import positive_integer
 from bayes_transfer.diagnostics.figures import new_axes, short_label
+from bayes_transfer.runtime.types import ColumnLike
 
 _LEAST_ROWS = 5
 
 
 def plot_label_given_representation(
-    representation: Any, y: Any, environment: Any, *, bins: int = 10, ax: Axes | None = None
+    representation: ColumnLike,
+    y: ColumnLike,
+    environment: ColumnLike,
+    *,
+    bins: int = 10,
+    ax: Axes | None = None,
 ) -> Axes:
     """The mean label in bins of a representation, with one curve for each environment.
 
@@ -52,7 +56,6 @@ def plot_label_given_representation(
         name = f"environment {short_label(names[code])}"
         ax.errorbar(curve["value"], curve["label"], curve["error"], marker="o", label=name)
     ax.set(xlabel="Representation", ylabel="Mean label given the representation")
-    ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False, fontsize=8)
     return ax
 
@@ -84,6 +87,5 @@ def plot_ellipsoids(
     ax.plot(*solutions[:1].T, "k*", markersize=14, label="chosen solution")
     ax.set_xlabel(f"Coefficient of {short_label(terms[0])}")
     ax.set_ylabel(f"Coefficient of {short_label(terms[1])}")
-    ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     return ax

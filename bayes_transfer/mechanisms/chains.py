@@ -9,7 +9,7 @@ from bayes_transfer.mechanisms.networks.committee import Committee
 from bayes_transfer.mechanisms.networks.kinds import log_student
 
 _BEAM = 6
-# What one more expert must add to the log score, so that a clean image is left alone.
+# Each further expert must raise the log score by this much, so that a clean image is left alone.
 _STEP_COST = 2.0
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import KW_ONLY, asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,6 +30,7 @@ from bayes_transfer.mechanisms.training.run import Run, Settings
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.tensors import choose_device, seeded
+from bayes_transfer.runtime.types import ColumnLike, ImagesLike, Seed
 from bayes_transfer.storage.checkpoints import Checkpoint, load_state, pack_state
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class SpecialisationWarning(UserWarning):
     """A fit ended with an expert that holds several mechanisms."""
 
 
+@dataclass(repr=False, eq=False)
 class CompetingExperts(Estimator[tuple[Committee, Record]]):
     """Learn to undo unknown distortions from clean images and unpaired distorted ones.
 
@@ -79,39 +81,25 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         What each review found and did.
     """
 
-    def __init__(
-        self,
-        n_experts: int | str = "auto",
-        *,
-        architecture: str = "light",
-        recover: bool = True,
-        identity_start: bool = True,
-        width: int | None = None,
-        n_iterations: int | None = None,
-        batch_size: int = 32,
-        learning_rate: float = 1e-3,
-        device: str | None = None,
-        progressbar: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.n_experts = n_experts
-        self.architecture = architecture
-        self.recover = recover
-        self.identity_start = identity_start
-        self.width = width
-        self.n_iterations = n_iterations
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.device = device
-        self.progressbar = progressbar
-        self.random_state = random_state
+    n_experts: int | str = "auto"
+    _: KW_ONLY
+    architecture: str = "light"
+    recover: bool = True
+    identity_start: bool = True
+    width: int | None = None
+    n_iterations: int | None = None
+    batch_size: int = 32
+    learning_rate: float = 1e-3
+    device: str | None = None
+    progressbar: bool = True
+    random_state: Seed = None
 
     def fit(
         self,
-        clean: Any,
-        distorted: Any,
+        clean: ImagesLike,
+        distorted: ImagesLike,
         *,
-        mechanism: Any = None,
+        mechanism: ColumnLike = None,
         checkpoint: PathLike | None = None,
     ) -> Self:
         """Train the experts.
@@ -143,7 +131,7 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         return self
 
     def transform(
-        self, images: Any, *, steps: int = 1, experts: Sequence[int] | None = None
+        self, images: ImagesLike, *, steps: int = 1, experts: Sequence[int] | None = None
     ) -> np.ndarray:
         """Undo the distortions. Returns uint8 images of the same shape, in the same order.
 
@@ -175,33 +163,36 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         as_given = getattr(images, "shape", None) == restored.shape
         return restored if as_given or restored.shape[3] > 1 else restored[..., 0]
 
-    def fit_transform(self, clean: Any, distorted: Any, **options: Any) -> np.ndarray:
+    def fit_transform(self, clean: ImagesLike, distorted: ImagesLike, **options: Any) -> np.ndarray:
         """`fit`, then `transform` the distorted images."""
         pixels = read_pixels(distorted) if isinstance(distorted, Iterator) else distorted
         return self.fit(clean, pixels, **options).transform(pixels)
 
-    def predict_proba(self, images: Any) -> np.ndarray:
+    def predict_proba(self, images: ImagesLike) -> np.ndarray:
         """(image, expert): the probability that each expert is the one for each image."""
         committee = self._fitted_committee()
         values = self._map(committee.probabilities, self._read(images), committee.at_once)
         values = values[:, : self.n_experts_].astype(float)
         return values / values.sum(1, keepdims=True)
 
-    def predict(self, images: Any) -> np.ndarray:
+    def predict(self, images: ImagesLike) -> np.ndarray:
         """The expert that `transform` uses for each image."""
         return self.predict_proba(images).argmax(1)
 
     def summary(self) -> pd.DataFrame:
-        """A row for each expert: whether it is specialised, idle or holds several kinds of
-        distortion; its share of the distorted images; and the discriminator's probability that its
-        images are clean, before and after. Clean images themselves score a little over a half."""
+        """A row for each expert, with its status, its share of the images and its effect.
+
+        The status is specialised, idle, or holds several kinds of distortion. ``clean_before`` and
+        ``clean_after`` are the discriminator's probabilities that the expert's images are clean.
+        Clean images themselves score a little over a half.
+        """
         return self._record.table()
 
     def plot_scores(self) -> Figure:
         """Each expert's score on each mechanism over training (Figure 3.14)."""
         return plots.plot_scores(self._record.history())
 
-    def plot_assignments(self, images: Any, mechanism: Any = None) -> Figure:
+    def plot_assignments(self, images: ImagesLike, mechanism: ColumnLike = None) -> Figure:
         """The share of each mechanism's images that each expert wins.
 
         Without the true ``mechanism`` of each image, the rows are the kinds that the fit found.
@@ -215,7 +206,7 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         shares = pd.crosstab(groups, self.predict(pixels), normalize="index")
         return plots.plot_assignments(shares.reindex(columns=range(self.n_experts_), fill_value=0))
 
-    def plot_examples(self, images: Any, n_examples: int = 12) -> Figure:
+    def plot_examples(self, images: ImagesLike, n_examples: int = 12) -> Figure:
         """Images before and after (Figure 3.13), taking one from each expert in turn."""
         count = validation.positive_integer("n_examples", n_examples)
         pixels = self._read(images)
@@ -244,7 +235,11 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         return f"{self.n_experts_} expert(s) for {kinds} kind(s) of distortion.", self.summary()
 
     def _train(
-        self, clean: Any, distorted: Any, mechanism: Any, checkpoint: PathLike | None
+        self,
+        clean: ImagesLike,
+        distorted: ImagesLike,
+        mechanism: ColumnLike,
+        checkpoint: PathLike | None,
     ) -> Iterator[Run]:
         """Yields the run after each iteration, and keeps the fit only when it is complete."""
         settings, file = self._settings(), Checkpoint(checkpoint, "CompetingExperts")
@@ -272,20 +267,17 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
             groups = {name: used[1][names == name] for name in np.unique(names).tolist()}
         probes = [images[:_PROBES] for images in groups.values()]
 
+        bar = partial(progress, shown=self.progressbar)
         if earlier := file.resume(identity, run.parts()):
             record = Record(**earlier["record"])
             run.iteration, run.findings = record.iterations[-1], record.findings
         else:
-            list(
-                progress(run.start(), "Starting", "expert", self.progressbar, total=run.n_starting)
-            )
+            for _ in bar(run.start(), "Starting", "expert", total=run.n_starting):
+                pass
             record = Record(list(groups), findings=run.findings)
             record.follow(run.committee.eval(), probes, 0)
-        total = settings.n_iterations
-        counts = {"total": total, "initial": run.iteration}
-        for _ in progress(
-            range(run.iteration, total), "Training", "step", self.progressbar, **counts
-        ):
+        done, total = run.iteration, settings.n_iterations
+        for _ in bar(range(done, total), "Training", "step", total=total, initial=done):
             run.step()
             if run.iteration * _POINTS % total < _POINTS:
                 record.follow(run.committee, probes, run.iteration)
@@ -338,7 +330,7 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
     def _fitted_committee(self) -> Committee:
         return self._committee.to(self._device(self._committee.layout.architecture))
 
-    def _read(self, images: Any) -> np.ndarray:
+    def _read(self, images: ImagesLike) -> np.ndarray:
         channels, *sides = self._committee.layout.shape
         pixels = read_pixels(images, colour=channels > 1, progressbar=self.progressbar)
         expected = (*sides, 3) if channels > 1 else tuple(sides)
@@ -356,7 +348,7 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
                 bar.update(len(batch))
         return np.concatenate(results)
 
-    def _check_chain(self, experts: Any, steps: int) -> list[int]:
+    def _check_chain(self, experts: Sequence[int], steps: int) -> list[int]:
         if steps != 1:
             raise ValueError("experts names the whole chain, so steps has no use. Leave one out.")
         chain = np.atleast_1d(experts)
@@ -369,11 +361,11 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         return chain.tolist()
 
 
-def _describe(committee: Committee, record: Record) -> dict[str, Any]:
+def _describe(committee: Committee, record: Record) -> dict[str, object]:
     return {"layout": asdict(committee.layout), "record": asdict(record)}
 
 
-def _read_sets(clean: Any, distorted: Any, progressbar: bool) -> list[np.ndarray]:
+def _read_sets(clean: ImagesLike, distorted: ImagesLike, progressbar: bool) -> list[np.ndarray]:
     sets = [read_pixels(images, progressbar=progressbar) for images in (clean, distorted)]
     check_alike(sets[1].shape[1:], "The distorted images", sets[0].shape[1:], "the clean ones")
     for name, pixels in zip(("clean", "distorted"), sets, strict=True):
@@ -385,7 +377,7 @@ def _read_sets(clean: Any, distorted: Any, progressbar: bool) -> list[np.ndarray
     return sets
 
 
-def _read_mechanism(mechanism: Any, n_images: int) -> np.ndarray:
+def _read_mechanism(mechanism: ColumnLike, n_images: int) -> np.ndarray:
     names = np.asarray(mechanism, dtype=object).astype(str)
     if names.shape != (n_images,) or len(set(names)) > MOST_EXPERTS:
         raise ValueError(
@@ -396,9 +388,9 @@ def _read_mechanism(mechanism: Any, n_images: int) -> np.ndarray:
 
 
 def _as_tensor(pixels: np.ndarray) -> Tensor:
-    return (
-        torch.tensor(pixels if pixels.ndim == 4 else pixels[..., None]).movedim(3, 1).contiguous()
-    )
+    """(image, channel, row, column)."""
+    with_channels = pixels if pixels.ndim == 4 else pixels[..., None]
+    return torch.tensor(with_channels).movedim(3, 1).contiguous()
 
 
 def _digest(*arrays: np.ndarray) -> str:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import find_images
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ImagesLike
 
 SMALLEST_SIDE, MOST_PIXELS = 8, 256 * 256
 
 
-def read_pixels(images: Any, *, colour: bool = False, progressbar: bool = False) -> np.ndarray:
+def read_pixels(
+    images: ImagesLike, *, colour: bool = False, progressbar: bool = False
+) -> np.ndarray:
     """uint8 (image, row, column), or (image, row, column, 3) in colour.
 
     Arrays keep their channels. Files are greyscale if no pixel of any has a colour, whatever their

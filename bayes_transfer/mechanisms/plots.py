@@ -1,4 +1,4 @@
-"""The pictures of a fit. Each returns its figure."""
+"""Plots of a fit of competing experts. Each function returns its figure."""
 
 from __future__ import annotations
 
@@ -22,11 +22,8 @@ def plot_scores(history: xr.DataArray) -> Figure:
     axes = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
     for ax, scores in zip(axes, history.transpose("mechanism", "expert", ...), strict=False):
         for expert, line in enumerate(scores):
-            style = {
-                "color": colormaps["tab10"](expert % 10),
-                "ls": ["-", "--", ":"][expert // 10 % 3],
-            }
-            ax.plot(history["iteration"], line, label=str(expert), linewidth=1.2, **style)
+            colour, dashes = colormaps["tab10"](expert % 10), ["-", "--", ":"][expert // 10 % 3]
+            ax.plot(history["iteration"], line, dashes, color=colour, label=str(expert), lw=1.2)
         ax.set_title(short_label(scores["mechanism"].item()), fontsize=10)
         ax.spines[["top", "right"]].set_visible(False)
     for ax in axes[count:]:
@@ -46,7 +43,7 @@ def plot_scores(history: xr.DataArray) -> Figure:
 
 
 def plot_assignments(shares: pd.DataFrame) -> Figure:
-    """``shares`` has a row for each mechanism, which is put beside the expert that wins it."""
+    """A heat map of ``shares`` (mechanism, expert), with its rows sorted by winning expert."""
     shares = shares.iloc[np.argsort(shares.to_numpy().argmax(1), kind="stable")]
     figure = new_figure(max(0.45 * shares.shape[1], 1.5) + 3, max(0.36 * len(shares), 1.6) + 0.9)
     ax = figure.subplots()

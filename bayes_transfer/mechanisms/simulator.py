@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 from bayes_transfer.data import validation
 from bayes_transfer.mechanisms.pixels import read_pixels
+from bayes_transfer.runtime.types import ImagesLike, Seed
 
 type Mechanism = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
@@ -52,10 +53,10 @@ class Distorted(NamedTuple):
 
 
 def distort(
-    images: Any,
+    images: ImagesLike,
     mechanisms: str | Iterable[str] | Mapping[str, Mechanism] = MECHANISMS,
     *,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> Distorted:
     """Put each image through one mechanism, chosen at random so that all are used equally.
 

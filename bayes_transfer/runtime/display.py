@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from html import escape
-from typing import Any
 
 import pandas as pd
 from sklearn.exceptions import NotFittedError
@@ -11,17 +10,20 @@ from sklearn.utils.validation import check_is_fitted
 
 
 class Displayed:
-    """Goes before ``BaseEstimator``. Unfitted, the estimator keeps scikit-learn's diagram."""
+    """A mixin that shows a fitted estimator's overview, and an unfitted one as scikit-learn does.
+
+    It must come before ``BaseEstimator`` among the base classes.
+    """
 
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
-        """A sentence or two on the fit, and perhaps a table. It must cost next to nothing."""
+        """A sentence or two on the fit, and perhaps a table. Every display calls it: be quick."""
         raise NotImplementedError
 
     def _tables(self) -> list[pd.DataFrame]:
         """Any further tables to show."""
         return []
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
         try:
             check_is_fitted(self)
         except NotFittedError:

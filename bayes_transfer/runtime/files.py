@@ -18,7 +18,7 @@ from bayes_transfer.runtime import formats
 type PathLike = str | os.PathLike[str]
 
 _PACKAGE = Path(__file__).parents[1]
-# The zoo. A wheel carries the folder inside the package; a checkout has it beside the package.
+# The shipped models. A wheel has this folder inside the package, and a checkout has it beside it.
 MODELS = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
 _STALE_SECONDS = 3600
 
@@ -30,7 +30,7 @@ def cache_directory() -> Path:
 
 
 def write_cached(path: Path, content: bytes) -> None:
-    """Keep ``content`` for later processes, if the folder allows: a cache only saves time."""
+    """Store ``content`` with its checksum. A cache only saves time, so a failure is ignored."""
     with suppress(OSError, ValueError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _replacing(writable_path(path)) as scratch:
@@ -64,7 +64,8 @@ def writable_path(path: PathLike) -> Path:
 def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces ``path`` only if the block finishes.
 
-    What is written must suit the suffix, and replaces only a file of its own kind.
+    The content's format must match the suffix, and an existing file is replaced only if it holds
+    the same kind of output, as `formats.check_replaceable` decides.
     """
     target = writable_path(path)
     with _replacing(target) as scratch:
@@ -114,7 +115,7 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
 
 
 def _scratch_beside(target: Path) -> Path:
-    """A new name to write under. What killed processes left under such names is cleared."""
+    """An unused name beside ``target``. Old scratch files of killed processes are removed first."""
     for left in target.parent.glob(f".{'[0-9a-f]' * 32}.partial"):
         with suppress(OSError):  # Another process may be clearing it too.
             changed = max(path.lstat().st_mtime for path in [left, *left.rglob("*")])

@@ -27,7 +27,7 @@ _FORMATS: dict[str, tuple[tuple[str, ...], tuple[bytes, ...]]] = {
     "an SVG picture": ((".svg",), (b"<?xml", b"<svg")),
     "a PDF document": ((".pdf",), (b"%pdf",)),
 }
-# A workbook's only sheet, and the program that a plot's metadata name.
+# The name of the only sheet in our workbooks, and the creator in our plots' metadata.
 SHEET, CREATOR = "results", "bayes-transfer, with Matplotlib"
 
 REPORT, PLOT, AUDIT = "a report", "a plot", "an audit sheet"
@@ -35,7 +35,7 @@ PHOTO_PREDICTIONS, ROW_PREDICTIONS = "predictions for photos", "predictions for 
 COUNTS, EVALUATION = "counts of classes", "the figures of an evaluation"
 EFFECTS = "a table of effects"
 _DATA = "a table of data, or results that have been edited"
-# The columns of each kind of table, with a tab after each.
+# A pattern for the header of each kind of table, in which a tab follows each column's name.
 _CLASSES = r"(?:probability_(?P<name>[^\t]*)\tlower_(?P=name)\tupper_(?P=name)\t)+"
 _HEADERS = {
     AUDIT: r"image\tlabel\t",
@@ -48,6 +48,7 @@ _HEADERS = {
     ROW_PREDICTIONS: r"row\t(?P<copied>.*?)(task\t)?prediction\t"
     rf"(lower\tupper\t|{_CLASSES})out_of_range\t",
 }
+# Passages that every report of ours contains.
 _OWN_PAGE = (b"\n.caution { background: #fdf3e1;", b"\n<h2>Convergence</h2>")
 # Text as `write_table` writes it: numbers and truth values are bare, and all else is quoted.
 _OWN_TEXT = re.compile(rb'(\xef\xbb\xbf)?(?:"[^"]*+"|[-\d.,\t\r\n]++|True|False|inf)*+')
@@ -124,7 +125,10 @@ def saved_class(path: Path) -> str | None:
 
 
 def _kind_of_table(path: Path, form: str) -> str:
-    """Results have exactly our columns, and no rows or corrections of the user's."""
+    """A table counts as our output only if it has exactly our columns and shows no edits.
+
+    Otherwise it is the user's data, which must not be overwritten.
+    """
     import pandas as pd
 
     try:
@@ -132,7 +136,7 @@ def _kind_of_table(path: Path, form: str) -> str:
             with pd.ExcelFile(path, "openpyxl") as book:
                 if book.sheet_names != [SHEET]:
                     return "sheets that would be lost"
-                # We stream a sheet, and so do not state its size as a spreadsheet program does.
+                # Our sheets do not record their size. One that does was saved by another program.
                 as_written = book.book[SHEET].max_row is None
                 table = pd.read_excel(book, dtype=str, na_filter=False)
         elif form == _PARQUET:
@@ -147,8 +151,8 @@ def _kind_of_table(path: Path, form: str) -> str:
     header = "".join(f"{name}\t" for name in table.columns)
     for kind, columns in _HEADERS.items():
         if match := re.fullmatch(columns, header, re.DOTALL):
-            # A column that was copied from the input looks just like one that was added later.
-            # Remarks in a workbook may be comments or colours, which no column shows.
+            # Some edits cannot be seen in the cells: a new column among those copied from the
+            # input, or a workbook's comments and colours. Such a file must be exactly as written.
             hidden = match.groupdict().get("copied") or form == _WORKBOOK
             intact = (as_written or not hidden) and _has_own_rows(table, kind)
             return kind if intact or kind == AUDIT else _DATA

@@ -9,14 +9,14 @@ import numpy as np
 
 VARIABLE = "BAYES_TRANSFER_RESULT_GIB"
 _GIB, _DEFAULT_GIB = 2**30, 4
-# Any machine that runs the package can hold this much.
+# Results up to 128 MiB fit on any machine, so they are spared the slow import of the memory limit.
 _SMALL = 2**27
 
 
 def check_size(size: float, what: str, remedy: str) -> None:
     """Refuse a result of ``size`` bytes if it is over 4 GiB, or over half of the memory.
 
-    Its summaries, such as quantiles, make a copy of it.
+    The other half is needed because summaries of the result, such as quantiles, copy it.
     """
     if given := os.environ.get(VARIABLE):
         limit = float(given) * _GIB

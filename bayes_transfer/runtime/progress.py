@@ -1,20 +1,20 @@
-"""Progress bars that look the same in a terminal and a notebook, and stay away from short waits."""
+"""Progress bars for terminals and notebooks, which appear only after a second's wait."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 from tqdm import tqdm
 
 
 def progress(
-    items: Iterable[Any] | None, label: str, unit: str, shown: bool, **counts: int | None
+    items: Iterable[object] | None, label: str, unit: str, shown: bool, **counts: int | None
 ) -> tqdm:
-    """A bar over ``items``, or one to update by hand. ``counts`` are ``total`` and ``initial``.
+    """A bar over ``items`` or, without them, one to update by hand.
 
-    Outside a notebook it needs a terminal, so it stays out of logs and pipes.
+    ``counts`` are tqdm's ``total`` and ``initial``. Outside a notebook the bar is drawn only on a
+    terminal, so that it stays out of logs and pipes.
     """
     disable = True if not shown else False if "ipykernel" in sys.modules else None
     return tqdm(items, label, unit=unit, delay=1, leave=False, disable=disable, **counts)

@@ -15,8 +15,8 @@ def choose_device(
 ) -> torch.device:
     """The device asked for; by default CUDA, else Apple's MPS, else the CPU.
 
-    MPS lacks some operations. ``trial`` is a small run of the job, and if MPS cannot do it, the
-    job falls back to the CPU.
+    MPS lacks some operations. ``trial`` runs a small version of the job on a device, and if it
+    fails on MPS, the CPU is returned with a warning.
     """
     if device is None:
         mps = "mps" if torch.backends.mps.is_available() else "cpu"
@@ -47,7 +47,7 @@ def seeded(seed: int | list[int], device: torch.device | None = None) -> Iterato
     """Seed the generators of the CPU and of ``device``, and afterwards put both back as they were.
 
     ``torch.manual_seed`` is avoided because it seeds every other device too. A list, such as a
-    run's seed and its epoch, names a stream of its own.
+    run's seed and its epoch, is hashed into one seed, so that each list has an independent stream.
     """
     if isinstance(seed, list):
         seed = int(np.random.default_rng(seed).integers(2**63))

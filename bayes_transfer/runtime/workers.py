@@ -1,14 +1,17 @@
-"""Jobs that run here, or on the workers of a Dask client, with the same results."""
+"""Run jobs in this process or on the workers of a Dask client, with the same results."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
 
 
 def spread[S, J, R](
-    function: Callable[[S, J], R], shared: S, jobs: Iterable[J], client: Any
+    function: Callable[[S, J], R], shared: S, jobs: Iterable[J], client: Client | None
 ) -> Iterator[R]:
     """``function(shared, job)`` for each job, in order.
 
@@ -20,7 +23,7 @@ def spread[S, J, R](
     if not hasattr(client, "nthreads"):
         raise TypeError(f"client must be a dask.distributed.Client; got {type(client).__name__}.")
     remote = None
-    running: deque[Any] = deque()
+    running: deque[Future] = deque()
     window = 3 * max(sum(client.nthreads().values()), 1)
     for job in jobs:
         if remote is None:
@@ -32,12 +35,12 @@ def spread[S, J, R](
         yield running.popleft().result()
 
 
-class _Whole:
-    """Keeps Dask from looking for tasks inside a value."""
+class _Whole[T]:
+    """An opaque wrapper, which stops Dask from searching a nested value for tasks."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: T) -> None:
         self.value = value
 
 
-def _run(function: Callable[..., Any], shared: _Whole, job: _Whole) -> Any:
+def _run[S, J, R](function: Callable[[S, J], R], shared: _Whole[S], job: _Whole[J]) -> R:
     return function(shared.value, job.value)

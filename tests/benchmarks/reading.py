@@ -14,7 +14,7 @@ import typer
 from PIL import Image
 
 from bayes_transfer.data.images.decoding import decode
-from bayes_transfer.data.table_files.reading import read_table
+from bayes_transfer.data.table_files.reading import TableFile
 
 
 def write_files(folder):
@@ -55,7 +55,7 @@ def measure(path, options):
         Image.MAX_IMAGE_PIXELS = None
         decode(path, least_side=224) if options is None else Image.open(path).load()
     elif options is None:
-        read_table(path, required=["y", "site"], text=["site"])
+        TableFile.open(path, ["y", "site"]).table(text=["site"])
     else:
         pd.read_csv(path, **options)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

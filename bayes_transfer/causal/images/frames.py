@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,9 +20,10 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import find_images
 from bayes_transfer.regression.design.encoding import informative
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ImagesLike, Seed
 
 MAX_FRAMES = 100
-# The correlation with the Laplacian from which a step counts as diffusion, and not as motion.
+# A step counts as diffusion, and not as motion, if its correlation with the Laplacian reaches this.
 _DIFFUSIVE = 0.25
 _SIDE = 128
 
@@ -51,12 +51,12 @@ class Ordering:
 
 
 def order_frames(
-    frames: Any,
+    frames: ImagesLike,
     *,
     continuity: bool = True,
     method: str = "anm",
     proxy: Patches | None = None,
-    random_state: Any = None,
+    random_state: Seed = None,
     progressbar: bool = True,
 ) -> Ordering:
     """Order 2 to 100 frames: a folder, a list of images, or a uint8 array.
@@ -89,10 +89,8 @@ def order_frames(
     chances = np.full((len(found), len(found)), 0.5)
     pairs = [*combinations(np.flatnonzero(informative(projections.T)), 2)]
     for i, j in progress(pairs, "Comparing", "pair", progressbar):
-        chances[i, j] = direction(
-            *projections[[i, j]], method=method, random_state=seed
-        ).probability
-        chances[j, i] = 1 - chances[i, j]
+        judged = direction(projections[i], projections[j], method=method, random_state=seed)
+        chances[i, j], chances[j, i] = judged.probability, 1 - judged.probability
     logits = special.logit(chances.clip(1e-6, 1 - 1e-6))
     order = shortest_path(squareform(pdist(projections))) if continuity else best_order(logits)
     if np.triu(logits[np.ix_(order, order)]).sum() < 0:
@@ -115,7 +113,7 @@ def _doubt(correlations: np.ndarray) -> str:
 
 
 def thumbnail(frame: np.ndarray) -> np.ndarray:
-    """Small enough to average out a sensor's noise, and standardised to remove any fade."""
+    """The frame shrunk to average out sensor noise, and standardised to remove any fade."""
     small = np.asarray(Image.fromarray(frame.astype("f4")).reduce(-(-max(frame.shape) // _SIDE)))
     return standardised(small.ravel()).reshape(small.shape)
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import ndimage
 
 from bayes_transfer.data import validation
+from bayes_transfer.runtime.types import Seed
 
 _STEPS_PER_FRAME = 4
 _DROPS = 12
@@ -16,7 +15,7 @@ _ABSORPTION = np.array([1.6, 1.3, 0.6])
 
 
 def simulate_ink(
-    n_frames: int = 8, size: int = 160, *, stirring: float = 0.01, random_state: Any = None
+    n_frames: int = 8, size: int = 160, *, stirring: float = 0.01, random_state: Seed = None
 ) -> np.ndarray:
     """Frames of drops that spread in water, in the order of time, as uint8 (frame, y, x, colour).
 

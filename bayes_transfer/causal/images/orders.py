@@ -1,4 +1,4 @@
-"""The best order of a few items, given what each pair gains or how far apart it is."""
+"""Order a few items: by a linear ordering of pairwise gains, or by a shortest path."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def best_order(gains: np.ndarray) -> np.ndarray:
 
 
 def _peeled(gains: np.ndarray) -> list[int]:
-    """Each time, the item that the least weight of verdicts puts after another that is left."""
+    """A greedy order: next comes the item with the least evidence of following a remaining one."""
     left, order = list(range(len(gains))), []
     while left:
         order.append(left.pop(np.maximum(gains[np.ix_(left, left)], 0).sum(axis=0).argmin()))
@@ -38,6 +38,7 @@ def _peeled(gains: np.ndarray) -> list[int]:
 
 
 def _improved(order: list[int], gains: np.ndarray) -> np.ndarray:
+    """Local search: move single items to their best places until no move gains."""
     moved = True
     while moved:
         moved = False
@@ -52,16 +53,15 @@ def _improved(order: list[int], gains: np.ndarray) -> np.ndarray:
 
 
 def shortest_path(distances: np.ndarray) -> np.ndarray:
-    """A short path through all items: the best of nearest-neighbour walks, each uncrossed."""
+    """A short path through all items: the best nearest-neighbour walk after 2-opt moves."""
     count, padded = len(distances), np.pad(distances, (0, 1))
     paths = []
     for start in range(count):
         walk = [start]
         while len(walk) < count:
-            walk.append(
-                int(np.where(np.isin(range(count), walk), np.inf, distances[walk[-1]]).argmin())
-            )
-        # The last place, at no distance from any item, closes the path into a tour.
+            onward = np.where(np.isin(range(count), walk), np.inf, distances[walk[-1]])
+            walk.append(int(onward.argmin()))
+        # A dummy item, at distance zero from all others, closes the path into a tour.
         tour = np.array([count, *walk, count])
         while True:
             steps = padded[tour[:-1], tour[1:]]

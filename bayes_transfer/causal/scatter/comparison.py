@@ -15,7 +15,7 @@ from bayes_transfer.causal.scatter.location_scale import (
     linear_gaussian_evidence,
     smooth,
 )
-from bayes_transfer.diagnostics.kernel_tests import hsic_test
+from bayes_transfer.diagnostics.hypothesis_tests import hsic_test
 
 SCORES = (
     "evidence",
@@ -32,8 +32,8 @@ SCORES = (
     "RCC",
     "NCC",
 )
-# Empirical Bayes gives the directed models about this much more log evidence than a simpler model
-# that is true, so it is taken off.
+# Empirical Bayes overstates the directed models' log evidence by about this much when a simpler
+# model is true, so it is subtracted.
 _OPTIMISM = 4.0
 # Rows beyond these add little to a check of the residuals.
 _CHECKED_ROWS = 1000
@@ -74,7 +74,7 @@ class Comparison:
         return cls(pair, causes, effects, additive, *np.array(checks).transpose(2, 0, 1))
 
     def log_evidence(self) -> np.ndarray:
-        """Of the two directions, of independence, and of a linear Gaussian relation."""
+        """The log evidence of each direction, of independence and of a linear Gaussian relation."""
         causes = _evidence(self.causes)
         directed = causes + np.maximum(_evidence(self.effects), _evidence(self.additive))
         return np.r_[directed, causes.sum(), linear_gaussian_evidence(self.pair)]
@@ -95,14 +95,14 @@ class Comparison:
         return -rows * np.log(np.ptp(self.pair, axis=1)) - 2 * np.log(rows)
 
     def related(self) -> float:
-        """How surely the ranks are dependent. Unlike the models, this is robust to outliers."""
+        """A soft test that the ranks are dependent. Unlike the models, it is robust to outliers."""
         return float(1 - _passes(hsic_test(*stats.rankdata(self.pair, axis=1)).pvalue))
 
     def scores(self, distinct: np.ndarray, weights: Weights) -> np.ndarray:
         """The `SCORES`. Each changes its sign if the variables change places.
 
-        A misfit makes log Bayes factors grow with the rows whichever way is true, so they are
-        measured against their sampling noise, and large ones count less than in proportion.
+        Under misspecification a log Bayes factor grows with the rows, whichever direction is true.
+        So each is divided by the square root of the rows, and compressed by arcsinh.
         """
         rows, additive = self.pair.shape[1], _evidence(self.additive)
         effects = np.maximum(_evidence(self.effects), additive)
@@ -129,7 +129,7 @@ def additive_noise_score(pair: np.ndarray) -> float:
 
 
 def _passes(pvalue: np.ndarray | float) -> np.ndarray:
-    """A test at about the 2% level, with a soft edge."""
+    """A smooth indicator that ``pvalue`` exceeds about 0.02."""
     return special.expit(np.log(pvalue + 1e-300) + 4)
 
 

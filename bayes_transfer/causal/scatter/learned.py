@@ -1,4 +1,4 @@
-"""RCC and NCC, which classify whole scatter plots, and the shipped weights of every method."""
+"""The classifiers of scatter plots, RCC and NCC, and the shipped weights of every method."""
 
 from __future__ import annotations
 
@@ -72,9 +72,10 @@ def shipped() -> Weights:
     return storage.unpack(Weights, storage.read(FILE, [_KIND]).groups["weights"])
 
 
-def draw_frequencies(count: int, rng: np.random.Generator) -> np.ndarray:
-    """From the spectra of Gaussian kernels of three widths, for standardised values."""
-    return np.abs(rng.normal(size=count)) * np.resize([0.7, 1.5, 3.0], count)
+def draw_frequencies(rng: np.random.Generator) -> np.ndarray:
+    """Three draws from the spectrum of each of three Gaussian kernels, for standardised values."""
+    scales = np.tile([0.7, 1.5, 3.0], 3)
+    return np.abs(rng.normal(size=len(scales))) * scales
 
 
 def mean_embedding(x: np.ndarray, y: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
@@ -96,6 +97,7 @@ def _views(pair: np.ndarray) -> np.ndarray:
 
 
 def _contrast(logits: np.ndarray) -> float:
+    """The logit for a direction: half the difference between the `_views` and their swaps."""
     return float(logits[:4].mean() - logits[4:].mean()) / 2
 
 

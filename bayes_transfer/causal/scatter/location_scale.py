@@ -1,6 +1,6 @@
-"""The location-scale noise model in NumPy: its mode, and its evidence by Laplace's method.
+"""The location-scale noise model: `pair_model` states it in PyMC, and `find_mode` fits it.
 
-`models.pair_model` is the same model in PyMC, and documents it.
+The fit is in NumPy, and gives the posterior mode and the evidence by Laplace's method.
 """
 
 from __future__ import annotations
@@ -11,19 +11,24 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 from scipy import special
 
+from bayes_transfer.inference.deferred import pm, pt
+
 # The prior standard deviation of intercepts and of the slope, on standardised variables.
 WIDE_PRIOR = 2.0
+# The harmonics that tilt the noise's logistic density.
 FREQUENCIES = np.pi * np.arange(1, 17)
 # Midpoints of the unit interval, on which the noise's density is normalised.
 COSINES = np.cos(np.outer((np.arange(128) + 0.5) / 128, FREQUENCIES))
 _DEGREES = {"location": 12, "scale": 6}
+# The range within which empirical Bayes may set a prior's amplitude.
 _AMPLITUDES = (0.02, 10.0)
+# The most scoring steps, and how many of them also update the amplitudes.
 _STEPS = 30
 _TUNING_STEPS = 16
 
 
 def curves(cause: np.ndarray, degree: int) -> np.ndarray:
-    """Chebyshev polynomials of the cause with its tails drawn in, each smaller than the last."""
+    """A basis of Chebyshev polynomials in arcsinh of the cause, shrinking with their degree."""
     low, middle, high = np.quantile(cause, [0.1, 0.5, 0.9])
     warped = np.arcsinh((cause - middle) / max((high - low) / 2, 1e-3))
     polynomials = chebvander(2 * (warped - warped.min()) / np.ptp(warped) - 1, degree)[:, 1:]
@@ -44,7 +49,7 @@ class Design:
 
     @classmethod
     def of(cls, rows: int, cause: np.ndarray | None = None, additive: bool = False) -> Design:
-        """For a variable by itself, or given its ``cause``; ``additive`` noise has one scale."""
+        """The design of a variable alone or given its ``cause``. ``additive`` fixes the scale."""
         location = scale = np.ones((rows, 1))
         if cause is not None:
             location = np.c_[location, cause, curves(cause, _DEGREES["location"])]
@@ -57,7 +62,7 @@ class Design:
         return np.split(coefficients, np.cumsum([self.location.shape[1], self.scale.shape[1]]))
 
     def deviations(self, amplitudes: np.ndarray) -> np.ndarray:
-        """Of each coefficient's normal prior."""
+        """The standard deviation of each coefficient's normal prior."""
         deviations = np.append(amplitudes, WIDE_PRIOR)[self.block]
         deviations[self.block == 2] *= np.pi / FREQUENCIES
         return deviations
@@ -82,7 +87,7 @@ def smooth(cause: np.ndarray, effect: np.ndarray) -> np.ndarray:
 
 
 def find_mode(values: np.ndarray, design: Design) -> Mode:
-    """Fisher scoring, while the three amplitudes move towards their highest evidence."""
+    """The posterior mode by Fisher scoring, with the priors' amplitudes set by empirical Bayes."""
     slopes, amplitude = _ridge(design.location, values)
     coefficients = np.pad(slopes, (0, len(design.block) - len(slopes)))
     spread = np.abs(values - design.location @ slopes).mean() / np.log(4)
@@ -107,7 +112,7 @@ def find_mode(values: np.ndarray, design: Design) -> Mode:
 
 
 def linear_gaussian_evidence(pair: np.ndarray) -> float:
-    """Of standardised rows, with `WIDE_PRIOR` priors. It is the same in both directions."""
+    """The log evidence of a linear Gaussian model, which is the same in both directions."""
     rows, left = pair.shape[1], max(1 - np.mean(pair[0] * pair[1]) ** 2, 1e-12)
     fit = -rows * (np.log(2 * np.pi) + 1 + np.log(left) / 2)
     return float(fit - 5 * np.log(WIDE_PRIOR) - np.log(4 * rows**5.0 / left**2) / 2)
@@ -155,7 +160,7 @@ class _Point:
 def _line_search(
     here: _Point, step: np.ndarray, precision: np.ndarray, length: float
 ) -> tuple[_Point, float]:
-    """A higher point along the step, and the share of the step that reaches it."""
+    """Halve the step until the posterior rises. Returns the new point and the step's length."""
     for share in length / 2.0 ** np.arange(10):
         there = _Point(here.values, here.design, here.coefficients + share * step)
         if there.log_posterior(precision) > here.log_posterior(precision):
@@ -168,7 +173,7 @@ def _blocks(design: Design) -> np.ndarray:
 
 
 def _ridge(terms: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, float]:
-    """Least squares with the curves' amplitude of highest evidence, and that amplitude."""
+    """Ridge regression at the penalty of highest evidence, and the implied prior amplitude."""
     gram, moment, rows = terms.T @ terms, values @ terms, len(values)
     penalties = np.geomspace(1e-6, 1e4, 21)
     ridges = np.where(np.arange(len(gram)) < 2, 1e-6, penalties[:, None])
@@ -178,3 +183,36 @@ def _ridge(terms: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, float]:
     cost = rows * np.log(variance) + np.linalg.slogdet(systems)[1] - np.log(ridges).sum(axis=1)
     best = cost.argmin()
     return slopes[best], float(np.sqrt(variance[best] / penalties[best]))
+
+
+def pair_model(cause: np.ndarray, effect: np.ndarray, modes: tuple[Mode, Mode]) -> pm.Model:
+    """One direction, for standardised variables::
+
+        cause  = m + exp(s) * noise_1
+        effect = f(cause) + exp(g(cause)) * noise_2
+
+        density of a noise at z = logistic(z) * exp(sum_k shape_k cos(k pi u)) / normaliser
+
+    Here ``u`` is the logistic distribution function at ``z``, so a noise can be skewed, flat or
+    have several modes. ``f`` is a line plus polynomials, and ``g`` a constant plus polynomials. All
+    coefficients have normal priors that shrink with their order. The terms and the priors'
+    amplitudes are those of ``modes``, the fits of the cause and of the effect, and the sampler
+    starts there.
+    """
+    with pm.Model(coords={"row": np.arange(len(cause))}) as model:
+        for name, values, mode in zip(("cause", "effect"), (cause, effect), modes, strict=True):
+            design = mode.design
+            parts = zip(design.split(mode.deviations), design.split(mode.coefficients), strict=True)
+            location, scale, shape = (
+                pm.Normal(f"{name}_{part}", 0, deviation, initval=start)
+                for part, (deviation, start) in zip(
+                    ("location", "scale", "shape"), parts, strict=True
+                )
+            )
+            centre, width = design.location @ location, pt.exp(design.scale @ scale)
+            pm.Logistic(name, centre, width, observed=values, dims="row")
+            level = pt.sigmoid((values - centre) / width)
+            normaliser = pt.logsumexp(COSINES @ shape) - np.log(len(COSINES))
+            tilt = pt.cos(level[:, None] * FREQUENCIES) @ shape - normaliser
+            pm.Potential(f"{name}_tilt", tilt.sum())
+    return model

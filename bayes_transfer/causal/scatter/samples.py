@@ -1,9 +1,9 @@
-"""From two columns to the standardised, untied rows that every method works on."""
+"""From two columns to the standardised rows, with ties broken, that every method works on."""
 
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,24 +12,28 @@ from bayes_transfer.data.columns import numbers
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables.suspects import plausible
 from bayes_transfer.regression.design.encoding import informative
+from bayes_transfer.runtime.types import ColumnLike
 
 LEAST_ROWS = 20
-# The calibration knows nothing of larger samples, in which any slight misfit looks decisive.
+# Larger samples are thinned. The calibration saw none, and in them any misfit looks decisive.
 MOST_ROWS = 3000
-# In standard deviations. Without it, a value that many rows share would have unbounded density.
+# Ties are jittered over at least this many standard deviations, so that their density is bounded.
 _LEAST_CELL = 0.02
+# Standardised values are rounded to float32's precision, which removes the trace of their units.
 _GRID = 2.0**-24
 
 
 class Sample(NamedTuple):
-    """(2, row), how many distinct values each variable had, and whether they changed places."""
+    """The rows as (2, row), each variable's count of distinct values, and whether they swapped."""
 
     pair: np.ndarray
     distinct: np.ndarray
     swapped: bool
 
 
-def read_pair(x: Any, y: Any, names: tuple[str, str], screen: bool = False) -> np.ndarray:
+def read_pair(
+    x: ColumnLike, y: ColumnLike, names: tuple[str, str], screen: bool = False
+) -> np.ndarray:
     """The complete rows, as (2, row). ``screen`` leaves out rows of sums and coded values too."""
     y = paired(y, x, "y")
     columns = [_column(values, name) for values, name in zip((x, y), names, strict=True)]
@@ -60,7 +64,7 @@ def read_pair(x: Any, y: Any, names: tuple[str, str], screen: bool = False) -> n
 
 
 def prepare(pair: np.ndarray, rng: np.random.Generator) -> Sample:
-    """Rows that depend on neither the units, the order of the rows, nor that of the variables."""
+    """A canonical form of the pair, whatever its units and the order of its rows or variables."""
     pair = np.array([_canonical(values) for values in pair])
     first, second = (np.sort(values).tolist() for values in pair)
     if first == second:
@@ -73,13 +77,13 @@ def prepare(pair: np.ndarray, rng: np.random.Generator) -> Sample:
 
 
 def standardised(values: np.ndarray) -> np.ndarray:
-    """Along the last axis; what is constant becomes zero."""
+    """Mean 0 and standard deviation 1 along the last axis. A constant becomes zero."""
     centred = values - values.mean(axis=-1, keepdims=True)
     scale = centred.std(axis=-1, keepdims=True)
     return centred / np.where(scale > 0, scale, 1)
 
 
-def _column(values: Any, name: str) -> np.ndarray:
+def _column(values: ColumnLike, name: str) -> np.ndarray:
     if not isinstance(values, pd.Series):
         values = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
         if values.ndim == 0 or values.shape[1:] not in ((), (1,)):
@@ -92,7 +96,7 @@ def _column(values: Any, name: str) -> np.ndarray:
 
 
 def _canonical(values: np.ndarray) -> np.ndarray:
-    """Standardised, skewed to the right, and rounded so that a change of units leaves no trace."""
+    """The values standardised and rounded, with their sign chosen to skew them to the right."""
     order = np.argsort(values)
     scaled = np.empty(len(values))
     scaled[order] = standardised(values[order] / np.abs(values).max())
@@ -101,10 +105,9 @@ def _canonical(values: np.ndarray) -> np.ndarray:
 
 
 def _untied(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Equal values are spread at random over the cell that they were presumably rounded from."""
+    """Jitter tied values uniformly over the interval that they were presumably rounded from."""
     levels, level, counts = np.unique(values, return_inverse=True, return_counts=True)
     gaps = np.diff(levels) if len(levels) > 1 else np.ones(1)
     cell = np.maximum(np.minimum(np.r_[gaps[0], gaps], np.r_[gaps, gaps[-1]]), _LEAST_CELL)
-    return values + (cell[: len(levels)] * (counts > 1))[level] * rng.uniform(
-        -0.5, 0.5, len(values)
-    )
+    width = (cell[: len(levels)] * (counts > 1))[level]
+    return values + width * rng.uniform(-0.5, 0.5, len(values))

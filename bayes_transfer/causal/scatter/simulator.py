@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 from scipy.interpolate import CubicSpline
 
 from bayes_transfer.causal.scatter.samples import LEAST_ROWS, standardised
 from bayes_transfer.data import validation
+from bayes_transfer.runtime.types import Seed
 
 
 def simulate_pair(
     n_rows: int = 500,
-    random_state: Any = None,
+    random_state: Seed = None,
     *,
     family: str | None = None,
     common_cause: bool = False,
@@ -146,6 +145,7 @@ def _bend(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _recorded(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The values as they might be recorded: sometimes with outliers, sometimes rounded."""
     if rng.random() < 0.08:
         values = values + (rng.random(len(values)) < 0.01) * rng.normal(0, 3, len(values))
     if rng.random() < 0.25:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.utils.validation import check_is_fitted
@@ -17,11 +19,12 @@ from bayes_transfer.data import validation
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.runtime.display import Displayed
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ColumnLike, Seed
 
 _VECTORS = ("input", "output")
-_FREQUENCIES = 9
 
 
+@dataclass(repr=False, eq=False)
 class WordPairClassifier(ClassifierMixin, Displayed, BaseEstimator):
     """Whether the first word of a pair causes the second, by a random forest for each projection.
 
@@ -48,22 +51,14 @@ class WordPairClassifier(ClassifierMixin, Displayed, BaseEstimator):
     >>> clf.predict_proba([("virus", "fever")])  # doctest: +SKIP
     """
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        *,
-        method: str = "distribution",
-        projections: str | Sequence[str] = PROJECTIONS,
-        trees: int = 500,
-        random_state: Any = None,
-    ) -> None:
-        self.corpus = corpus
-        self.method = method
-        self.projections = projections
-        self.trees = trees
-        self.random_state = random_state
+    corpus: Corpus
+    _: KW_ONLY
+    method: str = "distribution"
+    projections: str | Sequence[str] = PROJECTIONS
+    trees: int = 500
+    random_state: Seed = None
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ColumnLike = None) -> Self:
         """``y`` is true where the first word of a pair in ``X`` is the cause (default: all)."""
         names, trees = self._projections(), validation.positive_integer("trees", self.trees)
         first, second = self.corpus._pairs(X)
@@ -74,7 +69,7 @@ class WordPairClassifier(ClassifierMixin, Displayed, BaseEstimator):
                 "word is the cause."
             )
         rng, truth = validation.random_generator(self.random_state), forward.astype(bool)
-        frequencies, forests = draw_frequencies(_FREQUENCIES, rng), {}
+        frequencies, forests = draw_frequencies(rng), {}
         for name in progress(names, "Training", "forest", self.corpus._progressbar):
             forest = RandomForestClassifier(trees, random_state=int(rng.integers(2**31)))
             rows = self._both_ways(first, second, name, frequencies)
@@ -83,7 +78,7 @@ class WordPairClassifier(ClassifierMixin, Displayed, BaseEstimator):
         self.classes_ = np.array([False, True])
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Pair x class; the second column is for "the first word is the cause"."""
         check_is_fitted(self)
         first, second = self.corpus._pairs(X)
@@ -93,7 +88,7 @@ class WordPairClassifier(ClassifierMixin, Displayed, BaseEstimator):
             leads.append(np.subtract(*np.split(forest.predict_proba(rows)[:, 1], 2)) / 2)
         return 0.5 + np.outer(np.mean(leads, axis=0), [-1, 1])
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """Whether each pair's first word is the more probable cause."""
         return self.predict_proba(X)[:, 1] > 0.5
 

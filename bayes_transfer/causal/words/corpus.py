@@ -6,10 +6,11 @@ import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import special
 
 from bayes_transfer.causal.proxies import Proxy
@@ -17,6 +18,10 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.text import Sentences, words_of
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import Seed
+
+if TYPE_CHECKING:
+    from gensim.models import Word2Vec
 
 # Which of word2vec's vectors the proxy word and the judged word use.
 _EMBEDDED = {
@@ -75,7 +80,7 @@ class Corpus:
         lines: bool = False,
         encoding: str | None = None,
         progressbar: bool = True,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> None:
         size = validation.positive_integer("vocabulary", vocabulary, least=20)
         least = validation.positive_integer("min_count", min_count)
@@ -135,7 +140,7 @@ class Corpus:
             shares /= np.outer(self._shares(known), self._shares(self.vocabulary_))
         return shares
 
-    def baselines(self, pairs: Any) -> pd.DataFrame:
+    def baselines(self, pairs: ArrayLike) -> pd.DataFrame:
         """Scores that need no labels, by pair; positive says that the first word is the cause.
 
         ``frequency`` and ``precedence`` are differences in numbers of sentences. Each counted
@@ -150,7 +155,7 @@ class Corpus:
             found = [word for word in dict.fromkeys(words) if word in partners]
             before.update((x, y) for i, x in enumerate(found) for y in partners[x] & {*found[i:]})
         both = list(zip(first, second, strict=True))
-        scores: dict[str, Any] = {
+        scores: dict[str, ArrayLike] = {
             "frequency": [self._frequency[x] - self._frequency[y] for x, y in both],
             "precedence": [before[x, y] - before[y, x] for x, y in both],
         }
@@ -161,7 +166,7 @@ class Corpus:
             scores[f"{projection} ws"] = ((a - b) * ((a > 0) & (b > 0))).sum(axis=1)
         return pd.DataFrame(scores, pd.MultiIndex.from_tuples(both, names=["x", "y"]))
 
-    def _pairs(self, pairs: Any) -> tuple[list[str], list[str]]:
+    def _pairs(self, pairs: ArrayLike) -> tuple[list[str], list[str]]:
         table = np.asarray(pairs, dtype=object)
         if table.ndim != 2 or table.shape[1] != 2 or not len(table):
             raise ValueError(
@@ -170,7 +175,7 @@ class Corpus:
         words = self._known(table.ravel().tolist())
         return words[::2], words[1::2]
 
-    def _known(self, words: Iterable[Any]) -> list[str]:
+    def _known(self, words: Iterable[str]) -> list[str]:
         given = list(words)
         if unknown := list(dict.fromkeys(word for word in given if word not in self)):
             near = difflib.get_close_matches(str(unknown[0]).lower(), self._frequency, 1, 0.8)
@@ -188,7 +193,7 @@ class Corpus:
         yield from progress(self._sentences, job, "sentence", self._progressbar, total=total)
 
     def _count(self, words: list[str]) -> None:
-        """For each new word, the sentences that hold each vocabulary word, and hold it earlier."""
+        """Count the sentences in which each vocabulary word occurs with, and before, each word."""
         wanted, width = set(words), len(self.vocabulary_)
         if 2 * len(wanted) * width > _MAX_CELLS:
             raise ValueError(
@@ -221,8 +226,8 @@ class Corpus:
         return (model.wv.vectors if side == "input" else model.syn1neg)[rows]
 
     @cached_property
-    def _word2vec(self) -> Any:
-        """One worker, since with more a seed does not fix the result."""
+    def _word2vec(self) -> Word2Vec:
+        """The trained model. It uses one worker, since with more a seed does not fix the result."""
         try:
             from gensim.models import Word2Vec
         except ImportError as error:
@@ -247,7 +252,7 @@ class Corpus:
 
 
 class _Replay:
-    """gensim refuses a generator."""
+    """An iterable over the corpus's sentences, since gensim refuses a generator."""
 
     def __init__(self, corpus: Corpus, job: str) -> None:
         self.corpus, self.job = corpus, job
@@ -256,18 +261,18 @@ class _Replay:
         return self.corpus._read(self.job, self.corpus.n_sentences_)
 
 
-class _Words(Proxy):
+class _Words(Proxy[str, np.ndarray]):
     def __init__(self, corpus: Corpus, projection: str) -> None:
         self.corpus, self.projection = corpus, projection
 
-    def draw(self, entities: list[Any], rng: np.random.Generator) -> np.ndarray:
+    def draw(self, entities: list[str], rng: np.random.Generator) -> np.ndarray:
         """All of the vocabulary but the two words, which would be outliers."""
         known = self.corpus._known(entities)
         if self.projection in _COUNTED:
             self.corpus._count(known)
         return np.flatnonzero(~np.isin(self.corpus.vocabulary_, known))
 
-    def project(self, draws: np.ndarray, entity: Any) -> np.ndarray:
+    def project(self, draws: np.ndarray, entity: str) -> np.ndarray:
         return self.corpus.project([entity], self.projection)[0, draws]
 
 

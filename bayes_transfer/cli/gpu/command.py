@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -60,8 +60,8 @@ def check_gpu(
                 typer.echo(f"Running {name} on the CPU and on {target}.", err=True)
                 try:
                     job = JOBS[name](quick, Path(folder))
-                    rows[name], results, seconds = _compare(job, target)
-                    if note := job.beside_peer(target, results[1], seconds[1]):
+                    rows[name], result, seconds = _compare(job, target)
+                    if note := job.beside_peer(target, result, seconds):
                         notes.append(f"{name}: {note}")
                 except Exception as error:  # One job's failure must not hide the others' results.
                     compared = rows[name]["Result"] != "not run"
@@ -77,7 +77,7 @@ def check_gpu(
 def _devices(name: str | None) -> dict[str, str]:
     """The device to check, for each library that can use it.
 
-    Estimators sample on the CPU where JAX lacks their device, which must not pass for a check.
+    An estimator falls back to the CPU if JAX lacks its device, so the check must ask JAX itself.
     """
     from bayes_transfer.inference.compiling import devices
     from bayes_transfer.runtime import tensors
@@ -92,8 +92,8 @@ def _devices(name: str | None) -> dict[str, str]:
     return found
 
 
-def _compare(job: Job, device: str) -> tuple[dict[str, str], list[Any], list[float]]:
-    """The job's row of the table, and its result and its time on the CPU and on ``device``."""
+def _compare[Result](job: Job[Result], device: str) -> tuple[dict[str, str], Result, float]:
+    """The job's row of the table, and its result and its seconds on ``device``."""
     for where in dict.fromkeys(["cpu", device]):
         job.run(where, 0)  # Compiling and starting a device are not timed.
     results, seconds = [], []
@@ -111,4 +111,4 @@ def _compare(job: Job, device: str) -> tuple[dict[str, str], list[Any], list[flo
         "Gap": f"{gap:.2g}",
         "Limit": f"{job.limit:g} {job.unit}",
     }
-    return row, results, seconds
+    return row, results[1], seconds[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ from sklearn.datasets import load_digits, load_sample_image
 
 import bayes_transfer as bt
 from bayes_transfer.cli.gpu import peers
+from bayes_transfer.runtime.types import TableLike
 
 
-class Job:
-    """Two runs agree if their `gap` is at most ``limit``, in ``unit``.
+class Job[Result]:
+    """A computation on simulated data, which ``library`` runs on each of two devices.
 
-    Where a device has random numbers of its own, the runs get different seeds and must agree within
-    Monte Carlo error. Other jobs ignore the seed, and must agree within accumulated rounding error.
+    Two runs agree if their `gap` is at most ``limit``, which is measured in ``unit``. Where a
+    device has random numbers of its own, the runs get different seeds and must agree within Monte
+    Carlo error. Other jobs ignore the seed, and must agree within accumulated rounding error.
     """
 
     library: str
@@ -34,21 +37,21 @@ class Job:
     def simulate(self) -> None:
         raise NotImplementedError
 
-    def run(self, device: str, seed: int) -> Any:
+    def run(self, device: str, seed: int) -> Result:
         raise NotImplementedError
 
-    def gap(self, reference: Any, result: Any) -> float:
+    def gap(self, reference: Result, result: Result) -> float:
         """By default, the largest relative error of a row."""
-        errors = np.linalg.norm(result - reference, axis=1) / np.linalg.norm(reference, axis=1)
-        return float(errors.max())
+        errors = np.linalg.norm(np.asarray(result) - np.asarray(reference), axis=1)
+        return float((errors / np.linalg.norm(np.asarray(reference), axis=1)).max())
 
-    def beside_peer(self, device: str, result: Any, seconds: float) -> str | None:
+    def beside_peer(self, device: str, result: Result, seconds: float) -> str | None:
         """A sentence that compares the speed on ``device`` with that of another library."""
         return None
 
 
-class Nuts(Job):
-    """A logistic regression. The gap is the largest between posterior means or deviations."""
+class Nuts(Job[xr.Dataset]):
+    """A logistic regression. The gap is the largest z-score of a posterior mean or deviation."""
 
     library, limit, unit = "JAX", 5.0, "standard errors"
     inference = "nuts"
@@ -82,13 +85,13 @@ class Hmc(Nuts):
     inference = "hmc"
 
 
-class _Intervals(Job):
-    """The gap is that between the means and the ends of two fits' intervals, for ``new`` rows."""
+class _Intervals[Fit: (bt.FewShotClassifier, bt.InvariantRegressor)](Job[Fit]):
+    """A fit whose gap is the RMS difference in the predictions and interval ends for ``new``."""
 
     library, limit, unit = "JAX", 0.1, "interval widths"
-    new: Any
+    new: TableLike
 
-    def gap(self, reference: Any, result: Any) -> float:
+    def gap(self, reference: Fit, result: Fit) -> float:
         first, second = (
             fit.predict_interval(self.new)[["mean", "lower", "upper"]].to_dataarray().to_numpy()
             for fit in (reference, result)
@@ -96,7 +99,7 @@ class _Intervals(Job):
         return _rms(first - second) / _rms(first[2] - first[1])
 
 
-class FewShot(_Intervals):
+class FewShot(_Intervals["bt.FewShotClassifier"]):
     def simulate(self) -> None:
         ways, shots, width = (3, 5, 16) if self.quick else (50, 20, 512)
         centres = 3 * self.rng.normal(size=(ways, width)) / np.sqrt(width)
@@ -106,10 +109,10 @@ class FewShot(_Intervals):
             for labels in (self.y, np.arange(100) % ways)
         )
 
-    def run(self, device: str, seed: int) -> Any:
+    def run(self, device: str, seed: int) -> bt.FewShotClassifier:
         return bt.FewShotClassifier(None, **_settings(device, seed)).fit(self.X, self.y)
 
-    def beside_peer(self, device: str, result: Any, seconds: float) -> str:
+    def beside_peer(self, device: str, result: bt.FewShotClassifier, seconds: float) -> str:
         names = [variable.name for variable in result.model_.free_RVs]
         ours = f"{peers.least_ess(result.idata_, names) / seconds:,.1f} effective draws a second"
         if find_spec("numpyro") is None:
@@ -121,18 +124,18 @@ class FewShot(_Intervals):
         )
 
 
-class Table(_Intervals):
+class Table(_Intervals["bt.InvariantRegressor"]):
     def simulate(self) -> None:
         rows = 100 if self.quick else 4000
         self.data = bt.invariance.simulate_environments(6, rows, random_state=0)
         self.new = self.data.X_test[:100]
 
-    def run(self, device: str, seed: int) -> Any:
+    def run(self, device: str, seed: int) -> bt.InvariantRegressor:
         estimator = bt.InvariantRegressor().set_params(**_settings(device, seed))
         return estimator.fit(self.data.X, self.data.y, environment=self.data.environment)
 
 
-class Features(Job):
+class Features(Job[np.ndarray]):
     """resnet18 on JPEG files, which are crops of a photo."""
 
     library, limit, unit = "Torch", 0.02, "relative error"
@@ -147,10 +150,10 @@ class Features(Job):
             photo.crop((left, top, left + 500, top + 375)).save(file, comment=file.name)
 
     def run(self, device: str, seed: int) -> np.ndarray:
-        options: dict[str, Any] = {"device": device, "cache": False, "progressbar": False}
-        return bt.extract_features(self.files, "resnet18", **options).to_numpy()
+        extract = partial(bt.extract_features, device=device, cache=False, progressbar=False)
+        return extract(self.files, "resnet18").to_numpy()
 
-    def beside_peer(self, device: str, result: Any, seconds: float) -> str:
+    def beside_peer(self, device: str, result: np.ndarray, seconds: float) -> str:
         taken = peers.data_loader_seconds(self.folder, device, 0 if self.quick else 8)
         return (
             f"{len(self.files) / seconds:,.1f} images a second; a tuned DataLoader loop on the "
@@ -158,7 +161,7 @@ class Features(Job):
         )
 
 
-class Irm(Job):
+class Irm(Job[np.ndarray]):
     library, limit, unit = "Torch", 0.02, "mean error in probability"
 
     def simulate(self) -> None:
@@ -173,8 +176,8 @@ class Irm(Job):
         return float(np.abs(reference - result).mean())
 
 
-class Experts(Job):
-    """Shifted and inverted digits. The gap is between restorations, as a share of the damage."""
+class Experts(Job[np.ndarray]):
+    """Shifted and inverted digits. The gap is the restorations' RMS difference over the damage."""
 
     library, limit, unit = "Torch", 0.25, "of the distortion"
 
@@ -193,7 +196,7 @@ class Experts(Job):
         return _rms(reference - result) / _rms(self.distorted.astype(float) - self.truth)
 
 
-class Backbone(Job):
+class Backbone(Job[np.ndarray]):
     """The gap is between the logits of two resnet34s, which have no dropout to set them apart.
 
     Training takes four large steps, since over many steps rounding errors grow without bound.

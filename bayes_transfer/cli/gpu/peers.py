@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xarray as xr
+
+from bayes_transfer.inference.compiling.devices import choose_device
+from bayes_transfer.inference.deferred import pm
 
 # Of each variable, this many evenly spaced elements count towards the least effective sample size.
 _ELEMENTS = 200
@@ -27,12 +29,9 @@ def least_ess(idata: xr.DataTree, names: list[str]) -> float:
     return float(np.min(sizes))
 
 
-def numpyro_sample(model: Any, device: str, draws: int) -> tuple[xr.DataTree, float]:
+def numpyro_sample(model: pm.Model, device: str, draws: int) -> tuple[xr.DataTree, float]:
     """Four vectorised chains of NumPyro's NUTS through ``pm.sample``, and their seconds."""
     import jax
-    import pymc as pm
-
-    from bayes_transfer.inference.compiling.devices import choose_device
 
     start = time.perf_counter()
     with jax.default_device(choose_device(device, large=True)):
@@ -52,7 +51,7 @@ def numpyro_sample(model: Any, device: str, draws: int) -> tuple[xr.DataTree, fl
 
 
 def data_loader_seconds(folder: Path, device: str, most_workers: int) -> float:
-    """The second pass of resnet18 over the images in a folder's subfolders.
+    """The seconds that resnet18 takes for a second pass over the images in a folder's subfolders.
 
     The loop has worker processes and channels-last batches of 64, and on CUDA pinned memory and
     half precision. The weights are random, which does not change the time.

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,10 +17,8 @@ from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, sa
 from bayes_transfer.runtime.files import atomic_folder, printable
 
 if TYPE_CHECKING:
+    import numpy as np
     import pandas as pd
-
-    from bayes_transfer.data.images.finding import ImageSet
-    from bayes_transfer.mechanisms import CompetingExperts
 
 
 def restore(
@@ -54,6 +51,8 @@ def restore(
         check_folder("--out", out, [clean, distorted], files)
         settings = given(n_experts=experts, n_iterations=iterations, random_state=seed)
 
+        import pandas as pd
+
         from bayes_transfer.data.images.finding import find_images
 
         listed = find_images(distorted)
@@ -69,48 +68,39 @@ def restore(
             typer.echo(fit.summary().round(2).to_string())
         if save:
             save_fit(fit, save, keep_data=None)
-        names = [printable(distorted.name)] if distorted.is_file() else list(images.names)
-        complete = partial(photos.with_faults, listed, faults) if skip_unreadable else None
-        _write(fit, images, _png_names(names), complete, out, steps, plot)
+
+        names = _png_names([printable(distorted.name)] if distorted.is_file() else images.names)
+        pixels = fit._read(images)
+        table = pd.DataFrame({"image": images.names, "restored": names})
+        if steps == 1:
+            chances = fit.predict_proba(pixels)
+            table = table.assign(expert=chances.argmax(1), probability=chances.max(1).round(6))
+        if skip_unreadable:
+            table = photos.with_faults(listed, faults, table)
+        _write(out, names, fit.transform(pixels, steps=steps), table)
+        if plot:
+            import matplotlib
+
+            matplotlib.use("agg")
+            save_plot(fit.plot_examples(pixels), plot)
 
 
-def _write(
-    fit: CompetingExperts,
-    images: ImageSet,
-    names: list[str],
-    complete: Callable[[pd.DataFrame], pd.DataFrame] | None,
-    out: Path,
-    steps: int,
-    plot: Path | None,
-) -> None:
-    import pandas as pd
+def _write(out: Path, names: list[str], restored: np.ndarray, table: pd.DataFrame) -> None:
+    """Write the images and their table. The folder appears only when it is complete."""
     from PIL import Image
 
     from bayes_transfer.data.table_files.writing import write_table
     from bayes_transfer.runtime.progress import progress
 
-    pixels = fit._read(images)
-    restored = fit.transform(pixels, steps=steps)
-    table: dict[str, Any] = {"image": images.names, "restored": names}
-    if steps == 1:
-        probabilities = fit.predict_proba(pixels)
-        table |= {"expert": probabilities.argmax(1), "probability": probabilities.max(1).round(6)}
     with atomic_folder(out) as folder:
-        pairs = zip(names, restored, strict=True)
-        for name, image in progress(pairs, "Writing", "image", True, total=len(names)):
+        for name, image in zip(progress(names, "Writing", "image", True), restored, strict=True):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / name)
-        rows = pd.DataFrame(table)
-        write_table(complete(rows) if complete else rows, folder / "experts.csv")
+        write_table(table, folder / "experts.csv")
     typer.echo(f"Restored {len(names)} image{'s' * (len(names) != 1)}: {printable(out)}")
-    if plot:
-        import matplotlib
-
-        matplotlib.use("agg")
-        save_plot(fit.plot_examples(pixels), plot)
 
 
-def _png_names(names: list[str]) -> list[str]:
+def _png_names(names: Iterable[str]) -> list[str]:
     """Each name with the suffix .png, and with a number where two would be the same file."""
     taken: Counter[str] = Counter()
     result = []

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    import pandas as pd
+import numpy as np
+import pandas as pd
 
-    from bayes_transfer.data.columns import Schema
-    from bayes_transfer.data.table_files.reading import TableFile
+from bayes_transfer.data import columns
+from bayes_transfer.data.columns import Schema, Written
+from bayes_transfer.data.table_files.reading import TableFile
 
 _LEVELS_SHOWN, _LONGEST_NAME = 5, 24
 
@@ -49,11 +49,8 @@ def describe(
     return "\n".join(lines)
 
 
-def _kind(column: pd.Series, written: Mapping[str, Any], codes: list[float]) -> str:
-    import numpy as np
-
-    from bayes_transfer.data import columns
-
+def _kind(column: pd.Series, written: Written, codes: list[float]) -> str:
+    """The column's type, its levels or range, and its number of missing values."""
     if columns.is_factor(column) or column.dtype.kind == "b":
         positions, levels = columns.factorize(column)
         shown = [name[:_LONGEST_NAME] for name in columns.sort_labels(levels)[:_LEVELS_SHOWN]]
@@ -62,7 +59,8 @@ def _kind(column: pd.Series, written: Mapping[str, Any], codes: list[float]) -> 
     else:
         values = columns.numbers(column, f"The column {column.name!r}")
         missing, dates = np.isnan(values) | np.isin(values, codes), columns.is_dates(column)
-        parts = _date(written) if dates else _number(written)
+        order = {True: ["day first"], False: ["month first"], None: []}[written.get("day_first")]
+        parts = ["date", *order] if dates else _number(written)
         if not missing.all():
             ends = values[~missing].min(), values[~missing].max()
             low, high = (np.datetime64(int(x // 1), "D") if dates else f"{x:g}" for x in ends)
@@ -70,22 +68,12 @@ def _kind(column: pd.Series, written: Mapping[str, Any], codes: list[float]) -> 
     return ", ".join(parts + [f"{missing.sum():,} missing"] * bool(missing.any()))
 
 
-def _date(written: Mapping[str, Any]) -> list[str]:
-    order = {True: ["day first"], False: ["month first"], None: []}
-    return ["date", *order[written.get("day_first")]]
-
-
-def _number(written: Mapping[str, Any]) -> list[str]:
+def _number(written: Written) -> list[str]:
     unit = written.get("unit")
-    parts = [
-        {"%": "number in %, as a fraction"}.get(
-            unit or "", f"number in {unit}" if unit else "number"
-        )
-    ]
-    if forms := [
-        written["clock"] or form if form == "h:mm" else form for form in written.get("forms", [])
-    ]:
-        parts.append(f"written as {' and '.join(forms)}")
+    parts = ["number" + f" in {unit}" * bool(unit) + ", as a fraction" * (unit == "%")]
+    if forms := written.get("forms"):
+        shown = [written["clock"] or form if form == "h:mm" else form for form in forms]
+        parts.append(f"written as {' and '.join(shown)}")
     if written.get("decimal") == "," and not written.get("whole"):
         parts.append("decimal comma")
     return parts + ["thousands separators"] * bool(written.get("thousands"))

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayes_transfer.data.columns import Schema, as_categorical, label
+from bayes_transfer.data.columns import Schema, Written, as_categorical, label
 from bayes_transfer.data.table_files.dates import PERIODS, are_seasons, is_date, parse_dates
 from bayes_transfer.data.table_files.quantities import HOURS, Plain, Quantities, without_mark
 from bayes_transfer.data.table_files.workbooks import NO_VALUE
@@ -104,18 +104,21 @@ def interpret(
 
 
 class _Shared(dict):
-    """pandas copies ``attrs`` with each column that is taken, which is slow in a wide table."""
+    """A dict that is never copied. pandas deep-copies ``attrs`` at each column access."""
 
-    def __deepcopy__(self, memo: Any) -> _Shared:
+    def __deepcopy__(self, memo: object) -> _Shared:
         return self
 
 
 class Column:
-    """One column's cells. All but plain numbers are read through their distinct values."""
+    """One column's cells. Unless they are plain numbers, only the distinct cells are parsed.
+
+    ``fitted`` holds the column's `Schema.details` if this is a table to predict.
+    """
 
     def __init__(self, cells: pd.Series, fitted: Mapping[str, Any] | None = None) -> None:
         self.cells, self.fitted, self.is_new = cells, fitted or {}, fitted is not None
-        self.before = self.fitted.get("written", {})
+        self.before: Written = self.fitted.get("written", {})
         self.plain = None if cells.dtype == object else Plain.of(pa.chunked_array(cells), _GAPS)
 
     @cached_property
@@ -133,7 +136,7 @@ class Column:
 
     @cached_property
     def _text(self) -> pd.Series:
-        """The distinct cells that are no gaps, by their position among all distinct cells."""
+        """The distinct cells that are not missing, indexed by position among all distinct cells."""
         short = self._written[self._written.str.len() < 5]
         gaps = short.index[short.str.lower().isin([*_GAPS, ""])]
         return self._written.drop(gaps) if len(gaps) else self._written
@@ -159,7 +162,7 @@ class Column:
 
     @cached_property
     def _has_numbers(self) -> bool:
-        """A quick test that every number passes, also in full-width digits."""
+        """A quick necessary test: whether any early cell starts like a number or is not ASCII."""
         return self._text[:_PROBE].str.match(r"\W*(?:\d|[iI]nf$)|[^ -~]").any()
 
     @cached_property
@@ -180,13 +183,13 @@ class Column:
 
     @cached_property
     def is_dated(self) -> bool:
-        """Whether the column is meant as dates. Seasons that run past 2011-12 are names."""
+        """Whether most cells are dates. Seasons such as 2012-13, which is no month, are names."""
         if self.plain or not (dated := is_date(self._text[:200])).mean() > 0.5:
             return False
         return dated.all() or not are_seasons(self._text[:200])
 
     def has_leading_zeros(self) -> bool:
-        """Whether the column holds codes such as 02134. A fit's column of numbers stays one."""
+        """Whether the column holds codes such as 02134. One that was numeric in fit does not."""
         if not self.is_coded or (self.plain and not self.plain.padded):
             return False
         if not ((padded := self._text.str.match(r"0\d")).any() and self._text.str.isdigit().all()):
@@ -207,7 +210,7 @@ class Column:
         found = self._quantities.values(self._quantities.usual) if self._has_numbers else np.inf
         return self._spread(pd.Series(found, self._text.index).fillna(np.inf)).to_numpy()
 
-    def numbers(self, conventions: Conventions, mark: str | None) -> tuple[pd.Series, dict]:
+    def numbers(self, conventions: Conventions, mark: str | None) -> tuple[pd.Series, Written]:
         """The values and how they are written. ``mark`` is the table's decimal mark, if known."""
         if not (found := self.found).marks:
             self._refuse(
@@ -218,7 +221,7 @@ class Column:
         mark = found.marks[0] if len(found.marks) == 1 else mark
         if mark is None and found.used:
             mark = self._assumed_mark(found.used, conventions.separator)
-        facts = {
+        facts: Written = {
             "decimal": mark,
             "thousands": found.used not in ("", mark),
             "whole": not found.used,
@@ -227,9 +230,8 @@ class Column:
             values, unit = pd.Series(self.plain.values, self.cells.index, copy=False), ""
         else:
             values, unit = self._quantities.values(mark or "."), self._unit()
-            values, facts = (
-                self._hours(values, conventions.clock) if unit == HOURS else (values, facts)
-            )
+            if unit == HOURS:
+                values, facts = self._hours(values, conventions.clock)
             values = self._spread(values)
         before = self.before.get("unit", unit)
         # A workbook holds a percentage as a fraction without a unit.
@@ -243,7 +245,10 @@ class Column:
         return values, facts | {"unit": unit}
 
     def _assumed_mark(self, used: str, separator: str | None) -> str:
-        """The mark of cells such as 1.234 or 3,801, in a table whose other cells do not show it."""
+        """The decimal mark for ambiguous cells such as 1.234, if no other column settles it.
+
+        It follows from the fitted table or from the separator. If neither helps, this raises.
+        """
         mark, thousands = self.before.get("decimal"), self.before.get("thousands")
         if separator == "," and used == ".":
             if not (mark == "," and thousands):
@@ -257,8 +262,8 @@ class Column:
             "a thousands separator. Name the decimal mark with --decimal."
         )
 
-    def _hours(self, values: pd.Series, given: str | None) -> tuple[pd.Series, dict]:
-        """Times in hours. Two parts are h:mm, unless others have three, here or in the fit."""
+    def _hours(self, values: pd.Series, given: str | None) -> tuple[pd.Series, Written]:
+        """Times in hours. A mix of two and three parts, here or with the fit, needs --clock."""
         short = self._text.str.fullmatch(r"\d+:\d\d")
         own = {"h:mm": short, "h:mm:ss": self._text.str.fullmatch(rf"\d+:\d\d[:.,].+|.* {HOURS}")}
         fitted, clock = self.before.get("forms", []), self.before.get("clock") or given
@@ -269,10 +274,8 @@ class Column:
             "is among times of two and of three parts, in this table or with the fitted one. Say "
             "what two parts are, in the fit too, with --clock mm:ss or --clock h:mm.",
         )
-        return values / np.where(short & (clock == "mm:ss"), 60, 1), {
-            "clock": clock,
-            "forms": forms,
-        }
+        hours = values / np.where(short & (clock == "mm:ss"), 60, 1)
+        return hours, {"clock": clock, "forms": forms}
 
     def _unit(self) -> str:
         """The one unit of all cells. Only a currency may be left off some of them."""
@@ -285,8 +288,8 @@ class Column:
         )
         return unit
 
-    def dates(self, day_first: bool | None) -> tuple[pd.Series, dict]:
-        """The moments and how they are written."""
+    def dates(self, day_first: bool | None) -> tuple[pd.Series, Written]:
+        """The column as timestamps, and how they are written."""
         self._refuse(
             ~is_date(self._text),
             "is not a date like the column's others. Write it as YYYY-MM-DD, or leave the cell "
@@ -297,10 +300,9 @@ class Column:
                 f"{self._where(self._text.index[0])} is ambiguous: it may be a season or a month. "
                 "Name the column in --categorical if it holds seasons, or write YYYY-MM-DD."
             )
-        fitted = dict(self.before)
-        if self.fitted.get("dates") and self.fitted.get("range"):
-            fitted["years"] = [int(1970 + days / 365.25) for days in self.fitted["range"]]
-        parsed, facts = parse_dates(self._text, fitted, day_first, self._where)
+        seen = self.fitted.get("range") if self.fitted.get("dates") else None
+        years = [int(1970 + days / 365.25) for days in seen or ()]
+        parsed, facts = parse_dates(self._text, day_first, self.before, years, self._where)
         return self._spread(parsed), facts
 
     def truths(self) -> pd.Series | None:
@@ -325,7 +327,7 @@ class Column:
             self._refuse(errors, "is a spreadsheet's error. Correct it, or empty the cell.")
 
     def check_names(self) -> None:
-        """Refuse names that are written like periods, and many that are like measurements."""
+        """Refuse a column of text that looks like dates or measurements in an unreadable form."""
         top = self._text[:200].astype(object)
         alike = top.str.fullmatch(f"(?:{PERIODS}|{_MEASURED})" if len(top) >= 10 else PERIODS)
         self._refuse(
@@ -335,6 +337,7 @@ class Column:
         )
 
     def _spread(self, distinct: pd.Series) -> pd.Series:
+        """Expand values for the distinct cells to one value per row."""
         codes, found = self._distinct
         values = distinct.reindex(found.index).array.take(codes, allow_fill=True)
         return pd.Series(values, self.cells.index, copy=False)
@@ -350,8 +353,8 @@ class Column:
         return f"{found[place]!r} in the column {self.cells.name!r}, line {line},"
 
 
-def _as_text(cell: Any) -> str:
-    """A workbook's cell in a form that has only one reading."""
+def _as_text(cell: object) -> str:
+    """A workbook's typed cell as text that does not depend on the decimal mark."""
     if isinstance(cell, datetime.timedelta):
         return f"{without_mark(cell / datetime.timedelta(hours=1))} {HOURS}"
     return without_mark(cell) if isinstance(cell, float) and cell % 1 else label(cell)

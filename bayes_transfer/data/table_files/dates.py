@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.data.columns import SuspectDataWarning
+from bayes_transfer.data.columns import SuspectDataWarning, Written
 
 _YEAR = r"(?:1[89]|20)\d\d"
 _ISO = rf"\d{{4}}[-/]\d\d?[-/]\d\d?(?:[T ].*)?|\d{{4}}\.\d\d?\.\d\d?|{_YEAR}[-/](?:0[1-9]|1[0-2])"
@@ -36,18 +35,23 @@ def is_date(cells: pd.Series) -> pd.Series:
 
 
 def are_seasons(cells: pd.Series) -> bool:
-    """Whether most of these distinct cells end in the year after their first, as 2001-02 does."""
+    """Whether most of these distinct cells name two successive years, as 2001-02 does."""
     pairs = cells[cells.str.fullmatch(rf"{_YEAR}[-/](?:\d\d){{1,2}}")]
     follow = sum((int(cell[:4]) + 1) % 100 == int(cell[-2:]) for cell in pairs)
     return follow > max(len(cells) / 2, 1)
 
 
 def parse_dates(
-    cells: pd.Series, fitted: dict[str, Any], day_first: bool | None, where: Callable[[Any], str]
-) -> tuple[pd.Series, dict[str, Any]]:
-    """The moments of cells that are all `is_date`, and the order of day and month, if they show it.
+    cells: pd.Series,
+    day_first: bool | None,
+    fitted: Written,
+    years: list[int],
+    where: Callable[[int], str],
+) -> tuple[pd.Series, Written]:
+    """Parse cells that are all `is_date`. Also returns the order of day and month, if it is known.
 
-    ``fitted`` is how the column was written in the training table; ``where`` describes a cell.
+    ``fitted`` is how the column was written in the training table, and ``years`` are its first and
+    last there, if there was one. ``where`` describes a cell, by its index, for messages.
     """
     if (codes := cells.str.contains(r"^(?:[^:]*[-/ .])?(?:9999|000[01])\b")).any():
         message = f"{where(codes.idxmax())} is a code for a missing date, and is treated as one."
@@ -55,13 +59,13 @@ def parse_dates(
     cells = cells[~codes]
     if (quarters := cells.str.fullmatch(f"(?:{_QUARTERS})", case=False)).any():
         cells = cells.mask(quarters, cells[quarters].map(_first_day))
-    dates, written = pd.Series(pd.NaT, cells.index, "datetime64[us, UTC]"), {}
+    dates, written = pd.Series(pd.NaT, cells.index, "datetime64[us, UTC]"), Written()
     iso, local = cells.str.fullmatch(f"(?:{_ISO})"), cells.str.fullmatch(_LOCAL)
     plain = cells[iso].str.replace(r"^(\d+)[/.](\d+)[/.]", r"\1-\2-", regex=True)
     dates[iso] = _moments(plain, "ISO8601")
     if (rest := ~local & dates.isna()).any():
         dates[rest] = _moments(cells[rest], "mixed")
-    if local.any():
+    if local.any():  # Dates such as 01/02/2024 are read in both orders, to see which is possible.
         parts = cells[local].str.extract(r"^(\d+).(\d+).(\d+),?(.*)$")
         clock = parts[3].str.strip().replace("", "0:00")
         times = _moments("2000-01-01 " + pd.Series(clock.unique(), clock.unique()), "mixed")
@@ -89,7 +93,7 @@ def parse_dates(
             "as YYYY-MM-DD."
         )
     if (short := ~iso & ~cells.str.contains(r"\d{4}")).any():
-        dates[short] = _with_century(dates[short], fitted.get("years"), where)
+        dates[short] = _with_century(dates[short], years, where)
     return dates, written
 
 
@@ -103,10 +107,8 @@ def _moments(cells: pd.Series, form: str) -> pd.Series:
     return pd.to_datetime(cells, format=form, errors="coerce", utc=True).dt.as_unit("us")
 
 
-def _with_century(
-    dates: pd.Series, years: list[int] | None, where: Callable[[Any], str]
-) -> pd.Series:
-    """A year of two digits is the one nearest the training years, or else one since 1969."""
+def _with_century(dates: pd.Series, years: list[int], where: Callable[[int], str]) -> pd.Series:
+    """Put two-digit years in the century nearest the training ``years``, or else after 1968."""
     options = dates.dt.year.to_numpy()[:, None] % 100 + np.array([1900, 2000])
     if years:
         distance = np.maximum(np.maximum(years[0] - options, options - years[1]), 0)

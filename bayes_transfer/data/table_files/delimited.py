@@ -53,7 +53,7 @@ def read_delimited(
     body = pa.py_buffer(content)[sum(len(line.encode()) for line in top[:above]) :]
     if not body.size:
         return pd.DataFrame(columns=header), encoding, separator
-    # The header and the rows may differ in whether a separator ends them.
+    # A trailing separator may end the header and not the rows, or the rows and not the header.
     width = len(next((row for row in rows[above:] if len(row) > 1), header))
     if not any(header[width:]) and not any(any(row[len(header) :]) for row in rows[above:]):
         header = [*header, *[""] * width][:width]
@@ -65,6 +65,7 @@ def read_delimited(
     cells = table.select(range(len(header))).to_pandas().set_axis(lines)
     if quoted and f'{separator} "'.encode() in content:
         cells = cells.apply(lambda column: column.str.replace(r'^ +"(.*)"$', r"\1", regex=True))
+    # Drop repeated headers, blank lines and comments, all of which show in the first column.
     first = cells.iloc[:, 0]
     doubtful = first.isna() | (first == rows[start][0]) | first.str.startswith("#")
     if len(header) > 1 and doubtful.any():
@@ -78,7 +79,7 @@ def read_delimited(
 
 
 def _utf8(file: Path, encoding: str | None) -> tuple[bytes, str]:
-    """The file's text with plain line ends, and the encoding that it had."""
+    """The file's text as UTF-8 bytes with Unix line ends, and the encoding that it had."""
     # The first pass keeps nothing, so that a file beyond the limit takes no memory.
     with opened(file) as stream:
         size = sum(map(len, islice(iter(partial(stream.read, 2**20), b""), limits.MAX_MIB + 1)))
@@ -100,7 +101,7 @@ def _utf8(file: Path, encoding: str | None) -> tuple[bytes, str]:
 
 
 def _separator(top: list[str], required: Sequence[str]) -> str:
-    """CleverCSV's choice for the lines from the first that mentions most ``required`` names."""
+    """The separator that CleverCSV finds, from the line with most ``required`` names onwards."""
     mentions = [sum(name in line for name in required) for line in top]
     lines = top[mentions.index(max(mentions)) :] if any(mentions) else top
     sample = "\n".join(line.rstrip("\n")[:_SAMPLE_CHARACTERS] for line in lines[:10])
@@ -164,7 +165,7 @@ def _parse(
 
 
 def _refuse_swallowed_rows(rows: pa.Table, lines: pd.Index, separator: str) -> None:
-    """A stray quotation mark makes one cell of everything up to the next: whole rows of data."""
+    """Refuse a cell that holds whole rows of data, as happens after an unclosed quotation mark."""
     for column in rows.columns:
         for line, cell in zip(lines, column.to_pylist(), strict=True):
             breaks = len(re.findall(r"\n[^\n]", cell or ""))

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 from bayes_transfer.data.columns import label
 
 LINES_SEARCHED = 200
 
 
-def find_header(lines: Sequence[Sequence[Any]], required: Sequence[str]) -> tuple[int, list[str]]:
+def find_header(
+    lines: Sequence[Sequence[object]], required: Sequence[str]
+) -> tuple[int, list[str]]:
     """The position of the line that has most ``required`` names, and all of that line's names.
 
-    Among equals it is the first with as many entries as the line below it, so titles are passed
-    over. A name that differs from a required one only in its capitals takes that one's spelling.
+    A tie goes to the first line that has as many entries as the line below it, which skips titles.
+    A name that differs from a required one only in its capitals is given the required spelling.
     """
     wanted = {name.casefold(): name for name in required}
 

@@ -21,7 +21,7 @@ HOURS = "hours"
 
 
 class Quantities:
-    """Cells taken apart.
+    """Text cells split into digits and units, and tested as numbers under each decimal mark.
 
     Attributes
     ----------
@@ -50,7 +50,10 @@ class Quantities:
 
 
 class Plain(NamedTuple):
-    """The fast path: a column that Arrow converts as it is. Its marks are as in `Quantities`."""
+    """A column of plain numbers, which Arrow converts directly. This is the fast path.
+
+    ``used`` and ``marks`` are as in `Quantities`; ``padded`` says whether there are leading zeros.
+    """
 
     values: np.ndarray
     gap_words: list[str]
@@ -91,14 +94,14 @@ def _floats(text: pa.ChunkedArray, mark: str) -> np.ndarray | None:
 
 
 def _swapped(text: pa.Array) -> pa.Array:
-    """With points for commas and commas for points, ten times as fast as ``replace_substring``."""
+    """Swap points and commas in the raw buffer, ten times as fast as ``replace_substring``."""
     *layout, data = text.buffers()
     buffers = [*layout, pa.py_buffer(data.to_pybytes().translate(_SWAP))]
     return pa.Array.from_buffers(text.type, len(text), buffers, offset=text.offset)
 
 
 def without_mark(number: float) -> str:
-    """The number as text that has no decimal mark, and so says nothing about the table's."""
+    """The number in exponent form with no decimal mark, so that it reads alike under either."""
     digits, _, exponent = f"{number:.16e}".partition("e")
     return f"{digits.replace('.', '')}e{int(exponent) - 16}" if exponent else digits
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow.dataset
+from numpy.typing import ArrayLike
 
 from bayes_transfer.data.columns import (
     SuspectDataWarning,
@@ -34,7 +35,7 @@ from bayes_transfer.data.tables.screening import summary_rows
 from bayes_transfer.runtime.files import PathLike
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-# What a spreadsheet would change if it were a number: 007, +4179, 12E3 and a long identifier.
+# Codes that would be damaged if they were written as numbers: 007, +4179, 12E3, long identifiers.
 _CODE = r" *(?:[0+]\d+|\d+[eE]\d+|\d{12,}|-?[iI]nf\w*) *"
 
 
@@ -98,7 +99,7 @@ class TableFile:
 
     @cached_property
     def filled(self) -> np.ndarray:
-        """Whether each row holds anything, and is no note."""
+        """Whether each row holds any cell and is not among the ``notes``."""
         filled = np.zeros(len(self.cells), bool)
         for _, column in self.cells.items():
             blank = column.str.isspace() if column.dtype == "str" else False
@@ -110,10 +111,10 @@ class TableFile:
     def screened(
         self, site: str | None = None, known: Collection[str] = (), statistics: bool = True
     ) -> TableFile:
-        """With a row of units below the header, and perhaps rows of ``statistics``, as ``notes``.
+        """This file with a row of units, and any rows of summary ``statistics``, marked as notes.
 
-        They are found before the columns get their types, which their words would change. ``site``
-        is the column of groups, and ``known`` are names that mark a row as data.
+        They must be found before the columns are typed, since their words would make numbers text.
+        ``site`` is the column of groups. A first row with a ``known`` level is data, and not units.
         """
         cells = self._without_codes(self.cells[self.filled])
         labels = cells.loc[:, cells.columns == site]
@@ -142,7 +143,7 @@ class TableFile:
 
     @property
     def names(self) -> list[str]:
-        """The columns that have a name. Only row numbers, to the left of them, may have none."""
+        """The columns that have a name. Unnamed ones must be empty, or row numbers at the left."""
         names = []
         for position, name in enumerate(self.cells.columns):
             if name and not re.fullmatch(r"Unnamed: \d+", name):
@@ -157,8 +158,9 @@ class TableFile:
                 )
         return names
 
-    def table(self, names: Collection[str], **kinds: Any) -> pd.DataFrame:
-        """These columns of the rows that are `filled`, with the types that `interpret` gives."""
+    def table(self, names: Collection[str] | None = None, **kinds: Any) -> pd.DataFrame:
+        """The `filled` rows of these columns, or of all, typed by `interpret` given ``kinds``."""
+        names = self.names if names is None else names
         cells, filled = self.cells.loc[:, self.cells.columns.isin(names)], self.filled
         cells = cells if filled.all() else cells[filled]
         with _naming(self.path):
@@ -170,7 +172,7 @@ class TableFile:
             return blank(table, self.missing)
 
     def _without_codes(self, cells: pd.DataFrame) -> pd.DataFrame:
-        """Codes as they are written, before they can decide a column's type, unit or marks."""
+        """Blank the missing-value codes as written, before they affect a column's type or unit."""
         cells = cells.copy(deep=False)
         for j, (name, column) in enumerate(cells.items()):
             if (codes := self.missing.get(name)) and column.dtype == "str":
@@ -185,7 +187,7 @@ class TableFile:
         They are as written, or ``typed`` for a format that tells numbers from text. A column
         without a name is called ``index``, unless it is empty.
         """
-        columns: dict[str, Any] = {"row": np.arange(1, len(self.cells) + 1)}
+        columns: dict[str, ArrayLike] = {"row": np.arange(1, len(self.cells) + 1)}
         for name, column in self.cells.items():
             if name not in names and (name or column.notna().any()):
                 name = name or "index"
@@ -206,15 +208,7 @@ class TableFile:
         return cells.infer_objects().convert_dtypes(convert_string=False)
 
 
-def read_table(
-    path: PathLike, *, required: Sequence[str] = (), text: Collection[str] = (), **options: Any
-) -> pd.DataFrame:
-    """The table without its empty rows, indexed by line. The columns ``text`` stay as written."""
-    file = TableFile.open(path, required, **options)
-    return file.table(file.names, text=text)
-
-
-def _as_written(cell: Any) -> str:
+def _as_written(cell: object) -> str:
     return label(cell).removesuffix(" 00:00:00")
 
 

@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import openpyxl
 import pandas as pd
 from openpyxl.utils import get_column_letter
+from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 from python_calamine import CalamineWorkbook
 
 from bayes_transfer.data.table_files import limits
 from bayes_transfer.data.table_files.headers import LINES_SEARCHED, find_header
 
-# What stands in a cell whose formula was never calculated, beside errors such as #DIV/0!.
+# Our marker for a formula that was never calculated, in the style of errors such as #DIV/0!.
 NO_VALUE = "#FORMULA!"
 
 
@@ -67,7 +67,7 @@ def read_workbook(file: Path, required: Sequence[str], sheet: str | None) -> pd.
     return cells.set_axis([*header, *[""] * width][:width], axis="columns")
 
 
-def _filled(rows: Iterable[Sequence[Any]]) -> dict[int, list[Any]]:
+def _filled(rows: Iterable[Sequence[object]]) -> dict[int, list[object]]:
     """The rows that hold anything, by number, up to their last cell that does."""
     filled, count = {}, 0
     for number, row in enumerate(rows, 1):
@@ -81,27 +81,34 @@ def _filled(rows: Iterable[Sequence[Any]]) -> dict[int, list[Any]]:
     return filled
 
 
-def _has_table(rows: Iterable[Sequence[Any]], required: Sequence[str]) -> bool:
+def _has_table(rows: Iterable[Sequence[object]], required: Sequence[str]) -> bool:
     top = list(islice(rows, LINES_SEARCHED))
     header = find_header(top, required)[1] if _filled(top) else []
     return set(required) <= set(header) if required else sum(map(bool, header)) > 1
 
 
-def _sheets(content: bytes, excel: bool) -> dict[str, Callable[[], Iterable[Sequence[Any]]]]:
-    """Each sheet's rows. openpyxl streams Excel's own format, and alone reports errors in it."""
+def _sheets(content: bytes, excel: bool) -> dict[str, Callable[[], Iterable[Sequence[object]]]]:
+    """A reader of each sheet's rows.
+
+    openpyxl reads .xlsx files, since it streams them and shows error cells; calamine reads others.
+    """
     if excel:
         load = partial(openpyxl.load_workbook, read_only=True)
         typed, stored = (load(io.BytesIO(content), data_only=x).worksheets for x in (False, True))
         return {a.title: partial(_rows, a, b) for a, b in zip(typed, stored, strict=True)}
     book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-    return {
-        n: partial(lambda n: book.get_sheet_by_name(n).to_python(False), n)
-        for n in book.sheet_names
-    }
+    return {name: partial(_calamine_rows, book, name) for name in book.sheet_names}
 
 
-def _rows(typed: Any, stored: Any) -> Iterator[list[Any]]:
-    """The cells as they are shown. ``stored`` is read only as far as ``typed`` has formulas."""
+def _calamine_rows(book: CalamineWorkbook, name: str) -> Iterable[Sequence[object]]:
+    return book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+
+
+def _rows(typed: ReadOnlyWorksheet, stored: ReadOnlyWorksheet) -> Iterator[list[object]]:
+    """The cells as a spreadsheet shows them.
+
+    ``typed`` has a sheet's formulas, and ``stored`` their results, which are read only if needed.
+    """
     for sheet in (typed, stored):
         sheet.reset_dimensions()
     results = enumerate(stored.iter_rows(values_only=True))
@@ -110,7 +117,7 @@ def _rows(typed: Any, stored: Any) -> Iterator[list[Any]]:
         if any(cell.data_type == "f" for cell in row):
             values = list(next(result for n, result in results if n == number))
         for place, cell in enumerate(row):
-            # A formula that could give empty text may have done so, which is stored as no value is.
+            # An empty result is stored like a missing one, so a formula with "" in it is excused.
             if cell.data_type == "f" and values[place] is None and '""' not in str(cell.value):
                 values[place] = NO_VALUE
             elif type(values[place]) is int and re.fullmatch("00+", cell.number_format):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from datetime import date, time, timedelta
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,8 +12,9 @@ import pandas as pd
 from bayes_transfer.runtime.files import PathLike, atomic_write, printable
 from bayes_transfer.runtime.formats import SHEET
 
+# Excel's limits on the rows below a header, and on the columns.
 _WORKBOOK_SIZE = (1_048_575, 16_384)
-# With their full-width forms, which Excel also takes in East Asian locales.
+# The characters that start a formula. Excel also takes their full-width forms in East Asia.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _NEGATIVE = re.compile(r"-\d+([.,]\d+)?")
 
@@ -37,7 +37,7 @@ def write_table(table: pd.DataFrame, path: PathLike) -> None:
 
 
 def rounded(interval: pd.DataFrame) -> pd.DataFrame:
-    """Each row's prediction and bounds to six digits, or to more if they differ only in those."""
+    """Round each row to six significant digits, or to more if its interval needs them."""
     values = interval.to_numpy(float)
     with np.errstate(divide="ignore"):
         size, width = np.log10([np.abs(values).max(axis=1), np.ptp(values, axis=1)])
@@ -47,7 +47,7 @@ def rounded(interval: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, interval.index, interval.columns)
 
 
-def _field(value: Any) -> str:
+def _field(value: object) -> str:
     """Text is quoted, and gets an apostrophe if it would start a formula."""
     if pd.isna(value):
         return ""
@@ -70,7 +70,7 @@ def _write_workbook(table: pd.DataFrame, path: Path) -> None:
     book = Workbook(write_only=True)
     sheet = book.create_sheet(SHEET)
 
-    def cell(value: Any) -> Any:
+    def cell(value: object) -> object:
         if pd.isna(value):
             return None
         dated = isinstance(value, date | time | timedelta) and not getattr(value, "tzinfo", None)

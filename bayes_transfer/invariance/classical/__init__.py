@@ -1,18 +1,22 @@
 """Invariant prediction as the thesis has it: hypothesis tests over subsets, and its baselines."""
 
-from bayes_transfer.diagnostics.kernel_tests import hsic_d_sample_test, hsic_test, mmd_test
-from bayes_transfer.diagnostics.variance_tests import levene_test
+from bayes_transfer.diagnostics.hypothesis_tests import (
+    hsic_d_sample_test,
+    hsic_test,
+    levene_test,
+    mmd_test,
+)
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
 from bayes_transfer.invariance.classical.baselines import (
+    DICARegressor,
     ImportanceWeightedRegressor,
     MeanRegressor,
+    MSDARegressor,
     PooledRegressor,
 )
-from bayes_transfer.invariance.classical.dica import DICARegressor
 from bayes_transfer.invariance.classical.genes.deletions import evaluate_deletions, plot_deletion
 from bayes_transfer.invariance.classical.genes.knockouts import read_kemmeren, simulate_knockouts
 from bayes_transfer.invariance.classical.icp import InvariantCausalPrediction
-from bayes_transfer.invariance.classical.msda import MSDARegressor
 from bayes_transfer.invariance.classical.search import GreedySearch, SubsetSearch
 
 __all__ = [

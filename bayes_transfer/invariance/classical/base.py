@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import gen_batches
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from bayes_transfer.data.columns import SuspectDataWarning
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_groups, read_numbers, standardise
+from bayes_transfer.data.samples import read_groups, read_target, standardise
 from bayes_transfer.data.tables.suspects import plausible
 from bayes_transfer.data.validation import read_features
 from bayes_transfer.runtime.display import Displayed
 from bayes_transfer.runtime.routing import Routed
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
-# A standardised column with less than this variance left is a combination of the others.
+# A standardised column is collinear with others if its residual variance given them is below this.
 COLLINEAR = 1e-12
+_BATCH = 8192
 
 
 class NoInvariantSetWarning(UserWarning):
@@ -38,8 +42,33 @@ class Line:
         return X @ self.slopes + self.intercept
 
 
+@dataclass(frozen=True)
+class FeatureLine:
+    """A `Line` on nonlinear ``features`` of the standardised predictors."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+    features: Callable[[np.ndarray], np.ndarray]
+    line: Line
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        scaled, predicted = (X - self.centre) / self.scale, np.empty(len(X))
+        for rows in gen_batches(len(X), _BATCH) if len(X) else ():
+            predicted[rows] = self.line.predict(self.features(scaled[rows]))
+        return predicted
+
+
+class Predictor(Protocol):
+    """Any fitted model."""
+
+    def predict(self, X: np.ndarray) -> np.ndarray: ...
+
+
 def fit_line(
-    X: np.ndarray, y: np.ndarray, used: Any = slice(None), weights: np.ndarray | None = None
+    X: np.ndarray,
+    y: np.ndarray,
+    used: np.ndarray | slice = slice(None),
+    weights: np.ndarray | None = None,
 ) -> Line:
     """Least squares on the ``used`` columns, in any units. Collinear columns share their slope."""
     scaled, centre, scale = standardise(X[:, used])
@@ -54,12 +83,12 @@ def fit_line(
 class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
     """A regressor on numeric tables, whose named columns are matched by name."""
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike) -> np.ndarray:
         """The predicted target for each row of ``X``."""
         check_is_fitted(self)
         return self._fitted.predict(self._read_new(X))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: TableLike, y: ColumnLike, sample_weight: ColumnLike = None) -> float:
         """The coefficient of determination. A pandas ``y`` is paired with ``X`` by its index."""
         return super().score(X, paired(y, X, "y"), paired(sample_weight, X, "sample_weight"))
 
@@ -73,15 +102,20 @@ class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
         text = f"A linear fit on {len(slopes):,} of {self.n_features_in_:,} predictor(s)"
         return f"{text}, with intercept {self.intercept_:.3g}.", slopes if len(slopes) else None
 
-    def _read(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _read(self, X: TableLike, y: ColumnLike) -> tuple[np.ndarray, np.ndarray]:
         """The training rows, for a method that ignores where they come from."""
         values, target = self._numbers(X, y)
         kept = self._screen(X, values, target)
         return values[kept], target[kept]
 
     def _read_grouped(
-        self, X: Any, y: Any, groups: Any, role: str = "environment", unlabelled: Any = False
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Any]]:
+        self,
+        X: TableLike,
+        y: ColumnLike,
+        groups: ColumnLike,
+        role: str = "environment",
+        unlabelled: np.ndarray | bool = False,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Hashable]]:
         """The training rows, each one's group as a position, and the groups' names.
 
         The target comes back as NaN in the rows that are marked as ``unlabelled``.
@@ -94,12 +128,12 @@ class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
         if isinstance(kept, slice):
             return values, target, codes, names
         codes, left = read_groups(role, codes[kept], len(kept))
-        return values[kept], target[kept], codes, [names[code] for code in left]
+        return values[kept], target[kept], codes, [names[code] for code in np.array(left)]
 
     def _screen(
-        self, X: Any, values: np.ndarray, target: np.ndarray, groups: np.ndarray | None = None
+        self, X: TableLike, values: np.ndarray, target: np.ndarray, groups: np.ndarray | None = None
     ) -> np.ndarray | slice:
-        """The rows that hold neither the sums of others nor a code for a missing value."""
+        """The rows to fit: those that are not totals of others and hold no missing-value code."""
         names = [*self._names(), "y"]
         names[-1] += " (the target)" * (names.count("y") > 1)
         index = X.index if isinstance(X, pd.DataFrame) and X.index.is_unique else None
@@ -115,24 +149,21 @@ class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
             warnings.warn(message, SuspectDataWarning, stacklevel=4)
         return rows[~coded]
 
-    def _numbers(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _numbers(self, X: TableLike, y: ColumnLike) -> tuple[np.ndarray, np.ndarray]:
         """Validate the training table, and forget any earlier fit."""
         for name in [name for name in vars(self) if name.endswith("_") or name == "_fitted"]:
             delattr(self, name)
-        table, target = read_features(X), read_numbers("y", paired(y, X, "y"))
-        if len(target) != len(table) or target.shape[1] != 1:
-            raise ValueError(
-                f"y must hold one number for each of the {len(table)} rows of X; "
-                f"got shape {np.shape(y)}."
-            )
-        if np.asarray(y).ndim == 2:
-            column_or_1d(target, warn=True)
+        table = read_features(X)
+        target = read_target(paired(y, X, "y"), len(table))
+        if np.asarray(y).ndim == 2:  # scikit-learn's contract asks for a warning.
+            column_or_1d(target[:, None], warn=True)
         self.n_features_in_ = table.values.shape[1]
         if table.columns is not None:
             self.feature_names_in_ = table.columns
-        return table.values.astype(float, copy=False), target[:, 0]
+        return table.values.astype(float, copy=False), target
 
-    def _read_new(self, X: Any) -> np.ndarray:
+    def _read_new(self, X: TableLike) -> np.ndarray:
+        """The rows to predict, with their columns in the order of the fit."""
         values = read_features(X, getattr(self, "feature_names_in_", None)).values
         if values.shape[1] != self.n_features_in_:
             raise ValueError(
@@ -152,7 +183,9 @@ class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
         """The predictors' names; the columns of an array are known by position."""
         return pd.Index(getattr(self, "feature_names_in_", range(self.n_features_in_)))
 
-    def _keep(self, fitted: Any) -> None:
+    def _keep(self, fitted: Predictor) -> Self:
+        """Complete a fit."""
         self._fitted = fitted
         if isinstance(fitted, Line):
             self.coef_, self.intercept_ = pd.Series(fitted.slopes, self._names()), fitted.intercept
+        return self

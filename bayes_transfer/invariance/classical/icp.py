@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 from scipy import stats
+from sklearn.utils import Tags
 
 from bayes_transfer.data.samples import standardise
-from bayes_transfer.data.validation import one_of, positive_integer, probability
+from bayes_transfer.data.validation import probability
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
 from bayes_transfer.invariance.classical.subsets.least_squares import LeastSquares
-from bayes_transfer.invariance.classical.subsets.residual_tests import TESTS, Residuals
+from bayes_transfer.invariance.classical.subsets.residual_tests import Residuals
 from bayes_transfer.invariance.classical.subsets.scoring import (
     ScoredRegressor,
     Scores,
@@ -23,6 +24,7 @@ from bayes_transfer.invariance.classical.subsets.scoring import (
     with_progress,
 )
 from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 
 class InvariantCausalPrediction(ScoredRegressor):
@@ -52,34 +54,17 @@ class InvariantCausalPrediction(ScoredRegressor):
         As in `SubsetSearch`; the error is that on the training rows.
     """
 
-    def __init__(
-        self,
-        *,
-        level: float = 0.05,
-        test: str = "robust",
-        screen: int | None = None,
-        progressbar: bool = True,
-    ) -> None:
-        self.level = level
-        self.test = test
-        self.screen = screen
-        self.progressbar = progressbar
-
-    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+    def fit(self, X: TableLike, y: ColumnLike, environment: ColumnLike = None) -> Self:
         """Test every subset. ``environment`` has one label per row."""
-        level, test = probability("level", self.level), one_of("test", self.test, TESTS)
-        screen = None if self.screen is None else positive_integer("screen", self.screen)
+        level, (test, screen) = probability("level", self.level), self._test_and_screen()
         X, y, codes, names = self._read_grouped(X, y, environment)
         check_enumerable(min(X.shape[1], screen or X.shape[1]), slow=test == "hsic")
         check_testable(test, np.bincount(codes), names)
 
         candidates = lasso_screen(X, y, screen)
         scores, bounds = _test_subsets(X[:, candidates], y, codes, test, level, self.progressbar)
-        self._scores, self._level = scores.ranked(level), level
-        accepted = scores.accepted(level)
-        self.accepted_ = bool(accepted.any())
-        common = candidates[scores.masks[accepted].all(axis=0) & self.accepted_]
-        self.candidates_ = self._names()[candidates].tolist()
+        self._record(scores, level, candidates)
+        common = candidates[scores.masks[scores.accepted(level)].all(axis=0) & self.accepted_]
         self.subset_ = self._names()[common].tolist()
 
         table = np.tile([np.nan, np.nan, 1], (X.shape[1], 1))
@@ -87,7 +72,6 @@ class InvariantCausalPrediction(ScoredRegressor):
             pvalues = [scores.pvalue[~inside].max() for inside in scores.masks.T]
             table[candidates] = np.c_[bounds.T, pvalues]
         self.intervals_ = pd.DataFrame(table, self._names(), ["lower", "upper", "pvalue"])
-        self._keep(fit_line(X, y, common))
         if not self.accepted_:
             warnings.warn(
                 "Every set of predictors differs between environments, so no predictor is called "
@@ -96,9 +80,9 @@ class InvariantCausalPrediction(ScoredRegressor):
                 NoInvariantSetWarning,
                 stacklevel=2,
             )
-        return self
+        return self._keep(fit_line(X, y, common))
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         # Where the environments are alike nothing is identified, and the prediction is the mean.
         tags.regressor_tags.poor_score = True
@@ -115,15 +99,15 @@ def _test_subsets(
     (n, p), (columns, _, scale) = X.shape, standardise(np.c_[X, y])
     residuals, batches = Residuals(columns, codes), []
     lower, upper = np.full(p, np.inf), np.full(p, -np.inf)
-    for fits in with_progress(
-        LeastSquares(columns, probes=np.eye(p)).all_subsets(), p, progressbar
-    ):
+    subsets = LeastSquares(columns, probes=np.eye(p)).all_subsets()
+    for fits in with_progress(subsets, p, progressbar):
         scores = score(test, residuals, fits.masks, fits.weights, 0, scale[-1])
         batches.append(scores)
         keep = scores.accepted(level)
         masks, slopes = fits.masks[keep], -fits.weights[keep, :p] * scale[-1]
         degrees = n - 1 - masks.sum(axis=1)
         noise = scores.error[keep] * n / np.maximum(degrees, 1)
+        # Two-sided intervals at level / 2, as in the paper. A set with no residual has no bound.
         reach = stats.norm.isf(level / 4) * np.sqrt(noise[:, None] * fits.variances[keep])
         reach[masks & (degrees[:, None] < 1)] = np.inf
         lower = np.minimum(lower, (slopes - reach).min(axis=0, initial=np.inf))

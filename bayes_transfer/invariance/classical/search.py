@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 
-from bayes_transfer.data.validation import one_of, positive_integer, probability, random_generator
+from bayes_transfer.data.validation import positive_integer, probability, random_generator
 from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
-from bayes_transfer.invariance.classical.subsets.intervals import Moments
-from bayes_transfer.invariance.classical.subsets.residual_tests import TESTS
+from bayes_transfer.invariance.classical.subsets.least_squares import Moments
 from bayes_transfer.invariance.classical.subsets.scoring import (
     LinearScorer,
     RegressorScorer,
@@ -28,6 +28,7 @@ from bayes_transfer.invariance.classical.subsets.scoring import (
 from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
 from bayes_transfer.invariance.classical.subsets.target_rule import FOLDS, TargetRule
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -39,35 +40,19 @@ _STEPS_PER_PREDICTOR = 3
 _MAX_STEPS = 300
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class _Search(ScoredRegressor):
-    """All of both algorithms but the sets that they try."""
+    """The steps that both algorithms share. A subclass decides which sets are tried."""
 
-    def __init__(
-        self,
-        *,
-        level: float = 0.05,
-        test: str = "robust",
-        screen: int | None = None,
-        regressor: Any = None,
-        target_environment: Any = None,
-        validation_size: float = 0.6,
-        progressbar: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.level = level
-        self.test = test
-        self.screen = screen
-        self.regressor = regressor
-        self.target_environment = target_environment
-        self.validation_size = validation_size
-        self.progressbar = progressbar
-        self.random_state = random_state
+    regressor: BaseEstimator | None = None
+    target_environment: Hashable = None
+    validation_size: float = 0.6
+    random_state: Seed = None
 
-    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+    def fit(self, X: TableLike, y: ColumnLike, environment: ColumnLike = None) -> Self:
         """Choose a set, then fit it on all rows. ``environment`` has one label per row."""
         level = 0.0 if self.level == 0 else probability("level", self.level)
-        test, rng = one_of("test", self.test, TESTS), random_generator(self.random_state)
-        screen = None if self.screen is None else positive_integer("screen", self.screen)
+        (test, screen), rng = self._test_and_screen(), random_generator(self.random_state)
         X, y, codes, names = self._read_grouped(X, y, environment)
         self._check_size(min(X.shape[1], screen or X.shape[1]))
         target = self._target_rows(codes, names)
@@ -87,12 +72,8 @@ class _Search(ScoredRegressor):
             error[accepted] = rule.errors(scores.masks[accepted], rng)
             scores = replace(scores, error=error)
 
-        self._scores, self._level = scores.ranked(level), level
-        mask = self._scores.masks[0]
-        self.candidates_ = self._names()[candidates].tolist()
-        self.subset_ = self._names()[candidates[mask]].tolist()
-        self.pvalue_ = float(self._scores.pvalue[0])
-        self.accepted_ = bool(self._scores.accepted(level)[0])
+        self._record(scores, level, candidates)
+        mask, self.pvalue_ = self._scores.masks[0], float(self._scores.pvalue[0])
         linear = regressor is None and target is None
         self._moments = Moments.of(problem[0], y) if linear else None
         if target is None:
@@ -111,7 +92,7 @@ class _Search(ScoredRegressor):
             )
         return self
 
-    def predict_interval(self, X: Any, prob: float = 0.9) -> xr.Dataset:
+    def predict_interval(self, X: TableLike, prob: float = 0.9) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` over ``sample``, spanning all the accepted sets.
 
         ``mean`` is `predict`. The ends enclose the least-squares prediction interval of every
@@ -140,7 +121,8 @@ class _Search(ScoredRegressor):
         named = zip(("mean", "lower", "upper"), parts, strict=True)
         return xr.Dataset({k: ("sample", v) for k, v in named}, {"sample": samples}, {"prob": prob})
 
-    def _target_rows(self, codes: np.ndarray, names: list[Any]) -> np.ndarray | None:
+    def _target_rows(self, codes: np.ndarray, names: list[Hashable]) -> np.ndarray | None:
+        """A mask of the rows of ``target_environment``, if there is one."""
         if self.target_environment is None:
             return None
         if self.regressor is not None:
@@ -216,6 +198,7 @@ class SubsetSearch(_Search):
         return Scores.join(with_progress(scorer.all_subsets(), n_predictors, self.progressbar))
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class GreedySearch(_Search):
     """`SubsetSearch` for up to 500 predictors, by single steps (Algorithm 2 of the thesis).
 
@@ -227,30 +210,7 @@ class GreedySearch(_Search):
     the attributes are those of `SubsetSearch`.
     """
 
-    def __init__(
-        self,
-        *,
-        steps: int | None = None,
-        level: float = 0.05,
-        test: str = "robust",
-        screen: int | None = None,
-        regressor: Any = None,
-        target_environment: Any = None,
-        validation_size: float = 0.6,
-        progressbar: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        super().__init__(
-            level=level,
-            test=test,
-            screen=screen,
-            regressor=regressor,
-            target_environment=target_environment,
-            validation_size=validation_size,
-            progressbar=progressbar,
-            random_state=random_state,
-        )
-        self.steps = steps
+    steps: int | None = None
 
     def _check_size(self, n_predictors: int) -> None:
         if self.steps is not None:
@@ -284,7 +244,8 @@ def _hold_out(codes: np.ndarray, share: float, rng: np.random.Generator) -> np.n
     return place < wanted[codes]
 
 
-def _seeded(regressor: Any, rng: np.random.Generator) -> Any:
+def _seeded(regressor: BaseEstimator, rng: np.random.Generator) -> BaseEstimator:
+    """A copy of ``regressor`` in which every unset ``random_state`` has a seed."""
     if isinstance(regressor, type) or not hasattr(regressor, "predict"):
         raise TypeError(
             "regressor must be None or a scikit-learn regressor, such as "

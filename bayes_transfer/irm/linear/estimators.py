@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -20,19 +21,20 @@ from bayes_transfer.irm.inputs import Examples, read_table
 from bayes_transfer.irm.linear.risks import Risks, minimax
 from bayes_transfer.irm.linear.solutions import enumerate_solutions
 from bayes_transfer.regression.design.disclosure import too_few, unusual_rows
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 MAX_ROBUST_TERMS = 1000
 MAX_INVARIANT_TERMS = 50
 
 
 class LinearEstimator(RegressorMixin, EnvironmentEstimator):
-    """Its ``arrays`` hold ``w`` and ``offset``, for standardised columns and the target's units."""
+    """A linear fit, whose ``w`` and ``offset`` map standardised columns to the target's units."""
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike) -> np.ndarray:
         """The predicted target of each row."""
         return self._rows(X) @ self._state.arrays["w"] + self._state.arrays["offset"]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: TableLike, y: ColumnLike, sample_weight: ColumnLike = None) -> float:
         """The coefficient of determination. A pandas ``y`` is paired with ``X`` by its index."""
         return super().score(X, paired(y, X, "y"), paired(sample_weight, X, "sample_weight"))
 
@@ -48,7 +50,7 @@ class LinearEstimator(RegressorMixin, EnvironmentEstimator):
         return super()._adopt(fitted)
 
     def _contents(self, data: bool) -> Contents:
-        """Without data, the moments of too few rows are left out, as ``facts`` lists them."""
+        """Unless ``data`` is true, blank the statistics that rest on too few rows to be shared."""
         settings, groups = super()._contents(data)
         for name, environments in self._state.facts.get("withheld", {}).items():
             if not data and name in groups["arrays"]:
@@ -57,6 +59,7 @@ class LinearEstimator(RegressorMixin, EnvironmentEstimator):
         return settings, groups
 
     def _adopt_new(self, examples: Examples, arrays: dict[str, np.ndarray]) -> Self:
+        """Take on a new fit, and record which environments' statistics a shared file withholds."""
         rows = [examples.X[examples.environment == e] for e in range(len(examples.environments))]
         small = [e for e, own in enumerate(rows) if len(own) < FEWEST_ROWS]
         # Only the plot of two terms reads the environments' moments.
@@ -64,7 +67,9 @@ class LinearEstimator(RegressorMixin, EnvironmentEstimator):
         withheld = {"risks": small, "xx": thin, "xy": thin}
         return self._adopt(Fitted.of(examples, arrays, withheld=withheld))
 
-    def _read(self, X: Any, y: Any, environment: Any, most: int) -> tuple[Examples, np.ndarray]:
+    def _read(
+        self, X: TableLike, y: ColumnLike, environment: ColumnLike, most: int
+    ) -> tuple[Examples, np.ndarray]:
         """The examples, and their target standardised."""
         examples = read_table(X, y, environment)
         if examples.X.shape[1] > most:
@@ -75,6 +80,7 @@ class LinearEstimator(RegressorMixin, EnvironmentEstimator):
         return examples, (examples.y - examples.y.mean()) / examples.y.std()
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class RobustRegressor(LinearEstimator):
     """The linear fit whose mean squared error is least in the environment where it is greatest.
 
@@ -98,10 +104,9 @@ class RobustRegressor(LinearEstimator):
     environments_ : list of str
     """
 
-    def __init__(self, *, regret: bool = False) -> None:
-        self.regret = regret
+    regret: bool = False
 
-    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+    def fit(self, X: TableLike, y: ColumnLike, environment: ColumnLike = None) -> Self:
         """Learn from a table. ``y`` and ``environment`` hold a value per row, or name columns."""
         regret = validation.flag("regret", self.regret)
         examples, target = self._read(X, y, environment, MAX_ROBUST_TERMS)
@@ -125,6 +130,7 @@ class RobustRegressor(LinearEstimator):
         return text, self.weights_.round(3).to_frame().join(self.risks_)
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class LinearInvariantRegressor(LinearEstimator):
     """Linear regression on the largest linear representation that suits every environment.
 
@@ -151,10 +157,9 @@ class LinearInvariantRegressor(LinearEstimator):
     environments_ : list of str
     """
 
-    def __init__(self, *, level: float = 0.001) -> None:
-        self.level = level
+    level: float = 0.001
 
-    def fit(self, X: Any, y: Any, environment: Any = None) -> Self:
+    def fit(self, X: TableLike, y: ColumnLike, environment: ColumnLike = None) -> Self:
         """Learn from a table. ``y`` and ``environment`` hold a value per row, or name columns."""
         level = validation.probability("level", self.level)
         examples, target = self._read(X, y, environment, MAX_INVARIANT_TERMS)

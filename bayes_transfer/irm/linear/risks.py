@@ -1,4 +1,4 @@
-"""Each environment's mean squared error, as a function of linear coefficients."""
+"""Each environment's mean squared error as a function of linear coefficients, and its minimax."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from scipy import optimize, special
 
 from bayes_transfer.data.tables.moments import RANK_TOLERANCE, Moments
 
+# Added to the whitened moments, so that each environment's are invertible.
 _RIDGE = 1e-9
 
 
@@ -29,7 +30,7 @@ class Risks:
         return cls(means[:, :-1, :-1], means[:, :-1, -1], means[:, -1, -1], moments.count)
 
     def __call__(self, w: np.ndarray) -> np.ndarray:
-        """Per environment, at one ``w`` or at one for each."""
+        """Each environment's risk, at one ``w`` for all or at one ``w`` for each."""
         return np.vecdot(w, np.matvec(self.xx, w) - 2 * self.xy) + self.yy
 
     def gradients(self, w: np.ndarray) -> np.ndarray:

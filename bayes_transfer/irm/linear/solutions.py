@@ -20,7 +20,7 @@ from bayes_transfer.runtime.progress import progress
 
 MAX_CENSORED = 6
 _STARTS = 24
-# A likelihood ratio below this is zero but for rounding.
+# A likelihood-ratio statistic below this is zero up to rounding error.
 _EXACT = 1e-3
 
 
@@ -39,7 +39,7 @@ class Solution:
 
 
 def enumerate_solutions(risks: Risks, level: float) -> list[Solution]:
-    """Those that a test at this ``level`` accepts, by falling rank and then by rising risk.
+    """The solutions that a test at ``level`` accepts, by falling rank and then by rising risk.
 
     ``risks`` are whitened. Zero is always a solution, and is left out. If the test rejects all
     others, the one that it rejects least is returned.
@@ -78,7 +78,7 @@ def pair_roots(xx: np.ndarray, xy: np.ndarray) -> np.ndarray:
 
 
 def _guesses(risks: Risks) -> np.ndarray:
-    """A solution for all environments is one for any two mixtures of them."""
+    """Starting coefficients: a solution must also be one for any two mixtures of environments."""
     rng, environments = np.random.default_rng(0), len(risks.count)
     mixtures = [np.eye(2)] if environments == 2 else rng.dirichlet([0.3] * environments, (8, 2))
     roots = [pair_roots(np.tensordot(m, risks.xx, 1), m @ risks.xy).real for m in mixtures]
@@ -86,7 +86,7 @@ def _guesses(risks: Risks) -> np.ndarray:
 
 
 def _starts(risks: Risks, guesses: np.ndarray, censored: int) -> list[np.ndarray]:
-    """The leading directions of the gradients at each guess; of many, the most promising."""
+    """Starting spans: the leading directions of the gradients at the most promising guesses."""
     if not censored:
         return [guesses[:0].T]
     spans = [linalg.svd(risks.gradients(w), full_matrices=False)[2][:censored].T for w in guesses]
@@ -96,7 +96,7 @@ def _starts(risks: Risks, guesses: np.ndarray, censored: int) -> list[np.ndarray
 
 
 def _likelihood_ratio(risks: Risks, censored: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    """Of one fit for all environments against a fit for each, where all have their own noise.
+    """The likelihood ratio of separate fits to a common one, with a variance per environment.
 
     Returns twice its log, the gradient of that in ``censored``, and the common fit.
     """
@@ -118,6 +118,8 @@ def _likelihood_ratio(risks: Risks, censored: np.ndarray) -> tuple[float, np.nda
 
 
 def _polish(risks: Risks, start: np.ndarray) -> Solution:
+    """The solution at the local minimum of the likelihood ratio nearest to the span ``start``."""
+
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         span, triangle = np.linalg.qr(flat.reshape(start.shape))
         statistic, gradient, _ = _likelihood_ratio(risks, span)
@@ -130,6 +132,7 @@ def _polish(risks: Risks, start: np.ndarray) -> Solution:
 
 
 def _judge(risks: Risks, censored: np.ndarray) -> Solution:
+    """The common fit outside the span ``censored``, with the p-value of its chi-squared test."""
     statistic, _, w = _likelihood_ratio(risks, censored)
     width, count = censored.shape
     degrees = max((width - count) * (len(risks.count) - 1 - count), 1)
@@ -139,7 +142,7 @@ def _judge(risks: Risks, censored: np.ndarray) -> Solution:
 
 
 def _merge(risks: Risks, solutions: list[Solution], level: float) -> list[Solution]:
-    """Keep one of any two that are joined by acceptable points.
+    """Merge any two solutions whose midpoint also passes the test.
 
     Where ellipsoids touch, as in the slides' example, noise splits the point in two, each off by
     the fourth root of the noise's variance. The point between them is far closer.

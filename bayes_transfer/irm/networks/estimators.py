@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -12,54 +12,45 @@ from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import accuracy_score
 
 from bayes_transfer.data import validation as checks
-from bayes_transfer.data.images.finding import find_images
+from bayes_transfer.data.images.finding import ImageSet, find_images
 from bayes_transfer.data.pairing import paired
+from bayes_transfer.data.samples import read_target
 from bayes_transfer.data.validation import within
 from bayes_transfer.irm import inputs
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
 from bayes_transfer.irm.networks import forward
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ColumnLike, ImagesLike, Seed, TableLike
 
 
+@dataclass(repr=False, eq=False)
 class IRMEstimator(EnvironmentEstimator):
     """The base of `IRMClassifier`, which documents it, and of `IRMRegressor`."""
 
-    def __init__(
-        self,
-        method: str = "irm",
-        *,
-        strength: float | tuple[float, ...] = (0, 1, 10, 100, 10_000),
-        selection: str = "invariance",
-        hidden: tuple[int, ...] = (128, 64),
-        ridge: float = 0.001,
-        epochs: int = 100,
-        batch_size: int = 256,
-        learning_rate: float = 0.001,
-        held_out: float = 0.2,
-        image_size: int = 32,
-        checkpoint: PathLike | None = None,
-        device: str | None = None,
-        progressbar: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.method = method
-        self.strength = strength
-        self.selection = selection
-        self.hidden = hidden
-        self.ridge = ridge
-        self.epochs = epochs
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.held_out = held_out
-        self.image_size = image_size
-        self.checkpoint = checkpoint
-        self.device = device
-        self.progressbar = progressbar
-        self.random_state = random_state
+    method: str = "irm"
+    _: KW_ONLY
+    strength: float | tuple[float, ...] = (0, 1, 10, 100, 10_000)
+    selection: str = "invariance"
+    hidden: tuple[int, ...] = (128, 64)
+    ridge: float = 0.001
+    epochs: int = 100
+    batch_size: int = 256
+    learning_rate: float = 0.001
+    held_out: float = 0.2
+    image_size: int = 32
+    checkpoint: PathLike | None = None
+    device: str | None = None
+    progressbar: bool = True
+    random_state: Seed = None
 
     def fit(
-        self, X: Any, y: Any = None, environment: Any = None, *, validation: Any = None
+        self,
+        X: TableLike | ImagesLike,
+        y: ColumnLike = None,
+        environment: ColumnLike = None,
+        *,
+        validation: tuple[TableLike | ImagesLike, ColumnLike] | None = None,
     ) -> Self:
         """Learn from two or more environments.
 
@@ -99,26 +90,21 @@ class IRMEstimator(EnvironmentEstimator):
             selection.hold_out(examples, self.held_out, seed),
             "squared" if classes is None else "binary" if len(classes) == 2 else "multiclass",
         )
-        if validation is not None:
-            validation = self._read_validation(validation, examples, units)
+        extra = None if validation is None else self._read_validation(validation, examples, units)
 
         recipe = training.Recipe(
             self.hidden, self.epochs, self.batch_size, self.learning_rate, seed
         )
         layers, history = training.train_hidden_layers(rows, recipe, device, file, self.progressbar)
         rows = replace(rows, X=forward.features(layers, rows.X))
-        validation = validation and (forward.features(layers, validation[0]), validation[1])
+        extra = extra and (forward.features(layers, extra[0]), extra[1])
         path = training.last_layers(rows, self.method, strengths, self.ridge, device)
-        heads = list(
-            progress(path, "Penalising", "strength", self.progressbar, total=len(strengths))
-        )
+        heads = [*progress(path, "Penalising", "strength", self.progressbar, total=len(strengths))]
 
-        table = pd.DataFrame(
-            [selection.evaluate(head, rows, validation) for head in heads], strengths
-        )
+        table = pd.DataFrame([selection.evaluate(head, rows, extra) for head in heads], strengths)
         rule = self.selection if validation is None else "validation"
         best = selection.choose(table, rule)
-        if classes is None:
+        if classes is None:  # Back to the target's own units.
             table.loc[:, table.columns.str.contains("loss|instability")] *= units[1] ** 2
         arrays = {
             **{f"hidden.{name}": values for name, values in layers.items()},
@@ -147,7 +133,7 @@ class IRMEstimator(EnvironmentEstimator):
         )
         return text, self.candidates_
 
-    def _outputs(self, X: Any) -> np.ndarray:
+    def _outputs(self, X: TableLike | ImagesLike) -> np.ndarray:
         rows, arrays = self._rows(X, self.progressbar), self._state.arrays
         layers = {
             k.removeprefix("hidden."): v.astype(float) for k, v in arrays.items() if k != "head"
@@ -155,7 +141,7 @@ class IRMEstimator(EnvironmentEstimator):
         return forward.apply(arrays["head"], forward.features(layers, rows))
 
     def _read_validation(
-        self, validation: Any, examples: inputs.Examples, units: tuple[float, float]
+        self, validation: object, examples: inputs.Examples, units: tuple[float, float]
     ) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise TypeError("validation must be a pair (X, y) from a further environment.")
@@ -167,7 +153,7 @@ class IRMEstimator(EnvironmentEstimator):
         if not len(rows):
             raise ValueError("validation has no samples. Pass some, or leave it out.")
         if examples.classes is None:
-            return rows, (inputs.read_numbers(y, len(rows)) - units[0]) / units[1]
+            return rows, (read_target(y, len(rows)) - units[0]) / units[1]
         labels = checks.labels_of(X if y is None else rows, y)
         positions = checks.class_positions(labels, examples.classes)
         if (positions < 0).any():
@@ -253,22 +239,24 @@ class IRMClassifier(ClassifierMixin, IRMEstimator):
     environments_ : list of str
     """
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: TableLike | ImagesLike) -> np.ndarray:
         """Probabilities (sample x class); columns follow ``classes_``."""
         return special.softmax(forward.logits(self._outputs(X)), axis=1)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike | ImagesLike) -> np.ndarray:
         """The most probable class of each sample."""
         best = forward.logits(self._outputs(X)).argmax(axis=1)
         return self.classes_[best]
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(
+        self, X: TableLike | ImagesLike, y: ColumnLike = None, sample_weight: ColumnLike = None
+    ) -> float:
         """Accuracy. Labels are matched by name, and may come from the subfolders of ``X``."""
         X = find_images(X) if inputs.has_pixels(X) else X
         guesses = forward.logits(self._outputs(X)).argmax(axis=1)
-        truth = checks.class_positions(
-            checks.labels_of(X if y is None else guesses, paired(y, X, "y")), self.classes_
-        )
+        labelled = X if y is None and isinstance(X, ImageSet) else guesses
+        labels = checks.labels_of(labelled, paired(y, X, "y"))
+        truth = checks.class_positions(labels, self.classes_)
         return float(accuracy_score(truth, guesses, sample_weight=sample_weight))
 
 
@@ -279,11 +267,13 @@ class IRMRegressor(RegressorMixin, IRMEstimator):
     ``candidates_`` is in the target's own squared units, and has no accuracies.
     """
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike | ImagesLike) -> np.ndarray:
         """The predicted target of each sample."""
         return self._outputs(X)[:, 0]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(
+        self, X: TableLike | ImagesLike, y: ColumnLike, sample_weight: ColumnLike = None
+    ) -> float:
         """The coefficient of determination. ``y`` is paired with ``X`` by name where it can be."""
         X = find_images(X) if inputs.has_pixels(X) else X
         return super().score(X, paired(y, X, "y"), sample_weight)

@@ -23,5 +23,5 @@ def apply(head: np.ndarray, hidden: np.ndarray) -> np.ndarray:
 
 
 def logits(outputs: np.ndarray) -> np.ndarray:
-    """One per class. A single output is the logit of the second."""
+    """One logit per class. A single output is the second class's, and the first class's is 0."""
     return np.pad(outputs, ((0, 0), (1, 0))) if outputs.shape[1] == 1 else outputs

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,13 +12,14 @@ from bayes_transfer.irm.inputs import Examples
 from bayes_transfer.irm.networks import forward
 from bayes_transfer.irm.networks.training import Rows, row_scores
 
-# Each rule, with the column of `candidates_` that it minimises and what it is called.
+# For each rule of selection: the column of `candidates_` that it minimises, and its description.
 RULES = {
     "invariance": ("extrapolated_loss", "training environments: extrapolated loss"),
     "loss": ("loss", "training environments: held-out loss"),
     "validation": ("validation_loss", "the validation set"),
 }
-# A new environment may lie this many times further from the average than those seen.
+# The selection assumes that a new environment may lie this many times further from the average
+# environment than the training ones do.
 EXTRAPOLATION = 10
 
 
@@ -30,14 +30,14 @@ class TrainingWarning(UserWarning):
 def instability(slopes: np.ndarray, environment: np.ndarray) -> float:
     """The standard deviation over environments of their mean ``slopes``, beyond sampling noise.
 
-    ``slopes`` are each row's derivative of the loss in the scale of the outputs. An invariant
-    predictor has the same mean in every environment, however noisy each is. The spread that noise
-    alone stays below 95 times in 100 is taken off.
+    ``slopes`` are each row's derivative of the loss with respect to the scale of the outputs. An
+    invariant predictor has the same mean in every environment, however noisy each is. The 95th
+    percentile of the variance that sampling noise alone would give is subtracted.
     """
     counts = np.bincount(environment)
     means = np.bincount(environment, slopes) / counts
     squares = np.bincount(environment, (slopes - means[environment]) ** 2)
-    # One row's worth of the overall variance steadies that of a tiny environment.
+    # Adding the overall variance as one pseudo-observation stabilises a tiny environment's own.
     noise = np.mean((squares + slopes.var()) / counts**2)
     allowance = noise * stats.chi2.ppf(0.95, len(counts) - 1) / len(counts)
     return float(np.sqrt(np.maximum(means.var() - allowance, 0)))
@@ -54,13 +54,10 @@ def hold_out(examples: Examples, share: float, seed: int) -> np.ndarray:
 
 def evaluate(
     head: np.ndarray, rows: Rows, validation: tuple[np.ndarray, np.ndarray] | None
-) -> dict[str, Any]:
+) -> dict[str, float]:
     """One row of ``candidates_``."""
-    outputs, weights, y = (
-        forward.apply(head, rows.X),
-        rows.weights(rows.evaluated),
-        rows.y[rows.evaluated],
-    )
+    outputs = forward.apply(head, rows.X)
+    weights, y = rows.weights(rows.evaluated), rows.y[rows.evaluated]
     losses, slopes = row_scores(outputs, rows.y, rows.loss)
     loss, spread = weights @ losses[rows.evaluated], instability(slopes, rows.environment)
     scores = {"loss": loss}
@@ -75,14 +72,13 @@ def evaluate(
         outputs = forward.apply(head, validation[0])
         scores["validation_loss"] = row_scores(outputs, validation[1], rows.loss)[0].mean()
         if rows.loss != "squared":
-            scores["validation_accuracy"] = np.mean(
-                forward.logits(outputs).argmax(axis=1) == validation[1]
-            )
+            guesses = forward.logits(outputs).argmax(axis=1)
+            scores["validation_accuracy"] = np.mean(guesses == validation[1])
     return scores
 
 
 def choose(table: pd.DataFrame, rule: str) -> int:
-    """The position of the best candidate. Whatever went wrong is reported."""
+    """The position of the best candidate, with a warning if any diverged or the best collapsed."""
     scores = table[RULES[rule][0]].to_numpy()
     if not (sound := np.isfinite(scores)).all():
         message = (

@@ -22,6 +22,7 @@ from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.tensors import seeded
 from bayes_transfer.storage.checkpoints import Checkpoint
 
+# Training stops after this many epochs without a lower held-out loss.
 _PATIENCE = 4
 _WEIGHT_DECAY = 0.05
 _ITERATIONS = 100
@@ -52,14 +53,14 @@ class Rows:
         return 1 / (counts[self.environment[chosen]] * np.count_nonzero(counts))
 
     def on(self, device: torch.device, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Their targets and environments."""
+        """The targets and the environments of the ``chosen`` rows, as tensors on ``device``."""
         y = self.y[chosen].astype(int if self.loss == "multiclass" else "f4")
         return torch.tensor(y, device=device), torch.tensor(self.environment[chosen], device=device)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that the first stage depends on, besides its rows."""
+    """The settings that determine the hidden layers, which a checkpoint must match."""
 
     hidden: Sequence[int]
     epochs: int
@@ -145,6 +146,7 @@ def last_layers(
             value = objectives.batch_objective(
                 outputs, y, environment, rows.loss, method, strength, 0
             )
+            # Undo the objective's division by 1 + strength, so that the ridge keeps its weight.
             value = value * (1 + strength * (method in ("irm", "vrex")))
             value = value + ridge * (basis @ layer[:-1]).square().sum()
             value.backward()
@@ -169,12 +171,10 @@ def last_layers(
 
 
 def row_scores(outputs: np.ndarray, y: np.ndarray, loss: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's loss, and its derivative in the frozen scale."""
-    given = (
-        _squeezed(torch.tensor(outputs)),
-        torch.tensor(y.astype(int if loss == "multiclass" else float)),
-    )
-    return objectives.losses(*given, loss).numpy(), objectives.scale_slopes(*given, loss).numpy()
+    """Each row's loss, and its derivative with respect to the scale of the outputs."""
+    targets = torch.tensor(y.astype(int if loss == "multiclass" else float))
+    given = _squeezed(torch.tensor(outputs)), targets, loss
+    return objectives.losses(*given).numpy(), objectives.scale_slopes(*given).numpy()
 
 
 def _network(widths: list[int], seed: int) -> nn.Sequential:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +14,17 @@ from bayes_transfer.mechanisms.networks.kinds import Kinds
 from bayes_transfer.mechanisms.networks.measures import Standardised
 
 # Each architecture's experts, its discriminator, and its default width and number of iterations.
-ARCHITECTURES: dict[str, tuple[Any, Any, int, int]] = {
+ARCHITECTURES: dict[str, tuple[Callable[..., nn.Module], Callable[..., nn.Module], int, int]] = {
     "light": (light.LightExperts, light.discriminator, 8, 800),
     "thesis": (thesis.ThesisExperts, thesis.discriminator, 32, 2000),
 }
-# The pixels that go through the experts at once, outside training.
+# Outside training, a batch holds about this many pixels, which bounds the memory.
 _PIXELS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What fixes the shapes of a committee's arrays. Its field names are in saved files."""
+    """The sizes that determine a committee's arrays. Saved files use these field names."""
 
     architecture: str
     channels: int
@@ -95,7 +95,7 @@ class Committee(nn.Module):
 
     @torch.no_grad()
     def scores(self, images: Tensor, wanted: Tensor) -> Tensor:
-        """The log odds of each expert's output, (image, expert), or -inf where not ``wanted``."""
+        """The discriminator's log odds for each (image, expert), or -inf where not ``wanted``."""
         scores = torch.full(wanted.shape, -math.inf, device=self.device)
         patterns, pattern_of = wanted.cpu().unique(dim=0, return_inverse=True)
         for index, pattern in enumerate(patterns):
@@ -108,7 +108,7 @@ class Committee(nn.Module):
 
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
-        """(image, expert): each kind's probability, shared among its experts by their odds."""
+        """(image, expert): each kind's probability, split among its experts by their odds."""
         kinds = self.kinds(self.measures(images))
         kinds *= kinds > 1e-6
         contested = kinds * (self.entered.sum(1) > 1)

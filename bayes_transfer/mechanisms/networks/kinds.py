@@ -14,9 +14,9 @@ import torch
 from sklearn.cluster import KMeans
 from torch import Tensor, nn
 
-# In standard deviations, the distance from which two clusters are different kinds.
+# Two clusters are different kinds if they lie this many standard deviations apart.
 _APART = 3.5
-# Unusual content, such as the thinnest digits, lies further out than that, but is rare.
+# A cluster with under 4% of the images must lie further off, since it may only be unusual content.
 _RARE, _APART_IF_RARE = 0.04, 8.0
 # k-means makes at most this many clusters, which are then merged; a kind has at least this size.
 _INITIAL_CLUSTERS, _LEAST_IMAGES = 48, 12
@@ -58,7 +58,7 @@ def log_student(points: Tensor) -> Tensor:
 
 
 def find_kinds(points: np.ndarray, seed: int) -> np.ndarray:
-    """The kind of each point, from 0, the commonest: k-means clusters, merged while close."""
+    """Each point's kind, numbered from the commonest: k-means clusters, merged where close."""
     distinct = len(np.unique(points, axis=0))
     count = max(1, min(_INITIAL_CLUSTERS, len(points) // _LEAST_IMAGES, distinct))
     piece = KMeans(count, n_init=1, random_state=seed).fit_predict(points)
@@ -83,8 +83,10 @@ def find_kinds(points: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _gap(a: np.ndarray, b: np.ndarray) -> float:
-    """How far apart two groups lie along the line that best separates them, in units of their own
-    spread or of the clean images' (which is 1), whichever is larger."""
+    """The distance between two groups along their Fisher discriminant.
+
+    The unit is their own standard deviation or the clean images' (which is 1), whichever is larger.
+    """
     step = a.mean(0) - b.mean(0)
     within = sum(np.cov(part, rowvar=False, bias=True) for part in (a, b)) / 2
     line = np.linalg.solve(within + np.eye(len(step)), step)

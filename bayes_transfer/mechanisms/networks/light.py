@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+# The points of a tone curve.
 _KNOTS = 5
+# Three 3 x 3 convolutions, one of them dilated by two, reach this many pixels each way.
 _RECEPTIVE_RADIUS = 4
 
 
@@ -22,7 +23,7 @@ class LightExperts(nn.Module):
 
     def __init__(self, n_experts: int, channels: int, width: int) -> None:
         super().__init__()
-        # Each part's shape and unit. Adam moves all coordinates alike, so the unit is a step size.
+        # Each part's shape and scale. Adam's steps ignore scale, so this acts as a learning rate.
         self.parts = {
             "linear": ((2, 2), 1.5),
             "shift": ((2, 1), 5.0),
@@ -36,7 +37,7 @@ class LightExperts(nn.Module):
         }
         self.sizes = [math.prod(shape) for shape, _ in self.parts.values()]
         self.members = nn.ParameterList(torch.zeros(sum(self.sizes)) for _ in range(n_experts))
-        # The part of each warp that a review chose. Training refines it, but is not pulled from it.
+        # Each expert's base warp, which a review sets. Training learns a penalised change to it.
         self.register_buffer("poses", torch.eye(3).repeat(n_experts, 1, 1))
         # The colour that a warp brings in at the edge.
         self.register_buffer("background", torch.zeros(channels, 1, 1))
@@ -85,10 +86,10 @@ class LightExperts(nn.Module):
         return _recolour(images, p, _detail(images, p))
 
     def with_cost(self, images: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs, and a cost for changing each image more than need be.
+        """The outputs, and a penalty for changing each image more than necessary.
 
-        Many maps make outputs that look clean. The cost picks the plainest, which keeps the
-        content, and holds still the parts about which the discriminator has nothing to say.
+        Many maps give outputs that look clean. The penalty favours the one nearest the identity,
+        which keeps the content, and fixes the parameters that the discriminator leaves free.
         """
         p = self._unpack(experts)
         detail = _detail(images, p)
@@ -103,7 +104,7 @@ class LightExperts(nn.Module):
         return self.warp(unwarped, self._warps(p, experts)), cost
 
     def warp(self, images: Tensor, warps: Tensor) -> Tensor:
-        """A 3 x 3 warp for each entry of the first axis, from places in the output to the input."""
+        """Apply a 3 x 3 warp to each entry of the first axis. It maps output to input positions."""
         planes = (images - self.background).flatten(1, -3)
         grid = F.affine_grid(warps[:, :2], list(planes.shape), align_corners=False)
         return F.grid_sample(planes, grid, align_corners=False).view(images.shape) + self.background
@@ -135,7 +136,7 @@ def discriminator(shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 def _detail(x: Tensor, p: dict[str, Tensor]) -> Tensor:
-    """Three convolutions, which together see `_RECEPTIVE_RADIUS` pixels each way."""
+    """The residual network's output, which is added to the image."""
     weights = [p[f"weight{layer}"].flatten(0, 1) for layer in (1, 2, 3)]
     groups, channels, *sides = x.shape[-4:]
     z = F.pad(
@@ -148,6 +149,7 @@ def _detail(x: Tensor, p: dict[str, Tensor]) -> Tensor:
 
 
 def _recolour(x: Tensor, p: dict[str, Tensor], detail: Tensor) -> Tensor:
+    """Apply the piecewise linear tone curve and the colour mixture, and add ``detail``."""
     level = x * (_KNOTS - 1)
     below = level.floor().clamp(0, _KNOTS - 2)
     knots, index = p["tone"].expand(*x.shape[:-2], -1), below.long().flatten(-2)
@@ -163,11 +165,11 @@ class _Clip(torch.autograd.Function):
     """Clips to [0, 1], but passes back every gradient that would bring a value back inside."""
 
     @staticmethod
-    def forward(context: Any, values: Tensor) -> Tensor:
+    def forward(context: torch.autograd.function.FunctionCtx, values: Tensor) -> Tensor:
         clipped = values.clamp(0, 1)
         context.save_for_backward(values - clipped)
         return clipped
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
+    def backward(context: torch.autograd.function.FunctionCtx, gradient: Tensor) -> Tensor:
         return gradient * (context.saved_tensors[0] * gradient >= 0)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# No measure counts as more exact than this, even if it is the same in every clean image.
+# The least standard deviation of a statistic, in case it is the same in every clean image.
 _FLOOR = 0.01
 
 
 def measures(x: Tensor) -> Tensor:
-    """The centre and shape of the foreground (the ``ink``: whatever differs from the median grey);
-    then colour, range and roughness."""
+    """A row of statistics for each image: position, shape, colour, range and roughness.
+
+    Position and shape are moments of the foreground, or ``ink``: the distance from the median grey.
+    """
     grey = x.mean(1)
     ordered = grey.flatten(1).sort().values
     levels = ordered[:, [round(share * (ordered.shape[1] - 1)) for share in (0.02, 0.5, 0.98)]]
@@ -48,7 +50,7 @@ class Standardised(nn.Module):
         self.register_buffer("whitening", torch.eye(self.size))
 
     def fit(self, clean: Tensor) -> None:
-        """``clean`` is uint8. The fewer the images, the less their correlations are trusted."""
+        """Whiten on uint8 ``clean`` images, shrinking the covariance more if they are few."""
         values = torch.cat([measures(batch / 255) for batch in clean.split(256)]).double()
         spread = values.T.cov(correction=0)
         spread += torch.diag(_FLOOR**2 + (0.05 + self.size / len(values) / 2) * spread.diag())
@@ -64,7 +66,10 @@ class Standardised(nn.Module):
 
 
 class Appearance:
-    """A Gaussian fitted to thumbnails of uint8 ``clean`` images, which is too simple to overfit."""
+    """A Gaussian model of thumbnails of uint8 ``clean`` images, as a check on the discriminator.
+
+    Unlike the discriminator, it is too simple to overfit.
+    """
 
     def __init__(self, clean: Tensor) -> None:
         rows = torch.cat([self._coarse(batch / 255) for batch in clean.split(256)])

@@ -13,31 +13,28 @@ from bayes_transfer.mechanisms.training import poses
 
 
 class Competition:
-    """The optimisers of a committee, and its two ways to take a step."""
+    """A committee's optimisers, and the training step of each architecture."""
 
     def __init__(self, committee: Committee, learning_rate: float) -> None:
         self.committee, self.learning_rate = committee, learning_rate
-        self.literal = committee.layout.architecture == "thesis"
-        betas = (0.9, 0.999) if self.literal else (0.5, 0.99)
+        betas = (0.9, 0.999) if committee.layout.architecture == "thesis" else (0.5, 0.99)
         self.optimisers = {
             name: torch.optim.Adam(getattr(committee, name).parameters(), learning_rate, betas)
             for name in ("experts", "discriminator")
         }
 
     def forget(self, expert: int) -> None:
-        """Drop what the optimiser remembers of an expert that starts again."""
+        """Clear the optimiser's moments for an expert that starts again."""
         for parameter in self.committee.experts.parameters_of(expert):
             self.optimisers["experts"].state.pop(parameter, None)
 
     def scale_learning_rates(self, experts: float, discriminator: float) -> None:
         """Set each learning rate, as a share of the full one."""
-        for optimiser, share in zip(
-            self.optimisers.values(), (experts, discriminator), strict=True
-        ):
-            optimiser.param_groups[0]["lr"] = share * self.learning_rate
+        self.optimisers["experts"].param_groups[0]["lr"] = experts * self.learning_rate
+        self.optimisers["discriminator"].param_groups[0]["lr"] = discriminator * self.learning_rate
 
     def thesis_step(self, clean: Tensor, distorted: Tensor, entered: Tensor) -> Tensor:
-        """Lines 6 to 9 as they stand. ``entered`` is (image, expert). Returns the winners' losses.
+        """Lines 6 to 9 of Algorithm 3. ``entered`` is (image, expert). Gives the winners' losses.
 
         Every output is a negative example for the discriminator, and batch normalisation ties the
         outputs of an expert together, so all of them need a backward pass.
@@ -54,7 +51,7 @@ class Competition:
     def light_step(
         self, clean: Tensor, distorted: Tensor, entered: Tensor, kinds: Tensor | None, noise: float
     ) -> Tensor:
-        """The same, with a backward pass for the winners and a sample of the losers alone.
+        """A cheaper `thesis_step`, in which only the winners and a few losers are used to learn.
 
         With ``kinds``, each output must also satisfy the discriminator of its own kind, and the
         discriminator learns to reject clean images in the poses that a review tries.

@@ -20,7 +20,7 @@ _HOLDS = 0.2
 
 @dataclass
 class Record:
-    """Plain lists, so that it is saved as JSON. Its field names are in saved files."""
+    """The history of a fit, as plain lists for JSON. Saved files use these field names."""
 
     # The groups of images that are followed, and each expert's mean score on them over time.
     groups: list[str]
@@ -33,6 +33,7 @@ class Record:
     outcome: dict[str, list] | None = None
 
     def follow(self, committee: Committee, probes: Sequence[Tensor], iteration: int) -> None:
+        """Record each expert's mean score on each group of ``probes``."""
         active = committee.entered.any(0)
         images = torch.cat(list(probes)).to(committee.device) / 255
         scores = committee.scores(images, active.expand(len(images), -1)).sigmoid()
@@ -42,6 +43,7 @@ class Record:
 
     @torch.no_grad()
     def conclude(self, committee: Committee, panel: Sequence[Tensor], kinds: Tensor) -> None:
+        """Record the `outcome`."""
         outputs = [committee.outputs(x, committee.probabilities(x).argmax(1)) for x in panel]
         self.outcome = {
             "sizes": (kinds.bincount(minlength=len(panel)) / len(kinds)).tolist(),

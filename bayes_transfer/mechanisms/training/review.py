@@ -1,6 +1,7 @@
-"""Without labels: find the experts that are idle or hold several mechanisms, and put that right.
+"""Reviews during training, which reassign experts that are idle or hold several mechanisms.
 
-Every function takes a ``panel``: for each kind, some of its images, on the scale 0 to 1.
+They use no labels. Every function takes a ``panel``: for each kind, a sample of its images, on the
+scale 0 to 1.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ from bayes_transfer.mechanisms.networks.committee import Committee
 from bayes_transfer.mechanisms.networks.measures import Appearance
 from bayes_transfer.mechanisms.training import poses
 
-# What an expert must add to the mean log odds of a kind's outputs, to join others and to stay.
+# The gain in a kind's mean log odds that an expert needs to join its rivals, and to stay with them.
 _TO_JOIN, _TO_STAY = 0.15, 0.08
-# To join it must also close this share of the gap to clean: poor outputs gain something by chance.
+# To join, it must also close this share of the gap to clean images, as poor outputs gain by chance.
 _OF_SHORTFALL = 0.3
 _STANDARD_ERRORS = 2.5
 # After this many passes the discriminator has overfitted the clean images, and every pose wins some
@@ -54,15 +55,15 @@ def assign_kinds(committee: Committee, panel: Sequence[Tensor]) -> list[tuple[in
 
 
 def shifted(committee: Committee, panel: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
-    """Each expert whose only kind looks like clean images out of place, and the warp to undo that.
+    """Each expert whose only kind is a shift of the clean images, and the warp that undoes it.
 
-    Left to itself, the expert's network might mimic the shift, badly, before its warp finds it.
+    Without this start, the expert's convolutions may imitate the shift before its warp learns it.
     """
     for images, entered in zip(panel, committee.entered, strict=True):
         expert, (ink, clean_ink) = int(entered.int().argmax()), committee.measures.ink(images)
         shift, growth = (ink - clean_ink).split(2)
         if committee.entered[:, expert].sum() == 1 and shift.norm() > 0.1 and growth.norm() < 0.25:
-            yield expert, poses.shift(*shift.tolist())
+            yield expert, poses.pose(x=shift[0].item(), y=shift[1].item())
 
 
 def retire(
@@ -70,7 +71,8 @@ def retire(
 ) -> Iterator[tuple[int, str]]:
     """Withdraw, from each kind, the rivals that add too little to the others.
 
-    ``passes`` is as in the first `challenge`. If that could not share a kind, only the best stays.
+    ``passes`` is that of the first `challenge`. If the discriminator had overfitted by then, the
+    rivals' gains are not trusted, and only the best expert stays.
     """
     for kind, images in enumerate(panel):
         entered = committee.entered[kind]
@@ -78,7 +80,7 @@ def retire(
             continue
         scores = committee.scores(images, entered.expand(len(images), -1))
         while entered.sum() > 1:
-            # Log odds above zero say that an output is typical, not that it is cleaner than clean.
+            # Log odds are capped at zero, since an output cannot be better than a clean image.
             best, second = scores.topk(2).values.clamp(max=0).T
             worth = scores.new_zeros(len(entered)).index_add(0, scores.argmax(1), best - second)
             least, expert = worth.masked_fill(~entered, torch.inf).min(0)
@@ -92,12 +94,12 @@ def retire(
 def challenge(
     committee: Committee, panel: Sequence[Tensor], clean: Tensor, passes: float
 ) -> Iterator[tuple[int, str]]:
-    """Enter idle experts where the leader, in another pose, would serve a kind much better.
+    """Enter an idle expert for a kind if the leader, in another pose, would do much better on it.
 
     This finds mechanisms that gradients never reach or the measures cannot tell apart, such as a
-    mirror image. But any pose suits some content, as a turn suits slanted digits. So it must also
-    improve the outputs' `Appearance` clearly more than that of held-out uint8 ``clean`` images.
-    ``passes`` is how often the discriminator has seen each of those.
+    mirror image. But any pose helps some images by chance, as a turn helps slanted digits. So it
+    must improve the outputs' `Appearance` clearly more than it does held-out ``clean`` images'.
+    ``passes`` is how many times the discriminator has seen each clean image.
     """
     experts, appearance = committee.experts, Appearance(clean[::2])
     sample = clean[1::2][:256].to(committee.device) / 255
@@ -119,9 +121,8 @@ def challenge(
         present = appearance(committee.outputs(images, winners))
         while idle:
             better = (looks - present).relu()
-            agreed = (
-                better.mean(1) > by_chance + _STANDARD_ERRORS * better.std(1) / len(images) ** 0.5
-            )
+            margin = _STANDARD_ERRORS * better.std(1) / len(images) ** 0.5
+            agreed = better.mean(1) > by_chance + margin
             gain = (tried - best).clamp(min=floor).mean(1) * agreed
             pose = (gain * handicaps).argmax()
             if gain[pose] < max(_TO_JOIN, -_OF_SHORTFALL * best.mean()):

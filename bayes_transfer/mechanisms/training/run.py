@@ -1,4 +1,4 @@
-"""A whole run: the start, the iterations with their reviews, and the state that resumes it."""
+"""A training run: its start, its iterations and reviews, and the state that a checkpoint holds."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from bayes_transfer.mechanisms.training.competition import Competition
 from bayes_transfer.runtime.tensors import seeded
 from bayes_transfer.storage.checkpoints import Stateful
 
-# The images that are measured, of each set; and of each kind, those that a review looks at.
+# How many images of each set are used for clustering, and how many of each kind in a review.
 _MEASURED, _PANEL = 4000, 64
-# The share of the run after which the open competition ends, and at which later reviews fall.
+# As shares of the run: when experts stop competing for all kinds, and when later reviews happen.
 _OPEN, _REVIEWS = 0.06, (0.2, 0.32, 0.45, 0.6, 0.8)
 # The experts that are kept in reserve, for reviews to bring in.
 _SPARE = 8
@@ -72,7 +72,7 @@ class Run:
         committee.to(device)
         self.competition = Competition(committee, settings.learning_rate)
         self.panel = [distorted[: len(found)][found == kind][:_PANEL] for kind in range(n_kinds)]
-        # Each kind's recent loss. Those that lag get more of each batch.
+        # A moving average of each kind's loss. Kinds with a higher one are sampled more often.
         self.losses = torch.full((n_kinds,), 0.7)
 
     def start(self) -> Iterator[int]:
@@ -118,6 +118,7 @@ class Run:
         return {"committee": self.committee, **self.competition.optimisers, "sampling": sampling}
 
     def _take_levels(self, clean: Tensor) -> None:
+        """Set the discriminator's input scaling and the warps' background from clean images."""
         committee = self.committee
         committee.level.copy_(clean.mean())
         committee.contrast.copy_(2 * clean.std().clamp(min=0.02))
@@ -131,9 +132,8 @@ class Run:
             findings = review.assign_kinds(committee, self.panel_images())
             for expert, _ in findings:
                 self._restart(expert)
-            for expert, warp in (
-                review.shifted(committee, self.panel_images()) if self.light else ()
-            ):
+            shifted = review.shifted(committee, self.panel_images()) if self.light else ()
+            for expert, warp in shifted:
                 self._restart(expert)
                 committee.experts.poses[expert] = warp
                 findings.append((expert, "has images that lie off centre; starts from that shift"))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Collection, Hashable
+from dataclasses import KW_ONLY, dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from bayes_transfer.data.samples import standardise
 from bayes_transfer.invariance.classical.base import COLLINEAR, Line, TableRegressor
 from bayes_transfer.invariance.classical.search import SubsetSearch
 from bayes_transfer.multitask.inputs import members
+from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,13 @@ class Tasks:
         return self.rows[self.labelled & (self.task == self.target)]
 
 
+@dataclass(repr=False, eq=False)
 class TaskRegressor(TableRegressor):
-    """A straight line for one task, learnt from several."""
+    """A linear regression for ``target_task``, learnt from the rows of several tasks."""
 
-    def __init__(self, target_task: Any = None) -> None:
-        self.target_task = target_task
+    target_task: Hashable = None
 
-    def fit(self, X: Any, y: Any, task: Any = None) -> Self:
+    def fit(self, X: TableLike, y: ColumnLike, task: ColumnLike = None) -> Self:
         """``X`` is numeric and complete, and ``y`` is NaN in unlabelled rows."""
         given = np.asarray(y := paired(y, X, "y"))
         unknown = pd.isna(given) if given.shape else np.zeros(1, bool)
@@ -59,8 +61,7 @@ class TaskRegressor(TableRegressor):
         rows = np.c_[np.ones(len(y)), columns, np.where(known, (y - mean) / deviation, np.nan)]
         found = self._coefficients(Tasks(rows, codes, names.index(label(self.target_task))))
         slopes = deviation * found[1:] / scale
-        self._keep(Line(slopes, float(mean + deviation * found[0] - centre @ slopes)))
-        return self
+        return self._keep(Line(slopes, float(mean + deviation * found[0] - centre @ slopes)))
 
     def _coefficients(self, tasks: Tasks) -> np.ndarray:
         """The intercept and the slopes, in standardised units."""
@@ -75,15 +76,13 @@ class TaskRegressor(TableRegressor):
             )
 
 
+@dataclass(repr=False, eq=False)
 class SetRegressor(TaskRegressor):
     """A `TaskRegressor` that models the covariance of ``[X, y]``, given an invariant set."""
 
-    def __init__(
-        self, target_task: Any = None, *, invariant: Any = None, random_state: Any = None
-    ) -> None:
-        super().__init__(target_task)
-        self.invariant = invariant
-        self.random_state = random_state
+    _: KW_ONLY
+    invariant: Collection[Hashable] | None = None
+    random_state: Seed = None
 
     def _shared_columns(self, tasks: Tasks) -> np.ndarray:
         """Set ``subset_``, and return it with the intercept as a mask over ``[1, X]``."""
@@ -110,5 +109,5 @@ class SetRegressor(TaskRegressor):
 
 
 def regression(moments: np.ndarray) -> np.ndarray:
-    """Of the last column on the others, from their second moments."""
+    """The coefficients of the last column on the others, from their second moments."""
     return np.linalg.lstsq(moments[:-1, :-1], moments[:-1, -1], rcond=COLLINEAR / 100)[0]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.data.validation import positive_number
+from bayes_transfer.invariance.classical.subsets.target_rule import FOLDS
 from bayes_transfer.multitask.classical.base import TaskRegressor, Tasks, regression
 
-_FOLDS = 5
 _PENALTIES = np.logspace(-2, 3, 6)
+# Argyriou's epsilon, which keeps the shared metric invertible.
 _SMOOTHING = 1e-6
 _STEPS = 500
 
@@ -35,6 +36,7 @@ class PooledRegressor(TaskRegressor):
         return regression(rows.T @ rows)
 
 
+@dataclass(repr=False, eq=False)
 class FeatureLearningRegressor(TaskRegressor):
     """Multi-task feature learning (Argyriou, Evgeniou and Pontil, 2007).
 
@@ -53,13 +55,12 @@ class FeatureLearningRegressor(TaskRegressor):
     coef_, intercept_, penalty_
     """
 
-    def __init__(self, target_task: Any = None, *, penalty: float | None = None) -> None:
-        super().__init__(target_task)
-        self.penalty = penalty
+    _: KW_ONLY
+    penalty: float | None = None
 
     def _coefficients(self, tasks: Tasks) -> np.ndarray:
         penalty = None if self.penalty is None else positive_number("penalty", self.penalty)
-        self._require(tasks, _FOLDS if penalty is None else 1)
+        self._require(tasks, FOLDS if penalty is None else 1)
         rows = tasks.rows[tasks.labelled]
         present, task = np.unique(tasks.task[tasks.labelled], return_inverse=True)
         grams = Moments.of(rows[:, :-1], rows[:, -1], task, len(present)).gram
@@ -69,8 +70,9 @@ class FeatureLearningRegressor(TaskRegressor):
 
 
 def _best_penalty(grams: np.ndarray, target: int, own: np.ndarray) -> float:
-    held = np.array([own[fold::_FOLDS].T @ own[fold::_FOLDS] for fold in range(_FOLDS)])
-    kept = np.repeat(grams[None], _FOLDS, axis=0)
+    """The penalty with the least cross-validated squared error on the target task's rows."""
+    held = np.array([own[fold::FOLDS].T @ own[fold::FOLDS] for fold in range(FOLDS)])
+    kept = np.repeat(grams[None], FOLDS, axis=0)
     kept[:, target] -= held
     lines = learn_features(kept, _PENALTIES[:, None], 1e-3)[..., target, :]
     lines = np.pad(lines, [(0, 0), (0, 0), (0, 1)], constant_values=-1)

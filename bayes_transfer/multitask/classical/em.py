@@ -16,7 +16,7 @@ _TOLERANCE = 1e-7
 
 
 class Block(NamedTuple):
-    """The cross-products of rows ``[1, X, y]`` in the ``columns`` that all of them have."""
+    """The cross-products of some rows of ``[1, X, y]``, in the ``columns`` observed in them."""
 
     columns: np.ndarray
     gram: np.ndarray
@@ -83,10 +83,10 @@ def step(blocks: Sequence[Block], moments: np.ndarray) -> np.ndarray:
 
 
 def long_step(blocks: Sequence[Block], moments: np.ndarray) -> np.ndarray:
-    """`step` with the first block's gaps, those of the other tasks, left out of the E step.
+    """An EM `step` that does not impute the hidden predictors of the other tasks (block 0).
 
-    Given the other blocks' expected rows, the M step then has a closed form. It is where ever
-    more of the thesis's steps would lead, at a rate of the target task's share of the rows.
+    Given the target task's expected cross-products, the M step then has a closed form. The
+    thesis's steps converge to the same point, but only at the rate of the target's share of rows.
     """
     (columns, gram), *own = blocks
     expected, count = step(own, moments), sum(block.gram[0, 0] for block in own)
@@ -96,7 +96,7 @@ def long_step(blocks: Sequence[Block], moments: np.ndarray) -> np.ndarray:
 def maximise(blocks: Sequence[Block], moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """EM from ``moments``; also returns the log-likelihood after each cycle.
 
-    With nearly all of the target task unlabelled, EM creeps. So a cycle extrapolates from two
+    With nearly all of the target task unlabelled, EM is slow. So a cycle extrapolates from two
     steps, as in Varadhan and Roland's SQUAREM, and keeps the result only if it is no less likely.
     """
     history, quiet = [log_likelihood(blocks, moments)], 0
@@ -111,7 +111,7 @@ def maximise(blocks: Sequence[Block], moments: np.ndarray) -> tuple[np.ndarray, 
                 if log_likelihood(blocks, leap) >= history[-1]:
                     twice = leap
                     break
-            except np.linalg.LinAlgError:  # The leap went beyond the covariance matrices.
+            except np.linalg.LinAlgError:  # The extrapolated matrix is not positive definite.
                 pass
             length /= 3
         moments = twice

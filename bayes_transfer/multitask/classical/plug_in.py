@@ -12,7 +12,7 @@ from bayes_transfer.multitask.classical.base import SetRegressor, Tasks, regress
 
 @dataclass(frozen=True)
 class Known:
-    """What is plugged in.
+    """The estimates that are plugged in as if they were exact.
 
     Attributes
     ----------
@@ -93,6 +93,7 @@ def constrained(known: Known, rows: np.ndarray) -> np.ndarray:
     start, axes = np.r_[origin, -1], np.c_[ends - origin, np.zeros(len(ends))]
 
     def energy(free: np.ndarray) -> tuple[float, np.ndarray]:
+        """The negative log likelihood and its gradient, in unconstrained coordinates."""
         stretch = 1 + free @ free
         u = free / np.sqrt(stretch)
         line = start + u @ axes

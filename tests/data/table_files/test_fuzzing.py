@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bayes_transfer.data import text
-from bayes_transfer.data.table_files.reading import read_table
+from bayes_transfer.data.table_files.reading import TableFile
 
 
 def seeded(examples):
@@ -101,7 +101,7 @@ def file(tmp_path_factory):
 def test_any_bytes_give_a_table_or_a_message_of_ours(file, content, required):
     file.write_bytes(content)
     try:
-        table = read_table(file, required=required)
+        table = TableFile.open(file, required=required).table()
     except ValueError as error:
         # Ours state a cause and then a remedy. A library's are one phrase.
         cause, _, remedy = str(error).removeprefix(f"{file}: ").rpartition(". ")
@@ -126,7 +126,7 @@ def test_a_written_table_is_read_back(file, rows, separator, mark, ending, encod
     writer = csv.writer(stream := io.StringIO(), delimiter=separator, lineterminator=ending)
     writer.writerows([("name", "x"), *written])
     file.write_bytes(stream.getvalue().encode(encoding))
-    table = read_table(file, required=["name", "x"], decimal=mark, encoding=encoding)
+    table = TableFile.open(file, required=["name", "x"], decimal=mark, encoding=encoding).table()
     expected = pd.DataFrame(rows, table.index, ["name", "x"]).astype({"x": float})
     pd.testing.assert_frame_equal(table, expected, check_exact=True)
 

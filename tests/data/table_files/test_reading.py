@@ -11,7 +11,7 @@ import pytest
 
 from bayes_transfer.data.table_files import limits
 from bayes_transfer.data.table_files.quantities import Plain
-from bayes_transfer.data.table_files.reading import TableFile, read_table
+from bayes_transfer.data.table_files.reading import TableFile
 from bayes_transfer.data.tables.grouped import GroupedTable
 
 PLAIN = "site,größe,kind,y\nNA,1234.5,a b,1\nZürich,,c,-2\nNA,0.25,,3\n"
@@ -48,7 +48,7 @@ TEXTS = {
 
 
 def read(path, **options):
-    return read_table(path, text=["site"], **options).reset_index(drop=True)
+    return TableFile.open(path, **options).table(text=["site"]).reset_index(drop=True)
 
 
 @pytest.mark.parametrize("name", TEXTS)
@@ -249,7 +249,7 @@ def test_the_fast_path_agrees_with_the_slow_one(mark, tmp_path, monkeypatch):
 
 def test_two_title_lines_above_a_header_that_no_option_names(tmp_path):
     (tmp_path / "labels.csv").write_text("Spring survey\nSecond round\nimage,label\na.jpg,fox\n")
-    assert read_table(tmp_path / "labels.csv").to_dict("list") == {
+    assert TableFile.open(tmp_path / "labels.csv").table().to_dict("list") == {
         "image": ["a.jpg"],
         "label": ["fox"],
     }

@@ -9,7 +9,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import scale
 
 from bayes_transfer.invariance import classical
-from bayes_transfer.invariance.classical.msda import denoising_map
+from bayes_transfer.invariance.classical.baselines import denoising_map
 from bayes_transfer.invariance.simulators import simulate_environments
 
 

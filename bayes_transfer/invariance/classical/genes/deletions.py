@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy import stats
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 
 from bayes_transfer.data.validation import positive_integer, random_generator, read_features
-from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, fit_line
+from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, Predictor, fit_line
 from bayes_transfer.invariance.classical.search import SubsetSearch
 from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ColumnLike, Seed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# The thesis's rule: a deletion is causal if it takes the target into a tail of this probability.
 _TAIL = 0.01
 _FACTS = ["target", "deleted", "causal", "correlation", "correlation_pvalue", "kept", "accepted"]
 _METHODS = ["invariant", "pooled", "mean", "oracle"]
@@ -27,14 +29,14 @@ _METHODS = ["invariant", "pooled", "mean", "oracle"]
 
 def evaluate_deletions(
     expression: pd.DataFrame,
-    deleted: Any,
+    deleted: ColumnLike,
     *,
-    targets: Collection[Any] | None = None,
-    causes: Mapping[Any, Collection[Any]] | None = None,
+    targets: Collection[Hashable] | None = None,
+    causes: Mapping[Hashable, Collection[Hashable]] | None = None,
     screen: int = 10,
     test: str = "robust",
-    others: Mapping[str, Any] | None = None,
-    random_state: Any = None,
+    others: Mapping[str, BaseEstimator] | None = None,
+    random_state: Seed = None,
     progressbar: bool = True,
 ) -> pd.DataFrame:
     """Squared errors of invariant and pooled regression on deletions that they were not shown.
@@ -76,9 +78,10 @@ def evaluate_deletions(
     screen, others = positive_integer("screen", screen), dict(others or {})
     if taken := [name for name in others if name in _FACTS + _METHODS]:
         raise ValueError(f"The result already has the columns {taken}. Rename them in others.")
-    search = SubsetSearch(test=test, random_state=random_generator(random_state).integers(2**31))
+    seed = int(random_generator(random_state).integers(2**31))
+    search = SubsetSearch(test=test, random_state=seed)
 
-    def problems(target: int) -> Iterator[dict[str, Any]]:
+    def problems(target: int) -> Iterator[dict[str, object]]:
         rows, rest = places != target, np.delete(np.arange(len(genes)), target)
         y, environment = values[rows, target], perturbed[rows]
         predictors = rest[lasso_screen(values[np.ix_(rows, rest)], y, screen)]
@@ -102,7 +105,7 @@ def evaluate_deletions(
     return pd.DataFrame(records, columns=[*_FACTS, *_METHODS, *others])
 
 
-def check_genes(expression: Any, named: list[Any]) -> None:
+def check_genes(expression: pd.DataFrame, named: list[Hashable]) -> None:
     """Refuse anything but a table with a column for each of the ``named`` genes."""
     if not isinstance(expression, pd.DataFrame):
         raise TypeError("expression must be a DataFrame with one named column per gene.")
@@ -110,7 +113,9 @@ def check_genes(expression: Any, named: list[Any]) -> None:
         raise ValueError(f"{unknown[:10]} are not columns of expression. Check the spelling.")
 
 
-def read_deleted(deleted: Any, genes: pd.Index, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+def read_deleted(
+    deleted: ColumnLike, genes: pd.Index, n_rows: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Per row: the deleted gene's column or -1, and whether anything was deleted."""
     labels = np.asarray(deleted, dtype=object)
     if labels.shape != (n_rows,):
@@ -136,8 +141,9 @@ def _score(
     column: int,
     causal: bool,
     search: SubsetSearch,
-    others: dict[str, Any],
-) -> dict[str, Any]:
+    others: dict[str, BaseEstimator],
+) -> dict[str, object]:
+    """Fit every method without the ``held`` rows, which deleted ``column``, and score it there."""
     training, columns = (X[~held], y[~held]), np.arange(X.shape[1])
     with warnings.catch_warnings():
         # The result says where no set was accepted, and where a correlation is undefined.
@@ -145,7 +151,7 @@ def _score(
         warnings.simplefilter("ignore", stats.ConstantInputWarning)
         search.fit(*training, environment=environment[~held])
         correlation = stats.pearsonr(X[~held, column], y[~held])
-    fitted: dict[str, Any] = {
+    fitted: dict[str, Predictor] = {
         "invariant": search,
         "pooled": fit_line(*training),
         "mean": fit_line(*training, columns[:0]),
@@ -162,7 +168,12 @@ def _score(
 
 
 def plot_deletion(
-    expression: pd.DataFrame, deleted: Any, *, gene: Any, target: Any, ax: Axes | None = None
+    expression: pd.DataFrame,
+    deleted: ColumnLike,
+    *,
+    gene: Hashable,
+    target: Hashable,
+    ax: Axes | None = None,
 ) -> Axes:
     """The ``target`` against one ``gene``, with that gene's deletion set apart.
 
@@ -190,6 +201,5 @@ def plot_deletion(
     ax.plot(ends, line.predict(ends[:, None]), color="0.3", label="fit without that deletion")
     ax.set_xlabel(f"Expression of {short_label(gene)}")
     ax.set_ylabel(f"Expression of {short_label(target)}")
-    ax.spines[["top", "right"]].set_visible(False)
     ax.legend(fontsize=8)
     return ax

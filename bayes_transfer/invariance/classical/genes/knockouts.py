@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -12,6 +11,7 @@ import pandas as pd
 
 from bayes_transfer.data.validation import positive_integer, random_generator, within
 from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.runtime.types import Seed
 
 _PARENTS = 2
 _DEPTH = 5.0
@@ -43,7 +43,7 @@ def simulate_knockouts(
     n_deletions: int = 150,
     *,
     stressed: float = 0.0,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> KnockoutPanel:
     """A random linear gene network, sampled in the wild type and once per deleted gene.
 

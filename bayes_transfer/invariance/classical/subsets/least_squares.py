@@ -1,4 +1,7 @@
-"""Least squares on many subsets of the predictors, from one pass over the rows."""
+"""Least squares on many subsets of the predictors, from one pass over the rows.
+
+`LeastSquares` gives their fits, and `Moments` the union of their prediction intervals (3.2.6.3).
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, stats
 
+from bayes_transfer.data.samples import standardise
 from bayes_transfer.invariance.classical.base import COLLINEAR
 
 _BATCH = 4096
+# The most sets that are handled one at a time, each with a solution of its own.
+MAX_SETS = 2**16
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,9 @@ class LeastSquares:
     def all_subsets(self) -> Iterator[Fits]:
         """Every subset, in batches.
 
-        Modified Gram-Schmidt, branching at each predictor on whether it is in the set. A state
-        holds, for each undecided column, its residual, the weights that form that residual, and
-        the probes of those weights. Sets share their work, so each costs O(predictors).
+        This is modified Gram-Schmidt, branching at each predictor on whether it is in the set. For
+        each undecided column, a state holds its residual, the weights that form that residual, and
+        the probes of those weights. Sets with a common prefix share that work.
         """
         p = self.n_predictors
         state = np.concatenate([self.root, np.eye(p + 1), self.probes]).T
@@ -95,3 +101,41 @@ class LeastSquares:
             np.vstack([directions[p], directions[p] - signs * steps * units]),
             np.vstack([variance, variance + signs * np.square(units @ self.probes.T)]),
         )
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The cross-products of the standardised ``[X, y]``, which determine every set's fit."""
+
+    rows: int
+    centre: np.ndarray
+    scale: np.ndarray
+    products: np.ndarray
+
+    @classmethod
+    def of(cls, X: np.ndarray, y: np.ndarray) -> Moments:
+        scaled, centre, scale = standardise(np.c_[X, y])
+        return cls(len(y), centre, scale, scaled.T @ scaled)
+
+    def union(self, masks: np.ndarray, X: np.ndarray, prob: float) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest ends of Student's prediction intervals of the sets ``masks``."""
+        if len(masks) > MAX_SETS:
+            raise ValueError(
+                f"{len(masks):,} sets were accepted, and the limit for their union is "
+                f"{MAX_SETS:,}. Fit again with screen=16."
+            )
+        scaled = (X - self.centre[:-1]) / self.scale[:-1]
+        lower, upper = np.full(len(X), np.inf), np.full(len(X), -np.inf)
+        for used in map(np.flatnonzero, masks):
+            variances, axes = np.linalg.eigh(self.products[np.ix_(used, used)])
+            kept = variances > COLLINEAR * self.rows
+            whitening = axes[:, kept] / np.sqrt(variances[kept])
+            slopes, new = self.products[-1, used] @ whitening, scaled[:, used] @ whitening
+            half = np.inf
+            if (degrees := self.rows - 1 - kept.sum()) > 0:
+                noise = max(self.products[-1, -1] - slopes @ slopes, 0) / degrees
+                spread = np.sqrt(noise * (1 + 1 / self.rows + np.square(new).sum(axis=1)))
+                half = stats.t.ppf((1 + prob) / 2, degrees) * spread
+            mean = new @ slopes
+            lower, upper = np.minimum(lower, mean - half), np.maximum(upper, mean + half)
+        return lower * self.scale[-1] + self.centre[-1], upper * self.scale[-1] + self.centre[-1]

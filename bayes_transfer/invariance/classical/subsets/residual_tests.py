@@ -1,8 +1,8 @@
 """Tests that residuals have one distribution in every environment, for many fits at once.
 
-Each takes `Residuals`, the fits' weights and ``excess_variance``: how much the fits' own sampling
-error adds to the expected sum of squares between environments, in units of the noise variance. Each
-returns a statistic, which grows with the evidence against a fit, and a p-value.
+Each test takes `Residuals`, the fits' weights and ``excess``: how much the fits' own sampling error
+adds to the expected sum of squares between environments, in units of the noise variance. It returns
+a statistic, which grows with the evidence against a fit, and a p-value.
 """
 
 from __future__ import annotations
@@ -13,17 +13,31 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from bayes_transfer.diagnostics.kernel_tests import compare_groups
-from bayes_transfer.diagnostics.variance_tests import f_pvalue, f_ratio
+from bayes_transfer.diagnostics.hypothesis_tests import compare_groups
 
 type Outcomes = tuple[np.ndarray, np.ndarray]
-type Test = Callable[[Residuals, np.ndarray, np.ndarray], Outcomes]
-# A block of residuals, sets by rows in float32, stays in the processor's cache.
+type Test = Callable[[Residuals, np.ndarray, np.ndarray | float], Outcomes]
+
+# Residuals are computed in blocks of sets by rows that fit in the processor's cache.
 _BLOCK_ROWS = 512
 _BLOCK_VALUES = 2**16
 
 
-def robust(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray) -> Outcomes:
+def f_ratio(means: np.ndarray, squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """One-way F ratios from group ``means`` (variable, group) and each one's sum of squares."""
+    n, groups = counts.sum(), len(counts)
+    between = np.square(means - (means @ counts / n)[:, None]) @ counts
+    # The floor keeps a variable that is constant but for rounding at a ratio near zero.
+    within = np.maximum(squares - np.square(means) @ counts, 1e-6 * squares)
+    return between * (n - groups) / np.maximum(within * (groups - 1), 1e-200)
+
+
+def f_pvalue(ratio: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The upper tail probability of `f_ratio` in groups of these sizes."""
+    return special.fdtrc(len(counts) - 1, counts.sum() - len(counts), ratio)
+
+
+def robust(residuals: Residuals, weights: np.ndarray, excess: np.ndarray | float) -> Outcomes:
     """Analyses of variance of the residuals and of their sizes, with Bonferroni's correction.
 
     Sizes are distances to the pooled mean. Under invariance they have one distribution in all
@@ -32,12 +46,12 @@ def robust(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarra
     counts, means = residuals.counts, residuals.means(weights)
     means -= (means @ counts / counts.sum())[:, None]
     squares = residuals.squares(weights).sum(axis=1) + np.square(means) @ counts
-    location = f_ratio(means, squares, counts) / (1 + excess_variance / (len(counts) - 1))
+    location = f_ratio(means, squares, counts) / (1 + excess / (len(counts) - 1))
     ratio = np.maximum(location, f_ratio(residuals.distances(weights, means), squares, counts))
     return ratio, np.minimum(2 * f_pvalue(ratio, counts), 1)
 
 
-def levene(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray) -> Outcomes:
+def levene(residuals: Residuals, weights: np.ndarray, excess: np.ndarray | float) -> Outcomes:
     """Levene's test of equal variances."""
     squares = residuals.squares(weights)
     distances = residuals.distances(weights, np.zeros_like(squares))
@@ -45,7 +59,7 @@ def levene(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarra
     return ratio, f_pvalue(ratio, residuals.counts)
 
 
-def hsic(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray) -> Outcomes:
+def hsic(residuals: Residuals, weights: np.ndarray, excess: np.ndarray | float) -> Outcomes:
     """The D-sample test of section 3.1.2.3."""
     found = np.array(
         [compare_groups(residuals.columns @ w[:, None], residuals.codes, None) for w in weights]
@@ -53,7 +67,7 @@ def hsic(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray)
     return found[:, 0], found[:, 1]
 
 
-def gaussian(residuals: Residuals, weights: np.ndarray, excess_variance: np.ndarray) -> Outcomes:
+def gaussian(residuals: Residuals, weights: np.ndarray, excess: np.ndarray | float) -> Outcomes:
     """Welch's t test and the F test of each environment against the rest, as in ICP's method II.
 
     The Bonferroni factor is 2 (D - 1), as in causalicp.
@@ -104,8 +118,8 @@ class Residuals:
     def distances(self, weights: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """Means of ``abs(residual - its environment's mean + offset)``.
 
-        In an orthonormal basis nothing large cancels, so float32 keeps about six digits however
-        well the fit explains the target.
+        They are computed in an orthonormal basis, which avoids cancellation, so float32 keeps about
+        six digits however well the fit explains the target.
         """
         totals = np.zeros(offsets.shape)
         for k, (_, root) in enumerate(self._factors):

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer.data.samples import read_numbers, standardise
+from bayes_transfer.data.validation import one_of, positive_integer
 from bayes_transfer.diagnostics.summaries import listed
-from bayes_transfer.invariance.classical.base import COLLINEAR, TableRegressor, fit_line
+from bayes_transfer.invariance.classical.base import COLLINEAR, Predictor, TableRegressor, fit_line
 from bayes_transfer.invariance.classical.subsets.least_squares import Fits, LeastSquares
 from bayes_transfer.invariance.classical.subsets.residual_tests import TESTS, Residuals
 from bayes_transfer.runtime.progress import progress
 
-# The most predictors whose subsets are all tried: 4 million sets from shared sums, or 65,536 where
-# each set needs a kernel or a fit of its own.
+# The most predictors for an exhaustive search: 4 million sets if they share one factorisation, or
+# 65,536 if each needs a kernel test or a fit of its own.
 MAX_PREDICTORS = 22
 MAX_SLOW_PREDICTORS = 16
 
@@ -39,7 +39,7 @@ class Scores:
         parts = list(batches)
         return cls(*(np.concatenate([getattr(x, f.name) for x in parts]) for f in fields(cls)))
 
-    def take(self, index: Any) -> Scores:
+    def take(self, index: np.ndarray | slice) -> Scores:
         return Scores(*(getattr(self, field.name)[index] for field in fields(self)))
 
     def accepted(self, level: float) -> np.ndarray:
@@ -63,20 +63,31 @@ class Scores:
         )
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class ScoredRegressor(TableRegressor):
-    """A regressor that tested sets of its ``candidates_``, and chose ``subset_``."""
+    """A regressor that tests subsets of its predictors for invariance, and chooses ``subset_``."""
 
-    candidates_: list[Any]
-    subset_: list[Any]
-    accepted_: bool
-    _scores: Scores
-    _level: float
+    level: float = 0.05
+    test: str = "robust"
+    screen: int | None = None
+    progressbar: bool = True
 
     @property
     def sets_(self) -> pd.DataFrame:
         """Every set that was tried, best first: predictors, pvalue, error and accepted."""
         check_is_fitted(self)
         return self._scores.table(pd.Index(self.candidates_), self._level)
+
+    def _test_and_screen(self) -> tuple[str, int | None]:
+        screen = None if self.screen is None else positive_integer("screen", self.screen)
+        return one_of("test", self.test, TESTS), screen
+
+    def _record(self, scores: Scores, level: float, candidates: np.ndarray) -> None:
+        """Keep the sets' scores, best first. By default, ``subset_`` is the best."""
+        self._scores, self._level = scores.ranked(level), level
+        self.candidates_ = self._names()[candidates].tolist()
+        self.accepted_ = bool(scores.accepted(level).any())
+        self.subset_ = self._names()[candidates[self._scores.masks[0]]].tolist()
 
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
         accepted = self._scores.accepted(self._level)
@@ -107,7 +118,7 @@ def check_enumerable(n_predictors: int, slow: bool) -> None:
         )
 
 
-def check_testable(test: str, counts: np.ndarray, names: list[Any]) -> None:
+def check_testable(test: str, counts: np.ndarray, names: list[Hashable]) -> None:
     """Refuse environments whose ``counts`` of tested rows the test cannot work with."""
     if test == "gaussian" and counts.min() < 2:
         raise ValueError(
@@ -126,15 +137,15 @@ def score(
     residuals: Residuals,
     masks: np.ndarray,
     weights: np.ndarray,
-    excess_variance: Any,
+    excess_variance: np.ndarray | float,
     unit: float,
 ) -> Scores:
-    """Score the residuals of a target that was divided by ``unit``."""
+    """Each fit's test result and error, for a target that was divided by ``unit``."""
     counts = residuals.counts
     squares = residuals.squares(weights).sum(axis=1) + np.square(residuals.means(weights)) @ counts
     error = squares / counts.sum()
     statistic, pvalue = TESTS[test](residuals, weights, excess_variance)
-    # What is left of an exact fit is rounding error, in which there is nothing to test.
+    # The residuals of an exact fit are only rounding error, so it is accepted without a test.
     exact = error < COLLINEAR
     return Scores(masks, np.where(exact, 0, statistic), np.where(exact, 1, pvalue), error * unit**2)
 
@@ -149,8 +160,8 @@ class LinearScorer:
         columns -= columns[~held].mean(axis=0)
         self.test, self.unit = test, scale[-1]
         self.residuals = Residuals(columns[held], codes[held])
-        # Where environments differ in their predictors' means, errors in the slopes pass for
-        # differences in the residuals' means.
+        # If the environments differ in their predictors' means, sampling error in the slopes makes
+        # their mean residuals differ too. The probes measure that variance, for the tests to allow.
         gaps = self.residuals.centres[:, :-1] - columns[held, :-1].mean(axis=0)
         probes = np.linalg.qr(gaps * np.sqrt(self.residuals.counts[:, None]), mode="r")
         self.least_squares = LeastSquares(columns[~held], probes)
@@ -162,25 +173,25 @@ class LinearScorer:
         return self._score(self.least_squares.around(mask))
 
     def _score(self, fits: Fits) -> Scores:
-        excess_variance = fits.variances.sum(axis=1)
-        return score(
-            self.test, self.residuals, fits.masks, fits.weights, excess_variance, self.unit
-        )
+        excess = fits.variances.sum(axis=1)
+        return score(self.test, self.residuals, fits.masks, fits.weights, excess, self.unit)
 
 
 @dataclass(frozen=True)
 class ColumnRegressor:
     """A fitted regressor that sees only the ``used`` columns."""
 
-    regressor: Any
+    regressor: BaseEstimator
     used: np.ndarray
 
     def predict(self, X: np.ndarray) -> np.ndarray:
         return read_numbers("The prediction", self.regressor.predict(X[:, self.used]))[:, 0]
 
 
-def fit_columns(regressor: Any, X: np.ndarray, y: np.ndarray, used: np.ndarray) -> Any:
-    """A copy of ``regressor`` on the ``used`` columns. With neither, least squares."""
+def fit_columns(
+    regressor: BaseEstimator | None, X: np.ndarray, y: np.ndarray, used: np.ndarray
+) -> Predictor:
+    """Fit a copy of ``regressor`` to the ``used`` columns; if either is absent, least squares."""
     if regressor is None or not len(used):
         return fit_line(X, y, used)
     return ColumnRegressor(clone(regressor).fit(X[:, used], y), used)
@@ -196,7 +207,7 @@ class RegressorScorer:
         codes: np.ndarray,
         held: np.ndarray,
         test: str,
-        regressor: Any,
+        regressor: BaseEstimator,
     ) -> None:
         self.fitting, self.held_out = (X[~held], y[~held]), (X[held], y[held], codes[held])
         self.test, self.regressor, self.unit = test, regressor, standardise(y[:, None])[2][0]

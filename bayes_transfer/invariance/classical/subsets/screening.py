@@ -34,7 +34,7 @@ def lasso_screen(X: np.ndarray, y: np.ndarray, keep: int | None) -> np.ndarray:
 
 
 def _distinct(scaled: np.ndarray) -> np.ndarray:
-    """The first of each group of columns that are equal up to sign: copies would use up places."""
+    """The first of each group of columns that are equal up to sign, so that none is kept twice."""
     # Projections on a few arbitrary directions serve as a hash of each column.
     directions = np.random.default_rng(0).normal(size=(4, len(scaled))) / len(scaled) ** 0.5
     hashes = np.abs(directions @ scaled).round(5)

@@ -1,4 +1,4 @@
-"""The rule for multi-task learning: the set that best serves one known environment (3.3.2.1)."""
+"""Choose the invariant set by cross-validation in one known environment (thesis, 3.3.2.1)."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from bayes_transfer.data.samples import standardise
 from bayes_transfer.invariance.classical.base import COLLINEAR, Line
+from bayes_transfer.invariance.classical.subsets.least_squares import MAX_SETS
 
 FOLDS = 5
-MAX_SETS = 2**16
 
 
 class TargetRule:
@@ -55,6 +55,7 @@ def _moments(columns: np.ndarray) -> _Moments:
 
 
 def _conditional_mean(pooled: _Moments, own: _Moments, mask: np.ndarray) -> Line:
+    """The regression of y on X that the moments of all rows and of the target rows imply."""
     shared = np.append(mask, True)
     block = np.ix_(shared, shared)
     # Every column regressed on (X_S, y) in the target rows; those regress on themselves.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bayes_transfer.diagnostics.kernel_tests import hsic_d_sample_test
+from bayes_transfer.diagnostics.hypothesis_tests import hsic_d_sample_test
 from bayes_transfer.invariance.classical.subsets import least_squares
 from bayes_transfer.invariance.classical.subsets.scoring import LinearScorer, Scores
 from bayes_transfer.invariance.simulators import simulate_environments

@@ -1,25 +1,28 @@
-"""Kernel tests of independence and of equal distributions (thesis, 3.1.2.2 and 3.1.2.3).
+"""Tests of independence, of equal distributions and of equal variances (thesis, 3.1.2).
 
-All use a Gaussian kernel. By default each column is standardised and the bandwidth is the median
-distance between rows; a ``bandwidth`` that you give is in the data's own units.
+The HSIC and MMD tests use a Gaussian kernel. By default each column is standardised and the
+bandwidth is the median distance between rows; a ``bandwidth`` that you give is in the data's units.
 
-A p-value refers to shuffling the rows of one side. It comes from a shifted gamma distribution with
-the exact mean and variance of the shuffled statistic and its large-sample skewness, so it is not
-random and costs no shuffles.
+Their p-values approximate those of a permutation test. They come from a shifted gamma distribution
+with the exact mean and variance of the permuted statistic and its large-sample skewness, so they
+are not random and need no permutations.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
+import pandas as pd
 from scipy import sparse, stats
 
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_groups, read_numbers, standardise
 from bayes_transfer.data.validation import positive_number
 from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
+# The permutation variance divides by n - 3.
 _LEAST_ROWS = 4
 
 
@@ -30,7 +33,7 @@ class Outcome(NamedTuple):
     pvalue: float
 
 
-def hsic_test(x: Any, y: Any, *, bandwidth: float | None = None) -> Outcome:
+def hsic_test(x: TableLike, y: TableLike, *, bandwidth: float | None = None) -> Outcome:
     """Test whether ``x`` and ``y``, vectors or tables with paired rows, are independent.
 
     The statistic is the biased estimate ``trace(K H L H) / n²`` of the Hilbert-Schmidt independence
@@ -44,7 +47,9 @@ def hsic_test(x: Any, y: Any, *, bandwidth: float | None = None) -> Outcome:
     return _outcome(total, _Traces.of_features(left), _Traces.of_features(right), len(x))
 
 
-def hsic_d_sample_test(values: Any, groups: Any, *, bandwidth: float | None = None) -> Outcome:
+def hsic_d_sample_test(
+    values: TableLike, groups: ColumnLike, *, bandwidth: float | None = None
+) -> Outcome:
     """Test whether ``values`` have one distribution in all ``groups`` (a label per row).
 
     This is `hsic_test` between the values and the labels, whose kernel is 1 within a group and 0
@@ -55,7 +60,7 @@ def hsic_d_sample_test(values: Any, groups: Any, *, bandwidth: float | None = No
     return compare_groups(values, codes, bandwidth)
 
 
-def mmd_test(x: Any, y: Any, *, bandwidth: float | None = None) -> Outcome:
+def mmd_test(x: TableLike, y: TableLike, *, bandwidth: float | None = None) -> Outcome:
     """Test whether the samples ``x`` and ``y`` have one distribution.
 
     The statistic is the unbiased estimate (3.3) of the squared maximum mean discrepancy, which can
@@ -64,7 +69,7 @@ def mmd_test(x: Any, y: Any, *, bandwidth: float | None = None) -> Outcome:
     if hasattr(x, "columns") and hasattr(y, "columns") and not x.columns.equals(y.columns):
         if unmatched := list(set(x.columns) ^ set(y.columns)):
             raise ValueError(f"Only one of x and y has the columns {unmatched[:10]}. Drop them.")
-        y = y[x.columns]
+        y = cast(pd.DataFrame, y)[x.columns]
     x, y = read_numbers("x", x), read_numbers("y", y)
     if x.shape[1] != y.shape[1] or min(len(x), len(y)) < 2:
         raise ValueError(
@@ -86,7 +91,7 @@ def compare_groups(values: np.ndarray, codes: np.ndarray, bandwidth: float | Non
 
 
 class _Traces(NamedTuple):
-    """Of a centred kernel matrix: the traces of its first three powers, and sum(diagonal²)."""
+    """The traces of a centred kernel matrix's first three powers, and its sum(diagonal²)."""
 
     first: float
     second: float
@@ -153,3 +158,20 @@ def _features(values: np.ndarray, bandwidth: float | None) -> np.ndarray:
 def _centre(features: np.ndarray) -> np.ndarray:
     features -= features.mean(axis=0)
     return features
+
+
+def levene_test(values: TableLike, groups: ColumnLike) -> Outcome:
+    """Test whether ``values`` have one variance in all ``groups`` (a label per row).
+
+    The statistic is the F ratio of an analysis of variance of the distances to each group's mean.
+    It does not see a difference in means, and rejects too often if the values are skewed.
+    """
+    groups, values = paired(groups, values, "groups"), read_numbers("values", values)
+    if values.shape[1] != 1:
+        raise ValueError(f"values must be one column; got shape {values.shape}.")
+    codes, _ = read_groups("groups", groups, len(values))
+    column = standardise(values)[0][:, 0]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        found = stats.levene(*(column[codes == code] for code in np.unique(codes)), center="mean")
+    # Without any difference in the distances, there is no evidence against one variance.
+    return Outcome(0.0, 1.0) if np.isnan(found.statistic) else Outcome(*map(float, found))

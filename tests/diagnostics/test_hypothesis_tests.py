@@ -3,11 +3,17 @@ from itertools import permutations
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.spatial.distance import cdist, pdist
 
-from bayes_transfer.diagnostics import kernel_tests
+from bayes_transfer.diagnostics import hypothesis_tests
+from bayes_transfer.diagnostics.hypothesis_tests import (
+    hsic_d_sample_test,
+    hsic_test,
+    levene_test,
+    mmd_test,
+)
 from bayes_transfer.diagnostics.kernel_features import gaussian_features
-from bayes_transfer.diagnostics.kernel_tests import hsic_d_sample_test, hsic_test, mmd_test
 
 
 def kernel(x, y=None, bandwidth=1.0):
@@ -67,11 +73,11 @@ def test_the_null_mean_and_variance_are_those_of_all_permutations():
     x, codes = np.random.default_rng(0).normal(size=(7, 2)), np.array([0, 0, 0, 0, 1, 1, 2])
     K, features = centred(kernel(x)), gaussian_features(x, 1)
     totals = [K[np.equal.outer(order, order)].sum() for order in permutations(codes)]
-    labels = kernel_tests._Traces.of_labels(np.bincount(codes))
+    labels = hypothesis_tests._Traces.of_labels(np.bincount(codes))
     indicators = np.eye(3)[codes] - np.bincount(codes) / 7
-    np.testing.assert_allclose(labels, kernel_tests._Traces.of_features(indicators))
-    values = kernel_tests._Traces.of_features(features - features.mean(axis=0))
-    moments = kernel_tests._shuffled_moments(values, labels, 7)
+    np.testing.assert_allclose(labels, hypothesis_tests._Traces.of_features(indicators))
+    values = hypothesis_tests._Traces.of_features(features - features.mean(axis=0))
+    moments = hypothesis_tests._shuffled_moments(values, labels, 7)
     np.testing.assert_allclose(moments[:2], [np.mean(totals), np.var(totals)])
 
 
@@ -128,3 +134,22 @@ def test_units_order_ties_and_constants():
 def test_bad_input_is_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.arange(8.0))
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1, 1e8])
+def test_levene_matches_scipy(unit):
+    rng = np.random.default_rng(0)
+    parts = [rng.normal(k, 1 + k / 5, size) for k, size in enumerate((2, 40, 90))]
+    groups, order = np.repeat(["NA", "b", "c"], (2, 40, 90)), rng.permutation(132)
+    found = levene_test(unit * np.concatenate(parts)[order], groups[order])
+    np.testing.assert_allclose(found, stats.levene(*parts, center="mean"), rtol=1e-9)
+
+
+def test_constant_values_are_no_evidence():
+    assert levene_test(np.full(9, 0.1), np.arange(9) % 3).pvalue == 1
+    assert levene_test([0.1, 0.3] * 6, np.arange(12) // 4).pvalue == pytest.approx(1)
+
+
+def test_several_columns_are_refused():
+    with pytest.raises(ValueError, match="one column"):
+        levene_test(np.eye(4), [0, 0, 1, 1])
