@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.container import ErrorbarContainer
 from matplotlib.figure import Figure
 
 from bayes_transfer.diagnostics.figures import BLUE, GREY, ORANGE, new_figure, short_label
+from bayes_transfer.diagnostics.summaries import interval
 
 MAX_NAMED = 20
 
@@ -42,9 +43,9 @@ def plot_by_site(
     axes = figure.subplots(-(-len(terms) // across), across, sharey=True, squeeze=False).ravel()
     for j, (ax, term) in enumerate(zip(axes, terms, strict=False)):
         ax.axvline(0, color="0.8", linewidth=1)
-        ends = [] if average is None else [np.quantile(average[j], [0.05, 0.95])]
+        ends = [] if average is None else [interval(average[j], 0.9)[1:]]
         bands = [ax.axvspan(*each, color=ORANGE, alpha=0.25, lw=0) for each in ends]
-        bars = _intervals(ax, own[:, j].mean(axis=1), *np.quantile(own[:, j], [0.05, 0.95], axis=1))
+        bars = _intervals(ax, *interval(own[:, j], 0.9, axis=1))
         ax.set_title(short_label(term), fontsize=10)
         ax.set_xlabel("Slope" if average is None else "Effect", fontsize=8)
     for ax in axes[: len(terms) : across]:
@@ -89,7 +90,7 @@ def plot_profile(
 ) -> None:
     """Draws (value x class x draw) as a curve in bands or, with ``ticks``, as intervals."""
     ax.axhline(0, color="0.8", linewidth=1)
-    ends, order = [(1 - prob) / 2, (1 + prob) / 2], np.argsort(values)
+    order = np.argsort(values)
     for c, name in enumerate(classes or [None]):
         colour = colormaps["tab10"](c % 10) if classes else BLUE
         shift = 0.5 * (c / (len(classes) - 1) - 0.5) if classes else 0
@@ -97,7 +98,7 @@ def plot_profile(
         bands = [] if classes else [(new_site, 0.25, f"at a new {role} ({prob:.0%})")]
         label = short_label(name) if classes else f"on average ({prob:.0%})"
         for drawn, alpha, text in [*bands, (average, 0.55, label)]:
-            lower, upper = np.quantile(drawn[order, c], ends, axis=1)
+            _, lower, upper = interval(drawn[order, c], prob, axis=1)
             if ticks:
                 ax.vlines(x, lower, upper, colour, linewidth=7, alpha=alpha, label=text)
             else:
@@ -110,7 +111,9 @@ def plot_profile(
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
 
 
-def _intervals(ax: Axes, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Any:
+def _intervals(
+    ax: Axes, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> ErrorbarContainer:
     """One above the other."""
     ax.tick_params(labelsize=8)
     ax.locator_params(axis="x", nbins=4)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy import special, stats
+
+from bayes_transfer.diagnostics.summaries import interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +26,7 @@ _MEASURES: dict[str, tuple[float | None, str]] = {
     "bias": (0.0, "identity"),
     "coverage": (None, "logit"),
 }
-_LINKS: dict[str, tuple[Any, Any]] = {
+_LINKS: dict[str, tuple[Callable, Callable]] = {
     "identity": (np.positive, np.positive),
     "log": (lambda x: np.log(np.maximum(x, 1e-300)), np.exp),
     "logit": (lambda x: special.logit(np.clip(x, 1e-3, 1 - 1e-3)), special.expit),
@@ -33,13 +35,12 @@ _LINKS: dict[str, tuple[Any, Any]] = {
 
 @dataclass(frozen=True)
 class Predictions:
-    """Of some ``rows`` of a table, whose ``target`` is a number or a class's position.
+    """Of some rows, whose ``target`` is a number or a class's position.
 
     ``covered`` is the chance that the randomised PIT lies within the central ``prob``, which for a
     continuous target says whether it lies between ``lower`` and ``upper``.
     """
 
-    rows: np.ndarray
     target: np.ndarray
     mean: np.ndarray
     lower: np.ndarray
@@ -48,15 +49,11 @@ class Predictions:
 
     @classmethod
     def of(
-        cls,
-        rows: np.ndarray,
-        target: np.ndarray,
-        chunks: Iterable[tuple[np.ndarray, np.ndarray]],
-        prob: float,
+        cls, target: np.ndarray, chunks: Iterable[tuple[np.ndarray, np.ndarray]], prob: float
     ) -> Predictions:
         """From chunks of draws (row x draw) of the expected values and of the outcomes."""
         parts: list[tuple[np.ndarray, ...]] = []
-        start, ends = 0, [(1 - prob) / 2, (1 + prob) / 2]
+        start = 0
         for expected, outcome in chunks:
             y, start = target[start : start + len(expected), None], start + len(expected)
             mean = expected.mean(axis=1)
@@ -68,10 +65,10 @@ class Predictions:
                 )
             else:
                 ranks = (outcome < y).mean(axis=1), (outcome <= y).mean(axis=1)
-                parts.append((mean, *np.quantile(outcome, ends, axis=1), covered(*ranks, prob)))
-        return cls(rows, target, *map(np.concatenate, zip(*parts, strict=True)))
+                parts.append((mean, *interval(outcome, prob, axis=1)[1:], covered(*ranks, prob)))
+        return cls(target, *map(np.concatenate, zip(*parts, strict=True)))
 
-    def __getitem__(self, rows: Any) -> Predictions:
+    def __getitem__(self, rows: np.ndarray) -> Predictions:
         return Predictions(*(values[rows] for values in vars(self).values()))
 
 
@@ -117,7 +114,7 @@ class Validation(pd.DataFrame):
         return [name for name in _MEASURES if f"{name}_lower" in self.columns]
 
 
-def covered(below: np.ndarray, at_most: np.ndarray, prob: Any) -> np.ndarray:
+def covered(below: np.ndarray, at_most: np.ndarray, prob: float | np.ndarray) -> np.ndarray:
     """The chance that a uniform draw between the two probabilities is in the central ``prob``."""
     low, high, width = (1 - prob) / 2, (1 + prob) / 2, at_most - below
     overlap = np.minimum(at_most, high) - np.maximum(below, low)
@@ -128,7 +125,7 @@ def validate_sites(
     found: Predictions,
     site: pd.Series,
     group: np.ndarray | None,
-    classes: list[Any] | None,
+    classes: Sequence[Hashable] | None,
     prob: float,
     rng: np.random.Generator,
 ) -> Validation:
@@ -143,7 +140,7 @@ def validate_sites(
             np.ones((1, len(rows))), rng.exponential(size=(replicates, len(rows)))[:, units]
         ]
         weights /= weights.sum(axis=1, keepdims=True)
-        record: dict[str, Any] = {"rows": len(rows)}
+        record: dict[str, float] = {"rows": len(rows)}
         with np.errstate(all="ignore"):
             drawn = (
                 _classified(own, weights, classes)
@@ -152,26 +149,29 @@ def validate_sites(
             )
         drawn["coverage"] = weights @ own.covered
         for measure, values in drawn.items():
-            lower, upper = np.quantile(values[1:], ends) if units.max() else (np.nan, np.nan)
+            lower, upper = interval(values[1:], prob)[1:] if units.max() else (np.nan, np.nan)
             if measure == "coverage" and group is None:  # The bootstrap cannot leave 0 or 1.
                 hits = own.covered.sum()
                 lower, upper = stats.beta.ppf(ends, hits + 0.5, len(rows) - hits + 0.5)
             record[measure] = value = values[0]
             record[f"{measure}_lower"] = np.minimum(lower, value)
             record[f"{measure}_upper"] = np.maximum(upper, value)
-        records[name] = record | scores(own.target, own.mean, own.lower, own.upper, prob)
+        records[name] = record | scores(own.target, own.mean, (own.lower, own.upper), prob)
     table = Validation.from_dict(records, orient="index").rename_axis(site.name)
     table.attrs["prob"] = prob
     return table
 
 
-def scores(y: np.ndarray, mean: np.ndarray, lower: Any, upper: Any, prob: float) -> dict[str, Any]:
+def scores(
+    y: np.ndarray, mean: np.ndarray, ends: Sequence[np.ndarray], prob: float
+) -> dict[str, float]:
     """Those without intervals. The interval score is Gneiting and Raftery's; lower is better."""
     if mean.ndim == 2:
         truth = y[:, None] == np.arange(mean.shape[1])
         brier = ((mean - truth) ** 2).sum(axis=1).mean() / (2 if mean.shape[1] == 2 else 1)
         loss = -np.log(np.maximum(mean[truth], 1e-15)).mean()
         return {"log_loss": loss, "accuracy": np.mean(mean.argmax(axis=1) == y), "brier": brier}
+    lower, upper = ends
     beyond = np.maximum(lower - y, 0) + np.maximum(y - upper, 0)
     return {
         "mse": np.mean((y - mean) ** 2),
@@ -192,7 +192,7 @@ def _regressed(found: Predictions, weights: np.ndarray, positive: bool) -> dict[
 
 
 def _classified(
-    found: Predictions, weights: np.ndarray, classes: list[Any]
+    found: Predictions, weights: np.ndarray, classes: Sequence[Hashable]
 ) -> dict[str, np.ndarray]:
     events = [1] if len(classes) == 2 else range(len(classes))
     pairs = [(found.target == c, found.mean[:, c]) for c in events]

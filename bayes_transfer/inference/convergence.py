@@ -7,16 +7,16 @@ computed here for all parameters at once because ArviZ's loop takes longer than 
 from __future__ import annotations
 
 import os
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy import fft, special
+
+from bayes_transfer.runtime import notices
 
 MAX_R_HAT = 1.01
 MIN_ESS = 400
@@ -34,8 +34,7 @@ class ConvergenceWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn of doubtful inference, at the line of the user's program that asked for it."""
-    warnings.warn(message, ConvergenceWarning, skip_file_prefixes=(str(Path(__file__).parents[1]),))
+    notices.warn(message, ConvergenceWarning)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,6 @@ import pandas as pd
 from bayes_transfer.diagnostics.site_validation import covered
 from bayes_transfer.regression.members import ModelOf
 from bayes_transfer.regression.results.fitted import Fitted
-from bayes_transfer.regression.results.prediction import Mixture
 from bayes_transfer.runtime.memory import joined
 
 _DRAWS, _ROWS, _BINS = 600, 5000, 8
@@ -34,8 +32,8 @@ class Checks:
     observed: np.ndarray
 
     @classmethod
-    def of(cls, fitted: Fitted[Any], model_of: ModelOf | None) -> Checks:
-        mixture = Mixture.of(fitted, model_of, _DRAWS)
+    def of(cls, fitted: Fitted[object], model_of: ModelOf | None) -> Checks:
+        mixture = fitted.mixture(model_of, _DRAWS)
         rows, found = fitted.training_rows("The checks").thinned(_ROWS), []
         for e in range(fitted.new_site):
             own = rows[rows.site == e].at(fitted.new_site)
@@ -44,7 +42,7 @@ class Checks:
             found.append(_check(own.target, expected.mean(axis=1), outcome))
         return cls(*map(np.array, zip(*found, strict=True)))
 
-    def table(self, fitted: Fitted[Any], prob: float) -> pd.DataFrame:
+    def table(self, fitted: Fitted[object], prob: float) -> pd.DataFrame:
         """See ``check_environments``."""
         columns = {"rows": fitted.facts.counts[:, 0]}
         columns |= {name: getattr(self, name) for name in ("bias", "bias_p", "error", "error_p")}
@@ -54,7 +52,9 @@ class Checks:
         return pd.DataFrame(columns, pd.Index(fitted.labels.sites, name="environment"))
 
 
-def _check(target: np.ndarray, mean: np.ndarray, outcome: np.ndarray) -> tuple[Any, ...]:
+def _check(
+    target: np.ndarray, mean: np.ndarray, outcome: np.ndarray
+) -> tuple[float | np.ndarray, ...]:
     """With several classes, the bias is that of the class that is furthest off."""
     values = np.c_[target, outcome][..., None]
     if not len(target):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -18,37 +17,27 @@ from bayes_transfer.invariance import summary
 from bayes_transfer.invariance.checks import Checks
 from bayes_transfer.invariance.stacking import SETS, stack
 from bayes_transfer.invariance.verdict import Findings, Search
-from bayes_transfer.regression.estimator import (
-    Candidate,
-    Classifier,
-    Query,
-    Regressor,
-    TableEstimator,
-)
+from bayes_transfer.regression.design.observations import PerRow, Sizes
+from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
 from bayes_transfer.regression.preparation import Prepared
 from bayes_transfer.regression.results.fitted import Fitted
-from bayes_transfer.regression.results.reporting import plot_by_site
+from bayes_transfer.regression.results.queries import Query
 from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.notices import warn
+from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
-class InvariantEstimator(TableEstimator[Findings]):
+class InvariantEstimator(TableEstimator[Findings, Checks]):
     """The base of `InvariantRegressor` and `InvariantClassifier`, which document it."""
 
     _role, _variation, _findings = "environment", "sites", Findings
 
     def fit(
-        self,
-        X: Any,
-        y: Any,
-        environment: Any = None,
-        *,
-        group: Any = None,
-        exposure: Any = None,
-        trials: Any = None,
+        self, X: TableLike, y: ColumnLike, environment: ColumnLike = None, **per_row: Unpack[PerRow]
     ) -> Self:
         """Learn from rows of two or more environments.
 
@@ -67,46 +56,44 @@ class InvariantEstimator(TableEstimator[Findings]):
         trials
             Likewise, the number of trials, if a regressor's target counts the successes in them.
         """
-        return self._fit(X, y, environment, group, exposure, trials)
+        return self._fit(X, y, environment, per_row)
 
-    def predict(self, X: Any, *, exposure: Any = None, trials: Any = None) -> np.ndarray:
+    def predict(self, X: TableLike, **sizes: Unpack[Sizes]) -> np.ndarray:
         """The expected target at a new environment, or the most probable class."""
-        return self._predicted(self._query(X, None, exposure, trials))
+        return self._query(X, sizes).predicted()
 
     def predict_interval(
-        self, X: Any, prob: float = 0.9, *, exposure: Any = None, trials: Any = None
+        self, X: TableLike, prob: float = 0.9, **sizes: Unpack[Sizes]
     ) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` over ``sample``, from `predict_draws`.
 
         A regressor's interval is for the target of a new row at a new environment. A classifier's
         is for each class's probability there, and is also over ``class``.
         """
-        return self._interval(self._query(X, None, exposure, trials), prob)
+        return self._query(X, sizes).interval(prob)
 
-    def predict_draws(self, X: Any, *, exposure: Any = None, trials: Any = None) -> xr.Dataset:
+    def predict_draws(self, X: TableLike, **sizes: Unpack[Sizes]) -> xr.Dataset:
         """``expected`` and ``outcome`` over ``(draw, sample)``; a classifier's also over ``class``.
 
         One draw is one new environment for all rows, under the ``member`` that it names. So
         ``draws["outcome"].mean("sample")`` is the distribution of a new environment's mean.
         """
-        return self._draws(self._query(X, None, exposure, trials))
+        return self._query(X, sizes).draws()
 
     def score(
-        self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None, trials: Any = None
+        self, X: TableLike, y: ColumnLike, sample_weight: ColumnLike = None, **sizes: Unpack[Sizes]
     ) -> float:
         """R², or the share of classes predicted rightly, over the rows that have a target."""
-        return self._score(self._query(X, None, exposure, trials), y, sample_weight)
+        return self._query(X, sizes).score(y, sample_weight)
 
     def validate(
         self,
-        X: Any,
-        y: Any,
-        environment: Any = None,
+        X: TableLike,
+        y: ColumnLike,
+        environment: ColumnLike = None,
         *,
-        group: Any = None,
-        exposure: Any = None,
-        trials: Any = None,
         prob: float = 0.9,
+        **per_row: Unpack[PerRow],
     ) -> Validation:
         """The quality of predictions for rows that the fit has not seen, by their environment.
 
@@ -116,57 +103,55 @@ class InvariantEstimator(TableEstimator[Findings]):
             Each environment's error or AUC, calibration slope, observed over expected and coverage,
             with intervals. Its ``next_site`` is the range for the next, and it has `plot_forest`.
         """
-        query, sites = self._query(X, None, exposure, trials), np.array("all")
+        group = per_row.pop("group", None)
+        query, sites = self._query(X, per_row), np.array("all")
         if environment is None and self._state.named.get("site") in query.given.frame.columns:
             environment = self._state.named["site"]
         if environment is not None:
             given = query.given.column(environment, "environment")
             codes, names = columns.encode(given, "The environment")
             sites = np.array([*names, "(unknown)"])[codes]
-        return self._validate(query, y, sites, group, prob)
+        return query.validate(y, sites, group, prob)
 
     def model_data(
-        self, X: Any, *, exposure: Any = None, trials: Any = None, member: int = 0
+        self, X: TableLike, *, member: int = 0, **sizes: Unpack[Sizes]
     ) -> dict[str, np.ndarray]:
         """What ``pm.set_data`` needs to put these rows at a new environment of `model_`.
 
         It serves every member too, unless values are missing: each fills them in from its own
         predictors, so pass its position in `members_`.
         """
-        return self._model_data(self._query(X, None, exposure, trials), member)
+        query = self._query(X, sizes)
+        return query.fitted.model_data(query.rows, query.fitted.members[member])
 
     def sample_prior_predictive(
         self,
-        X: Any,
-        y: Any,
-        environment: Any = None,
+        X: TableLike,
+        y: ColumnLike,
+        environment: ColumnLike = None,
         *,
-        group: Any = None,
-        exposure: Any = None,
-        trials: Any = None,
         draws: int = 500,
-        random_state: Any = None,
+        random_state: Seed = None,
+        **per_row: Unpack[PerRow],
     ) -> xr.DataTree:
         """Draws of the parameters and of ``y`` from the priors that `fit` would use."""
         return self._prior_predictive(
-            (X, y, environment, group, exposure, trials), draws, random_state
+            self._prepare(X, y, environment, per_row), draws, random_state
         )
 
     def sample_posterior_predictive(
-        self, X: Any = None, *, exposure: Any = None, trials: Any = None, random_state: Any = None
+        self, X: TableLike | None = None, *, random_state: Seed = None, **sizes: Unpack[Sizes]
     ) -> xr.DataTree:
         """Simulate ``y`` over ``row`` from the stack: at a new environment, or as in training.
 
         Without ``X``, ``observed_data`` is there too. A classifier's ``y`` is the position in
         ``classes_``. By default the draws follow from the fit's seed.
         """
-        return self._simulate(
-            None if X is None else self._query(X, None, exposure, trials), random_state
-        )
+        return self._simulate(None if X is None else self._query(X, sizes), random_state)
 
     def summary(self) -> summary.Summary:
         """The verdict and its reasons in plain words: a string, with its tables as attributes."""
-        return summary.summarise(self._state, None if self._state.frozen else self._effects())
+        return summary.summarise(self._state, None if self._state.caveat else self._effects())
 
     def check_environments(self, prob: float = 0.9) -> pd.DataFrame:
         """Predictive checks of each environment against a fit to the others.
@@ -186,6 +171,8 @@ class InvariantEstimator(TableEstimator[Findings]):
 
     def plot_coefficients(self, terms: list[str] | None = None) -> Figure:
         """Each environment's effect of some ``terms``; by default, of the 12 clearest."""
+        from bayes_transfer.regression.results.plots import plot_by_site
+
         return plot_by_site(self._state, self._drawn(), terms)
 
     def plot_coverage(self, ax: Axes | None = None) -> Axes:
@@ -213,8 +200,8 @@ class InvariantEstimator(TableEstimator[Findings]):
             self.family == "auto" and not (self.priors or self.model or prepared.table.exposed),
         )
 
-    def _query(self, X: Any, task: Any = None, exposure: Any = None, trials: Any = None) -> Query:
-        query, fitted = super()._query(X, task, exposure, trials), self._state
+    def _query(self, X: TableLike, sizes: Sizes, task: ColumnLike = None) -> Query:
+        query, fitted = super()._query(X, sizes), self._state
         if (extrapolation := fitted.findings.extrapolation) is None:
             return query
         rows = extrapolation.bounded(query.rows)
@@ -224,24 +211,16 @@ class InvariantEstimator(TableEstimator[Findings]):
             rows = replace(rows, values=np.where(unlike, np.nan, rows.values))
             if unlike.any() and not query.given.out_of_range.any():
                 names = np.array(fitted.schema.names, object)[unlike.any(axis=0)]
-                warnings.warn(
+                warn(
                     f"In {unlike.any(axis=1).sum():,} row(s), the unstable {listed(names)} lies "
                     "further from what the invariant predictors suggest than in any training "
                     "environment, so it is treated as missing there.",
                     columns.ExtrapolationWarning,
-                    stacklevel=3,
                 )
         return replace(query, rows=rows)
 
     def _site_checks(self) -> Checks:
         return self._stored("checks", Checks, Checks.of)
-
-    def _shareable_findings(self, withheld: np.ndarray) -> Findings:
-        fitted = self._state
-        if fitted.rounded or (exact := fitted.findings.extrapolation) is None:
-            return fitted.findings
-        extrapolation = exact.rounded(fitted.design.terms, fitted.facts.counts.sum())
-        return replace(fitted.findings, extrapolation=extrapolation)
 
     def _adopt(self, fitted: Fitted[Findings], changes: Changes | None = None) -> Self:
         super()._adopt(fitted, changes)
@@ -337,6 +316,6 @@ class InvariantClassifier(InvariantEstimator, Classifier):
     >>> clf.predict_proba(X_new)  # doctest: +SKIP
     """
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: TableLike) -> np.ndarray:
         """Probabilities (sample x class) at a new environment; columns follow ``classes_``."""
-        return self._mean(self._query(X))
+        return self._query(X, {}).mean()

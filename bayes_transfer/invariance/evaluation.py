@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -11,30 +11,30 @@ from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression
 
 from bayes_transfer.data import columns, validation
-from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables import grouped
-from bayes_transfer.data.tables.partitions import per_row
+from bayes_transfer.data.tables.partitions import whole_column
 from bayes_transfer.diagnostics.site_validation import Validation, scores
 from bayes_transfer.invariance.estimators import InvariantEstimator
 from bayes_transfer.regression.design.encoding import Encoding, informative
+from bayes_transfer.regression.design.observations import PerRow, given_columns
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 
 def leave_one_environment_out(
     estimator: InvariantEstimator,
-    X: Any,
-    y: Any,
-    environment: Any,
+    X: TableLike,
+    y: ColumnLike,
+    environment: ColumnLike,
     *,
-    group: Any = None,
-    exposure: Any = None,
-    trials: Any = None,
     prob: float = 0.9,
+    **per_row: Unpack[PerRow],
 ) -> Validation:
     """Refit without each environment in turn, and score the predictions for it.
 
     The table must be in memory and have at least three environments. The arguments are those of
-    the estimator's ``fit``, and the estimator itself is left as it is.
+    the estimator's ``fit``, with ``group``, ``exposure`` and ``trials``. The estimator itself is
+    left as it is.
 
     Returns
     -------
@@ -51,10 +51,10 @@ def leave_one_environment_out(
     if columns.is_dask(X):
         raise TypeError("The table must be in memory. Pass X.compute(), or a sample of it.")
     prob, classify = validation.probability("prob", prob), is_classifier(estimator)
-    frame, given = columns.as_frame(X)[0], {"group": group, "exposure": exposure, "trials": trials}
-    extras = {k: per_row(frame, paired(v, X, k), k) for k, v in given.items() if v is not None}
+    given = given_columns(per_row, PerRow)
+    extras = {name: whole_column(X, value, name) for name, value in given.items()}
     if taken := [value for value in given.values() if isinstance(value, str)]:
-        X = frame.drop(columns=taken)
+        X = columns.as_frame(X)[0].drop(columns=taken)
     table = grouped.GroupedTable.read(
         X,
         y,
@@ -68,9 +68,9 @@ def leave_one_environment_out(
         raise ValueError(
             f"Leaving one environment out needs at least three, but there are {table.groups}."
         )
-    (part,) = table.parts
-    labelled, rows = table.numbers(part)
-    found = []
+    (part,), rows, found = table.parts, table.sample(whole=True), []
+    rows = rows[np.argsort(rows.extras.index)]
+    labelled = rows.extras.index.to_numpy()
     for e in progress(range(len(table.groups)), "Refitting", "environment", estimator.progressbar):
         seen, unseen = (
             ([x.iloc[places] for x in part], {k: v.iloc[places] for k, v in extras.items()})
@@ -85,12 +85,10 @@ def leave_one_environment_out(
                 "class, or leave out its rows."
             )
         if classify:
-            pooled = scores(
-                test.target, pooled_chances(table.schema, train, test), None, None, prob
-            )
+            pooled = scores(test.target, pooled_chances(table.schema, train, test), (), prob)
         else:
             mean, half = pooled_interval(table.schema, train, test, prob)
-            pooled = scores(test.target, mean, mean - half, mean + half, prob)
+            pooled = scores(test.target, mean, (mean - half, mean + half), prob)
             pooled["coverage"] = np.mean(np.abs(test.target - mean) <= half)
         own = fitted.validate(*unseen[0][:2], **unseen[1], prob=prob)
         own.insert(1, "verdict", fitted.verdict_)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from matplotlib.axes import Axes
 
 from bayes_transfer.diagnostics import environment_plots as plots
@@ -13,7 +11,8 @@ from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance import summary
 from bayes_transfer.invariance.checks import Checks
 from bayes_transfer.invariance.verdict import Findings
-from bayes_transfer.regression.results import reporting
+from bayes_transfer.regression.results import plots as shared
+from bayes_transfer.regression.results.effects import Drawn
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.runtime.files import PathLike
 
@@ -46,10 +45,10 @@ def plot_coverage(
 
 
 def write_report(
-    path: PathLike, fitted: Fitted[Findings], checks: Checks, drawn: Any, prob: float
+    path: PathLike, fitted: Fitted[Findings], checks: Checks, drawn: Drawn | None, prob: float
 ) -> None:
     sets = summary.sets(fitted).head(_SETS_SHOWN).itertuples(index=False)
-    reporting.write_report(
+    shared.write_report(
         path,
         "invariance.html",
         fitted,

@@ -41,9 +41,7 @@ def summarise(fitted: Fitted[Findings], effects: Effects | None) -> Summary:
         text, leading(roles(fitted)), "{:.2f}".format, reporting.brief_effects(table)
     )
     summary.predictors, summary.coefficients = roles(fitted), table
-    weights = {member.name: member.weight for member in fitted.members}
-    saved = fitted.frozen and fitted.frozen.weights
-    summary.weights = pd.Series(saved or weights, name="weight", dtype=float)
+    summary.weights = pd.Series(fitted.weights, name="weight", dtype=float)
     return summary
 
 

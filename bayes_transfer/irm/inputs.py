@@ -14,7 +14,7 @@ from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.samples import read_target
-from bayes_transfer.data.tables.grouped import GroupedTable, Rows
+from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.regression.design import disclosure
 from bayes_transfer.regression.design.encoding import Encoding, informative
 from bayes_transfer.runtime.progress import progress
@@ -79,9 +79,8 @@ def read_table(
     table = GroupedTable.read(X, y, environment, categorical=categorical)
     require_several(table.groups, table.counts.sum())
     _check_size(table.counts.sum(), len(table.schema.names))
-    joined = Rows.join(
-        table.numbers(p.compute() if columns.is_dask(X) else p)[1] for p in table.parts
-    )
+    joined = table.sample(whole=True)
+    joined = joined[np.argsort(joined.extras.index)]
     values, target, group = joined.values, joined.target, joined.group
     classes = None
     if table.classes is not None:

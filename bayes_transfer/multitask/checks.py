@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,6 @@ from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.members import ModelOf, flat_draws
 from bayes_transfer.regression.results import pointwise
 from bayes_transfer.regression.results.fitted import Fitted
-from bayes_transfer.regression.results.prediction import Predictor
 from bayes_transfer.regression.variational.approximation import Approximation
 
 _PENALTIES = np.logspace(-3, 3, 13)
@@ -55,16 +54,16 @@ class Checks:
         return cls._by_task(batch, parts, weights, len(fits[0].estimate.mean) - 1)
 
     @classmethod
-    def by_reweighting(cls, fitted: Fitted[Any], model_of: ModelOf | None) -> Checks:
+    def by_reweighting(cls, fitted: Fitted[object], model_of: ModelOf | None) -> Checks:
         """For a model that the user has changed: by truncated importance sampling."""
-        rows, parts = pointwise.shown_rows(fitted, "The checks"), []
+        rows, parts = fitted.shown_rows("The checks"), []
         members = [member for member in fitted.members if member.weight]
         for member in members:
             logs = flat_draws(pointwise.log_likelihood(fitted, member), _DRAWS)["y"].T.astype(float)
             shares = np.minimum(special.softmax(-logs, axis=1), _DRAWS**-0.5)
             shares /= shares.sum(axis=1, keepdims=True)
             generators = [np.random.default_rng(fitted.seed)] * len(rows)
-            expected, outcome = Predictor.of(fitted, member, _DRAWS, model_of).simulated(
+            expected, outcome = fitted.predictor(member, _DRAWS, model_of).simulated(
                 rows, generators
             )
             drawn = (
@@ -101,7 +100,7 @@ class Checks:
             curves[k] = covered(below[rows], at_most[rows], LEVELS[:, None]).mean(axis=1)
         return cls(found[0], found[1], found[2], found[3], curves)
 
-    def table(self, fitted: Fitted[Any], prob: float) -> pd.DataFrame:
+    def table(self, fitted: Fitted[object], prob: float) -> pd.DataFrame:
         """See ``check_tasks``."""
         columns = {
             "labelled": fitted.facts.counts[:, 0],

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -14,74 +13,33 @@ import xarray as xr
 from bayes_transfer.data import validation
 from bayes_transfer.diagnostics.site_validation import Validation
 from bayes_transfer.inference.changes import Changes
-from bayes_transfer.inference.deferred import pm
 from bayes_transfer.multitask import imputation, inputs, summary
 from bayes_transfer.multitask.checks import Checks, Findings
 from bayes_transfer.multitask.sharing import stack
+from bayes_transfer.regression.design.observations import PerRow, Sizes
 from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
 from bayes_transfer.regression.preparation import Prepared
 from bayes_transfer.regression.results import effects
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.withholding import blanked
 from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.notices import warn
+from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class MultiTaskEstimator(TableEstimator[Findings]):
+@dataclass(kw_only=True, eq=False, repr=False)
+class MultiTaskEstimator(TableEstimator[Findings, Checks]):
     """The base of `MultiTaskRegressor` and `MultiTaskClassifier`, which document it."""
 
     _role, _variation, _findings = "task", "tasks", Findings
 
-    def __init__(
-        self,
-        *,
-        invariant: Any = None,
-        family: str = "auto",
-        nonlinear: bool | str = "auto",
-        interactions: Any = "auto",
-        missing_values: Any = None,
-        screen: bool = True,
-        priors: Mapping[str, Any] | None = None,
-        model: Callable[[pm.Model], pm.Model] | None = None,
-        inference: str = "auto",
-        draws: int = 1000,
-        tune: int | None = None,
-        chains: int | None = None,
-        target_accept: float | None = None,
-        device: str | None = None,
-        progressbar: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        super().__init__(
-            family=family,
-            nonlinear=nonlinear,
-            interactions=interactions,
-            missing_values=missing_values,
-            screen=screen,
-            priors=priors,
-            model=model,
-            inference=inference,
-            draws=draws,
-            tune=tune,
-            chains=chains,
-            target_accept=target_accept,
-            device=device,
-            progressbar=progressbar,
-            random_state=random_state,
-        )
-        self.invariant = invariant
+    invariant: Collection[Hashable] | None = None
 
     def fit(
-        self,
-        X: Any,
-        y: Any,
-        task: Any = None,
-        *,
-        group: Any = None,
-        exposure: Any = None,
-        trials: Any = None,
+        self, X: TableLike, y: ColumnLike, task: ColumnLike = None, **per_row: Unpack[PerRow]
     ) -> Self:
         """Learn from the rows of two or more tasks, the one of interest among them.
 
@@ -100,75 +58,66 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         trials
             Likewise, the number of trials, if a regressor's target counts the successes in them.
         """
-        return self._fit(X, y, task, group, exposure, trials)
+        return self._fit(X, y, task, per_row)
 
-    def predict(
-        self, X: Any, task: Any = None, *, exposure: Any = None, trials: Any = None
-    ) -> np.ndarray:
+    def predict(self, X: TableLike, task: ColumnLike = None, **sizes: Unpack[Sizes]) -> np.ndarray:
         """The expected target of each row, or its most probable class.
 
         ``task`` is one task's name, one name per row, or a column of ``X`` that holds them. It may
         be left out if ``fit`` took the tasks from a column that ``X`` has too.
         """
-        return self._predicted(self._query(X, task, exposure, trials))
+        return self._query(X, sizes, task).predicted()
 
     def predict_interval(
-        self,
-        X: Any,
-        task: Any = None,
-        prob: float = 0.9,
-        *,
-        exposure: Any = None,
-        trials: Any = None,
+        self, X: TableLike, task: ColumnLike = None, prob: float = 0.9, **sizes: Unpack[Sizes]
     ) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` over ``sample``, from `predict_draws`.
 
         A regressor's interval is for each row's target, with its noise and its gaps. A classifier's
         is for each class's probability, and is also over ``class``.
         """
-        return self._interval(self._query(X, task, exposure, trials), prob)
+        return self._query(X, sizes, task).interval(prob)
 
     def predict_draws(
-        self, X: Any, task: Any = None, *, exposure: Any = None, trials: Any = None
+        self, X: TableLike, task: ColumnLike = None, **sizes: Unpack[Sizes]
     ) -> xr.Dataset:
         """``expected`` and ``outcome`` over ``(draw, sample)``; a classifier's also over ``class``.
 
         One draw is one state of the world for all rows, under the ``member`` that it names.
         """
-        return self._draws(self._query(X, task, exposure, trials))
+        return self._query(X, sizes, task).draws()
 
     def score(
         self,
-        X: Any,
-        y: Any,
-        task: Any = None,
-        sample_weight: Any = None,
-        *,
-        exposure: Any = None,
-        trials: Any = None,
+        X: TableLike,
+        y: ColumnLike,
+        task: ColumnLike = None,
+        sample_weight: ColumnLike = None,
+        **sizes: Unpack[Sizes],
     ) -> float:
         """R², or the share of classes predicted rightly, over the rows that have a target."""
-        return self._score(self._query(X, task, exposure, trials), y, sample_weight)
+        return self._query(X, sizes, task).score(y, sample_weight)
 
     def validate(
         self,
-        X: Any,
-        y: Any,
-        task: Any = None,
+        X: TableLike,
+        y: ColumnLike,
+        task: ColumnLike = None,
         *,
-        group: Any = None,
-        exposure: Any = None,
-        trials: Any = None,
         prob: float = 0.9,
+        **per_row: Unpack[PerRow],
     ) -> Validation:
         """By task, the quality of predictions for rows that the fit has not seen.
 
         The table is that of `InvariantRegressor.validate`.
         """
-        query = self._query(X, task, exposure, trials)
-        return self._validate(query, y, np.array(self.tasks_)[query.rows.site], group, prob)
+        group = per_row.pop("group", None)
+        query = self._query(X, per_row, task)
+        return query.validate(y, np.array(self.tasks_)[query.rows.site], group, prob)
 
-    def effects(self, prob: float = 0.9, task: Any = None, *, by: Any = None) -> pd.DataFrame:
+    def effects(
+        self, prob: float = 0.9, task: ColumnLike = None, *, by: Hashable = None
+    ) -> pd.DataFrame:
         """As `InvariantRegressor.effects`, or with ``task`` those in that task alone."""
         if task is None:
             return super().effects(prob, by=by)
@@ -183,15 +132,14 @@ class MultiTaskEstimator(TableEstimator[Findings]):
 
     def impute(
         self,
-        X: Any,
-        y: Any = None,
-        task: Any = None,
+        X: TableLike,
+        y: ColumnLike = None,
+        task: ColumnLike = None,
         *,
-        exposure: Any = None,
-        trials: Any = None,
         prob: float = 0.9,
         draws: int = 400,
-        random_state: Any = None,
+        random_state: Seed = None,
+        **sizes: Unpack[Sizes],
     ) -> xr.Dataset:
         """What the gaps in ``X`` may hold, given the rest of their rows and any known targets.
 
@@ -205,44 +153,38 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         """
         if self._changes.structural:
             raise ValueError("impute knows only the default model. Fit again without model=.")
-        query = self._query(X, task, exposure, trials)
-        query = replace(query, rows=replace(query.rows, target=self._target(query, y)))
-        prob, draws = (
-            validation.probability("prob", prob),
-            validation.positive_integer("draws", draws),
-        )
-        fitted = self._state.for_new_rows
-        return imputation.impute(fitted, query, prob, draws, self._generator(random_state))
+        query = self._query(X, sizes, task).with_target(y)
+        prob = validation.probability("prob", prob)
+        draws = validation.positive_integer("draws", draws)
+        return imputation.impute(query, prob, draws, self._generator(random_state))
 
     def model_data(
-        self, X: Any, task: Any = None, *, exposure: Any = None, trials: Any = None
+        self, X: TableLike, task: ColumnLike = None, **sizes: Unpack[Sizes]
     ) -> dict[str, np.ndarray]:
         """What ``pm.set_data`` needs to put these rows into `model_`, or into any member."""
-        return self._model_data(self._query(X, task, exposure, trials), 0)
+        query = self._query(X, sizes, task)
+        return query.fitted.model_data(query.rows, query.fitted.members[0])
 
     def sample_prior_predictive(
         self,
-        X: Any,
-        y: Any,
-        task: Any = None,
+        X: TableLike,
+        y: ColumnLike,
+        task: ColumnLike = None,
         *,
-        group: Any = None,
-        exposure: Any = None,
-        trials: Any = None,
         draws: int = 500,
-        random_state: Any = None,
+        random_state: Seed = None,
+        **per_row: Unpack[PerRow],
     ) -> xr.DataTree:
         """Draws of the parameters and of ``y`` from the priors that `fit` would use."""
-        return self._prior_predictive((X, y, task, group, exposure, trials), draws, random_state)
+        return self._prior_predictive(self._prepare(X, y, task, per_row), draws, random_state)
 
     def sample_posterior_predictive(
         self,
-        X: Any = None,
-        task: Any = None,
+        X: TableLike | None = None,
+        task: ColumnLike = None,
         *,
-        exposure: Any = None,
-        trials: Any = None,
-        random_state: Any = None,
+        random_state: Seed = None,
+        **sizes: Unpack[Sizes],
     ) -> xr.DataTree:
         """Simulate ``y`` over ``row``: for ``X`` in ``task``, or for the training rows.
 
@@ -251,13 +193,11 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         """
         if X is None and task is not None:
             raise ValueError("`task` says where the rows of X belong. Pass X too, or neither.")
-        return self._simulate(
-            None if X is None else self._query(X, task, exposure, trials), random_state
-        )
+        return self._simulate(None if X is None else self._query(X, sizes, task), random_state)
 
     def summary(self) -> summary.Summary:
         """What is shared and what that gained: a string, with its tables as attributes."""
-        found = None if self._state.frozen else self._effects()
+        found = None if self._state.caveat else self._effects()
         return summary.summarise(self._state, self._site_checks(), found)
 
     def check_tasks(self, prob: float = 0.9) -> pd.DataFrame:
@@ -298,15 +238,13 @@ class MultiTaskEstimator(TableEstimator[Findings]):
         schema, kept = problem.labels.schema, problem.design.terms.kept
         given = None if self.invariant is None else inputs.members(self.invariant, schema)[kept]
         if empty := np.array(problem.labels.sites)[counts[:, 0] == 0].tolist():
-            warnings.warn(
+            warn(
                 f"The task(s) {empty[:10]} have no labelled row. Predictions there rest on the "
                 "other tasks alone, with intervals that allow for how tasks differ.",
-                stacklevel=4,
             )
         if empty := np.array(schema.names, object)[~prepared.facts.measured.any(axis=0)].tolist():
-            warnings.warn(
+            warn(
                 f"The column(s) {empty[:10]} are empty in every task, so they are not used.",
-                stacklevel=4,
             )
         members, sets = stack(problem, prepared.full, prepared.facts, given)
         weighted = [(fit.shaped(), weight) for _, weight, fit in members if weight]
@@ -318,11 +256,10 @@ class MultiTaskEstimator(TableEstimator[Findings]):
             return self._stored("checks", Checks, Checks.by_reweighting)
         return self._state.findings.checks
 
-    def _shareable_findings(self, withheld: np.ndarray) -> Findings:
-        findings = self._state.findings
+    def _shareable_findings(self, findings: Findings, withheld: np.ndarray) -> Findings:
         return replace(findings, checks=blanked(findings.checks, withheld))
 
-    def _saved_parameters(self) -> dict[str, Any]:
+    def _saved_parameters(self) -> dict[str, object]:
         invariant = None if self.invariant is None else list(self.invariant)
         return super()._saved_parameters() | {"invariant": invariant}
 
@@ -390,6 +327,6 @@ class MultiTaskClassifier(MultiTaskEstimator, Classifier):
     >>> clf.predict_proba(X_new, task="Basel")  # doctest: +SKIP
     """
 
-    def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
+    def predict_proba(self, X: TableLike, task: ColumnLike = None) -> np.ndarray:
         """Probabilities (sample x class); columns follow ``classes_``."""
-        return self._mean(self._query(X, task))
+        return self._query(X, {}, task).mean()

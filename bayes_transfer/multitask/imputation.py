@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
+from bayes_transfer.diagnostics.summaries import interval
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.design.patterns import complete_rows
-from bayes_transfer.regression.estimator import Query
-from bayes_transfer.regression.results.fitted import Fitted
-from bayes_transfer.regression.results.prediction import Mixture, Predictor
+from bayes_transfer.regression.results.prediction import Predictor
+from bayes_transfer.regression.results.queries import Query
 from bayes_transfer.runtime.memory import check_size
 
 # The Gaussian's linear estimate of a level's probability can be negative.
 _LEAST_CHANCE = 0.005
 
 
-def impute(
-    fitted: Fitted[Any], query: Query, prob: float, draws: int, rng: np.random.Generator
-) -> xr.Dataset:
+def impute(query: Query, prob: float, draws: int, rng: np.random.Generator) -> xr.Dataset:
     """See `MultiTaskRegressor.impute`."""
-    design, schema, samples = fitted.design.terms, fitted.schema, query.given.coords["sample"]
+    design, schema, samples = query.fitted.design.terms, query.fitted.schema, query.rows.label
     encoding, values = design.encoding, query.rows.values.copy()
     terms = design.design(values)[:, : design.n_main]
     # The gaps' draws are held about five times over while they are put in order.
@@ -34,7 +30,7 @@ def impute(
     )
     unused = np.setdiff1d(np.arange(len(schema.names)), design.kept)
     values[:, unused] = schema.select(unused).values(query.given.frame)
-    predictors, parts = Mixture.of(fitted, None, draws).predictors, []
+    predictors, parts = query.fitted.mixture(None, draws).predictors, []
     for chunk in query.rows.chunks(max(2**22 // (terms.shape[1] * max(draws, terms.shape[1])), 1)):
         parts.append(np.concatenate([_gaps(each, chunk, rng) for each in predictors], axis=2))
     means, drawn = np.concatenate(parts, axis=1)
@@ -49,15 +45,16 @@ def impute(
         places, scale, centre = cell[gaps][:, 1 + own], encoding.scale[own], encoding.centre[own]
         known = values[:, j, None] == np.arange(len(levels)) if levels else values[:, j, None]
         if not len(own):
-            mean = np.full((len(gaps), 1), 1.0 if levels else _constant(schema.details[j]))
+            # The column had only one value in training, or none.
+            constant = 1.0 if levels else (schema.details[j].get("range") or [np.nan])[0]
+            mean = np.full((len(gaps), 1), constant)
             filled = np.repeat(mean[None], draws, axis=0)
         elif levels:
             mean, filled = _levels(centre + scale * means[places], len(levels), draws, rng)
         else:
             mean, filled = (centre + scale * x[..., places] for x in (means, drawn))
         table = np.repeat(known[None].astype(float), 3, axis=0)
-        ends = [(1 - prob) / 2, (1 + prob) / 2]
-        table[:, gaps] = mean, *np.quantile(filled, ends, axis=0, method="inverted_cdf")
+        table[:, gaps] = mean, *interval(filled, prob, whole=True)[1:]
         for i, label in enumerate([f"{name}[{level}]" for level in levels or []] or [str(name)]):
             cells.append((gaps, np.full(len(gaps), len(names)), filled[..., i]))
             names.append(label)
@@ -78,18 +75,13 @@ def impute(
     )
 
 
-def _constant(details: dict[str, Any]) -> float:
-    """The value of a column that had only one in training, or NaN."""
-    return (details.get("range") or [np.nan])[0]
-
-
 def _gaps(drawn: Predictor, rows: Observations, rng: np.random.Generator) -> np.ndarray:
     """For each missing main term, row by row, its mean and a value in each draw (2 x gap x draw).
 
     The target moves the mean by Tweedie's formula and narrows the Gaussian by Matheron's rule. With
     normal noise that is exact.
     """
-    design, regression = drawn.fitted.design, drawn.member.regression
+    design, regression = drawn.design, drawn.member.regression
     terms, count = (
         design.terms.design(rows.values)[:, : design.terms.n_main],
         drawn.coefficients.shape[2],
@@ -100,9 +92,7 @@ def _gaps(drawn: Predictor, rows: Observations, rng: np.random.Generator) -> np.
         return result
     scores, precisions = _evidence(drawn, rows)
     shifts = np.sqrt(design.joint.mean_variance)[..., None]
-    shifts = shifts * np.random.default_rng(drawn.fitted.seed).normal(
-        size=(*shifts.shape[:2], count)
-    )
+    shifts = shifts * np.random.default_rng(drawn.seed).normal(size=(*shifts.shape[:2], count))
     completion, order = complete_rows(terms, rows.site, design.joint.moments)
     for batch in completion.batches:
         found = np.flatnonzero(np.isin(completion.patterns.owner, batch.patterns))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
 from bayes_transfer.data.columns import Schema
 
 
-def members(invariant: Any, schema: Schema) -> np.ndarray:
+def members(invariant: Collection[Hashable], schema: Schema) -> np.ndarray:
     """A mask of the predictors that are named, or given by position."""
     if isinstance(invariant, str) or not isinstance(invariant, Collection):
         raise TypeError(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -15,7 +13,8 @@ from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.checks import LEVELS
 from bayes_transfer.multitask import summary
 from bayes_transfer.multitask.checks import Checks, Findings
-from bayes_transfer.regression.results import reporting
+from bayes_transfer.regression.results import plots as shared
+from bayes_transfer.regression.results.effects import Drawn
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.runtime.files import PathLike
 
@@ -52,11 +51,11 @@ def plot_coverage(
 
 
 def write_report(
-    path: PathLike, fitted: Fitted[Findings], checks: Checks, drawn: Any, prob: float
+    path: PathLike, fitted: Fitted[Findings], checks: Checks, drawn: Drawn | None, prob: float
 ) -> None:
     checked, sets = checks.table(fitted, prob), summary.sets(fitted)
-    explained = summary.summarise(fitted, checks, None)
-    reporting.write_report(
+    explained = summary.summarise(fitted, checks, drawn and drawn[0])
+    shared.write_report(
         path,
         "multitask.html",
         fitted,

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,7 +13,7 @@ from bayes_transfer.inference import convergence
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.mcmc.chains import AMPLE_DRAWS, Stalled
-from bayes_transfer.inference.options import Options
+from bayes_transfer.inference.options import Options, Transport
 from bayes_transfer.inference.sampling import check_of, infer
 from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.design.observations import Observations
@@ -29,6 +27,7 @@ from bayes_transfer.regression.variational.check import check
 from bayes_transfer.regression.variational.marginal import Conditional
 from bayes_transfer.regression.variational.priors import SOMETIMES, with_priors
 from bayes_transfer.regression.variational.transport import transport
+from bayes_transfer.runtime.notices import warn
 
 NEEDS = ("expected", "y", "terms", "row_site")
 # In prior widths.
@@ -60,7 +59,7 @@ class Member:
         design: Design,
         labels: Labels,
         rows: Observations,
-        classes: Any,
+        classes: Sequence[Hashable] | None,
         changes: Changes,
         first: bool,
     ) -> pm.Model:
@@ -78,7 +77,9 @@ class Member:
         model = builder.build_model(regression, self.centring, data, coords, labels.role, own)
         return changes.apply(model, NEEDS, [*own, *SOMETIMES] if first else changes.priors)
 
-    def coefficients(self, draws: dict[str, np.ndarray], sites: Any = slice(None)) -> np.ndarray:
+    def coefficients(
+        self, draws: dict[str, np.ndarray], sites: list[int] | slice = slice(None)
+    ) -> np.ndarray:
         """Site x draw x coefficient, from draws of the free variables."""
         count = len(self.held_out) - 1
         common, departures = builder.site_coefficients(
@@ -92,7 +93,7 @@ class Sampler:
     """Turns the approximate fits of one problem into members."""
 
     problem: Problem
-    classes: Any
+    classes: Sequence[Hashable] | None
     options: Options
     changes: Changes
     rng: np.random.Generator
@@ -203,7 +204,7 @@ class Sampler:
         model = member.model(
             problem.design, problem.labels, problem.rows, self.classes, self.changes, first
         )
-        guide: Any
+        guide: Mapping[str, np.ndarray] | Transport
         if self.changes:
             rough = reduced.laplace(fit.conditional, Options("laplace", _GUIDING_DRAWS), self.rng)
             guide = flat_draws(
@@ -314,10 +315,9 @@ def _nearly_separated(fit: Approximation) -> bool:
 def _check_separation(fit: Approximation) -> None:
     chances, rows = fit.regression.family.mean(fit.expansion.local), fit.batch.rows
     if len(rows) > 10 * fit.regression.n_straight and (chances.argmax(1) == rows.target).all():
-        warnings.warn(
+        warn(
             "The predictors separate the classes perfectly, so the size of the odds ratios comes "
-            "largely from the prior. Check that no predictor was derived from the target.",
-            stacklevel=6,
+            "largely from the prior. Check that no predictor was derived from the target."
         )
 
 
@@ -329,7 +329,9 @@ def _why_kept(inference: str, total: Total | None) -> str:
     return "NUTS could not follow this posterior. Fit with fewer predictors or tighter priors."
 
 
-def _dataset(variables: dict[str, Any], coords: dict[str, Any]) -> xr.Dataset:
+def _dataset(
+    variables: Mapping[str, tuple], coords: Mapping[str, Sequence | np.ndarray]
+) -> xr.Dataset:
     used = {dim for dims, _ in variables.values() for dim in dims}
     return xr.Dataset(variables, {dim: coords[dim] for dim in coords if dim in used})
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -28,6 +26,10 @@ from bayes_transfer.regression.selection import family as families
 from bayes_transfer.regression.selection import screening
 from bayes_transfer.regression.selection.terms import select_terms, with_bends
 from bayes_transfer.regression.variational.approximation import Approximation, Problem, Total
+from bayes_transfer.runtime.notices import warn
+
+# The parameter ``interactions``: "auto", False, or pairs of predictors.
+type Interactions = str | bool | Sequence[str | tuple[Hashable, Hashable]] | None
 
 MAX_TERMS, MAX_COEFFICIENTS, MAX_CLASSES = 500, 50_000, 20
 # Beyond this many predictors, or half as many as rows, those of an invariant fit are screened.
@@ -100,13 +102,13 @@ def prepare(
     table: Table,
     family: str,
     nonlinear: bool | str,
-    interactions: Any,
+    interactions: Interactions,
     screen: bool,
     variation: Variation,
 ) -> Prepared:
     """The arguments after the first are an estimator's parameters."""
     schema, sites, classes = table.grouped.schema, table.grouped.groups, table.grouped.classes
-    given, counts = table.sample()
+    given, counts = table.sample(), table.grouped.strata.sum(axis=0)
     _check_target(given.labelled.target, classes)
     kind = families.first_family(family, given.labelled, table)
 
@@ -169,13 +171,13 @@ def prepare(
     return Prepared(table, problem, full, facts, len(rows) < counts.sum(), far_rows + strange)
 
 
-def _of_rows(
+def _of_rows[T](
     design: Design,
     regression: Regression,
     limits: np.ndarray,
-    statistic: Callable[[Batch], Any],
+    statistic: Callable[[Batch], T],
     rows: Observations,
-) -> Any:
+) -> T:
     """A value beyond the ``limits`` is like none in the sample, and cannot earn its leverage."""
     rows = design.terms.far.applied(rows[regression.family.in_support(rows.target)])
     unlike = (rows.values < limits[0]) | (rows.values > limits[1])
@@ -195,7 +197,11 @@ def _with_site_means(design: Design, rows: Observations, classes: bool) -> Desig
 
 
 def _predictors(
-    rows: Observations, schema: Schema, varied: np.ndarray, variation: Variation, named: Any
+    rows: Observations,
+    schema: Schema,
+    varied: np.ndarray,
+    variation: Variation,
+    named: Sequence[tuple[int, int]],
 ) -> np.ndarray:
     if not varied.any():
         raise ValueError("Every predictor is constant or empty. Pass at least one that varies.")
@@ -214,7 +220,7 @@ def _with_details(schema: Schema, rows: Observations, far_values: far.FarValues)
     starts = np.unique(rows.site, return_index=True)[1]
     low, high = (extreme.reduceat(rows.values, starts) for extreme in (np.fmin, np.fmax))
     level = ~(high > low).any(axis=0) & informative(low)
-    details: dict[Any, dict[str, Any]] = {
+    details: dict[Hashable, dict[str, object]] = {
         schema.names[j]: {"site_level": True} for j in np.flatnonzero(level)
     }
     low, high = np.fmin.reduce(low), np.fmax.reduce(high)
@@ -229,7 +235,9 @@ def _with_details(schema: Schema, rows: Observations, far_values: far.FarValues)
     return schema.with_details(details).with_details(ranges)
 
 
-def _named_pairs(given: Any, schema: Schema, varied: np.ndarray) -> list[tuple[int, int]] | None:
+def _named_pairs(
+    given: Interactions, schema: Schema, varied: np.ndarray
+) -> list[tuple[int, int]] | None:
     """The positions of the predictors in the interactions that the user named."""
     if isinstance(given, str) and given == "auto":
         return None
@@ -254,7 +262,7 @@ def _named_pairs(given: Any, schema: Schema, varied: np.ndarray) -> list[tuple[i
     return list(dict.fromkeys(pairs))
 
 
-def _check_target(target: np.ndarray, classes: list[Any] | None) -> None:
+def _check_target(target: np.ndarray, classes: list[Hashable] | None) -> None:
     if len(target) < 3:
         raise ValueError(
             f"Only {len(target)} row(s) have a target, and at least 3 are needed. Check that y is "
@@ -290,12 +298,11 @@ def _name_far(values: far.FarValues, rows: Observations, schema: Schema) -> list
         numbers = listed(f"{x:.10g}" for x in np.unique(rows.values[found, j]))
         named.append(f"{schema.names[j]!r} is {numbers} in {where}")
     if named:
-        warnings.warn(
+        warn(
             "Some values lie far from the others, and their outcomes do not show them to be on the "
             f"same line: {'; '.join(named[:10])}. They do not tilt the effect. Check whether they "
             "are typing errors, or codes to name in `missing_values`.",
             SuspectDataWarning,
-            stacklevel=6,
         )
     return named
 
@@ -311,11 +318,10 @@ def _name_strange(fit: Approximation) -> list[str]:
     order = np.argsort(-sizes)[:4]
     places = order[sizes[order] > 3 * sizes[order[-1]]]
     if named := [f"the target is {rows.target[i]:.10g} in row {rows.label[i]}" for i in places]:
-        warnings.warn(
+        warn(
             f"Some outcomes lie far from what the rest of the table suggests: {'; '.join(named)}. "
             "They are kept, and widen the intervals. Check them for typing errors.",
             SuspectDataWarning,
-            stacklevel=6,
         )
     return named
 

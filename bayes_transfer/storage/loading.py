@@ -18,4 +18,9 @@ def load(path: PathLike) -> Any:
     saved = storage.read(path, kinds=homes())
     kind = getattr(import_module(f"bayes_transfer.{homes()[saved.kind]}"), saved.kind)
     with storage.complete(path):
-        return kind._restore(saved)
+        restored = kind._restore(saved)
+        if "frozen" in saved.groups or saved.settings.get("fit", {}).get("rounded") is False:
+            from bayes_transfer.storage import earlier
+
+            restored._fitted = earlier.as_saved(restored._fitted, saved)
+    return restored

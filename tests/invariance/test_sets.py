@@ -104,7 +104,7 @@ def test_the_check_is_chows_test_and_holds_its_level():
 def test_logistic_evidence_matches_quadrature():
     design, y, group, _ = table(4, 2, rows=80)
     y = (y > 0).astype(float)
-    problem = bt.InvariantClassifier()._prepare(design[:, 1:], y, group, None, None, None).problem
+    problem = bt.InvariantClassifier()._prepare(design[:, 1:], y, group, {}).problem
     near, x = problem.fit(np.arange(2)), problem.design.batch(problem.rows).x[:, :3]
     fits = set_fits(near, x, own(np.arange(2)), np.ones(len(y), bool)).evidence()
     design, y, group = x, problem.rows.target, problem.rows.site

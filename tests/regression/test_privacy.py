@@ -174,7 +174,7 @@ def test_a_patient_cannot_be_solved_for_from_the_moments():
         table.loc[[f"VISIT{LONE}", f"VISIT{RARE}"], "age"] = ages
         table["y"] = np.random.default_rng(seed).normal(size=ROWS)
         estimator = bt.MultiTaskRegressor(family="normal", nonlinear=False, interactions=False)
-        prepared = estimator._prepare(table, "y", "site", None, None, None)
+        prepared = estimator._prepare(table, "y", "site", {})
         design, counts = prepared.problem.design, prepared.facts.counts[:, 0]
         truth.append(ages[[0, 0, 1]])
         exact.append(solved(design.joint.moments, counts, design.terms.encoding))
@@ -194,7 +194,7 @@ def test_shared_moments_fill_gaps_as_well_as_exact_ones(tasks):
     X = pd.DataFrame({"a": first, "b": second, "state": np.where(sick, "sick", "well")})
     kind = bt.MultiTaskRegressor if tasks else bt.InvariantRegressor
     estimator = kind(family="normal", nonlinear=False, interactions=False)
-    problem = estimator._prepare(X, rng.normal(size=1200), site, None, None, None).problem
+    problem = estimator._prepare(X, rng.normal(size=1200), site, {}).problem
     rows = problem.rows if tasks else problem.rows.at(60)
     truth = problem.design.batch(rows).x[:, 2]
     rows.values[:, 1] = np.nan

@@ -6,13 +6,12 @@ counts, a bounded sample of rows and whatever `GroupedTable.total` adds up leave
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
+from itertools import pairwise
 from operator import add
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +19,10 @@ import pandas as pd
 from bayes_transfer.data import columns
 from bayes_transfer.data.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
 from bayes_transfer.data.tables import missing
-from bayes_transfer.data.tables.partitions import Part, map_parts, split
+from bayes_transfer.data.tables.partitions import Part, Partition, map_parts, split
 from bayes_transfer.data.tables.suspects import SUMMARY, leave_out_columns, leave_out_rows
+from bayes_transfer.runtime.notices import warn
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 MAX_GROUPS = 500
 SAMPLE_ROWS = 100_000
@@ -31,30 +32,40 @@ _CHUNK_ROWS = 100_000
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows as numbers: the predictors' `Schema.values`, the target, and the group's position."""
+    """Rows as numbers: the predictors' `Schema.values`, the target, and the group's position.
+
+    ``extras`` is indexed by each row's position in the table. It holds the row's ``label`` in the
+    user's index, and the columns of `GroupedTable.with_extras`.
+    """
 
     values: np.ndarray
     target: np.ndarray
     group: np.ndarray
+    extras: pd.DataFrame
 
     @classmethod
     def join(cls, pieces: Iterable[Rows]) -> Rows:
         """One below the other."""
-        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in pieces), strict=True)))
+        *arrays, extras = zip(*(vars(piece).values() for piece in pieces), strict=True)
+        values, target, group = map(np.concatenate, arrays)
+        return cls(values, target, group, pd.concat(extras))
 
-    def __getitem__(self, rows: Any) -> Rows:
-        return Rows(self.values[rows], self.target[rows], self.group[rows])
+    def __getitem__(self, rows: np.ndarray) -> Rows:
+        return Rows(self.values[rows], self.target[rows], self.group[rows], self.extras.iloc[rows])
 
 
 @dataclass(frozen=True)
 class _Survey:
+    """What one pass over a partition finds."""
+
+    length: int
     counts: Counter[str]
     unlabelled: int
-    levels: dict[Any, list[str]]
-    identifiers: set[Any]
-    classes: dict[str, Any]
-    dtypes: tuple[Any, Any]
-    categories: dict[Any, pd.Index]
+    levels: dict[Hashable, list[str]]
+    identifiers: set[Hashable]
+    classes: dict[str, Hashable]
+    dtypes: tuple[np.dtype, np.dtype]
+    categories: dict[Hashable, pd.Index]
 
 
 @dataclass(frozen=True)
@@ -63,32 +74,33 @@ class GroupedTable:
 
     Attributes
     ----------
-    parts : each a `Part`, or a Dask task that makes one
+    extras : for each of ``parts``, further numbers by row, as in `Rows`
     groups : their labels, sorted
     counts : rows by partition and group
     classes : the values of a categorical target, sorted; None for a numeric one
     ordered : whether the target is an ordered Categorical, whose order ``classes`` then has
     """
 
-    parts: Sequence[Any]
+    parts: Sequence[Partition]
+    extras: Sequence[pd.DataFrame]
     schema: Schema
     groups: list[str]
     counts: np.ndarray
-    classes: list[Any] | None
+    classes: list[Hashable] | None
     keep_unlabelled: bool = False
     ordered: bool = False
 
     @classmethod
     def read(
         cls,
-        X: Any,
-        y: Any,
-        group: Any,
+        X: TableLike,
+        y: ColumnLike,
+        group: ColumnLike,
         *,
         role: str = "environment",
         categorical: bool = False,
         keep_unlabelled: bool = False,
-        missing_values: Any = None,
+        missing_values: missing.MissingValues = None,
         screen: bool = True,
         predictor_codes: bool = True,
     ) -> GroupedTable:
@@ -123,9 +135,7 @@ class GroupedTable:
                 f"`{role}` names a site or period rather than a measurement, or merge some."
             )
         if unlabelled := sum(survey.unlabelled for survey in surveys):
-            warnings.warn(
-                f"The target is missing in {unlabelled:,} row(s), which are left out.", stacklevel=4
-            )
+            warn(f"The target is missing in {unlabelled:,} row(s), which are left out.")
         levels = {name: {x for s in surveys for x in s.levels[name]} for name in factors}
         for name in set.intersection(*(survey.identifiers for survey in surveys)):
             if (
@@ -151,7 +161,9 @@ class GroupedTable:
             classes = classes if ordered else sorted(classes)
         schema = Schema.of(example.astype(_orders(surveys)), levels, named).with_details(details)
         schema = schema.with_details({name: {"missing": own} for name, own in codes.items()})
-        table = cls(parts, schema, groups, counts, classes, keep_unlabelled, ordered)
+        ends = np.cumsum([0, *(survey.length for survey in surveys)])
+        extras = [pd.DataFrame(index=range(*span)) for span in pairwise(ends)]
+        table = cls(parts, extras, schema, groups, counts, classes, keep_unlabelled, ordered)
         if not (screen and counts.sum()):
             return table
         rows = table.sample()
@@ -159,44 +171,96 @@ class GroupedTable:
         schema = leave_out_columns(schema, rows.values, rows.target, rows.group, role, declared)
         return replace(table, schema=schema)
 
-    def select(self, predictors: Sequence[int]) -> GroupedTable:
-        """The same rows with fewer predictors."""
-        return replace(self, schema=self.schema.select(predictors))
+    def with_extras(self, extras: Mapping[str, np.ndarray]) -> GroupedTable:
+        """With further numbers for every row of the table as it was given, by their names."""
+        for name, values in extras.items():
+            if len(values) != sum(map(len, self.extras)):
+                raise ValueError(f"{name} must hold one value for each of the rows of X.")
+        pieces = [
+            piece.assign(**{name: values[piece.index] for name, values in extras.items()})
+            for piece in self.extras
+        ]
+        return replace(self, extras=pieces)
 
-    def sample(self) -> Rows:
-        """All rows or, of a large table, a fixed random sample that keeps small groups whole.
+    @cached_property
+    def strata(self) -> np.ndarray:
+        """Partition x group x 2: the numbers of rows with a target and without."""
+        if not self.keep_unlabelled:
+            return np.dstack([self.counts, 0 * self.counts])
+        return np.array(map_parts(self._reader._count, self.parts))
 
-        It depends on the order of the rows, but not on how they are partitioned.
+    def sample(self, whole: bool = False) -> Rows:
+        """The rows by group. Of a large table that is not wanted ``whole``, a fixed random sample.
+
+        That keeps small groups whole, and so the labelled rows among many unlabelled ones. It
+        depends on the order of the rows, but not on how they are partitioned.
         """
+        counts = self.strata.reshape(len(self.parts), -1)
         limit = min(SAMPLE_ROWS, _SAMPLE_CELLS // len(self.schema.names))
-        ranks = sample_ranks(self.counts.sum(axis=0), limit)
-        starts = np.cumsum(self.counts, axis=0) - self.counts
+        ranks = sample_ranks(counts.sum(axis=0), counts.sum() if whole else limit)
         wanted = [
             [r[(r >= s) & (r < s + n)] - s for r, s, n in zip(ranks, start, count, strict=True)]
-            for start, count in zip(starts, self.counts, strict=True)
+            for start, count in zip(counts.cumsum(axis=0) - counts, counts, strict=True)
         ]
-        pieces = map_parts(partial(_take, self._reader()), self.parts, wanted)
-        rows = Rows.join(pieces)
-        return rows[np.argsort(rows.group, kind="stable")]
+        rows = Rows.join(map_parts(self._reader._take, self.parts, self.extras, wanted))
+        return rows[np.lexsort([rows.extras.index, rows.group])]
 
-    def total(self, statistic: Callable[[Rows], Any]) -> Any:
-        """The sum of ``statistic`` over chunks of all the rows, computed where they lie."""
-        sums = map_parts(partial(_total, self._reader(), statistic), self.parts)
-        return reduce(add, (value for value in sums if value is not None))
+    def total[T](self, statistic: Callable[[Rows], T]) -> T:
+        """The sum of ``statistic`` over chunks of all labelled rows, computed where they lie."""
+        sums = map_parts(partial(self._reader._total, statistic), self.parts, self.extras)
+        return reduce(add, (value for values in sums for value in values))
 
-    def targets(self, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The positions of the rows that `numbers` gives, their targets and their groups."""
-        return self._reader().labelled(part)
+    def measured(self) -> pd.DataFrame:
+        """Each predictor's number of values in ``all`` rows, and in the ``labelled`` ones."""
+        return reduce(add, map_parts(self._reader._measured, self.parts))
 
-    def numbers(self, part: Part) -> tuple[np.ndarray, Rows]:
-        """The positions of a partition's rows that have a target, and those rows."""
-        reader = self._reader()
-        labelled = reader.labelled(part)
-        return labelled[0], reader.rows(part, *labelled)
+    @property
+    def _reader(self) -> GroupedTable:
+        """Without the data, so that its methods can be sent to Dask's workers."""
+        return replace(self, parts=(), extras=())
 
-    def _reader(self) -> _Reader:
-        classes = None if self.classes is None else [columns.label(x) for x in self.classes]
-        return _Reader(self.schema, self.groups, classes, self.keep_unlabelled)
+    def _located(self, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's target, group and stratum. The last two are NaN for a row that is not used."""
+        if self.classes is None:
+            target = columns.numbers(part.y, "The target")
+        else:
+            target = columns.positions(part.y, [*map(columns.label, self.classes)])[0]
+        group = columns.positions(part.group, self.groups)[0]
+        group = np.where(np.isnan(target) & (not self.keep_unlabelled), np.nan, group)
+        return target, group, 2 * group + np.isnan(target)
+
+    def _count(self, part: Part) -> np.ndarray:
+        strata = self._located(part)[2]
+        strata = strata[~np.isnan(strata)].astype(int)
+        return np.bincount(strata, minlength=2 * len(self.groups)).reshape(-1, 2)
+
+    def _measured(self, part: Part) -> pd.DataFrame:
+        labelled = part.X[self._located(part)[2] % 2 == 0]
+        return pd.DataFrame({"all": part.X.count(), "labelled": labelled.count()})
+
+    def _take(self, part: Part, extras: pd.DataFrame, ranks: list[np.ndarray]) -> Rows:
+        """The rows that have these ``ranks`` within each stratum."""
+        order = np.argsort(strata := self._located(part)[2], kind="stable")
+        starts = np.searchsorted(strata[order], np.arange(len(ranks)))
+        return self._rows(part, extras, order[np.concatenate([*map(add, starts, ranks)])])
+
+    def _total[T](
+        self, statistic: Callable[[Rows], T], part: Part, extras: pd.DataFrame
+    ) -> list[T]:
+        """The sum over one partition in a list, which is empty if it has no labelled row."""
+        order = np.argsort(strata := self._located(part)[2], kind="stable")
+        order = order[strata[order] % 2 == 0]
+        chunks = (order[i : i + _CHUNK_ROWS] for i in range(0, len(order), _CHUNK_ROWS))
+        sums = (statistic(self._rows(part, extras, chunk)) for chunk in chunks)
+        return [reduce(add, sums)] if len(order) else []
+
+    def _rows(self, part: Part, extras: pd.DataFrame, chosen: np.ndarray) -> Rows:
+        part = Part(*(values.iloc[chosen] for values in part))
+        target, group, _ = self._located(part)
+        extras = extras.iloc[chosen].assign(label=part.X.index.to_flat_index().to_numpy())
+        return Rows(
+            self.schema.values(part.X[self.schema.names]), target, group.astype(int), extras
+        )
 
 
 def sample_ranks(sizes: np.ndarray, limit: int) -> list[np.ndarray]:
@@ -212,7 +276,7 @@ def sample_ranks(sizes: np.ndarray, limit: int) -> list[np.ndarray]:
 
 
 def _survey(
-    factors: list[Any], role: str, categorical: bool, keep_unlabelled: bool, part: Part
+    factors: list[Hashable], role: str, categorical: bool, keep_unlabelled: bool, part: Part
 ) -> _Survey:
     classes = {}
     if categorical and part.y.dtype.kind != "c":
@@ -242,10 +306,12 @@ def _survey(
     ]
     categories = {name: part.X[name].cat.categories for name in declared}
     dtypes = part.y.dtype, part.group.dtype
-    return _Survey(counts, unlabelled, levels, identifiers, classes, dtypes, categories)
+    return _Survey(
+        len(part.X), counts, unlabelled, levels, identifiers, classes, dtypes, categories
+    )
 
 
-def _orders(surveys: Sequence[_Survey]) -> dict[Any, pd.CategoricalDtype]:
+def _orders(surveys: Sequence[_Survey]) -> dict[Hashable, pd.CategoricalDtype]:
     """Each Categorical's order. Partitions that sorted their own categories are sorted as one."""
     orders = {}
     for name in surveys[0].categories:
@@ -255,40 +321,3 @@ def _orders(surveys: Sequence[_Survey]) -> dict[Any, pd.CategoricalDtype]:
             joint = joint.sort_values()
         orders[name] = pd.CategoricalDtype(joint, ordered=True)
     return orders
-
-
-@dataclass(frozen=True)
-class _Reader:
-    schema: Schema
-    groups: list[str]
-    classes: list[str] | None
-    keep_unlabelled: bool
-
-    def labelled(self, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The positions of the rows that have a target, their targets and their groups."""
-        if self.classes is None:
-            target = columns.numbers(part.y, "The target")
-        else:
-            target = columns.positions(part.y, self.classes)[0]
-        group = columns.positions(part.group, self.groups)[0]
-        rows = np.flatnonzero((~np.isnan(target) | self.keep_unlabelled) & ~np.isnan(group))
-        return rows, target[rows], group[rows].astype(int)
-
-    def rows(self, part: Part, rows: np.ndarray, target: np.ndarray, group: np.ndarray) -> Rows:
-        return Rows(self.schema.values(part.X[self.schema.names].iloc[rows]), target, group)
-
-
-def _take(reader: _Reader, part: Part, ranks: list[np.ndarray]) -> Rows:
-    rows, target, group = reader.labelled(part)
-    order = np.argsort(group, kind="stable")
-    starts = np.searchsorted(group[order], np.arange(len(ranks)))
-    chosen = order[np.concatenate([start + r for start, r in zip(starts, ranks, strict=True)])]
-    return reader.rows(part, rows[chosen], target[chosen], group[chosen])
-
-
-def _total(reader: _Reader, statistic: Callable[[Rows], Any], part: Part) -> Any:
-    labelled, total = reader.labelled(part), None
-    for start in range(0, len(labelled[0]), _CHUNK_ROWS):
-        chunk = reader.rows(part, *(values[start : start + _CHUNK_ROWS] for values in labelled))
-        total = statistic(chunk) if total is None else total + statistic(chunk)
-    return total

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from datetime import date
 from functools import partial
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data import columns
-from bayes_transfer.data.tables.partitions import Part, change_parts, map_parts
+from bayes_transfer.data.tables.partitions import Part, Partition, change_parts, map_parts
 
-type Codes = Mapping[Any, Sequence[str]]
+type Code = str | float | date | None
+# The parameter ``missing_values``: one code, several, or those of each column.
+type MissingValues = Code | Iterable[Code] | Mapping[Hashable, Code | Iterable[Code]]
+type Codes = Mapping[Hashable, Sequence[str]]
 
 
-def named_codes(given: Any, names: Sequence[Any], y: Any) -> tuple[Codes, list[str]]:
+def named_codes(
+    given: MissingValues, names: Sequence[Hashable], y: object
+) -> tuple[Codes, list[str]]:
     """``missing_values`` as the codes of each predictor in ``names``, and those of the target."""
     if not isinstance(given, Mapping):
         codes = _as_text(given)
@@ -38,15 +42,17 @@ def named_codes(given: Any, names: Sequence[Any], y: Any) -> tuple[Codes, list[s
 
 
 def blank_parts(
-    parts: Sequence[Any], example: pd.DataFrame, codes: Codes, target: Sequence[str]
-) -> tuple[list[Any], pd.DataFrame]:
+    parts: Sequence[Partition], example: pd.DataFrame, codes: Codes, target: Sequence[str]
+) -> tuple[list[Partition], pd.DataFrame]:
     """The partitions and the ``example`` of their dtypes, with gaps for the codes."""
     numeric = _numeric(map_parts(lambda part: _words(part.X, codes), parts))
     parts = change_parts(partial(_blank_part, codes, numeric, target), parts)
     return parts, parts[0].X if isinstance(parts[0], Part) else blank(example, codes, numeric)
 
 
-def blank(X: pd.DataFrame, codes: Codes, numeric: Collection[Any] | None = None) -> pd.DataFrame:
+def blank(
+    X: pd.DataFrame, codes: Codes, numeric: Collection[Hashable] | None = None
+) -> pd.DataFrame:
     """``X`` with gaps for the codes. A column whose only words were codes becomes ``numeric``."""
     numeric = _numeric([_words(X, codes)]) if numeric is None else numeric
     X = X.copy(deep=False)
@@ -58,8 +64,8 @@ def blank(X: pd.DataFrame, codes: Codes, numeric: Collection[Any] | None = None)
     return X
 
 
-def _as_text(given: Any) -> list[str]:
-    codes = list(given) if pd.api.types.is_list_like(given) else [given]
+def _as_text(given: object) -> list[str]:
+    codes = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if wrong := [x for x in codes if x is not None and not isinstance(x, str | Real | date)]:
         raise TypeError(
             f"missing_values holds {wrong[0]!r}. Pass a number, a text or a list of them, or a "
@@ -68,7 +74,7 @@ def _as_text(given: Any) -> list[str]:
     return [columns.label(code) for code in codes if not pd.isna(code)]
 
 
-def _words(X: pd.DataFrame, codes: Codes) -> dict[Any, np.ndarray]:
+def _words(X: pd.DataFrame, codes: Codes) -> dict[Hashable, np.ndarray]:
     """Whether each column of text holds words, with its codes and without. 007 is a word."""
     found = {}
     for name in X.columns.intersection(list(codes)):
@@ -79,10 +85,12 @@ def _words(X: pd.DataFrame, codes: Codes) -> dict[Any, np.ndarray]:
     return found
 
 
-def _numeric(words: Sequence[Mapping[Any, np.ndarray]]) -> set[Any]:
+def _numeric(words: Sequence[Mapping[Hashable, np.ndarray]]) -> set[Hashable]:
     before, after = ({name for piece in words for name in piece if piece[name][k]} for k in (0, 1))
     return before - after
 
 
-def _blank_part(codes: Codes, numeric: Collection[Any], target: Sequence[str], part: Part) -> Part:
+def _blank_part(
+    codes: Codes, numeric: Collection[Hashable], target: Sequence[str], part: Part
+) -> Part:
     return Part(blank(part.X, codes, numeric), columns.without(part.y, target), part.group)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +12,7 @@ from bayes_transfer.data import columns
 from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables.partitions import per_row
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 
 @dataclass(frozen=True)
@@ -22,37 +22,47 @@ class NewRows:
     ``missing_target`` are the user's codes for a target that is not known.
     """
 
-    given: Any
+    given: TableLike
     frame: pd.DataFrame
     out_of_range: np.ndarray
     missing_target: Sequence[str] = ()
 
     @classmethod
     def read(
-        cls, schema: Schema, X: Any, estimator: str, missing_target: Sequence[str] = ()
+        cls, schema: Schema, X: TableLike, estimator: str, missing_target: Sequence[str] = ()
     ) -> NewRows:
         """Match the columns. One warning names the values far outside the training range."""
         frame = schema.match(X, estimator)
         return cls(X, frame, schema.out_of_range(frame), missing_target)
 
     @property
-    def coords(self) -> dict[str, Any]:
-        """The coordinates of a result over ``sample``: each row's name, and its flag."""
-        samples = self.frame.index.to_flat_index().to_numpy()
-        return {"sample": samples, "out_of_range": ("sample", self.out_of_range)}
+    def labels(self) -> np.ndarray:
+        return self.frame.index.to_flat_index().to_numpy()
 
-    def column(self, value: Any, name: str) -> pd.Series:
+    @property
+    def coords(self) -> dict[str, np.ndarray | tuple[str, np.ndarray]]:
+        """The coordinates of a result over ``sample``: each row's name, and its flag."""
+        return {"sample": self.labels, "out_of_range": ("sample", self.out_of_range)}
+
+    def column(self, value: ColumnLike, name: str) -> pd.Series:
         """The argument ``name``: a column's name, or one value per row, `paired` with the rows."""
         column = per_row(self.frame, paired(value, self.given, name), name)
         return columns.without(column, self.missing_target if name == "y" else ())
 
-    def target(self, y: Any) -> np.ndarray:
-        """A numeric target, which is NaN where it is not known."""
+    def target(self, y: ColumnLike, classes: Sequence[Hashable] | None = None) -> np.ndarray:
+        """Numbers, or positions among the ``classes``. It is NaN where it is not known."""
         if y is None:
             return np.full(len(self.frame), np.nan)
-        return columns.numbers(self.column(y, "y"), "The target")
+        if classes is None:
+            return columns.numbers(self.column(y, "y"), "The target")
+        places, unknown = columns.positions(self.column(y, "y"), [*map(columns.label, classes)])
+        if unknown:
+            raise ValueError(f"y holds {unknown[:10]}, but the classes in fit were {classes}.")
+        return places
 
-    def tasks(self, task: Any, tasks: Sequence[str], column: str | None = None) -> np.ndarray:
+    def tasks(
+        self, task: ColumnLike, tasks: Sequence[str], column: str | None = None
+    ) -> np.ndarray:
         """Each row's position in ``tasks``, from one name, one per row, or a column.
 
         ``column`` named the tasks in the fit, and serves if ``task`` is None.

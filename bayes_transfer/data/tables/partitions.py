@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,13 @@ from sklearn.utils.validation import column_or_1d
 from bayes_transfer.data import columns
 from bayes_transfer.data.columns import is_dask
 from bayes_transfer.data.pairing import by_index, paired
+from bayes_transfer.runtime.types import ColumnLike, TableLike
+
+if TYPE_CHECKING:
+    from dask.delayed import Delayed
+
+# A partition in memory, or the Dask task that makes one.
+type Partition = Part | Delayed
 
 
 class Part(NamedTuple):
@@ -22,7 +29,9 @@ class Part(NamedTuple):
     group: pd.Series
 
 
-def split(X: Any, y: Any, group: Any, role: str) -> tuple[list[Any], pd.DataFrame, bool]:
+def split(
+    X: TableLike, y: ColumnLike, group: ColumnLike, role: str
+) -> tuple[list[Partition], pd.DataFrame, bool]:
     """The partitions, a frame with the predictors' dtypes, and whether they have names."""
     if y is None:
         raise ValueError("fit requires y to be passed, but the target y is None.")
@@ -66,7 +75,7 @@ def split(X: Any, y: Any, group: Any, role: str) -> tuple[list[Any], pd.DataFram
     return parts, frame.drop(columns=taken), named
 
 
-def _part(piece: pd.DataFrame, given: dict[str, Any]) -> Part:
+def _part(piece: pd.DataFrame, given: dict[str, str | pd.Series]) -> Part:
     taken = [value for value in given.values() if isinstance(value, str)]
     y, group = (
         piece[value] if isinstance(value, str) else by_index(value, piece.index, name, strict=True)
@@ -75,7 +84,7 @@ def _part(piece: pd.DataFrame, given: dict[str, Any]) -> Part:
     return Part(piece.drop(columns=taken), per_row(piece, y, "y"), group)
 
 
-def per_row(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
+def per_row(X: pd.DataFrame, value: ColumnLike, name: str) -> pd.Series:
     """A column of ``X``, or values that are `paired` with its rows already, under its index."""
     if isinstance(value, str):
         if value not in X.columns:
@@ -94,9 +103,18 @@ def per_row(X: pd.DataFrame, value: Any, name: str) -> pd.Series:
     return pd.Series(value).set_axis(X.index)
 
 
+def whole_column(X: TableLike, value: ColumnLike, name: str) -> pd.Series:
+    """The argument ``name`` of a fit as a Series in memory, even if ``X`` is a Dask DataFrame."""
+    if not is_dask(X):
+        return per_row(columns.as_frame(X)[0], paired(value, X, name), name)
+    if not (isinstance(value, str) and value in X.columns):
+        raise TypeError(f"X is a Dask DataFrame, so {name} must be the name of one of its columns.")
+    return X[value].compute()
+
+
 def change_parts(
-    function: Callable[..., Part], parts: Sequence[Any], *more: Sequence[Any]
-) -> list[Any]:
+    function: Callable[..., Part], parts: Sequence[Partition], *more: Sequence[object]
+) -> list[Partition]:
     """As `map_parts`, but the results are new partitions, which stay with Dask's workers."""
     if not isinstance(parts[0], Part):
         import dask
@@ -105,9 +123,9 @@ def change_parts(
     return [function(*arguments) for arguments in zip(parts, *more, strict=True)]
 
 
-def map_parts(
-    function: Callable[..., Any], parts: Sequence[Any], *more: Sequence[Any]
-) -> list[Any]:
+def map_parts[T](
+    function: Callable[..., T], parts: Sequence[Partition], *more: Sequence[object]
+) -> list[T]:
     """``function`` of each partition and its items of ``more``, computed where it lies."""
     calls = list(zip(parts, *more, strict=True))
     if isinstance(parts[0], Part):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -191,7 +190,12 @@ class Extent:
 
 
 def fault(
-    name: Any, column: np.ndarray, factor: bool, target: np.ndarray, group: np.ndarray, role: str
+    name: Hashable,
+    column: np.ndarray,
+    factor: bool,
+    target: np.ndarray,
+    group: np.ndarray,
+    role: str,
 ) -> str | None:
     """What a column is, if it is no predictor. ``name`` is None for a column of an array."""
     groups, present = len(np.unique(group)), ~np.isnan(column)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
@@ -16,7 +15,8 @@ from bayes_transfer.data import columns
 from bayes_transfer.data.columns import Schema, SuspectDataWarning
 from bayes_transfer.data.tables import screening
 from bayes_transfer.data.tables.identifiers import identifier
-from bayes_transfer.data.tables.partitions import Part, change_parts, map_parts
+from bayes_transfer.data.tables.partitions import Part, Partition, change_parts, map_parts
+from bayes_transfer.runtime.notices import warn
 
 # The group of a row of statistics. It keeps its place in the partition, but in no real group.
 SUMMARY = "\0summary"
@@ -29,18 +29,18 @@ class _Findings:
     ends_apart: bool
     summaries: np.ndarray
     described: list[str]
-    extents: dict[Any, screening.Extent]
+    extents: dict[Hashable, screening.Extent]
     target: screening.Extent
 
 
 def leave_out_rows(
-    parts: Sequence[Any],
-    factors: list[Any],
+    parts: Sequence[Partition],
+    factors: list[Hashable],
     categorical: bool,
     keep_unlabelled: bool,
-    screen: bool = True,
-    predictor_codes: bool = True,
-) -> tuple[list[Any], dict[Any, dict[str, Any]]]:
+    screen: bool,
+    predictor_codes: bool,
+) -> tuple[list[Partition], dict[Hashable, dict[str, Any]]]:
     """The partitions without rows of statistics and coded targets, and the `Schema.details`.
 
     ``screen`` and ``predictor_codes`` are those of `GroupedTable.read`.
@@ -59,7 +59,7 @@ def leave_out_rows(
             f"{len(described):,} row(s) hold statistics of other rows, such as their sums or "
             f"means, and are left out: {', '.join(described[:10])}."
         )
-    details: dict[Any, dict[str, Any]] = {}
+    details: dict[Hashable, dict[str, Any]] = {}
     for name in findings[0].extents:
         extent = reduce(add, (found.extents[name] for found in findings))
         details[name] = {"range": extent.range()}
@@ -82,7 +82,7 @@ def plausible(table: pd.DataFrame, group: np.ndarray | None = None) -> pd.DataFr
     """
     labels = pd.Series(0 if group is None else group, table.index)
     whole = Part(table, pd.Series(np.nan, table.index), labels)
-    (part,), details = leave_out_rows([whole], [], False, True)
+    (part,), details = leave_out_rows([whole], [], False, True, True, True)
     codes = {name: facts["codes"] for name, facts in details.items() if "codes" in facts}
     table = table.mask(table.isin(codes)) if codes else table
     table = table[np.ones(len(table), bool) if part is whole else part.group != SUMMARY]
@@ -96,7 +96,7 @@ def leave_out_columns(
     target: np.ndarray,
     group: np.ndarray,
     role: str,
-    declared: Collection[Any],
+    declared: Collection[Hashable],
 ) -> Schema:
     """``schema``, with the columns marked that a sample of the rows shows to be no predictors.
 
@@ -121,7 +121,9 @@ def leave_out_columns(
     return schema.leaving_out(faults)
 
 
-def _numbers(factors: list[Any], categorical: bool, part: Part) -> tuple[np.ndarray, pd.Series]:
+def _numbers(
+    factors: list[Hashable], categorical: bool, part: Part
+) -> tuple[np.ndarray, pd.Series]:
     """The numeric columns with the target as the last, and the groups."""
     names = [name for name in part.X.columns if name not in factors]
     values = np.full((len(part.X), len(names) + 1), np.nan, order="F")
@@ -133,13 +135,13 @@ def _numbers(factors: list[Any], categorical: bool, part: Part) -> tuple[np.ndar
 
 
 def _inspect(
-    factors: list[Any],
+    factors: list[Hashable],
     categorical: bool,
     keep_unlabelled: bool,
     screen: bool,
     predictor_codes: bool,
     part: Part,
-    known: Any = (),
+    known: Collection[int] = (),
 ) -> _Findings:
     names = [name for name in part.X.columns if name not in factors]
     values, (group, labels) = _numbers(factors, categorical, part)[0], columns.factorize(part.group)
@@ -180,4 +182,4 @@ def _warn_of_codes(subject: str, codes: list[float]) -> None:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, SuspectDataWarning, stacklevel=5)
+    warn(message, SuspectDataWarning)

@@ -2,36 +2,48 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 from operator import add
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
-import pandas as pd
 
 from bayes_transfer.data import columns
-from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables import grouped
 from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.data.tables.identifiers import INDIVIDUALS
-from bayes_transfer.data.tables.partitions import Part, map_parts, per_row
+from bayes_transfer.data.tables.partitions import whole_column
+from bayes_transfer.runtime.notices import warn
+from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 MAX_GROUPS = 50_000
 # A row's group is a position among the training groups, or one of these.
 NEW_GROUP, TYPICAL_GROUP = -1, -2
-_SAMPLE_CELLS = 20_000_000
+
+
+class Sizes(TypedDict, total=False):
+    """The columns that the methods which predict take as keywords, beside the predictors."""
+
+    exposure: ColumnLike
+    trials: ColumnLike
+
+
+class PerRow(Sizes, total=False):
+    """Those that ``fit`` takes. Each becomes the field of `Observations` that has its name."""
+
+    group: ColumnLike
 
 
 @dataclass(frozen=True)
 class Observations:
-    """
+    """Rows as numbers, from reading to prediction.
+
     Attributes
     ----------
     values : as `Schema.values` gives them
     site : a position among the sites. One past the last stands for a new site.
+    exposure : the time at risk, or the number of trials
     position, label : each row's place in the user's table, and its name there
     far : row x level, whether the row is at each level that far values have
     """
@@ -46,19 +58,23 @@ class Observations:
     far: np.ndarray
 
     @classmethod
-    def new(cls, values: np.ndarray, site: Any, exposure: Any = 1.0) -> Observations:
-        """Rows to predict."""
-        count, places = len(values), np.arange(len(values))
-        site, exposure = np.broadcast_to(site, count), np.broadcast_to(exposure, count)
-        unknown, group = np.full(count, np.nan), np.full(count, NEW_GROUP)
-        return cls(
-            values, unknown, site, exposure, group, places, places, np.zeros((count, 0), bool)
-        )
+    def of(cls, values: np.ndarray, site: np.ndarray | int, **given: np.ndarray) -> Observations:
+        """The fields that are not ``given`` are those of plain rows whose target is not known."""
+        count = len(values)
+        defaults = {
+            "target": np.full(count, np.nan),
+            "exposure": np.ones(count),
+            "group": np.full(count, NEW_GROUP),
+            "position": np.arange(count),
+            "label": np.arange(count),
+            "far": np.zeros((count, 0), bool),
+        }
+        return cls(values, site=np.full(count, site), **defaults | given)
 
     def __len__(self) -> int:
         return len(self.site)
 
-    def __getitem__(self, rows: Any) -> Observations:
+    def __getitem__(self, rows: np.ndarray | slice) -> Observations:
         return Observations(*(values[rows] for values in vars(self).values()))
 
     @property
@@ -96,116 +112,98 @@ class Observations:
 
 @dataclass(frozen=True)
 class Table:
-    """A `GroupedTable` with its ``extras``: each partition's positions, exposures and groups.
+    """The arguments of ``fit``, read and checked. A table that is needed ``whole`` is not sampled.
 
-    ``named`` says which column gave ``y``, the site or the exposure, where one did. With ``trials``
-    the exposure is a number of trials. A table that is needed ``whole`` is never sampled.
+    ``named`` says which column gave ``y``, the site, the exposure or the trials, where one did.
     """
 
     grouped: GroupedTable
-    extras: Sequence[np.ndarray]
     role: str
     named: dict[str, str]
-    exposed: bool
-    has_groups: bool
-    trials: bool = False
-    whole: bool = False
+    whole: bool
 
     @classmethod
     def read(
         cls,
-        X: Any,
-        y: Any,
-        site: Any,
-        group: Any,
-        exposure: Any,
-        trials: Any,
-        *,
+        X: TableLike,
+        y: ColumnLike,
+        site: ColumnLike,
+        per_row: PerRow,
         role: str,
         **reading: Any,
     ) -> Table:
-        """The arguments are those of an estimator's ``fit``."""
-        if trials is not None and exposure is not None:
+        """``reading`` are the options of `GroupedTable.read`."""
+        given = given_columns(per_row, PerRow)
+        if "trials" in given and "exposure" in given:
             raise ValueError("Pass `trials` for successes or `exposure` for a rate, but not both.")
-        exposure = exposure if trials is None else trials
-        given = {"exposure": exposure, "group": group}
+        series = {name: whole_column(X, value, name) for name, value in given.items()}
         frame = X if columns.is_dask(X) else columns.as_frame(X)[0]
-        called = {"exposure": "exposure" if trials is None else "trials", "group": "group"}
-        series = {k: _column(frame, X, v, called[k]) for k, v in given.items() if v is not None}
         if taken := [value for value in given.values() if isinstance(value, str)]:
             X = frame.drop(columns=taken)
         table = GroupedTable.read(X, y, site, role=role, **reading)
         repeated = [name for name, fault in table.schema.left_out.items() if fault == INDIVIDUALS]
-        if group is None and repeated:
-            group = frame[repeated[0]]
-            series["group"] = group.compute() if columns.is_dask(group) else group
-            warnings.warn(
+        if repeated and "group" not in given:
+            column = frame[repeated[0]]
+            series["group"] = column.compute() if columns.is_dask(column) else column
+            warn(
                 f"{repeated[0]!r} is taken as `group`, so each of its individuals has an intercept "
                 "of its own, and predictions are for new ones. If it is a factor, make it a pandas "
                 "Categorical with another name than an identifier's.",
                 columns.SuspectDataWarning,
-                stacklevel=5,
             )
-        lengths = map_parts(_length, table.parts)
-        extras = np.c_[np.arange(sum(lengths)), np.full((sum(lengths), 2), [1.0, NEW_GROUP])]
-        for name, values in series.items():
-            if len(values) != len(extras):
-                raise ValueError(f"{called[name]} must hold one value for each of the rows of X.")
-        if exposure is not None:
-            extras[:, 1] = columns.numbers(series["exposure"], f"The {called['exposure']}")
-        if group is not None:
-            extras[:, 2] = columns.encode(series["group"], "The group")[0]
-        names = {"y": y, "site": site, called["exposure"]: exposure}
-        named = {key: value for key, value in names.items() if isinstance(value, str)}
-        if isinstance(getattr(y, "name", None), str):
-            named["y"] = y.name
-        pieces = np.split(extras, np.cumsum(lengths)[:-1])
-        exposed, has_groups = exposure is not None, group is not None
-        if has_groups:
+        extras = {
+            name: columns.encode(values, "The group")[0]
+            if name == "group"
+            else columns.numbers(values, f"The {name}")
+            for name, values in series.items()
+        }
+        if "group" in extras:
             _check_measured_with_target(table)
-        return cls(table, pieces, role, named, exposed, has_groups, trials is not None, has_groups)
+        names = {"y": y if isinstance(y, str) else getattr(y, "name", None), "site": site, **given}
+        named = {k: v for k, v in names.items() if isinstance(v, str) and k != "group"}
+        return cls(table.with_extras(extras), role, named, whole="group" in extras)
 
-    def sample(self) -> tuple[Observations, np.ndarray]:
-        """All rows or a fixed sample, by site, and each site's labelled and unlabelled rows.
+    def has(self, *names: str) -> bool:
+        """Whether any of these columns of `PerRow` was given."""
+        return any(name in self.grouped.extras[0] for name in names)
 
-        Small sites are kept whole, and so are the labelled rows among many unlabelled ones.
-        """
-        table, reader = self.grouped, replace(self.grouped, parts=())
-        counts = np.array(map_parts(partial(_count, reader), table.parts))
-        limit = min(grouped.SAMPLE_ROWS, _SAMPLE_CELLS // len(table.schema.names))
-        ranks = grouped.sample_ranks(counts.sum(axis=0), counts.sum() if self.whole else limit)
-        wanted = [
-            [r[(r >= s) & (r < s + n)] - s for r, s, n in zip(ranks, start, count, strict=True)]
-            for start, count in zip(counts.cumsum(axis=0) - counts, counts, strict=True)
-        ]
-        pieces = map_parts(partial(_take, reader), table.parts, self.extras, wanted)
-        fields = zip(*(vars(piece).values() for piece in pieces), strict=True)
-        rows = Observations(*map(np.concatenate, fields))
-        # Ordered by content, so that subsamples ignore the order of the table.
+    @property
+    def exposed(self) -> bool:
+        return self.has("exposure", "trials")
+
+    def sample(self) -> Observations:
+        """All rows or a fixed sample, ordered by site."""
+        rows = _observations(self.grouped.sample(self.whole))
+        # Within a site they are ordered by target, so that subsamples ignore the table's order.
         rows = rows[np.lexsort([rows.target, rows.site])]
-        if self.has_groups:
-            rows = replace(rows, group=_nested_groups(rows))
-        if self.trials:
+        if self.has("trials"):
             check_trials(rows.exposure, rows.label, rows.target)
-        return rows, counts.sum(axis=0).reshape(-1, 2)
+        return replace(rows, group=_nested_groups(rows)) if self.has("group") else rows
 
-    def total(self, statistic: Callable[[Observations], Any]) -> Any:
+    def total[T](self, statistic: Callable[[Observations], T]) -> T:
         """The sum of ``statistic`` over chunks of all labelled rows, computed where they lie."""
-        function = partial(_total, replace(self.grouped, parts=()), statistic)
-        sums = map_parts(function, self.grouped.parts, self.extras)
-        return reduce(add, (value for value in sums if value is not None))
+        return self.grouped.total(lambda rows: statistic(_observations(rows)))
 
 
-def check_exposure(exposure: np.ndarray, labels: Any) -> np.ndarray:
+def given_columns(keywords: Mapping[str, object], kind: type) -> dict[str, ColumnLike]:
+    """Those of a method's ``keywords`` that are not None. All must be keys of ``kind``."""
+    if unknown := [name for name in keywords if name not in kind.__annotations__]:
+        raise TypeError(
+            f"Got an unexpected keyword argument {unknown[0]!r}. The columns that it takes are "
+            f"{[*kind.__annotations__]}."
+        )
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def check_exposure(exposure: np.ndarray, labels: np.ndarray) -> None:
     if (wrong := ~(exposure > 0)).any():
         raise ValueError(
             f"The exposure must be positive, but is {exposure[wrong.argmax()]:g} in row "
             f"{labels[wrong.argmax()]}. Correct it, or remove rows with no time at risk or trials."
         )
-    return exposure
 
 
-def check_trials(trials: np.ndarray, labels: Any, successes: Any = 0) -> None:
+def check_trials(trials: np.ndarray, labels: np.ndarray, successes: np.ndarray | int = 0) -> None:
     if (wrong := (trials % 1 != 0) | (successes > trials)).any():
         raise ValueError(
             f"`trials` is {trials[wrong.argmax()]:g} in row {labels[wrong.argmax()]}, but must be "
@@ -213,9 +211,17 @@ def check_trials(trials: np.ndarray, labels: Any, successes: Any = 0) -> None:
         )
 
 
+def _observations(rows: grouped.Rows) -> Observations:
+    extras = rows.extras.rename(columns={"trials": "exposure"}).reset_index(names="position")
+    arrays = {name: values.to_numpy() for name, values in extras.items()}
+    found = Observations.of(rows.values, rows.group, target=rows.target, **arrays)
+    check_exposure(found.exposure, found.label)
+    return found
+
+
 def _check_measured_with_target(table: GroupedTable) -> None:
     """Exports of repeated measures often have a person's own values on a row without a target."""
-    seen = reduce(add, map_parts(partial(_measured, replace(table, parts=())), table.parts))
+    seen = table.measured()
     if names := seen.index[seen["all"].gt(0) & seen["labelled"].eq(0)].tolist():
         raise ValueError(
             f"{names[:10]} have values only in rows without a target. If they describe the "
@@ -223,20 +229,6 @@ def _check_measured_with_target(table: GroupedTable) -> None:
             f"X[{names[0]!r}] = X.groupby(the group)[{names[0]!r}].transform('first'). Otherwise "
             "leave them out."
         )
-
-
-def _measured(table: GroupedTable, part: Part) -> pd.DataFrame:
-    positions, target, _ = table.targets(part)
-    labelled = part.X.iloc[positions[~np.isnan(target)]]
-    return pd.DataFrame({"all": part.X.count(), "labelled": labelled.count()})
-
-
-def _column(frame: Any, given: Any, value: Any, name: str) -> pd.Series:
-    if not columns.is_dask(frame):
-        return per_row(frame, paired(value, given, name), name)
-    if not (isinstance(value, str) and value in frame.columns):
-        raise TypeError(f"X is a Dask DataFrame, so {name} must be the name of one of its columns.")
-    return frame[value].compute()
 
 
 def _nested_groups(rows: Observations) -> np.ndarray:
@@ -249,49 +241,3 @@ def _nested_groups(rows: Observations) -> np.ndarray:
             f"individuals that were measured repeatedly, and at most {MAX_GROUPS:,} of them."
         )
     return group
-
-
-def _length(part: Part) -> int:
-    return len(part.X)
-
-
-def _strata(table: GroupedTable, part: Part) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's site and whether it is labelled, as one number, and the rows' positions."""
-    positions, target, site = table.targets(part)
-    return 2 * site + np.isnan(target), positions
-
-
-def _count(table: GroupedTable, part: Part) -> np.ndarray:
-    return np.bincount(_strata(table, part)[0], minlength=2 * len(table.groups))
-
-
-def _take(table: GroupedTable, part: Part, extras: np.ndarray, ranks: Any) -> Observations:
-    strata, positions = _strata(table, part)
-    order = np.argsort(strata, kind="stable")
-    starts = np.searchsorted(strata[order], np.arange(len(ranks)))
-    return _rows(table, part, extras, positions[order[np.concatenate([*map(add, starts, ranks)])]])
-
-
-def _total(table: GroupedTable, statistic: Any, part: Part, extras: np.ndarray) -> Any:
-    strata, positions = _strata(table, part)
-    positions = positions[np.argsort(strata, kind="stable")][np.sort(strata) % 2 == 0]
-    chunks = (positions[i : i + 100_000] for i in range(0, len(positions), 100_000))
-    sums = [statistic(_rows(table, part, extras, chunk)) for chunk in chunks]
-    return reduce(add, sums) if sums else None
-
-
-def _rows(table: GroupedTable, part: Part, extras: np.ndarray, chosen: np.ndarray) -> Observations:
-    rows = table.numbers(Part(*(values.iloc[chosen] for values in part)))[1]
-    position, exposure, group = extras[chosen].T
-    label = part.X.index[chosen].to_flat_index().to_numpy()
-    check_exposure(exposure, label)
-    return Observations(
-        rows.values,
-        rows.target,
-        rows.group,
-        exposure,
-        group.astype(int),
-        position.astype(int),
-        label,
-        np.zeros((len(label), 0), bool),
-    )

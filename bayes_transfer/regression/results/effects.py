@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.columns import FEWEST_ROWS
+from bayes_transfer.diagnostics.summaries import interval
 from bayes_transfer.regression.design import estimability
 from bayes_transfer.regression.design.disclosure import with_rare_values_rounded
 from bayes_transfer.regression.design.encoding import quantiles
@@ -17,7 +18,7 @@ from bayes_transfer.regression.design.estimability import NOT_ESTIMABLE
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.observations import TYPICAL_GROUP, Observations
 from bayes_transfer.regression.members import ModelOf
-from bayes_transfer.regression.model.families import Normal
+from bayes_transfer.regression.model.families import Family, Normal
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Predictor
@@ -67,6 +68,9 @@ class Profiles:
     new_site: np.ndarray
 
 
+type Drawn = tuple[Effects, Profiles]
+
+
 class _Contrast(NamedTuple):
     """One predictor's settings: the first is compared with each other, ``step`` units away.
 
@@ -81,7 +85,9 @@ class _Contrast(NamedTuple):
     reference: str
 
 
-def effects(fitted: Fitted[Any], model_of: ModelOf | None, among: Any = slice(None)) -> Effects:
+def effects(
+    fitted: Fitted[object], model_of: ModelOf | None, among: np.ndarray | slice = slice(None)
+) -> Effects:
     """Averaged over the training rows, or over those of them that ``among`` picks."""
     rows = fitted.training_rows("effects")
     drawn, parts = _predictor(fitted, _FEW_DRAWS if model_of else _DRAWS, model_of), []
@@ -101,7 +107,7 @@ def effects(fitted: Fitted[Any], model_of: ModelOf | None, among: Any = slice(No
     return Effects(*[*map(np.concatenate, zip(*parts, strict=True)), notes])
 
 
-def profiles(fitted: Fitted[Any], model_of: ModelOf | None) -> Profiles:
+def profiles(fitted: Fitted[object], model_of: ModelOf | None) -> Profiles:
     rows, sites = fitted.training_rows("Effects by site"), fitted.new_site
     drawn = _predictor(fitted, _FEW_DRAWS, model_of)
     by_site, points = [], []
@@ -128,18 +134,21 @@ def profiles(fitted: Fitted[Any], model_of: ModelOf | None) -> Profiles:
     return Profiles(together, *map(np.concatenate, zip(*points, strict=True)))
 
 
-def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> pd.DataFrame:
+def table(
+    fitted: Fitted[object], found: Effects, prob: float, own: np.ndarray | None = None
+) -> pd.DataFrame:
     """See ``effects`` of the estimators. ``own`` are the draws at one site."""
     # Sorted, as a file without rows holds them, so that the means agree to the last digit.
-    drawn, ends = np.sort(found.average if own is None else own), [(1 - prob) / 2, (1 + prob) / 2]
-    lower, upper = np.quantile(drawn, ends, axis=2)
-    columns = {"mean": drawn.mean(axis=2), "lower": lower, "upper": upper}
+    drawn = np.sort(found.average if own is None else own)
+    columns = dict(zip(("mean", "lower", "upper"), interval(drawn, prob, axis=2), strict=True))
     if own is None:
-        columns["new_lower"], columns["new_upper"] = np.quantile(found.new_site, ends, axis=2)
+        columns["new_lower"], columns["new_upper"] = interval(found.new_site, prob, axis=2)[1:]
     if (name := fitted.family.ratio) and own is None:
+        logs = [np.median(found.log_ratio, axis=2), *interval(found.log_ratio, prob, axis=2)[1:]]
         with np.errstate(over="ignore"):
-            ratios = np.exp(np.quantile(found.log_ratio, [0.5, *ends], axis=2))
-        columns |= dict(zip([name, f"{name}_lower", f"{name}_upper"], ratios, strict=True))
+            columns |= dict(
+                zip([name, f"{name}_lower", f"{name}_upper"], np.exp(logs), strict=True)
+            )
     for values in columns.values():
         values[found.note == NOT_ESTIMABLE] = np.nan
     index = pd.Index(found.term.tolist(), name="term")
@@ -150,12 +159,12 @@ def table(fitted: Fitted[Any], found: Effects, prob: float, own: Any = None) -> 
     return result.assign(**{k: np.repeat(x, drawn.shape[1]).tolist() for k, x in texts.items()})
 
 
-def _predictor(fitted: Fitted[Any], count: int, model_of: ModelOf | None) -> Predictor:
+def _predictor(fitted: Fitted[object], count: int, model_of: ModelOf | None) -> Predictor:
     """Of the model with all predictors. A line's effect goes on beyond the target's bounds.
 
     Its slope is already the average over the rows that lie at a bound and those that do not.
     """
-    drawn, family = Predictor.of(fitted, fitted.members[0], count, model_of), fitted.family
+    drawn, family = fitted.predictor(fitted.members[0], count, model_of), fitted.family
     if not isinstance(family, Normal):
         return drawn
     regression = replace(drawn.member.regression, family=replace(family, lower=-np.inf))
@@ -163,7 +172,7 @@ def _predictor(fitted: Fitted[Any], count: int, model_of: ModelOf | None) -> Pre
 
 
 def _contrasts(
-    fitted: Fitted[Any], every: Observations, among: Any = slice(None)
+    fitted: Fitted[object], every: Observations, among: np.ndarray | slice = slice(None)
 ) -> Iterator[tuple[_Contrast, Observations]]:
     """With the rows in which the predictor was measured, or else all."""
     schema, encoding, rows = fitted.schema, fitted.design.terms.encoding, every[among]
@@ -227,7 +236,7 @@ def _averaged(drawn: Predictor, contrast: _Contrast, rows: Observations) -> Pred
     """
     if "offset" not in drawn.draws:
         return drawn
-    position = int(np.searchsorted(drawn.fitted.design.terms.kept, contrast.predictor))
+    position = int(np.searchsorted(drawn.design.terms.kept, contrast.predictor))
     own = np.isin(drawn.member.regression.hierarchy.predictor, [position, ALL_SLOPES])
     offsets = drawn.draws["offset"]
     shares = np.bincount(rows.site, minlength=offsets.shape[1]) / len(rows)
@@ -238,7 +247,7 @@ def _differences(
     drawn: Predictor, contrast: _Contrast, rows: Observations, linked: bool = False
 ) -> np.ndarray:
     """Setting x row x class x draw. Other predictors' missing values keep their distribution."""
-    terms, batch, count = drawn.fitted.design.terms, drawn.batch(rows), len(contrast.settings)
+    terms, batch, count = drawn.design.terms, drawn.batch(rows), len(contrast.settings)
     copies = np.tile(np.arange(len(rows)), count)
     changed = rows[copies]
     changed.values[:, contrast.predictor] *= contrast.relative
@@ -249,19 +258,19 @@ def _differences(
     expected = drawn.expected(Batch(changed, x, gaps))
     expected = expected.reshape(count, len(rows), expected.shape[1], -1).swapaxes(2, 3)
     if linked:
-        expected = _link(drawn.fitted, expected)
+        expected = _link(drawn.member.regression.family, expected)
     expected = expected[:, :, 1:] if expected.shape[2] == 2 else expected
     return (expected[1:] - expected[0]) / contrast.step
 
 
-def _link(fitted: Fitted[Any], expected: np.ndarray) -> np.ndarray:
+def _link(family: Family, expected: np.ndarray) -> np.ndarray:
     """Log means; log odds against the first class; or those of at least each ordered class."""
     logs = np.log(np.maximum(expected, 1e-300))
-    if fitted.family.link == "log":
+    if family.link == "log":
         return logs
     if expected.shape[2] == 1:
         return logs - np.log(np.maximum(1 - expected, 1e-300))
-    if fitted.family.name != "ordinal":
+    if family.name != "ordinal":
         return logs - logs[:, :, :1]
     below, above = expected.cumsum(axis=2), expected[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
     odds = np.log(np.maximum(above[:, :, 1:], 1e-300) / np.maximum(below[:, :, :-1], 1e-300))

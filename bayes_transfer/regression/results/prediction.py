@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayes_transfer.diagnostics.summaries import interval
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.design.observations import NEW_GROUP, Observations
-from bayes_transfer.regression.members import Member, ModelOf, flat_draws
+from bayes_transfer.regression.members import Member
 from bayes_transfer.regression.model.builder import common_variables, model_data, unlinked
 from bayes_transfer.regression.model.families.base import Local
-from bayes_transfer.regression.results.fitted import Fitted
 
-DRAWS = 2000
 _CELLS = 2**20
 
 
@@ -31,34 +29,25 @@ class Predictor:
     With a ``model`` that the user has changed they come from PyMC, and otherwise from NumPy.
     """
 
-    fitted: Fitted[Any]
+    design: Design
     member: Member
     draws: dict[str, np.ndarray]
+    seed: int
     model: pm.Model | None = None
 
-    @classmethod
-    def of(
-        cls, fitted: Fitted[Any], member: Member, count: int | None, model_of: ModelOf | None
-    ) -> Predictor:
-        if fitted.frozen is not None:
-            return cls(fitted, member, {"draw": np.arange(count or DRAWS)})
-        draws = flat_draws(member.idata["posterior"].to_dataset(), count)
-        return cls(fitted, member, draws, model_of and model_of(member))
+    def __len__(self) -> int:
+        return len(next(iter(self.draws.values())))
 
     @cached_property
     def coefficients(self) -> np.ndarray:
         """Site x coefficient x draw."""
-        if (frozen := self.fitted.frozen) is not None:
-            return frozen.coefficients(len(self.draws["draw"]), self.fitted.new_site + 1)
         return np.ascontiguousarray(self.member.coefficients(self.draws).transpose(0, 2, 1))
 
     def batch(self, rows: Observations) -> Batch:
-        return self.fitted.design.batch(rows, self.member.regression.columns)
+        return self.design.batch(rows, self.member.regression.columns)
 
     def local(self, batch: Batch) -> Local:
         local, group = self.member.regression.local(batch, self.coefficients), batch.rows.group
-        if (frozen := self.fitted.frozen) is not None:
-            return frozen.adjusted(local, batch)
         if "group_spread" not in self.draws:
             return local
         spread, linear = self.draws["group_spread"], local.linear
@@ -72,7 +61,7 @@ class Predictor:
     def expected(self, batch: Batch) -> np.ndarray:
         if self.model is None:
             return self.member.regression.family.mean(self.local(batch))
-        return self.from_model(batch, ["predicted"], self.fitted.seed)[0]
+        return self.from_model(batch, ["predicted"], self.seed)[0]
 
     def simulated(
         self, rows: Observations, generators: list[np.random.Generator]
@@ -89,12 +78,21 @@ class Predictor:
         parameters = zip(generators, *np.broadcast_arrays(*family.parameters(local)), strict=True)
         return family.mean(local), np.array([family.draw(*row) for row in parameters])
 
-    def from_model(self, batch: Batch, names: list[str], rng: Any) -> list[np.ndarray]:
-        data = model_data(self.member.regression, batch, len(self.fitted.design.terms.block))
+    def from_model(
+        self, batch: Batch, names: list[str], rng: np.random.Generator | int
+    ) -> list[np.ndarray]:
+        data = model_data(self.member.regression, batch, len(self.design.terms.block))
         posterior = self.member.idata["posterior"]
         variables = {name: (posterior[name].dims, x[None]) for name, x in self.draws.items()}
         drawn = forward.evaluate(self.model, xr.Dataset(variables), names, data, rng)
         return [drawn[name].swapaxes(0, 1) for name in names]
+
+    def keys(self, rows: Observations) -> list[tuple[int, int]]:
+        """Each row's hash, and how many equal rows came before it. They seed its outcomes."""
+        terms = self.design.terms
+        main = terms.encoding.terms(rows.values[:, terms.kept]).round(4) + 0.0
+        hashes = pd.util.hash_pandas_object(pd.DataFrame(np.c_[main, rows.site]), index=False)
+        return list(zip(hashes.tolist(), hashes.groupby(hashes).cumcount().tolist(), strict=True))
 
     def with_draws(self, draws: dict[str, np.ndarray]) -> Predictor:
         return replace(self, draws=self.draws | draws)
@@ -117,17 +115,18 @@ class Mixture:
 
     predictors: list[Predictor]
 
-    @classmethod
-    def of(cls, fitted: Fitted[Any], model_of: ModelOf | None, draws: int = DRAWS) -> Mixture:
-        ends = np.round(np.cumsum([member.weight for member in fitted.members]) * draws)
-        shares = zip(fitted.members, np.diff(ends, prepend=0).astype(int), strict=True)
-        return cls([Predictor.of(fitted, member, n, model_of) for member, n in shares if n])
-
     @property
     def names(self) -> np.ndarray:
         """The member of each draw."""
-        counts = [len(next(iter(each.draws.values()))) for each in self.predictors]
-        return np.repeat([each.member.name for each in self.predictors], counts)
+        return np.repeat(
+            [each.member.name for each in self.predictors], [*map(len, self.predictors)]
+        )
+
+    def shuffled(self, values: np.ndarray) -> np.ndarray:
+        """With the members' draws, on the second axis, in a fixed random order."""
+        if len(self.predictors) == 1:
+            return values
+        return values[:, np.random.default_rng(0).permutation(values.shape[1])]
 
     def without_site(self, site: int) -> Mixture:
         return Mixture([predictor.without_site(site) for predictor in self.predictors])
@@ -141,7 +140,7 @@ class Mixture:
         """
         first = self.predictors[0]
         size = max(_CELLS // len(self.names), 1) * (1 if first.model is None else 8)
-        keys = None if seed is None else _keys(first.fitted, rows)
+        keys = None if seed is None else first.keys(rows)
         for number, chunk in enumerate(rows.chunks(size)):
             own = [] if keys is None else keys[number * size :][: len(chunk)]
             generators = [np.random.default_rng([seed or 0, *key]) for key in own]
@@ -152,10 +151,11 @@ class Mixture:
     def mean(self, rows: Observations) -> np.ndarray:
         return np.concatenate([expected.mean(axis=1) for expected, _ in self.chunks(rows)])
 
-
-def _keys(fitted: Fitted[Any], rows: Observations) -> list[tuple[int, int]]:
-    """Each row's hash, and how many equal rows came before it."""
-    terms = fitted.design.terms
-    main = terms.encoding.terms(rows.values[:, terms.kept]).round(4) + 0.0
-    hashes = pd.util.hash_pandas_object(pd.DataFrame(np.c_[main, rows.site]), index=False)
-    return list(zip(hashes.tolist(), hashes.groupby(hashes).cumcount().tolist(), strict=True))
+    def interval(self, rows: Observations, prob: float) -> np.ndarray:
+        """The mean and the ends for the outcomes or, with classes, for their probabilities."""
+        first, parts = self.predictors[0], []
+        family = first.member.regression.family
+        for expected, outcome in self.chunks(rows, None if family.classes else first.seed):
+            drawn, whole = (expected, False) if family.classes else (outcome, family.counts)
+            parts.append(np.r_[expected.mean(axis=1)[None], interval(drawn, prob, 1, whole)[1:]])
+        return np.concatenate(parts, axis=1)

@@ -1,54 +1,40 @@
-"""What the summaries, plots and reports of both subjects say about the regression."""
+"""What the summaries and reports of both subjects say about the regression."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.columns import FEWEST_ROWS
-from bayes_transfer.diagnostics.pages import figure, png, write_page
+from bayes_transfer.diagnostics.pages import figure
 from bayes_transfer.diagnostics.summaries import listed
-from bayes_transfer.inference.sampling import check_of, method_of
+from bayes_transfer.inference.sampling import method_of
 from bayes_transfer.regression.design.estimability import BETWEEN, NOT_ESTIMABLE
 from bayes_transfer.regression.members import Member
-from bayes_transfer.regression.model.families.base import normal_quantiles
 from bayes_transfer.regression.results import effects
-from bayes_transfer.regression.results.effects import Effects, Profiles
+from bayes_transfer.regression.results.effects import Effects
 from bayes_transfer.regression.results.fitted import Fitted
-from bayes_transfer.runtime.files import PathLike
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-_PANELS, _EFFECTS_SHOWN = 12, 30
+_EFFECTS_SHOWN = 30
 # A predictor counts as hardly measured at a site where it has values in less than this share.
 _SPARSE = 0.25
 # By whether NUTS ran, and by what the check of the approximation found.
 _CHECKED: dict[tuple[bool, str | None], str] = {
     (False, "passed coarsely"): ", whose check found no error, but could see only large ones",
     (False, "passed"): ", which passed its check against the exact density",
-    (
-        False,
-        "missed",
-    ): ", which missed its check, so its intervals may be off",
+    (False, "missed"): ", which missed its check, so its intervals may be off",
     (True, "missed"): ", since the fast approximation missed its check",
 }
-FROZEN = (
-    "This fit was saved by an earlier release. It predicts as it did, but its effects and their "
-    "intervals are left out, since that model could not give sound ones. Fit again to get them."
-)
 
 
-def outcome_name(fitted: Fitted[Any]) -> str:
+def outcome_name(fitted: Fitted[object]) -> str:
     return fitted.named.get("y", "the target")
 
 
-def describe_outcome(fitted: Fitted[Any]) -> str:
+def describe_outcome(fitted: Fitted[object]) -> str:
     """Its name, and its mean or its events."""
     rows, name = fitted.facts.counts[:, 0].sum(), outcome_name(fitted)
     totals = rows * fitted.facts.outcome
@@ -60,7 +46,7 @@ def describe_outcome(fitted: Fitted[Any]) -> str:
     return f"{name}, with the classes {listed(shares)}"
 
 
-def describe_model(fitted: Fitted[Any]) -> str:
+def describe_model(fitted: Fitted[object]) -> str:
     """The outcome, its family, the terms and the inference."""
     family, terms = fitted.family, fitted.design.terms
     text = f"The outcome is {describe_outcome(fitted)}. Its family is {family.name}"
@@ -85,7 +71,7 @@ def describe_model(fitted: Fitted[Any]) -> str:
     return " ".join(filter(None, [*sentences, _describe_inference(fitted)]))
 
 
-def _describe_inference(fitted: Fitted[Any]) -> str:
+def _describe_inference(fitted: Fitted[object]) -> str:
     """Of the model with all predictors, and of any other that the approximation failed for."""
 
     def outcome(member: Member) -> tuple[str, str | None]:
@@ -100,7 +86,7 @@ def _describe_inference(fitted: Fitted[Any]) -> str:
     return " ".join(texts)
 
 
-def describe_data(fitted: Fitted[Any]) -> Iterator[str]:
+def describe_data(fitted: Fitted[object]) -> Iterator[str]:
     """Missing, far and strange values, unused columns, and what a fit without rows withholds."""
     facts, schema, kept = fitted.facts, fitted.schema, fitted.design.terms.kept
     rows, notes = facts.counts.sum(axis=1), []
@@ -152,10 +138,10 @@ def describe_data(fitted: Fitted[Any]) -> Iterator[str]:
 
 
 def describe_effects(
-    fitted: Fitted[Any], found: Effects | None, unstable: list[Any] | None = None
+    fitted: Fitted[object], found: Effects | None, unstable: Sequence[Hashable] = ()
 ) -> str:
     if found is None:
-        return FROZEN
+        return fitted.caveat
     what = "the expected outcome" if fitted.classes is None else "probability"
     what = "the proportion of successes" if fitted.family.trials else what
     text = (
@@ -182,8 +168,8 @@ def describe_effects(
     return text
 
 
-def coefficients(fitted: Fitted[Any], found: Effects | None, prob: float = 0.9) -> pd.DataFrame:
-    """The table of effects, which a frozen fit does not have."""
+def coefficients(fitted: Fitted[object], found: Effects | None, prob: float = 0.9) -> pd.DataFrame:
+    """The table of effects, which is empty if the fit has a ``caveat``."""
     if found is None:
         return pd.DataFrame(index=pd.Index([], name="term"))
     return effects.table(fitted, found, prob)
@@ -194,116 +180,3 @@ def brief_effects(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     shown = table.drop(columns=table.filter(regex="_lower|_upper").columns).head(_EFFECTS_SHOWN)
     more = f" (the first {len(shown)} of {len(table):,})" * (len(shown) < len(table))
     return {f"Effects, with 90% intervals{more}": shown} if len(table) else {}
-
-
-def plot_effect(
-    fitted: Fitted[Any],
-    drawn: Effects,
-    found: Profiles,
-    predictor: Any,
-    prob: float,
-    ax: Axes | None,
-) -> Axes:
-    from bayes_transfer.diagnostics import environment_plots as plots
-    from bayes_transfer.diagnostics.figures import new_axes, short_label
-
-    names = {str(fitted.schema.names[j]): j for j in fitted.design.terms.kept}
-    if str(predictor) not in names:
-        raise ValueError(f"predictor must be one of {list(names)[:40]}; got {predictor!r}.")
-    if (drawn.note[drawn.predictor == names[str(predictor)]] == NOT_ESTIMABLE).all():
-        raise ValueError(f"The effect of {predictor!r} is not estimable. summary() says why.")
-    own, levels = (
-        found.predictor == names[str(predictor)],
-        fitted.schema.levels[names[str(predictor)]],
-    )
-    values, ax = found.value[own], ax or new_axes(6, 3.8)
-    ticks = levels or ([f"{value:g}" for value in values] if len(values) == 2 else None)
-    classes = fitted.classes if found.average.shape[1] > 1 else None
-    changes = (found.average[own], found.new_site[own])
-    plots.plot_profile(ax, values, *changes, prob, ticks, classes, fitted.labels.role)
-    what = outcome_name(fitted)
-    if fitted.classes is not None:
-        what = "probability" if classes else f"P({what} = {fitted.classes[1]})"
-    reference = ticks[0] if ticks else figure(values[0])
-    ax.set_xlabel(short_label(predictor))
-    against = f"{short_label(predictor)} = {short_label(reference)}"
-    ax.set_ylabel(f"Change in {short_label(what)},\nagainst {against}")
-    return ax
-
-
-def plot_by_site(
-    fitted: Fitted[Any], drawn: tuple[Effects, Profiles] | None, terms: Any, shown: bool = True
-) -> Figure:
-    """Each site's effects beside the average. With several classes, on the last of them."""
-    from bayes_transfer.diagnostics import environment_plots as plots
-    from bayes_transfer.diagnostics.figures import new_figure, short_label
-
-    if drawn is None:
-        (labels, predictor, own), average = _frozen_slopes(fitted), None
-    else:
-        found, told = drawn[0], drawn[0].note != NOT_ESTIMABLE
-        if not told.any():
-            raise ValueError(
-                "No effect is estimable, so there is none to plot. summary() says why."
-            )
-        labels, predictor, average = (
-            found.term[told],
-            found.predictor[told],
-            found.average[told, -1],
-        )
-        own = drawn[1].by_site[:, told, -1]
-    names = pd.Index(labels.tolist())
-    if terms is None:
-        # Numbers come before the levels of factors, which may be many.
-        size = np.abs(own.mean(axis=2)).mean(axis=0) / (own.std(axis=2).mean(axis=0) + 1e-300)
-        many = np.bincount(predictor)[predictor] > 2
-        places = np.sort(np.lexsort([-size, many])[:_PANELS])
-    elif (places := names.get_indexer([*map(str, terms)])).min(initial=0) < 0 or not len(terms):
-        raise ValueError(f"terms must be a list among {names[:40].tolist()}; got {terms!r}.")
-    across, sites = min(len(places), 4 if len(places) not in (5, 6, 9) else 3), fitted.labels.sites
-    height = -(-len(places) // across) * (1.1 + 0.19 * min(len(sites), plots.MAX_NAMED)) + 0.6
-    canvas = new_figure(max(1.2 + 2.1 * across, 6), height, shown=shown)
-    chosen = own[:, places], None if average is None else average[places]
-    plots.plot_by_site(canvas, *chosen, names[places], sites, fitted.labels.role, across)
-    if len(fitted.classes or ()) > 2:
-        canvas.suptitle(f"On the probability of {short_label((fitted.classes or [])[-1])}", size=10)
-    return canvas
-
-
-def _frozen_slopes(fitted: Fitted[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The terms, their predictors, and quantiles of each site's own slopes per unit."""
-    frozen, terms = fitted.frozen, fitted.design.terms
-    assert frozen is not None and frozen.own is not None and frozen.own_error is not None
-    slopes = frozen.own[..., None] + frozen.own_error[..., None] * normal_quantiles(400)
-    straight = slice(1, terms.n_straight)
-    names = np.array(terms.names(fitted.schema))[straight]
-    return names, terms.encoding.source, slopes[:, straight] / terms.encoding.scale[:, None]
-
-
-def write_report(
-    path: PathLike, template: str, fitted: Fitted[Any], drawn: Any, prob: float, **content: Any
-) -> None:
-    """``drawn`` are the `Effects` and the `Profiles`, or None."""
-    table, role = coefficients(fitted, drawn and drawn[0], prob), fitted.labels.role
-    told = drawn and (drawn[0].note != NOT_ESTIMABLE).any()
-    failed = [m for m in fitted.members if (check := check_of(m.idata)) and not check.passed]
-    write_page(
-        path,
-        template,
-        failed[0].idata if failed else fitted.idata,
-        facts={},
-        data={
-            "Outcome": describe_outcome(fitted),
-            f"{role.capitalize()}s": listed(fitted.labels.sites),
-            "Predictors": listed(fitted.schema.names),
-        },
-        role=role,
-        prob=prob,
-        effects=table,
-        ratio=fitted.family.ratio,
-        first_class=fitted.classes[0] if table.index.nlevels > 1 and fitted.classes else None,
-        ordered=fitted.family.name == "ordinal",
-        members=fitted.members,
-        by_site=png(plot_by_site(fitted, drawn, None, shown=False)) if told else None,
-        **content,
-    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from bayes_transfer.regression.model.families import registered
 from bayes_transfer.regression.model.specification import Labels, Regression
 from bayes_transfer.regression.preparation import Facts
 from bayes_transfer.regression.results.fitted import Fitted
-from bayes_transfer.regression.results.frozen import Frozen
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class _Structure:
     held_out: np.ndarray
 
 
-def contents(fitted: Fitted[Any], results: dict[str, Any]) -> Contents:
+def contents(fitted: Fitted[object], results: dict[str, object]) -> Contents:
     """All that ``fitted`` holds, and the ``results`` that need the rows."""
     labels, rows = fitted.labels, fitted.rows
     keys = {kind: key for key, kind in registered().items()}
@@ -41,9 +39,8 @@ def contents(fitted: Fitted[Any], results: dict[str, Any]) -> Contents:
         "members": [[m.name, m.weight, keys[type(m.regression.family)]] for m in fitted.members],
         "seed": fitted.seed,
         "suspects": fitted.suspects,
-        "rounded": fitted.rounded,
     }
-    records = {name: getattr(fitted, name) for name in ("design", "facts", "findings", "frozen")}
+    records = {name: getattr(fitted, name) for name in ("design", "facts", "findings")}
     records |= {f"stored/{name}": result for name, result in results.items()}
     if rows is not None:
         label = rows.label if rows.label.dtype.kind in "iuf" else np.array([*map(str, rows.label)])
@@ -53,7 +50,8 @@ def contents(fitted: Fitted[Any], results: dict[str, Any]) -> Contents:
         structure = _Structure(member.regression, member.centring, member.held_out)
         groups[f"members/{i}/structure"] = storage.pack(structure)
         groups |= storage.Saved.folder_of(member.idata, f"members/{i}/idata")
-    return {"fit": fit, "schema": vars(labels.schema)}, groups
+    own_settings, own_groups = fitted.own_contents()
+    return {"fit": fit | own_settings, "schema": vars(labels.schema)}, groups | own_groups
 
 
 def fitted_from[Findings](saved: storage.Saved, findings: type[Findings]) -> Fitted[Findings]:
@@ -67,6 +65,7 @@ def fitted_from[Findings](saved: storage.Saved, findings: type[Findings]) -> Fit
             structure.held_out,
         )
         members.append(Member(name, weight, *parts, saved.tree(f"members/{i}/idata")))
+    rows = {str(name): values.to_numpy() for name, values in groups.get("rows", {}).items()}
     return Fitted(
         Labels(Schema(**saved.settings["schema"]), fit["sites"], fit["role"]),
         fit["classes"],
@@ -77,9 +76,7 @@ def fitted_from[Findings](saved: storage.Saved, findings: type[Findings]) -> Fit
         members,
         storage.unpack(findings, groups["findings"]),
         fit["seed"],
-        storage.unpack(Observations, groups["rows"]) if "rows" in groups else None,
+        Observations.of(**rows) if rows else None,
         fit["suspects"],
         saved.below("stored"),
-        storage.unpack(Frozen, groups["frozen"]) if "frozen" in groups else None,
-        fit["rounded"],
     )

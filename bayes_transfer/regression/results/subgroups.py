@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from bayes_transfer.regression.design.estimability import NOT_ESTIMABLE
 from bayes_transfer.regression.design.terms import PRODUCT
 from bayes_transfer.regression.members import ModelOf
 from bayes_transfer.regression.model.hierarchy import NONE
-from bayes_transfer.regression.model.specification import COEFFICIENT_SCALE
+from bayes_transfer.regression.model.specification import COEFFICIENT_SCALE, Variation, Weights
 from bayes_transfer.regression.results import effects
 from bayes_transfer.regression.results.effects import Effects
 from bayes_transfer.regression.results.fitted import Fitted
@@ -23,7 +23,7 @@ from bayes_transfer.regression.variational.approximation import Approximation, P
 MAX_LEVELS = 12
 
 
-def levels(fitted: Fitted[Any], by: Any) -> tuple[int, dict[str, np.ndarray]]:
+def levels(fitted: Fitted[object], by: Hashable) -> tuple[int, dict[str, np.ndarray]]:
     """The predictor's position in the schema, and the training rows of each of its levels."""
     rows, schema = fitted.training_rows("effects(by=)"), fitted.schema
     values = {j: effects.distinct_values(rows.values[:, j]) for j in fitted.design.terms.kept}
@@ -46,17 +46,23 @@ def levels(fitted: Fitted[Any], by: Any) -> tuple[int, dict[str, np.ndarray]]:
     }
 
 
-def with_products(problem: Problem, predictor: int) -> tuple[Problem, Approximation]:
-    """With that predictor's product with every other, under a prior as wide as a slope's.
+def with_products(
+    fitted: Fitted[object], by: Hashable, variation: Variation
+) -> tuple[Problem, Approximation]:
+    """The first member with all products of ``by``, under a prior as wide as a slope's.
 
     Without them the model would assume that the levels do not differ, and report it as found.
     """
-    terms, rows = problem.design.terms, problem.rows
+    predictor, terms, rows = levels(fitted, by)[0], fitted.design.terms, fitted.training_rows("")
+    regression = fitted.members[0].regression
+    by_site = "noise_spread" in regression.hierarchy.name
+    weights: Weights = "rows" if regression.weighted else "sites" if by_site else "equal"
     own = int(np.searchsorted(terms.kept, predictor))
     added = [(min(own, j), max(own, j), PRODUCT) for j in range(len(terms.kept)) if j != own]
     terms = terms.with_pairs(rows.values, [*map(tuple, terms.pairs.tolist()), *added])
-    problem = replace(
-        problem, design=replace(problem.design, terms=replace(terms, errors=np.zeros((0, 0))))
+    design = replace(fitted.design, terms=replace(terms, errors=np.zeros((0, 0))))
+    problem = Problem(
+        fitted.family, design, fitted.labels, rows, variation, regression.groups, weights=weights
     )
     products = [tuple(pair) in added for pair in terms.pairs[terms.pair].tolist()]
     columns = terms.n_main + np.flatnonzero(products)
@@ -70,7 +76,9 @@ def with_products(problem: Problem, predictor: int) -> tuple[Problem, Approximat
     return problem, fit.refined(replace(regression, hierarchy=hierarchy))
 
 
-def table(fitted: Fitted[Any], model_of: ModelOf | None, by: Any, prob: float) -> pd.DataFrame:
+def table(
+    fitted: Fitted[object], model_of: ModelOf | None, by: Hashable, prob: float
+) -> pd.DataFrame:
     """From a fit `with_products`. See ``effects`` of the estimators."""
     predictor, masks = levels(fitted, by)
     rows, terms, found = fitted.training_rows(""), fitted.design.terms, {}

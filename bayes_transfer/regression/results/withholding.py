@@ -12,10 +12,8 @@ from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.disclosure import too_few
 from bayes_transfer.regression.design.terms import FAR
 from bayes_transfer.regression.members import Member
-from bayes_transfer.regression.results.effects import Effects, Profiles
+from bayes_transfer.regression.results.effects import Drawn, Effects, Profiles
 from bayes_transfer.regression.results.fitted import Fitted
-
-type Drawn = tuple[Effects, Profiles]
 
 
 def without_rows[Findings](fitted: Fitted[Findings]) -> Fitted[Findings]:
@@ -25,13 +23,11 @@ def without_rows[Findings](fitted: Fitted[Findings]) -> Fitted[Findings]:
             f"A fit to {count} rows gives them away, whatever is left out of its file or report. "
             f"Fit to at least {FEWEST_ROWS}. For your own use, there is save(path, data=True)."
         )
-    facts, frozen, rows = fitted.facts, fitted.frozen, fitted.rows
+    facts, rows = fitted.facts, fitted.rows
     sizes = facts.counts[:, 0] if rows is None else rows.individuals(fitted.new_site)
     withheld = facts.withheld | too_few(sizes)
     lengths = {facts.counts[:, 0].sum(), len(rows or ()), fitted.members[0].regression.groups}
     measured = np.where(too_few(facts.counts.sum(axis=1))[:, None], np.nan, facts.measured)
-    if frozen is not None:
-        frozen = blanked(replace(frozen, training=None), withheld, ("own", "own_error"))
     terms = fitted.design.terms
     rare = np.flatnonzero(terms.block == FAR)[terms.far.rare[terms.far.level]]
     return replace(
@@ -40,7 +36,6 @@ def without_rows[Findings](fitted: Fitted[Findings]) -> Fitted[Findings]:
         members=[_member(member, lengths, rare) for member in fitted.members],
         rows=None,
         suspects=[],
-        frozen=frozen,
     )
 
 
@@ -59,7 +54,7 @@ def unlinked(drawn: Drawn | None) -> Drawn | None:
     over, and a few such rows can be solved for.
     """
 
-    def ordered(record: Any) -> Any:
+    def ordered[T: (Effects, Profiles)](record: T) -> T:
         return replace(record, **{k: np.sort(x) for k, x in vars(record).items() if x.ndim > 1})
 
     return drawn and (ordered(drawn[0]), ordered(drawn[1]))

@@ -43,7 +43,7 @@ def first_family(name: str, rows: Observations, table: Table) -> type[Family]:
     """The family that the user names or, for ``"auto"``, the plainest that suits the target."""
     classes, y = table.grouped.classes, rows.target
     allowed = families.FOR_CLASSES if classes else families.FOR_NUMBERS
-    if table.trials:
+    if table.has("trials"):
         allowed, name = families.FOR_TRIALS, "beta_binomial" if name == "auto" else name
     elif name == "auto" and classes:
         several = "ordinal" if table.grouped.ordered else "categorical"

@@ -199,8 +199,6 @@ def without_far_values(saved: Saved) -> Saved:
         straight = np.arange(old["regression.columns"].size) < old["regression.n_straight"].item()
         family = {"shape": none, "whole": False}
         extend(name, {"regression": {"kinds": -1 * straight, "weighted": True, "family": family}})
-    if "rows" in groups:
-        extend("rows", {"far": np.zeros((groups["rows"]["site"].size, 0), bool)})
     if "stored/effects" in groups:
         extend("stored/effects", {"note": np.full(groups["stored/effects"]["term"].size, "")})
     fit["members"] = [[*m[:2], "tobit" if m[2] == "normal" else m[2]] for m in fit["members"]]

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.storage.earlier.frozen import Frozen
 
 
-def frozen_model(fitted: Fitted[Any]) -> pm.Model:
+def frozen_model(fitted: Fitted[object], frozen: Frozen) -> pm.Model:
     """The model that the saved posterior was drawn from, on the rows that the file holds."""
-    assert fitted.frozen is not None
-    old, role, width = fitted.frozen.training, fitted.labels.role, fitted.frozen.mean.shape[1]
+    old, role, width = frozen.training, fitted.labels.role, frozen.mean.shape[1]
     x, site, y = (old.x, old.site, old.target) if old else (np.zeros((0, width)), [], [])
-    rows = Observations.new(x, np.asarray(site, int))
+    rows = Observations.of(x, np.asarray(site, int))
     terms = fitted.idata["posterior"]["term"].to_numpy().tolist()
     with pm.Model(coords={"row": range(len(x)), "term": terms, role: fitted.labels.sites}) as model:
         build = _tasks if role == "task" else _environments
-        build(fitted, rows, np.asarray(y, float), **fitted.frozen.constants)
+        build(fitted, rows, np.asarray(y, float), **frozen.constants)
     return model
 
 
-def _environments(fitted: Fitted[Any], rows: Observations, y: np.ndarray, **given: Any) -> None:
+def _environments(
+    fitted: Fitted[object], rows: Observations, y: np.ndarray, **given: np.ndarray
+) -> None:
     unit, width = given["unit"], 2.5 * given["scale"]
     x = pm.Data("terms", rows.values[:, 1:][:, given["modelled"]], dims=("row", "term"))
     site = pm.Data("row_environment", rows.site, dims="row")
@@ -50,7 +50,7 @@ def _environments(fitted: Fitted[Any], rows: Observations, y: np.ndarray, **give
         pm.StudentT("y", nu=given["degrees"], mu=mean, sigma=noise, observed=y, dims="row")
 
 
-def _tasks(fitted: Fitted[Any], rows: Observations, y: np.ndarray, **given: Any) -> None:
+def _tasks(fitted: Fitted[object], rows: Observations, y: np.ndarray, **given: np.ndarray) -> None:
     chosen = pm.Categorical("set", given["probability"]) if len(given["size"]) > 1 else 0
     size, root = (
         pt.as_tensor(given["unit"] * np.linalg.cholesky(given[name]))[chosen]
@@ -80,7 +80,7 @@ def _tasks(fitted: Fitted[Any], rows: Observations, y: np.ndarray, **given: Any)
     pm.Normal("y", (x * coefficient[site]).sum(axis=1), pt.sqrt(variance), observed=y, dims="row")
 
 
-def _noise(role: str, unit: float, spread: float) -> Any:
+def _noise(role: str, unit: np.ndarray, spread: float) -> pt.TensorVariable:
     typical = pt.log(pm.LogNormal("noise", np.log(unit), 1))
     width = pm.LogNormal("noise_spread", np.log(spread), 0.8)
     return pm.LogNormal(f"{role}_noise", typical, width, dims=role)

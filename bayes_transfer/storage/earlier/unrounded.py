@@ -1,8 +1,9 @@
-"""A fit from an earlier release has exact constants. They are rounded when it is to be shared."""
+"""Fits of formats 1 to 3 have exact constants, which are rounded when the fit is to be shared."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -10,15 +11,37 @@ import xarray as xr
 
 from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.tables.identifiers import identifier
+from bayes_transfer.estimator.base import Contents
 from bayes_transfer.regression.design.disclosure import SiteMoments, too_few, with_rounded_ranges
 from bayes_transfer.regression.design.gaps import Joint
 from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.members import Member
+from bayes_transfer.regression.results.effects import Drawn
 from bayes_transfer.regression.results.fitted import Fitted
-from bayes_transfer.regression.results.withholding import Drawn, blanked
+from bayes_transfer.regression.results.withholding import blanked
+from bayes_transfer.runtime.notices import warn
 
 
-def rounded[T](fitted: Fitted[T], drawn: Drawn | None) -> tuple[Fitted[T], Drawn | None]:
+@dataclass(frozen=True, kw_only=True)
+class UnroundedFit[Findings](Fitted[Findings]):
+    exact: bool
+
+    def rounded(self, effects: Any, saving: bool) -> tuple[Self, Any]:
+        if not self.exact:
+            return self, effects
+        if saving:
+            warn(
+                "This fit is from an earlier release. Its new file holds nothing per row, but "
+                "keeps what its predictions need, such as knots of curves that are single rows' "
+                "values. To leave those out too, fit again."
+            )
+        return _rounded(self, effects)
+
+    def own_contents(self) -> Contents:
+        return {"rounded": not self.exact}, {}
+
+
+def _rounded[F: UnroundedFit](fitted: F, drawn: Drawn | None) -> tuple[F, Drawn | None]:
     """Predictions change only for rows with gaps, and for the training table's individuals."""
     terms, joint, facts = fitted.design.terms, fitted.design.joint, fitted.facts
     sizes = facts.counts.sum(axis=1)
@@ -52,7 +75,11 @@ def rounded[T](fitted: Fitted[T], drawn: Drawn | None) -> tuple[Fitted[T], Drawn
         )
     labels = replace(fitted.labels, schema=replace(schema, levels=levels))
     members = [_with_names(member, names) for member in fitted.members]
-    return replace(fitted, labels=labels, design=design, members=members, rounded=True), drawn
+    findings = fitted.findings
+    if extrapolation := getattr(findings, "extrapolation", None):
+        findings = replace(findings, extrapolation=extrapolation.rounded(terms, sizes.sum()))
+    parts = {"labels": labels, "design": design, "members": members, "findings": findings}
+    return replace(fitted, **parts, exact=False), drawn
 
 
 def _aliases(schema: Schema, moments: SiteMoments) -> dict[tuple[str, str], str]:

@@ -1,4 +1,4 @@
-"""A predictive distribution that is held as data, as the fits of earlier file formats have."""
+"""A predictive distribution that is held as data, as the fits of formats 1 and 2 have."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Frozen:
     rest : site (or 1) x draw x the family's other coefficients, of which the first is the log noise
     errors, normals : for each draw. Without ``normals``, z is integrated over and the deviation
         includes the noise; with them it is that of the row's missing values alone.
-    constants : those of the PyMC model, which `frozen_models` builds
+    constants : those of the PyMC model, which `models` builds
     weights : of the candidates that its centre was blended from
     own, own_error : site x column, each site's fit to its own rows and the standard errors
     """
