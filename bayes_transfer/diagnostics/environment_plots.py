@@ -54,7 +54,8 @@ def plot_by_site(
         ax.remove()
     _name_rows(axes[0], sites)
     labels = [f"in each {role} (90%)", "on average (90%)"][: 1 + len(bands)]
-    figure.legend([bars, *bands], labels, loc="outside lower center", ncols=2, frameon=False)
+    handles: list = [bars, *bands]
+    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
 
 
 def plot_forest(

@@ -251,7 +251,9 @@ def _named_pairs(
     usable = {str(name): j for j, name in enumerate(schema.names) if varied[j]}
     pairs = []
     for pair in given:
-        names = [*map(str, pair.split(":") if isinstance(pair, str) else np.atleast_1d(pair))]
+        names = [
+            *map(str, pair.split(":") if isinstance(pair, str) else np.array(pair, object, ndmin=1))
+        ]
         if len(set(names)) != 2 or len(names) != 2 or not usable.keys() >= set(names):
             raise ValueError(
                 f"interactions holds {pair!r}, which is no pair of different predictors. Choose "
@@ -262,7 +264,7 @@ def _named_pairs(
     return list(dict.fromkeys(pairs))
 
 
-def _check_target(target: np.ndarray, classes: list[Hashable] | None) -> None:
+def _check_target(target: np.ndarray, classes: Sequence[Hashable] | None) -> None:
     if len(target) < 3:
         raise ValueError(
             f"Only {len(target)} row(s) have a target, and at least 3 are needed. Check that y is "

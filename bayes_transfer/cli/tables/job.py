@@ -180,8 +180,8 @@ class Job:
         roles = {"target": target, self.role: site, **self.per_row}
         self.descriptions.append(describe(file, data, roles, table.schema))
         if table.keep_unlabelled:
-            positions, rows = table.numbers(table.parts[0])
-            if len(lines := data.index[positions[np.isnan(rows.target)]]):
+            rows = table.sample(whole=True)
+            if len(lines := data.index[np.sort(rows.extras.index[np.isnan(rows.target)])]):
                 used = [name for name in table.schema.names if name not in table.schema.left_out]
                 self.query = Query(file, data.loc[lines], [target, *used], lines)
 

@@ -63,7 +63,7 @@ class _Survey:
     unlabelled: int
     levels: dict[Hashable, list[str]]
     identifiers: set[Hashable]
-    classes: dict[str, Hashable]
+    classes: dict[str, str | float]
     dtypes: tuple[np.dtype, np.dtype]
     categories: dict[Hashable, pd.Index]
 
@@ -86,7 +86,7 @@ class GroupedTable:
     schema: Schema
     groups: list[str]
     counts: np.ndarray
-    classes: list[Hashable] | None
+    classes: Sequence[Hashable] | None
     keep_unlabelled: bool = False
     ordered: bool = False
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from datetime import date
 from functools import partial
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from bayes_transfer.data.tables.partitions import Part, Partition, change_parts,
 type Code = str | float | date | None
 # The parameter ``missing_values``: one code, several, or those of each column.
 type MissingValues = Code | Iterable[Code] | Mapping[Hashable, Code | Iterable[Code]]
-type Codes = Mapping[Hashable, Sequence[str]]
+type Codes = Mapping[Any, Sequence[str]]
 
 
 def named_codes(

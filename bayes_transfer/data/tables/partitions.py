@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from bayes_transfer.data.pairing import by_index, paired
 from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 if TYPE_CHECKING:
+    import dask.dataframe as dd
     from dask.delayed import Delayed
 
 # A partition in memory, or the Dask task that makes one.
@@ -47,13 +48,14 @@ def split(
         raise ValueError(
             f"X has no column {unknown[0]!r}. Its columns are {frame.columns[:30].tolist()}."
         )
-    if not is_dask(X):
-        target, labels = (
-            per_row(frame, paired(value, X, name), name) for name, value in given.items()
-        )
-        predictors = frame.drop(columns=taken)
-        return [Part(predictors, target, labels)], predictors, named
+    predictors = frame.drop(columns=taken)
+    if is_dask(X):
+        return _dask_parts(X, given), predictors, named
+    target, labels = (per_row(frame, paired(value, X, name), name) for name, value in given.items())
+    return [Part(predictors, target, labels)], predictors, named
 
+
+def _dask_parts(X: dd.DataFrame | dd.Series, given: dict[str, Any]) -> list[Partition]:
     import dask
 
     for name, value in given.items():
@@ -63,16 +65,15 @@ def split(
                 "Dask Series with the same partitions."
             )
     # Optimising collections one by one can give them different partitions.
-    alone = len(taken) == len(given)
+    alone = all(isinstance(value, str) for value in given.values())
     pieces = [
         [value] * X.npartitions if isinstance(value, str) else value.to_delayed(False)
         for value in given.values()
     ]
-    parts = [
+    return [
         dask.delayed(_part)(piece, dict(zip(given, values, strict=True)))
         for piece, *values in zip(X.to_delayed(alone), *pieces, strict=False)
     ]
-    return parts, frame.drop(columns=taken), named
 
 
 def _part(piece: pd.DataFrame, given: dict[str, str | pd.Series]) -> Part:
@@ -105,11 +106,11 @@ def per_row(X: pd.DataFrame, value: ColumnLike, name: str) -> pd.Series:
 
 def whole_column(X: TableLike, value: ColumnLike, name: str) -> pd.Series:
     """The argument ``name`` of a fit as a Series in memory, even if ``X`` is a Dask DataFrame."""
-    if not is_dask(X):
-        return per_row(columns.as_frame(X)[0], paired(value, X, name), name)
-    if not (isinstance(value, str) and value in X.columns):
+    if is_dask(X):
+        if isinstance(value, str) and value in X.columns:
+            return X[value].compute()
         raise TypeError(f"X is a Dask DataFrame, so {name} must be the name of one of its columns.")
-    return X[value].compute()
+    return per_row(columns.as_frame(X)[0], paired(value, X, name), name)
 
 
 def change_parts(

@@ -8,6 +8,7 @@ from operator import add
 from typing import Any, TypedDict
 
 import numpy as np
+import pandas as pd
 
 from bayes_transfer.data import columns
 from bayes_transfer.data.tables import grouped
@@ -137,7 +138,7 @@ class Table:
         if "trials" in given and "exposure" in given:
             raise ValueError("Pass `trials` for successes or `exposure` for a rate, but not both.")
         series = {name: whole_column(X, value, name) for name, value in given.items()}
-        frame = X if columns.is_dask(X) else columns.as_frame(X)[0]
+        frame: pd.DataFrame = X if columns.is_dask(X) else columns.as_frame(X)[0]
         if taken := [value for value in given.values() if isinstance(value, str)]:
             X = frame.drop(columns=taken)
         table = GroupedTable.read(X, y, site, role=role, **reading)

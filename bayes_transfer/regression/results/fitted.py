@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -43,7 +43,7 @@ class Fitted[Findings]:
     """
 
     labels: Labels
-    classes: list[Hashable] | None
+    classes: Sequence[Hashable] | None
     named: dict[str, str]
     exposed: bool
     design: Design
