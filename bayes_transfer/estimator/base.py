@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from bayes_transfer import storage
 from bayes_transfer.runtime.display import Displayed
 from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.routing import Routed
 
 type Contents = tuple[dict[str, Any], dict[str, xr.Dataset]]
@@ -37,10 +37,9 @@ class Estimator[Fitted](Routed, Displayed, BaseEstimator):
         was loaded from a file that held them. It then warns, and ``data=False`` drops them.
         """
         if data is None and self._saved_with_data:
-            warnings.warn(
+            warn(
                 f"This fit was loaded with its training data, so {path} holds them too. Leave them "
                 "out with save(path, data=False), or with --drop-data.",
-                stacklevel=2,
             )
         storage.write(path, self._to_saved(self._saved_with_data if data is None else data))
 
@@ -68,7 +67,7 @@ class Estimator[Fitted](Routed, Displayed, BaseEstimator):
         self._cache: dict[str, Any] = {}
         return self
 
-    def _name_features(self, names: Sequence[Any] | np.ndarray | None, named: bool) -> None:
+    def _name_features(self, names: Sequence[Hashable] | np.ndarray | None, named: bool) -> None:
         """Set scikit-learn's attributes of the input; without ``names`` it was no table."""
         for attribute in ("n_features_in_", "feature_names_in_"):
             self.__dict__.pop(attribute, None)
@@ -89,7 +88,7 @@ class Estimator[Fitted](Routed, Displayed, BaseEstimator):
         return self._cache[name]
 
     @classmethod
-    def _ours(cls) -> Any:
+    def _ours(cls) -> type[Estimator]:
         """The class that a file names and has the parameters of, even for a user's subclass."""
         return next(kind for kind in cls.__mro__ if kind.__module__.startswith("bayes_transfer."))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol, Self
 
@@ -14,11 +13,12 @@ from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.estimator.base import Estimator
 from bayes_transfer.inference import forward
-from bayes_transfer.inference.changes import Changes, describe
+from bayes_transfer.inference.changes import Changes, ModelChange, Priors, describe
 from bayes_transfer.inference.compiling import devices
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
 from bayes_transfer.inference.sampling import METHODS
+from bayes_transfer.runtime.types import Seed
 
 
 class Posterior(Protocol):
@@ -37,8 +37,8 @@ class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
     Its ``fit`` reads `_options` and `_requested_changes`, and passes the latter to `_adopt`.
     """
 
-    priors: Mapping[str, Any] | None
-    model: Callable[[pm.Model], pm.Model] | None
+    priors: Priors | None
+    model: ModelChange | None
     inference: str
     draws: int
     tune: int | None
@@ -46,7 +46,7 @@ class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
     target_accept: float | None
     device: str | None
     progressbar: bool
-    random_state: Any
+    random_state: Seed
     _methods: ClassVar[tuple[str, ...]] = ("auto", *METHODS)
 
     @property
@@ -101,7 +101,7 @@ class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
         settings = self.draws, self.tune, self.chains, self.target_accept
         return Options(self.inference, *settings, device, self.progressbar, omit)
 
-    def _generator(self, random_state: Any = None) -> np.random.Generator:
+    def _generator(self, random_state: Seed = None) -> np.random.Generator:
         """By default, draws that are made after a fit follow from its seed."""
         seed = self._state.seed + 1 if random_state is None else random_state
         return validation.random_generator(seed)

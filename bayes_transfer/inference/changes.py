@@ -10,7 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.deferred import pm, pt
+
+# An estimator's ``priors``, each made with ``.dist``, and its ``model``.
+type Priors = Mapping[str, pt.TensorVariable]
+type ModelChange = Callable[[pm.Model], pm.Model]
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,12 @@ class Changes:
     of PyMC's distributions with fixed parameters.
     """
 
-    priors: Mapping[str, Any] = field(default_factory=dict)
-    function: Callable[[pm.Model], pm.Model] | None = None
+    priors: Priors = field(default_factory=dict)
+    function: ModelChange | None = None
     lost: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, priors: Any, function: Any) -> Changes:
+    def of(cls, priors: Priors | None, function: ModelChange | None) -> Changes:
         if function is not None and not callable(function):
             raise TypeError(
                 "model must be a function that takes the default pm.Model and returns the one to "
@@ -92,12 +96,12 @@ class Changes:
                 f"code. Its draws are in idata_. To go on, give it again: set_params({wanted})."
             )
 
-    def completed_by(self, priors: Any, function: Any) -> Changes:
+    def completed_by(self, priors: Priors | None, function: ModelChange | None) -> Changes:
         """With what was lost taken from these arguments, as far as they have it."""
         changes = self
         if "model" in self.lost and function is not None:
             changes = replace(changes, function=function, lost=_without(changes.lost, "model"))
-        if "priors" in self.lost and set(priors or {}) > set(self.priors):
+        if "priors" in self.lost and priors and set(priors) > set(self.priors):
             changes = replace(changes, priors=priors, lost=_without(changes.lost, "priors"))
         return changes
 
@@ -119,7 +123,7 @@ class Changes:
         return cls(priors, None, tuple(saved["lost"]))
 
 
-def replace_distribution(model: pm.Model, name: str, distribution: Any) -> pm.Model:
+def replace_distribution(model: pm.Model, name: str, distribution: pt.TensorVariable) -> pm.Model:
     """A copy of ``model`` in which a free or observed variable has another distribution.
 
     Parameters
@@ -184,7 +188,7 @@ def describe(model: pm.Model) -> pd.DataFrame:
     """Each random variable's dimensions and distribution, with the values of fixed parameters."""
     from pymc.printing import str_for_dist
 
-    def distribution(variable: Any) -> str:
+    def distribution(variable: pt.TensorVariable) -> str:
         if variable not in model.observed_RVs and (form := _form(variable)):
             return f"{form[0]}({', '.join(map(_brief, form[1]))})"
         return str_for_dist(variable).partition(" ~ ")[2]
@@ -200,7 +204,7 @@ def describe(model: pm.Model) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("variable")
 
 
-def _form(variable: Any) -> tuple[str, list[Any]] | None:
+def _form(variable: pt.TensorVariable) -> tuple[str, list] | None:
     """The name and parameters from which PyMC makes a distribution again, if any do."""
     from pymc.pytensorf import rvs_in_graph
 
@@ -214,19 +218,19 @@ def _form(variable: Any) -> tuple[str, list[Any]] | None:
     return min(kinds, key=len), [_value(p).squeeze().tolist() for p in parameters]
 
 
-def _distributions() -> dict[str, Any]:
+def _distributions() -> dict[str, type[pm.Distribution]]:
     """PyMC's distributions whose random variable is made from their parameters alone."""
     members = inspect.getmembers(pm.distributions, inspect.isclass)
     return {name: kind for name, kind in members if getattr(kind, "rv_type", None) is not None}
 
 
-def _value(variable: Any) -> np.ndarray:
+def _value(variable: pt.TensorVariable) -> np.ndarray:
     from pytensor.compile.mode import Mode
 
     return np.asarray(variable.eval(mode=Mode("py", "fast_compile")))
 
 
-def _brief(parameter: Any) -> str:
+def _brief(parameter: list | float) -> str:
     low, high = np.min(parameter), np.max(parameter)
     return f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
 

@@ -10,7 +10,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -49,7 +48,7 @@ class Convergence:
     bfmi: float
 
     @classmethod
-    def from_attrs(cls, attrs: dict[Any, Any]) -> Convergence:
+    def from_attrs(cls, attrs: dict) -> Convergence:
         """Read the check that `as_attrs` stored with a fit."""
         return cls(**{name: attrs[f"check_{name}"] for name in cls.__dataclass_fields__})
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -20,7 +19,7 @@ PRIOR_DRAWS = 500
 
 
 def prior_predictive(
-    model: pm.Model, draws: int, rng: Any, names: Sequence[str] | None = None
+    model: pm.Model, draws: int, rng: np.random.Generator | int, names: Sequence[str] | None = None
 ) -> xr.DataTree:
     """``prior``, ``prior_predictive`` and ``observed_data``, perhaps of some variables only."""
     with _quietly() as settings:
@@ -58,8 +57,8 @@ def evaluate(
     model: pm.Model,
     posterior: xr.Dataset,
     names: Sequence[str],
-    data: Mapping[str, Any],
-    rng: Any,
+    data: Mapping[str, np.ndarray],
+    rng: np.random.Generator | int,
 ) -> dict[str, np.ndarray]:
     """Draws (draw, ...) of the named variables, after ``pm.set_data`` has changed ``model``.
 
@@ -102,7 +101,7 @@ def thinned(posterior: xr.Dataset, most: int) -> xr.Dataset:
 
 
 @contextmanager
-def _quietly() -> Iterator[dict[str, Any]]:
+def _quietly() -> Iterator[dict[str, dict]]:
     """Without PyMC's log of what it samples. Gives the arguments that keep it from compiling."""
     from pytensor.compile.mode import Mode
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from bayes_transfer.data.validation import positive_integer, probability
 
 if TYPE_CHECKING:
+    import jax
     import pymc as pm
 
 
@@ -20,7 +21,9 @@ class Transport(NamedTuple):
     ``function(white, arrays)`` gives their unconstrained values by name, and the log Jacobian.
     """
 
-    function: Callable[[Any, Mapping[str, Any]], tuple[Mapping[str, Any], Any]]
+    function: Callable[
+        [jax.Array, Mapping[str, jax.Array]], tuple[Mapping[str, jax.Array], jax.Array]
+    ]
     arrays: Mapping[str, np.ndarray]
 
 
@@ -80,9 +83,9 @@ class Recipe:
 
     build: Callable[..., pm.Model]
     data: Mapping[str, np.ndarray]
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     standardised: bool = False
-    jump: Callable[..., Any] | None = None
+    jump: Callable[..., jax.Array] | None = None
     starts: tuple[np.ndarray, ...] = ()
     mode: np.ndarray | None = None
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -14,6 +13,7 @@ from bayes_transfer.inference import convergence, laplace, pymc_sampler
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.mcmc import chains
 from bayes_transfer.inference.options import Options, Recipe
+from bayes_transfer.runtime.types import Seed
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Method:
     spread : whether its draws show the posterior's uncertainty
     """
 
-    run: Callable[[Any, Options, np.random.Generator], xr.DataTree] | None
+    run: Callable[[pm.Model | Recipe, Options, np.random.Generator], xr.DataTree] | None
     title: str
     chains: bool = False
     spread: bool = True
@@ -55,7 +55,7 @@ def sample(
     target_accept: float | None = None,
     device: str | None = None,
     progressbar: bool = True,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> xr.DataTree:
     """Infer the posterior of any PyMC model whose free variables are continuous, and check it.
 
@@ -111,7 +111,7 @@ def infer(
     model: pm.Model | Recipe,
     options: Options,
     rng: np.random.Generator,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Sequence | np.ndarray] | None = None,
 ) -> xr.DataTree:
     """`sample`, for the estimators. ``coords`` label dimensions that the model only numbers.
 

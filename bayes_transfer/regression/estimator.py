@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -21,8 +21,8 @@ from bayes_transfer.data.tables.new_rows import NewRows
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.estimator.bayesian import BayesianEstimator
 from bayes_transfer.inference import forward
-from bayes_transfer.inference.changes import Changes, describe
-from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.inference.changes import Changes, ModelChange, Priors, describe
+from bayes_transfer.inference.deferred import pm
 from bayes_transfer.regression.design.observations import PerRow, Sizes, Table
 from bayes_transfer.regression.members import EXACT, METHODS, Member, ModelOf, Sampler, unsampled
 from bayes_transfer.regression.model.builder import with_mean
@@ -96,8 +96,8 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
     interactions: Interactions = "auto"
     missing_values: missing.MissingValues = None
     screen: bool = True
-    priors: Mapping[str, pt.TensorVariable] | None = None
-    model: Callable[[pm.Model], pm.Model] | None = None
+    priors: Priors | None = None
+    model: ModelChange | None = None
     inference: str = "auto"
     draws: int = 1000
     tune: int | None = None

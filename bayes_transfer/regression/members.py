@@ -237,7 +237,7 @@ class Sampler:
             others = np.delete(np.arange(slopes.shape[2]), [p.position for p in own])
             if len(others):
                 variables["other_slope"] = (*lead, "other_term"), slopes[..., others]
-                coords["other_term"] = [coords["term"][i] for i in others]
+                coords["other_term"] = [coords["term"][i] for i in others.tolist()]
         logs = fit.regression.hierarchy.logs(drawn.positions)[0]
         for name, places in hierarchy.variables.items():
             dims = builder.hyperparameter_dims(name, labels.role)
@@ -253,7 +253,7 @@ class Sampler:
                 )
             offsets = offsets.reshape(drawn.departures.shape)
             variables["offset"] = (*lead, labels.role, "component"), offsets
-        coords |= {dim: np.arange(size) for dim, size in zip(lead, shape, strict=True)}
+        coords |= {dim: range(size) for dim, size in zip(lead, shape, strict=True)}
         posterior = _dataset(variables, coords)
         posterior.attrs = {"inference_library": "bayes-transfer", "inference": method}
         groups = {"posterior": posterior}
@@ -329,11 +329,9 @@ def _why_kept(inference: str, total: Total | None) -> str:
     return "NUTS could not follow this posterior. Fit with fewer predictors or tighter priors."
 
 
-def _dataset(
-    variables: Mapping[str, tuple], coords: Mapping[str, Sequence | np.ndarray]
-) -> xr.Dataset:
+def _dataset(variables: Mapping[str, tuple], coords: Mapping[str, Sequence]) -> xr.Dataset:
     used = {dim for dims, _ in variables.values() for dim in dims}
-    return xr.Dataset(variables, {dim: coords[dim] for dim in coords if dim in used})
+    return xr.Dataset(variables, {dim: list(coords[dim]) for dim in coords if dim in used})
 
 
 type ModelOf = Callable[[Member], pm.Model]

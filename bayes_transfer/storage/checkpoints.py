@@ -12,6 +12,7 @@ import torch
 import xarray as xr
 
 from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.types import Seed
 from bayes_transfer.storage import files
 from bayes_transfer.storage.records import Saved, pack, unpack
 
@@ -29,7 +30,7 @@ class Checkpoint:
         self.saved = files.read(self.path, [kind]) if self.path and self.path.exists() else None
         self.run: dict[str, Any] = (self.saved and self.saved.settings.get("run")) or {}
 
-    def seed(self, fresh: int, random_state: Any) -> int:
+    def seed(self, fresh: int, random_state: Seed) -> int:
         """``fresh``, unless the user gave no integer and there is an earlier run to continue."""
         return fresh if isinstance(random_state, Integral) else self.run.get("random_state", fresh)
 

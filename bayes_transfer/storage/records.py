@@ -39,7 +39,7 @@ class Saved:
         return {f"{folder}/{name}": node.to_dataset() for name, node in tree.children.items()}
 
 
-def pack(record: Any) -> xr.Dataset:
+def pack(record: object) -> xr.Dataset:
     """A dataclass of arrays, numbers, dicts of arrays and more such dataclasses, as one group.
 
     A variable is named by the path of fields that leads to it, and must be in its kind's `schema`.
@@ -47,7 +47,7 @@ def pack(record: Any) -> xr.Dataset:
     that is None is left out.
     """
 
-    def leaves(value: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
+    def leaves(value: object, path: str) -> Iterator[tuple[str, np.ndarray]]:
         if is_dataclass(value):
             value = {stored: getattr(value, name) for name, stored in _stored_names(value).items()}
         if isinstance(value, dict):

@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 
     from bayes_transfer.inference.compiling.translation import Translation
 
-type Data = Mapping[str, Any]
+type Data = Mapping[str, np.ndarray | jax.Array]
 
 # From here a GPU is faster than a CPU: the number of parameters, or of values in the data.
 _LARGE_PARAMETERS, _LARGE_DATA = 1400, 2**20
-_RECENT: OrderedDict[tuple[Any, ...], Source] = OrderedDict()
+_RECENT: OrderedDict[tuple, Source] = OrderedDict()
 _MAX_RECENT = 32
 
 
@@ -46,8 +46,8 @@ class Source:
 
     def __init__(self, model: pm.Model | Recipe, traces: TraceCache | None = None) -> None:
         self._model, self.traces = model, traces
-        self.programs: dict[Any, Program] = {}
-        self.functions: dict[Any, Callable[..., Any]] = {}
+        self.programs: dict[tuple, Program] = {}
+        self.functions: dict[tuple, Callable] = {}
         if traces and (content := traces.get("outline")):
             outline = json.loads(content)
         else:
@@ -131,7 +131,7 @@ class CompiledModel:
         position, jacobian = self.transported(position, data)
         return self._function("log_density")(position, data) + jacobian
 
-    def transported(self, position: jax.Array, data: Data) -> tuple[jax.Array, Any]:
+    def transported(self, position: jax.Array, data: Data) -> tuple[jax.Array, jax.Array | int]:
         """The model's own position, and the log Jacobian. Only a `Transport` moves it."""
         if self.transport is None:
             return position, 0
@@ -148,11 +148,11 @@ class CompiledModel:
         batch = 2 ** int(np.log2(max(1, min(len(rows), room // largest))))
         return jax.lax.map(function, rows, batch_size=batch)
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, function: Callable, *arguments: object) -> Any:
         """``function(self, *arguments)``, through its `program`."""
         return self.program(function, *arguments)(*arguments)
 
-    def program(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Program:
+    def program(self, function: Callable, *arguments: object, **static: object) -> Program:
         """``function(self, ..., **static)``, compiled once for such arguments."""
         name = f"{function.__module__}.{function.__qualname__} {static}"
         key = (name, self.device, self._form, *map(np.shape, jax.tree.leaves(arguments)))
@@ -196,7 +196,7 @@ class CompiledModel:
         labels = {d: self.source.coords.get(str(d), np.arange(n)) for d, n in sizes.items()}
         return xr.Dataset(named, labels)
 
-    def _function(self, name: str, *settings: Any) -> Callable[..., Any]:
+    def _function(self, name: str, *settings: object) -> Callable:
         """Made only if a program is not on disk, and so within a trace, which it must outlive."""
         if (key := (name, self.device, self._form, *settings)) not in self.source.functions:
             with jax.ensure_compile_time_eval():
@@ -234,17 +234,19 @@ def _device(source: Source, data: Data, options: Options) -> jax.Device:
     return choose_device(options.device, large)
 
 
-def _outputs(model: CompiledModel, positions: jax.Array, data: Data, omit: Any) -> Any:
+def _outputs(
+    model: CompiledModel, positions: jax.Array, data: Data, omit: tuple[str, ...]
+) -> tuple[dict, dict]:
     """The groups that vary with the position, and the observed values."""
     function = model._function("outputs", omit)
 
-    def drawn(position: jax.Array) -> Any:
+    def drawn(position: jax.Array) -> dict:
         groups = function(model.transported(position, data)[0], data)
         return {k: v for k, v in groups.items() if k != "observed_data"}
 
     return model.map(drawn, positions), function(positions[0], data)["observed_data"]
 
 
-def _is_ours(function: Any) -> bool:
+def _is_ours(function: object) -> bool:
     plain = inspect.isfunction(function) and function.__closure__ is None
     return plain and function.__module__.startswith("bayes_transfer.")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
@@ -51,9 +51,9 @@ class Program:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable,
         name: str,
-        arguments: Any,
+        arguments: tuple,
         device: jax.Device,
         traces: TraceCache | None,
     ) -> None:
@@ -74,12 +74,12 @@ class Program:
             lowered = traced.lower(*jax.device_put(leaves, device))
         self._executable = _compile(lowered, _cpu_options() if on_cpu else {})
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         with jax.enable_x64(self._x64):  # The caller may be another thread.
             return self._executable(*jax.tree.leaves(arguments))
 
 
-def _compile(lowered: Any, options: dict[str, str]) -> Any:
+def _compile(lowered: jax.stages.Lowered, options: dict[str, str]) -> jax.stages.Compiled:
     """JAX never replaces a cache entry that a kill cut short, so ours are then cleared."""
     with _COMPILING, _compilation_cache() as folder:
         if folder is not None:
@@ -128,7 +128,7 @@ def _compilation_cache() -> Iterator[Path | None]:
         _configure(earlier)
 
 
-def _configure(settings: dict[str, Any]) -> None:
+def _configure(settings: Mapping[str, object]) -> None:
     for name, value in settings.items():
         jax.config.update(name, value)
     compilation_cache.reset_cache()

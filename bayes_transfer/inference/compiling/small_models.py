@@ -11,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -27,7 +26,7 @@ def is_small(parameters: int, data: Mapping[str, np.ndarray]) -> bool:
     return parameters <= _MAX_PARAMETERS and largest <= MAX_ARRAY_SIZE
 
 
-def blas_threads_for(size: int) -> AbstractContextManager[Any]:
+def blas_threads_for(size: int) -> AbstractContextManager[object]:
     """Keep BLAS to one thread around arrays this small: idle ones spin on the chains' cores."""
     return _thread_pools().limit(limits=1, user_api="blas") if size <= 2**18 else nullcontext()
 

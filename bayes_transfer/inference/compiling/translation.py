@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
-from typing import Any
 
 import jax
 import numpy as np
@@ -69,12 +68,12 @@ class Translation:
             parts.append(given.reshape(count, -1))
         return np.hstack(parts, dtype=float)
 
-    def log_density(self, small: bool) -> Callable[..., Any]:
+    def log_density(self, small: bool) -> Callable:
         """The unnormalised log posterior, Jacobians included."""
         function = self._convert({"lp": self.model.logp()}, small)
         return lambda position, data: function(position, data)["lp"]
 
-    def outputs(self, small: bool, omit: Collection[str]) -> Callable[..., Any]:
+    def outputs(self, small: bool, omit: Collection[str]) -> Callable:
         """The groups of a DataTree at one position, less the Deterministics named in ``omit``."""
         model, observed = self.model, [v for v in self.model.observed_RVs if v.name not in omit]
         named = model.free_RVs + [v for v in model.deterministics if v.name not in omit]
@@ -89,7 +88,7 @@ class Translation:
         }
         return self._convert(graphs, small)
 
-    def _convert(self, graphs: Any, small: bool) -> Callable[..., Any]:
+    def _convert(self, graphs: dict, small: bool) -> Callable:
         model, (outputs, tree) = self.model, jax.tree.flatten(graphs)
         free = [
             pt.tensor(v.name, dtype=v.dtype, shape=shape)
@@ -124,7 +123,7 @@ class Translation:
             ) from error
         ends = np.cumsum([math.prod(shape) for shape in self._shapes])
 
-        def evaluate(position: jax.Array, data: Any) -> Any:
+        def evaluate(position: jax.Array, data: Mapping[str, jax.Array]) -> dict:
             parts = zip(jax.numpy.split(position, ends[:-1]), self._shapes, strict=True)
             values = function(
                 *(part.reshape(shape) for part, shape in parts), *(data[v.name] for v in given)
@@ -135,7 +134,7 @@ class Translation:
 
 
 @cache
-def _converter() -> Callable[..., Any]:
+def _converter() -> Callable:
     """PyTensor's ``jax_funcify``, imported without changing JAX's precision for the process.
 
     That import sets the precision as a side effect, on which ``pm.sample`` with a JAX sampler
@@ -152,7 +151,7 @@ def _converter() -> Callable[..., Any]:
     wanted, converter = precision(), vars(module).pop("jax_funcify")
     jax.config.update("jax_enable_x64", before)
 
-    def on_first_use(name: str) -> Any:
+    def on_first_use(name: str) -> Callable:
         if name != "jax_funcify":
             raise AttributeError(name)
         jax.config.update("jax_enable_x64", wanted)
@@ -163,7 +162,7 @@ def _converter() -> Callable[..., Any]:
 
 
 @node_rewriter([Dot])
-def _expand_product(graph: FunctionGraph, node: Apply) -> list[Any] | None:
+def _expand_product(graph: FunctionGraph, node: Apply) -> list[pt.TensorVariable] | None:
     """Write a small matrix product as a sum of elementwise products."""
     left, right = node.inputs
     sizes = (*left.type.shape, *right.type.shape[1:])

@@ -23,6 +23,8 @@ from bayes_transfer.runtime.progress import progress
 
 if TYPE_CHECKING:
     import pymc as pm
+    from blackjax.mcmc.hmc import HMCState
+    from tqdm import tqdm
 
 # With fewer draws than this in all, a healthy sampler may miss the check for want of them alone.
 AMPLE_DRAWS = 4000
@@ -101,7 +103,7 @@ class _Chains:
         kernel: str,
         count: int,
         rng: np.random.Generator,
-        bar: Any,
+        bar: tqdm,
         options: Options,
     ) -> None:
         self.target, self.rng, self.bar, self.patient = target, rng, bar, options.patient
@@ -151,7 +153,9 @@ class _Chains:
         whitening = Whitening(*(part.astype(white.dtype) for part in self.whitening))
         return whitening.position(white[:, ::thin]), kept | {"diverging": diverging}
 
-    def _run(self, length: int, accept: float, keep: bool) -> tuple[Any, Any, Any]:
+    def _run(
+        self, length: int, accept: float, keep: bool
+    ) -> tuple[np.ndarray, dict[str, np.ndarray], list]:
         """Move all chains; with an ``accept`` of zero, at a fixed step size.
 
         Gives the draws if they are to be kept, their statistics, and the sums of the last two
@@ -160,7 +164,7 @@ class _Chains:
         # White noise needs no more digits than these, and a large model's draws are many.
         stopped, kept = threading.Event(), self.target.transport and np.float32
 
-        def blocks(batch: int, key: Any) -> Iterator[tuple[Any, ...]]:
+        def blocks(batch: int, key: jax.Array) -> Iterator[tuple]:
             averaging = self._averaging(batch)
             for part, counted in ((length // 3, False), (length - length // 3, True)):
                 for done in range(0, part, self.block):
@@ -187,7 +191,7 @@ class _Chains:
             finally:
                 stopped.set()
 
-        def join(pick: Callable[[Any], np.ndarray]) -> np.ndarray:
+        def join(pick: Callable[[tuple], np.ndarray]) -> np.ndarray:
             return np.concatenate(
                 [np.concatenate(list(map(pick, run))).swapaxes(0, 1) for run in runs]
             )
@@ -204,24 +208,26 @@ class _Chains:
         step = self.log_step[batch]
         return np.array([step, step, 1, 0, step + np.log(2)])
 
-    def _arguments(self, batch: int, key: Any, averaging: Any, n: int, accept: float) -> Any:
+    def _arguments(
+        self, batch: int, key: jax.Array, averaging: jax.Array, n: int, accept: float
+    ) -> tuple:
         white = self.white[self.batches[batch]]
         return key, white, averaging, self.target.data, self.whitening, n, accept
 
 
 def _advance(
     target: CompiledModel,
-    key: Any,
-    white: Any,
-    averaging: Any,
+    key: jax.Array,
+    white: jax.Array,
+    averaging: jax.Array,
     data: Data,
     whitening: Whitening,
-    length: Any,
-    accept: Any,
+    length: jax.Array,
+    accept: jax.Array,
     *,
     kernel: str,
     block: int,
-) -> tuple[Any, ...]:
+) -> tuple:
     """Move a batch of chains by ``length`` draws, which fill the first rows of a ``block``."""
     import blackjax  # Only tracing needs it, and it is slow to import.
     from blackjax.adaptation import step_size
@@ -237,7 +243,9 @@ def _advance(
     def log_density(white: jax.Array) -> jax.Array:
         return target.log_density(whitening.position(white), data)
 
-    def move(shared_key: Any, step: Any, key: Any, state: Any) -> tuple[Any, Any]:
+    def move(
+        shared_key: jax.Array, step: jax.Array, key: jax.Array, state: HMCState
+    ) -> kernels.Moved:
         if target.jump is not None:  # Such a model's whitening is diagonal.
             key, jump_key = jax.random.split(key)
             position = whitening.position(state.position)
@@ -245,7 +253,9 @@ def _advance(
             state = blackjax.hmc.init(whitening.white(landed), log_density)
         return getattr(kernels, kernel)(key, shared_key, state, log_density, step)
 
-    def transition(key: Any, state: Any, tuning: Any) -> tuple[Any, ...]:
+    def transition(
+        key: jax.Array, state: HMCState, tuning: step_size.DualAveragingAdaptationState
+    ) -> tuple:
         keys = jax.random.split(key, len(white) + 2)
         step = jnp.exp(jnp.where(accept > 0, tuning.log_step_size, tuning.log_step_size_avg))
         state, statistics = each(partial(move, keys[1], step), keys[2:], state)
@@ -258,7 +268,7 @@ def _advance(
         tuning = jax.tree.map(partial(jnp.where, accept > 0), tuned, tuning)
         return (keys[0], state, tuning), (state.position, state.logdensity_grad, statistics)
 
-    def iterate(i: Any, carry: Any) -> Any:
+    def iterate(i: jax.Array, carry: tuple) -> tuple:
         moved, row = transition(*carry[0])
         return moved, jax.tree.map(lambda rows, new: rows.at[i].set(new), carry[1], row)
 

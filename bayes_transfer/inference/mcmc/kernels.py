@@ -8,16 +8,27 @@ normal, and not by the number of parameters as the leapfrog's are: three often m
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
+if TYPE_CHECKING:
+    from blackjax.mcmc.hmc import HMCInfo, HMCState
+    from blackjax.mcmc.integrators import IntegratorState
+    from blackjax.mcmc.nuts import NUTSInfo
+
+type Density = Callable[[jax.Array], jax.Array]
+# The new state, and its statistics by ArviZ's names.
+type Moved = tuple[HMCState, dict[str, jax.Array]]
+
 _MAX_DOUBLINGS = 10
 
 
-def nuts(key: Any, shared_key: Any, state: Any, log_density: Any, step: Any) -> tuple[Any, Any]:
-    """The no-U-turn sampler: the new state, and its statistics."""
+def nuts(
+    key: jax.Array, shared_key: jax.Array, state: HMCState, log_density: Density, step: jax.Array
+) -> Moved:
+    """The no-U-turn sampler."""
     import blackjax  # Only tracing needs it, and it is slow to import.
 
     step = _off_resonance(step) * jax.random.uniform(shared_key, minval=0.95, maxval=1.05)
@@ -26,7 +37,9 @@ def nuts(key: Any, shared_key: Any, state: Any, log_density: Any, step: Any) -> 
     return state, _statistics(state, info, step) | {"tree_depth": info.num_trajectory_expansions}
 
 
-def hmc(key: Any, shared_key: Any, state: Any, log_density: Any, step: Any) -> tuple[Any, Any]:
+def hmc(
+    key: jax.Array, shared_key: jax.Array, state: HMCState, log_density: Density, step: jax.Array
+) -> Moved:
     """A trajectory of about a quarter of an orbit, after which a normal's draws are independent.
 
     Its length is random, but follows from ``shared_key``, so that many chains move in lockstep.
@@ -41,7 +54,7 @@ def hmc(key: Any, shared_key: Any, state: Any, log_density: Any, step: Any) -> t
     return state, _statistics(state, info, step)
 
 
-def _statistics(state: Any, info: Any, step: Any) -> dict[str, Any]:
+def _statistics(state: HMCState, info: HMCInfo | NUTSInfo, step: jax.Array) -> dict[str, jax.Array]:
     return {
         "lp": state.logdensity,
         "energy": info.energy,
@@ -52,10 +65,10 @@ def _statistics(state: Any, info: Any, step: Any) -> dict[str, Any]:
     }
 
 
-def _split_integrator(log_density: Any, kinetic_energy: Any) -> Callable[[Any, Any], Any]:
+def _split_integrator(log_density: Density, kinetic_energy: Callable) -> Callable:
     value_and_gradient = jax.value_and_grad(log_density)
 
-    def one_step(state: Any, step: Any) -> Any:
+    def one_step(state: IntegratorState, step: jax.Array) -> IntegratorState:
         position, momentum, _, gradient = state
         momentum += step / 2 * (gradient + position)
         cos, sin = jnp.cos(step), jnp.sin(step)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import linalg
@@ -23,7 +24,7 @@ class Whitening(NamedTuple):
     centre: np.ndarray
     factor: np.ndarray
 
-    def position(self, white: Any) -> Any:
+    def position(self, white: jax.Array) -> jax.Array:
         """Of each row of ``white``."""
         return self.centre + (
             white * self.factor if self.factor.ndim == 1 else white @ self.factor.T
@@ -38,7 +39,7 @@ class Whitening(NamedTuple):
             else np.linalg.solve(self.factor, offsets.T).T
         )
 
-    def sums(self, white: Any, gradient: Any) -> tuple[Any, Any]:
+    def sums(self, white: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Of the rows (draw, ...) of both, and of their squares or products: what `refit` needs."""
         both = jnp.stack([white, gradient])
         return both.sum(axis=1), (both**2).sum(axis=1) if self.factor.ndim == 1 else both.mT @ both

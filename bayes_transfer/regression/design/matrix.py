@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -69,7 +68,7 @@ class Batch:
     gaps: Gaps
 
     @cached_property
-    def sites(self) -> list[tuple[int, Any]]:
+    def sites(self) -> list[tuple[int, np.ndarray | slice]]:
         """Each site that occurs, with the index of its rows."""
         site = self.rows.site
         found, starts, counts = np.unique(site, return_index=True, return_counts=True)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from bayes_transfer.inference.changes import replace_distribution
+from bayes_transfer.inference.changes import Priors, replace_distribution
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.observations import NEW_GROUP
 from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, STRAIGHT, Terms
-from bayes_transfer.regression.model.families.base import NUMPY, Local
+from bayes_transfer.regression.model.families.base import NUMPY, Local, Namespace, Tensor
 from bayes_transfer.regression.model.hierarchy import LEAST_DISTANCE, NONE
 from bayes_transfer.regression.model.specification import NEW_SITE, Labels, Regression
 
@@ -45,7 +45,7 @@ class TermPrior(NamedTuple):
     variable: str
     position: int
     scale: float
-    distribution: Any
+    distribution: pt.TensorVariable
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Centring:
     share: np.ndarray
     reference: np.ndarray
 
-    def split(self, scale: Any, sites: int) -> tuple[Any, Any]:
+    def split(self, scale: Tensor, sites: int) -> tuple[Tensor, Tensor]:
         """The offsets' prior deviation, and the factor that makes up ``scale`` with it."""
         share = np.r_[np.tile(self.share, (sites, 1)), 0 * self.share[None]]
         relative = scale[:, None] / self.reference + 1e-12
@@ -87,7 +87,7 @@ def hyperparameter_dims(name: str, role: str) -> tuple[str, ...]:
     return (dimension,) if dimension else ()
 
 
-def coordinates(regression: Regression, terms: Terms, labels: Labels) -> dict[str, Any]:
+def coordinates(regression: Regression, terms: Terms, labels: Labels) -> dict[str, Sequence]:
     """The labels of every dimension but the rows and the groups."""
     hierarchy, names = regression.hierarchy, np.array(terms.names(labels.schema))
     own = names[regression.columns[1:]]
@@ -103,7 +103,7 @@ def coordinates(regression: Regression, terms: Terms, labels: Labels) -> dict[st
 
 
 def term_priors(
-    priors: Mapping[str, Any], regression: Regression, terms: Terms, labels: Labels
+    priors: Priors, regression: Regression, terms: Terms, labels: Labels
 ) -> dict[str, TermPrior]:
     """Those of the user's ``priors`` that are named as ``slope[dose]``, for a term that it has."""
     if not (named := [name for name in priors if str(name).startswith("slope[")]):
@@ -130,8 +130,12 @@ def term_priors(
 
 
 def site_coefficients(
-    regression: Regression, centring: Centring, draws: Mapping[str, Any], sites: int, xp: Any
-) -> tuple[Any, Any]:
+    regression: Regression,
+    centring: Centring,
+    draws: Mapping[str, Tensor],
+    sites: int,
+    xp: Namespace,
+) -> tuple[Tensor, Tensor]:
     """The common coefficients, and the sites' scaled offsets, as `Hierarchy.by_site` takes them.
 
     Each of ``draws`` is one of the model's free variables with a leading axis.
@@ -146,7 +150,9 @@ def site_coefficients(
     return common, (factor * draws["offset"]).transpose(1, 0, 2)
 
 
-def site_variables(regression: Regression, coefficients: Any, role: str, xp: Any) -> dict[str, Any]:
+def site_variables(
+    regression: Regression, coefficients: Tensor, role: str, xp: Namespace
+) -> dict[str, tuple[tuple[str, ...], Tensor]]:
     """Each site's own intercept, slopes and noise with their dimensions, from (..., site, all)."""
     found = {}
     for name, places, dims, link in common_variables(regression):
@@ -181,7 +187,7 @@ def build_model(
     regression: Regression,
     centring: Centring,
     data: Mapping[str, np.ndarray],
-    coords: Mapping[str, Any],
+    coords: Mapping[str, Sequence],
     role: str,
     term_priors: Mapping[str, TermPrior],
 ) -> pm.Model:
@@ -251,7 +257,7 @@ def build_model(
     return model
 
 
-def _slopes(mean: np.ndarray, deviation: Any, priors: Mapping[str, TermPrior]) -> Any:
+def _slopes(mean: np.ndarray, deviation: Tensor, priors: Mapping[str, TermPrior]) -> Tensor:
     """``slope``, made of a variable for each term with a prior of its own, and one for the rest."""
     model, slopes = pm.modelcontext(None), pt.zeros(len(mean))
     if len(others := np.setdiff1d(np.arange(len(mean)), [p.position for p in priors.values()])):
@@ -263,7 +269,9 @@ def _slopes(mean: np.ndarray, deviation: Any, priors: Mapping[str, TermPrior]) -
     return pm.Deterministic("slope", slopes, dims="term")
 
 
-def _local(regression: Regression, coefficients: Any, data: dict[str, Any], width: int) -> Local:
+def _local(
+    regression: Regression, coefficients: Tensor, data: dict[str, Tensor], width: int
+) -> Local:
     """As `Regression.local` does in NumPy."""
     x, own = data["terms"][:, regression.columns], coefficients[data["row_site"]]
     pattern, first, second = (data["gap_entries"][:, i] for i in range(3))
@@ -300,13 +308,15 @@ def unlinked(values: np.ndarray, link: str) -> np.ndarray:
     return values if link == "identity" else (np.exp if link == "log" else NUMPY.sigmoid)(values)
 
 
-def _linked(values: Any, link: str, xp: Any) -> Any:
+def _linked(values: Tensor, link: str, xp: Namespace) -> Tensor:
     if link == "identity":
         return values
     return xp.log(values) if link == "log" else xp.log(values) - xp.log1p(-values)
 
 
-def _products(regression: Regression, draws: Mapping[str, Any], places: np.ndarray, xp: Any) -> Any:
+def _products(
+    regression: Regression, draws: Mapping[str, Tensor], places: np.ndarray, xp: Namespace
+) -> Tensor:
     """For each row of ``places``, the product of those hyperparameters (draw x row)."""
     variables = regression.hierarchy.variables.items()
     values = [draws[name].reshape((-1, len(own))) for name, own in variables]

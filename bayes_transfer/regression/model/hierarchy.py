@@ -15,9 +15,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+
+from bayes_transfer.regression.model.families.base import Namespace, Tensor
 
 # Added to a task's departure, so that it can stray from the others but not cling to them.
 LEAST_DISTANCE = 0.5
@@ -91,8 +92,8 @@ class Hierarchy:
         self,
         names: Sequence[str],
         loadings: np.ndarray,
-        predictor: Any,
-        scales: tuple[Any, Any],
+        predictor: int,
+        scales: tuple[np.ndarray | int, np.ndarray | int],
         distant: bool = True,
     ) -> Hierarchy:
         count, sites = len(names), max(len(self.loadings), len(loadings))
@@ -125,7 +126,7 @@ class Hierarchy:
         table = np.eye(len(self.name) + 1, len(self.name))
         return table[self.shrunk_by], table[self.scaled_by].sum(axis=1)
 
-    def scales(self, logs: Any, xp: Any = np) -> tuple[Any, Any]:
+    def scales(self, logs: Tensor, xp: Namespace = np) -> tuple[Tensor, Tensor]:
         """The deviations (..., coefficient), and the scales (..., site or 1, component)."""
         common, components = self.incidence
         scale = xp.exp(logs @ components.T)[..., None, :]
@@ -133,7 +134,9 @@ class Hierarchy:
             scale = scale * (LEAST_DISTANCE + xp.exp(logs[..., places, None])) ** self.distant
         return self.deviation * xp.exp(logs @ common.T), scale
 
-    def by_site(self, common: Any, departures: Any, sites: Any = slice(None)) -> Any:
+    def by_site(
+        self, common: Tensor, departures: Tensor, sites: list[int] | slice = slice(None)
+    ) -> Tensor:
         """Coefficients (site x draw x coefficient), in NumPy or PyTensor.
 
         ``common`` is draw x coefficient. ``departures`` are the scaled offsets of ``sites``, as

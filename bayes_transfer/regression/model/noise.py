@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import special, stats
 
 from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.disclosure import rounded, unusual_rows
 from bayes_transfer.regression.design.patterns import within
-from bayes_transfer.regression.model.families.base import NUMPY
+from bayes_transfer.regression.model.families.base import NUMPY, Namespace, Tensor
 from bayes_transfer.regression.model.families.normal import SCORES
 
 _STEPS = 8
@@ -22,7 +20,7 @@ _LARGEST_SQUARE = 25
 _LEVEL = 0.01
 
 
-def trend(x: Any, index: np.ndarray, xp: Any = NUMPY) -> Any:
+def trend(x: Tensor, index: np.ndarray, xp: Namespace = NUMPY) -> Tensor:
     """The log of each row's relative noise. It is bounded, so that far rows have a finite noise."""
     return 2 * xp.tanh(x @ index / 2)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, STRAIGHT, Terms
 from bayes_transfer.regression.model import noise
 from bayes_transfer.regression.model.families import Family, Normal
-from bayes_transfer.regression.model.families.base import NUMPY, Local
+from bayes_transfer.regression.model.families.base import NUMPY, Local, Namespace, Tensor
 from bayes_transfer.regression.model.families.classes import Classes
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
 
@@ -106,11 +106,11 @@ class Regression:
     def output(self, j: int) -> slice:
         return slice(j * self.width, (j + 1) * self.width)
 
-    def trend(self, x: Any, xp: Any = NUMPY) -> Any:
+    def trend(self, x: Tensor, xp: Namespace = NUMPY) -> Tensor:
         """What ``noise_trend`` multiplies."""
         return noise.trend(x, self.noise_index * self.weighted, xp)
 
-    def log_relative(self, x: Any, xp: Any = NUMPY) -> Any:
+    def log_relative(self, x: Tensor, xp: Namespace = NUMPY) -> Tensor:
         """See `Local`."""
         return None if self.weighted else noise.trend(x, self.noise_index, xp)
 
@@ -214,7 +214,7 @@ def specify(
 
 
 def with_prior(
-    hierarchy: Hierarchy, name: str, unit: float = 1.0, labels: Any = ("",)
+    hierarchy: Hierarchy, name: str, unit: float = 1.0, labels: Sequence[str] = ("",)
 ) -> Hierarchy:
     """With a variable whose prior is in `PRIORS`."""
     return hierarchy.with_variable(name, (PRIORS[name][0] * unit, PRIORS[name][1]), labels)

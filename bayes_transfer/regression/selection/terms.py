@@ -83,6 +83,8 @@ def with_bends(terms: Terms, fit: Approximation) -> Terms:
 
     A curvature that is too slight to be selected still moves the change over one unit by a share
     of the slope. For a clear slope that exceeds its standard error, so the model must allow for it.
+    Where a long tail carries the slope, a bend would more than double its variance, and the effect
+    remains that of the line.
     """
     regression, source = fit.regression, terms.encoding.source
     scores = np.abs(fit.common / np.linalg.norm(fit.conditional.root[0], axis=0))
@@ -90,8 +92,17 @@ def with_bends(terms: Terms, fit: Approximation) -> Terms:
     scores, curved = scores.max(axis=0), terms.encoding.owner[len(source) :]
     clear = [j for j in np.argsort(-scores, kind="stable") if scores[j] > 2]
     lines = [j for j in source[clear].tolist() if str(j) in terms.margins and j not in curved]
-    bends = [(j, j, BEND) for j in sorted(lines[: _room(terms, fit)])]
-    return terms.with_pairs(fit.batch.rows.values, [*terms.pairs.tolist(), *bends])
+    values = fit.batch.rows.values
+    main = terms.encoding.terms(values[:, terms.kept])
+
+    def variance_added(j: int) -> float:
+        """To the effect, as a share of the line's, over a short step or a standard deviation."""
+        bend = terms.interaction(main, j, j, BEND)
+        changes = [(terms.interaction(main + h, j, j, BEND) - bend) / h for h in (0.01, 1)]
+        return max(np.nanmean(change) ** 2 for change in changes) / np.nanvar(bend)
+
+    lines = [j for j in lines if variance_added(j) < 1][: _room(terms, fit)]
+    return terms.with_pairs(values, [*terms.pairs.tolist(), *((j, j, BEND) for j in sorted(lines))])
 
 
 def _room(terms: Terms, fit: Approximation) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -27,8 +27,12 @@ from bayes_transfer.regression.variational.expansion import Estimate, Expansion
 from bayes_transfer.regression.variational.groups import GroupEffects
 from bayes_transfer.regression.variational.marginal import Conditional, Marginal, Quadratic
 
-# Adds up a function of batches over all labelled rows of a table that is too large to hold.
-type Total = Callable[[Callable[[Batch], Any]], Any]
+
+class Total(Protocol):
+    """Adds up a function of batches over all labelled rows of a table that is too large to hold."""
+
+    def __call__[T](self, statistic: Callable[[Batch], T], /) -> T: ...
+
 
 # The squared length of a step, in posterior standard deviations, at which a fit has settled.
 FINE, ROUGH = 0.01, 1.0

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.patterns import sum_by
 from bayes_transfer.regression.model.families import Family
-from bayes_transfer.regression.model.families.base import Local
+from bayes_transfer.regression.model.families.base import Local, Tensor
 from bayes_transfer.regression.model.specification import Regression
 from bayes_transfer.regression.variational.groups import GroupEffects, GroupLikelihood
 from bayes_transfer.regression.variational.marginal import Quadratic
@@ -213,7 +213,7 @@ def derivatives(
     values = [*linear, *noise, *local.shapes, *local.variance]
     units = [unit] * outputs + [1.0] * (len(values) - 2 * outputs) + [unit**2] * outputs
 
-    def evaluate(values: list[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
+    def evaluate(values: list[Tensor]) -> tuple[tuple[Tensor, ...], np.ndarray]:
         log_noise = values[outputs] if noise else 0.0
         shapes = values[outputs + len(noise) : -outputs]
         moved = Local(values[:outputs], values[-outputs:], log_noise, shapes, local.exposure)
@@ -224,7 +224,7 @@ def derivatives(
     used = slice(len(nodes) // 2, len(nodes) // 2 + 1) if family.noisy else slice(None)
     shares = weights[used] / weights[used].sum() if outputs == 1 or not noise else np.ones(1)
 
-    def at_nodes(value: Any) -> np.ndarray:
+    def at_nodes(value: Tensor) -> np.ndarray:
         return np.broadcast_to(value, linear[0].shape)[used]
 
     parameters, logs = evaluate(values)

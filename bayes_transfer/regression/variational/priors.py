@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from scipy import special
 from scipy.interpolate import PchipInterpolator
 
-from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.changes import Changes, Priors
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.model.builder import TermPrior, common_variables
 from bayes_transfer.regression.model.hierarchy import NONE, Hierarchy
@@ -41,7 +40,7 @@ class _Reshaped(Hierarchy):
 
 def with_priors(
     fit: Approximation,
-    priors: Mapping[str, Any],
+    priors: Priors,
     terms: Mapping[str, TermPrior],
     strict: bool,
     total: Total | None,
@@ -90,7 +89,7 @@ def with_priors(
     )
 
 
-def are_conjugate(priors: Mapping[str, Any] | None) -> bool:
+def are_conjugate(priors: Priors | None) -> bool:
     """Whether `with_priors` can be expected to take them, which needs no fit to tell."""
     return all(
         str(name).endswith(("_spread", "_scale", "departure")) != (name == "group_spread")
@@ -100,7 +99,7 @@ def are_conjugate(priors: Mapping[str, Any] | None) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _form(prior: Any) -> tuple[str | None, list[Any]]:
+def _form(prior: pt.TensorVariable) -> tuple[str | None, list]:
     """The name and the parameters of one of PyMC's own distributions, made with ``.dist``."""
     from pymc.logprob.abstract import MeasurableOp
 
@@ -110,7 +109,7 @@ def _form(prior: Any) -> tuple[str | None, list[Any]]:
 
 
 @lru_cache(maxsize=32)
-def _log_quantile(prior: Any) -> PchipInterpolator | None:
+def _log_quantile(prior: pt.TensorVariable) -> PchipInterpolator | None:
     """From a standard normal to the logarithm of a positive prior, by integrating its density."""
     from pytensor.compile.mode import Mode
 

@@ -6,7 +6,7 @@ is followed by an exact draw of all coefficients under the quadratic likelihood.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -159,7 +159,7 @@ class _Chains:
             "step_size": np.full(len(error), step),
         }
 
-    def _state(self, here: Conditional) -> dict[str, Any]:
+    def _state(self, here: Conditional) -> dict[str, np.ndarray]:
         count, (sites, components, size) = len(here.value), self.marginal.cross.shape
         noise = (self.rng.normal(size=(count, *x)) for x in ((size - 1,), (sites, components)))
         common, departures = here.draw(*noise)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
@@ -39,8 +39,8 @@ def transport(fit: Approximation, centring: Centring) -> Transport:
 
 
 def _variables(
-    regression: Regression, centring: Centring, white: Any, arrays: Mapping[str, Any]
-) -> tuple[dict[str, Any], Any]:
+    regression: Regression, centring: Centring, white: jax.Array, arrays: Mapping[str, jax.Array]
+) -> tuple[dict[str, jax.Array], jax.Array]:
     """The model's free variables on their unconstrained scales, and the log Jacobian."""
     hierarchy, (sites, components, size) = regression.hierarchy, arrays["cross"].shape
     ends = np.cumsum([len(hierarchy.name), size - 1, sites * components])
@@ -75,10 +75,10 @@ def _variables(
     return found, jacobian
 
 
-def _draw(root: Any, white: Any) -> Any:
+def _draw(root: jax.Array, white: jax.Array) -> jax.Array:
     """From white noise to a Gaussian whose precision has this Cholesky factor."""
     return solve_triangular(root, white[..., None], lower=True, trans=1)[..., 0]
 
 
-def _log_determinant(root: Any) -> Any:
+def _log_determinant(root: jax.Array) -> jax.Array:
     return jnp.log(jnp.diagonal(root, 0, -2, -1)).sum()

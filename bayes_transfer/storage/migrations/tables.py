@@ -251,9 +251,7 @@ def _assembled(
     return Saved(saved.kind, settings, groups)
 
 
-def _left_out(
-    frozen: Any, x: np.ndarray, y: np.ndarray, fit: np.ndarray, binary: bool
-) -> tuple[Any, ...]:
+def _left_out(frozen: Arrays, x: np.ndarray, y: np.ndarray, fit: np.ndarray, binary: bool) -> tuple:
     """The checks of one environment, against the coefficients ``fit`` to the others."""
     rng, centre = np.random.default_rng(0), x @ fit
     shifts = x @ frozen["departures"][0, :1000].T

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from bayes_transfer.regression.model.families.base import Family
-from bayes_transfer.regression.model.families.beta import Beta
-from bayes_transfer.regression.model.families.binomial import BetaBinomial, Binomial
 from bayes_transfer.regression.model.families.classes import Bernoulli, Categorical, Ordinal
 from bayes_transfer.regression.model.families.counts import NegativeBinomial, Poisson
-from bayes_transfer.regression.model.families.gamma import Gamma
 from bayes_transfer.regression.model.families.hurdle import (
     HurdleGamma,
     HurdleLogNormal,
     HurdleLogSkewed,
 )
-from bayes_transfer.regression.model.families.lognormal import LogNormal, LogSkewed
 from bayes_transfer.regression.model.families.normal import Normal
+from bayes_transfer.regression.model.families.positive import Gamma, LogNormal, LogSkewed
+from bayes_transfer.regression.model.families.proportions import Beta, BetaBinomial, Binomial
 from bayes_transfer.regression.model.families.skewed import Skewed
 from bayes_transfer.regression.model.families.student import Student
 from bayes_transfer.regression.model.families.tobit import Tobit

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
-from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple, Self
+from types import ModuleType, SimpleNamespace
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy import special
@@ -26,8 +26,11 @@ NUMPY = SimpleNamespace(
 
 LOG_ROOT = np.log(2 * np.pi) / 2
 
+# An array in NumPy, PyTensor or JAX, and the module with the functions for it.
+type Tensor = np.ndarray | pt.TensorVariable
+type Namespace = SimpleNamespace | ModuleType
 # The entries on and above the diagonal of a Fisher information matrix, where they are not zero.
-type Information = dict[tuple[int, int], Any]
+type Information = dict[tuple[int, int], Tensor]
 
 
 class Local(NamedTuple):
@@ -42,13 +45,13 @@ class Local(NamedTuple):
     log_relative : what is added to ``log_noise`` in predictions, but not in the likelihood
     """
 
-    linear: list[Any]
-    variance: list[Any]
-    log_noise: Any
-    shapes: list[Any]
-    exposure: Any
-    xp: Any = NUMPY
-    log_relative: Any = None
+    linear: list[Tensor]
+    variance: list[Tensor]
+    log_noise: Tensor
+    shapes: list[Tensor]
+    exposure: Tensor
+    xp: Namespace = NUMPY
+    log_relative: Tensor = None
 
 
 class Shape(NamedTuple):
@@ -141,35 +144,37 @@ class Family:
 
     def first_noise(self, residual: float) -> float:
         """A first guess at the noise, given the deviation of `linked` about a regression."""
-        return residual
+        if self.link != "logit":
+            return residual
+        return residual * float(np.sqrt(special.expit(self.centre) * special.expit(-self.centre)))
 
-    def parameters(self, local: Local) -> tuple[Any, ...]:
+    def parameters(self, local: Local) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    def mean(self, local: Local) -> Any:
+    def mean(self, local: Local) -> Tensor:
         """The expected target. A classifier's has a last axis of classes."""
         raise NotImplementedError
 
-    def log_density(self, y: Any, *parameters: Any) -> Any:
+    def log_density(self, y: Tensor, *parameters: Tensor) -> Tensor:
         """In NumPy or PyTensor. It is the only statement of the likelihood."""
         raise NotImplementedError
 
-    def information(self, y: Any, *parameters: Any) -> Information:
+    def information(self, y: Tensor, *parameters: Tensor) -> Information:
         """The Fisher information of one row about the `parameters`."""
         raise NotImplementedError
 
-    def cdf(self, y: Any, *parameters: Any) -> Any:
+    def cdf(self, y: Tensor, *parameters: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, *parameters: Tensor) -> np.ndarray:
         """Targets, given parameters that all have one shape."""
         raise NotImplementedError
 
-    def simulated(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Tensor) -> Tensor:
         """`draw` in PyMC."""
         raise NotImplementedError
 
-    def distribution(self, *parameters: Any) -> Any:
+    def distribution(self, *parameters: Tensor) -> Tensor:
         """The family in PyMC, made with ``.dist``."""
         return pm.CustomDist.dist(
             *parameters,
@@ -178,14 +183,14 @@ class Family:
             class_name=type(self).__name__,
         )
 
-    def below(self, y: Any, *parameters: Any) -> Any:
+    def below(self, y: Tensor, *parameters: Tensor) -> Tensor:
         """The probability of a target that is strictly smaller."""
         if self.discrete:
             return np.where(y > 0, self.cdf(np.maximum(y - 1, 0), *parameters), 0)
         least = 0 if self.link == "log" else self.lower
         return np.where(y > least, self.cdf(y, *parameters), 0)
 
-    def log_mean(self, local: Local) -> Any:
+    def log_mean(self, local: Local) -> Tensor:
         """Under a log link. Above the largest rate in training the mean grows only linearly.
 
         An exponential would give a new site an infinite mean, since its spread is uncertain.
@@ -195,21 +200,21 @@ class Family:
         return xp.maximum(linear - beyond, -300) + xp.log1p(beyond) + xp.log(local.exposure)
 
 
-def namespace(*values: Any) -> Any:
+def namespace(*values: Tensor) -> Namespace:
     """`NUMPY`, or `pytensor.tensor` if any of these is symbolic."""
     return pt if any(hasattr(value, "owner") for value in values) else NUMPY
 
 
-def log_beta(xp: Any, a: Any, b: Any) -> Any:
+def log_beta(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
     return xp.gammaln(a) + xp.gammaln(b) - xp.gammaln(a + b)
 
 
-def attenuated(local: Local, output: int = 0) -> Any:
+def attenuated(local: Local, output: int = 0) -> Tensor:
     """The log odds, with the row's variance integrated out by the probit approximation."""
     return local.linear[output] / local.xp.sqrt(1 + 0.346 * local.variance[output])
 
 
-def squared_variation(local: Local) -> Any:
+def squared_variation(local: Local) -> Tensor:
     """The squared coefficient of variation of a multiplier with the row's noise and variance."""
     xp = local.xp
     return (1 + xp.exp(2 * local.log_noise)) * xp.exp(xp.minimum(local.variance[0], 20)) - 1 + 1e-6

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -14,6 +13,7 @@ from bayes_transfer.regression.model.families.base import (
     Information,
     Local,
     Shape,
+    Tensor,
     attenuated,
     namespace,
 )
@@ -34,25 +34,25 @@ class Classes(Family):
     def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         return np.zeros((len(y), len(self.outputs)))
 
-    def mean(self, local: Local) -> Any:
+    def mean(self, local: Local) -> Tensor:
         chances = self.parameters(local)
         return local.xp.stack(chances, axis=-1) if self.classes else chances[1]
 
-    def log_density(self, y: Any, *parameters: Any) -> Any:
+    def log_density(self, y: Tensor, *parameters: Tensor) -> Tensor:
         xp = namespace(*parameters)
         return xp.log(sum(xp.eq(y, c) * chance for c, chance in enumerate(parameters)) + _LEAST)
 
-    def information(self, y: Any, *parameters: Any) -> Information:
+    def information(self, y: Tensor, *parameters: Tensor) -> Information:
         return {(c, c): 1 / (chance + _LEAST) for c, chance in enumerate(parameters)}
 
-    def cdf(self, y: Any, *parameters: Any) -> Any:
+    def cdf(self, y: Tensor, *parameters: Tensor) -> Tensor:
         return sum((y >= c) * chance for c, chance in enumerate(parameters))
 
-    def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, *parameters: Tensor) -> np.ndarray:
         level = rng.random(parameters[0].shape)
         return np.sum([level > total for total in accumulate(parameters[:-1])], axis=0)
 
-    def simulated(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Tensor) -> Tensor:
         return pm.Categorical.dist(pt.stack(parameters, axis=-1))
 
 
@@ -63,11 +63,11 @@ class Bernoulli(Classes):
     def accepts(cls, y: np.ndarray) -> np.ndarray:
         return np.isin(y, [0, 1])
 
-    def parameters(self, local: Local) -> tuple[Any, ...]:
+    def parameters(self, local: Local) -> tuple[Tensor, ...]:
         odds = attenuated(local)
         return local.xp.sigmoid(-odds), local.xp.sigmoid(odds)
 
-    def simulated(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Tensor) -> Tensor:
         return pm.Bernoulli.dist(parameters[1])
 
 
@@ -80,7 +80,7 @@ class Categorical(Classes):
     def outputs(self) -> list[str]:
         return [f"contrast {i}" for i in range(1, self.classes)]
 
-    def parameters(self, local: Local) -> tuple[Any, ...]:
+    def parameters(self, local: Local) -> tuple[Tensor, ...]:
         xp, outputs = local.xp, range(self.classes - 1)
         shrunk = (1 + 0.346 * sum(local.variance) / len(outputs)) ** -0.5
         scores = [
@@ -103,7 +103,7 @@ class Ordinal(Classes):
         usual = np.log(4 / self.classes)
         return [Shape(f"cutpoint_gap_{i}", "log", usual, 1.0) for i in range(1, self.classes - 1)]
 
-    def parameters(self, local: Local) -> tuple[Any, ...]:
+    def parameters(self, local: Local) -> tuple[Tensor, ...]:
         xp = local.xp
         cuts = list(accumulate(map(xp.exp, local.shapes), initial=0))
         linear = local.linear[0] + sum(cuts) / len(cuts)

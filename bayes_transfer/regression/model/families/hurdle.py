@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 
@@ -12,11 +10,11 @@ from bayes_transfer.regression.model.families.base import (
     Family,
     Information,
     Local,
+    Tensor,
     attenuated,
     namespace,
 )
-from bayes_transfer.regression.model.families.gamma import Gamma
-from bayes_transfer.regression.model.families.lognormal import LogNormal, LogSkewed
+from bayes_transfer.regression.model.families.positive import Gamma, LogNormal, LogSkewed
 
 
 class Hurdle(Family):
@@ -41,30 +39,30 @@ class Hurdle(Family):
         amount = super().linked(np.where(y > 0, y, np.nan), exposure)
         return np.c_[amount, np.full(len(y), np.log(odds))]
 
-    def parameters(self, local: Local) -> tuple[Any, ...]:
+    def parameters(self, local: Local) -> tuple[Tensor, ...]:
         return *super().parameters(local), attenuated(local, 1)
 
-    def mean(self, local: Local) -> Any:
+    def mean(self, local: Local) -> Tensor:
         return local.xp.sigmoid(attenuated(local, 1)) * super().mean(local)
 
-    def log_density(self, y: Any, *parameters: Any) -> Any:
+    def log_density(self, y: Tensor, *parameters: Tensor) -> Tensor:
         xp = namespace(*parameters)
         amount = super().log_density(xp.where(y > 0, y, 1), *parameters[:-1])
         return xp.where(y > 0, amount, -parameters[-1]) - xp.softplus(-parameters[-1])
 
-    def information(self, y: Any, *parameters: Any) -> Information:
+    def information(self, y: Tensor, *parameters: Tensor) -> Information:
         last, chance = len(parameters) - 1, special.expit(parameters[-1])
         amount = super().information(y, *parameters[:-1])
         return {k: v * (y > 0) for k, v in amount.items()} | {(last, last): chance * (1 - chance)}
 
-    def cdf(self, y: Any, *parameters: Any) -> Any:
+    def cdf(self, y: Tensor, *parameters: Tensor) -> Tensor:
         return 1 - special.expit(parameters[-1]) * (1 - super().cdf(y, *parameters[:-1]))
 
-    def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, *parameters: Tensor) -> np.ndarray:
         above = rng.logistic(size=parameters[-1].shape) < parameters[-1]
         return above * super().draw(rng, *parameters[:-1])
 
-    def simulated(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Tensor) -> Tensor:
         return pm.Bernoulli.dist(logit_p=parameters[-1]) * super().simulated(*parameters[:-1])
 
 

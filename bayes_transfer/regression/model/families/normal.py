@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy import special
@@ -17,6 +17,8 @@ from bayes_transfer.regression.model.families.base import (
     Family,
     Information,
     Local,
+    Namespace,
+    Tensor,
     namespace,
     normal_quantiles,
     standard_normal,
@@ -51,49 +53,51 @@ class Normal(Family):
     def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         return y[:, None]
 
-    def parameters(self, local: Local) -> tuple[Any, ...]:
+    def parameters(self, local: Local) -> tuple[Tensor, ...]:
         xp, added = local.xp, local.variance[0] + (LEAST_NOISE * self.scale) ** 2
         log_scale = log_drawn = xp.log(xp.exp(2 * local.log_noise) + added) / 2
         if local.log_relative is not None:
             log_drawn = xp.log(xp.exp(2 * (local.log_noise + local.log_relative)) + added) / 2
         return local.linear[0], log_scale, log_drawn
 
-    def mean(self, local: Local) -> Any:
+    def mean(self, local: Local) -> Tensor:
         if self.lower == -np.inf:
             return local.linear[0]
         return local.xp.clip(local.linear[0], self.lower, self.upper)
 
-    def log_density(self, y: Any, *parameters: Any) -> Any:
+    def log_density(self, y: Tensor, *parameters: Tensor) -> Tensor:
         mean, log_scale, _ = parameters
         return -(((y - mean) * namespace(mean).exp(-log_scale)) ** 2) / 2 - log_scale - LOG_ROOT
 
-    def information(self, y: Any, *parameters: Any) -> Information:
+    def information(self, y: Tensor, *parameters: Tensor) -> Information:
         return {(0, 0): np.exp(-2 * parameters[1]), (1, 1): 2.0}
 
-    def cdf(self, y: Any, *parameters: Any) -> Any:
+    def cdf(self, y: Tensor, *parameters: Tensor) -> Tensor:
         return np.where(y >= self.upper, 1, self._cdf(y + self.whole / 2, *parameters))
 
-    def below(self, y: Any, *parameters: Any) -> Any:
+    def below(self, y: Tensor, *parameters: Tensor) -> Tensor:
         return np.where(y > self.lower, self._cdf(y - self.whole / 2, *parameters), 0)
 
-    def draw(self, rng: np.random.Generator, *parameters: Any) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, *parameters: Tensor) -> np.ndarray:
         return self._outcome(NUMPY, standard_normal(rng, parameters[0].shape), *parameters)
 
-    def simulated(self, *parameters: Any) -> Any:
+    def simulated(self, *parameters: Tensor) -> Tensor:
         return self._outcome(pt, pm.Normal.dist(pt.zeros_like(parameters[0])), *parameters)
 
-    def _cdf(self, y: Any, *parameters: Any) -> Any:
+    def _cdf(self, y: Tensor, *parameters: Tensor) -> Tensor:
         location, scale = self._placed(NUMPY, *parameters)
         z = (y - location) / scale
         return special.ndtr(np.interp(z, self._quantiles, SCORES) if self.shape else z)
 
-    def _outcome(self, xp: Any, z: Any, *parameters: Any) -> Any:
+    def _outcome(self, xp: Namespace, z: Tensor, *parameters: Tensor) -> Tensor:
         location, scale = self._placed(xp, *parameters)
         y = location + scale * (xp.interp(z, SCORES, self._quantiles) if self.shape else z)
         y = y if self.lower == -np.inf else xp.clip(y, self.lower, self.upper)
         return xp.floor(y + 0.5) if self.whole else y
 
-    def _placed(self, xp: Any, mean: Any, _: Any, log_scale: Any) -> tuple[Any, Any]:
+    def _placed(
+        self, xp: Namespace, mean: Tensor, _: Tensor, log_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The location and scale at which noise, once cut off at the bounds, has this mean."""
         location, scale = mean, xp.exp(log_scale)
         for side, bound in ((1, self.lower), (-1, self.upper)):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 
@@ -12,7 +10,9 @@ from bayes_transfer.regression.model.families.additive import Additive, normal_s
 from bayes_transfer.regression.model.families.base import (
     LOG_ROOT,
     NUMPY,
+    Namespace,
     Shape,
+    Tensor,
     namespace,
     standard_normal,
 )
@@ -31,29 +31,31 @@ class Skewed(Additive):
             Shape("tail_width", "log", 0.6, 0.5),
         ]
 
-    def noise_log_density(self, z: Any, *shapes: Any) -> Any:
+    def noise_log_density(self, z: Tensor, *shapes: Tensor) -> Tensor:
         xp = namespace(z)
         parts = [xp.log(w / s) - ((z - m) / s) ** 2 / 2 for w, m, s in _components(xp, *shapes)]
         return xp.logaddexp(*parts) - LOG_ROOT
 
-    def noise_cdf(self, z: Any, *shapes: Any) -> Any:
+    def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
         return sum(w * special.ndtr((z - m) / s) for w, m, s in _components(NUMPY, *shapes))
 
-    def noise_draw(self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Any) -> Any:
+    def noise_draw(
+        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
+    ) -> Tensor:
         (weight, *body), (_, *tail) = _components(NUMPY, *shapes)
         mean, deviation = np.where(rng.random(size) < weight, body, tail)
         return mean + deviation * standard_normal(rng, size)
 
-    def shortfall(self, xp: Any, bound: Any, *shapes: Any) -> Any:
+    def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
         parts = _components(xp, *shapes)
         return sum(w * s * normal_shortfall(xp, (bound - m) / s) for w, m, s in parts)
 
-    def log_noise_mean(self, xp: Any, scale: Any, *shapes: Any) -> Any:
+    def log_noise_mean(self, xp: Namespace, scale: Tensor, *shapes: Tensor) -> Tensor:
         """The logarithm of the mean of ``exp(scale * z)``."""
         parts = _components(xp, *shapes)
         return xp.logaddexp(*(xp.log(w) + scale * m + (scale * s) ** 2 / 2 for w, m, s in parts))
 
-    def unbounded(self, location: Any, log_scale: Any, *shapes: Any) -> Any:
+    def unbounded(self, location: Tensor, log_scale: Tensor, *shapes: Tensor) -> Tensor:
         parts = zip(*_components(pt, *shapes), strict=True)
         weights, means, deviations = (pt.stack(part, axis=-1) for part in parts)
         scale = pt.exp(log_scale)[..., None]
@@ -62,7 +64,7 @@ class Skewed(Additive):
         )
 
 
-def _components(xp: Any, *shapes: Any) -> list[tuple[Any, Any, Any]]:
+def _components(xp: Namespace, *shapes: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
     """The weight, mean and standard deviation of each."""
     share, shift, width = xp.sigmoid(shapes[0]), shapes[1], xp.exp(shapes[2])
     unit = (1 - share + share * width**2 + share * (1 - share) * shift**2) ** -0.5

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.model.families.additive import Additive
-from bayes_transfer.regression.model.families.base import Shape, namespace, standard_normal
+from bayes_transfer.regression.model.families.base import (
+    Namespace,
+    Shape,
+    Tensor,
+    namespace,
+    standard_normal,
+)
 
 
 class Student(Additive):
@@ -26,17 +30,19 @@ class Student(Additive):
         low, high = np.quantile(y, [0.1, 0.9])
         return (y.clip(2 * low - high, 2 * high - low) if low < high else y)[:, None]
 
-    def noise_log_density(self, z: Any, *shapes: Any) -> Any:
+    def noise_log_density(self, z: Tensor, *shapes: Tensor) -> Tensor:
         return _log_density(xp := namespace(z), z, 1 + xp.exp(shapes[0]))
 
-    def noise_cdf(self, z: Any, *shapes: Any) -> Any:
+    def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
         return special.stdtr(1 + np.exp(shapes[0]), z)
 
-    def noise_draw(self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Any) -> Any:
+    def noise_draw(
+        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
+    ) -> Tensor:
         degrees = 1 + np.exp(shapes[0])
         return standard_normal(rng, size) * np.sqrt(degrees / rng.chisquare(degrees, size))
 
-    def shortfall(self, xp: Any, bound: Any, *shapes: Any) -> Any:
+    def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
         """With Wallace's approximation to the distribution function, which is quick."""
         degrees = 1 + xp.exp(shapes[0])
         score = (8 * degrees + 1) / (8 * degrees + 3)
@@ -46,10 +52,10 @@ class Student(Additive):
         tail = tail - xp.abs(bound) * xp.erfc(score * 0.5**0.5) / 2
         return xp.maximum(bound, 0) + xp.maximum(tail, 0)
 
-    def unbounded(self, location: Any, log_scale: Any, *shapes: Any) -> Any:
+    def unbounded(self, location: Tensor, log_scale: Tensor, *shapes: Tensor) -> Tensor:
         return pm.StudentT.dist(1 + pt.exp(shapes[0]), mu=location, sigma=pt.exp(log_scale))
 
 
-def _log_density(xp: Any, z: Any, degrees: Any) -> Any:
+def _log_density(xp: Namespace, z: Tensor, degrees: Tensor) -> Tensor:
     constant = xp.gammaln((degrees + 1) / 2) - xp.gammaln(degrees / 2) - xp.log(np.pi * degrees) / 2
     return constant - (degrees + 1) / 2 * xp.log1p(z**2 / degrees)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 
@@ -12,6 +10,8 @@ from bayes_transfer.regression.model.families.additive import Additive, normal_s
 from bayes_transfer.regression.model.families.base import (
     LOG_ROOT,
     Information,
+    Namespace,
+    Tensor,
     namespace,
     standard_normal,
 )
@@ -24,26 +24,28 @@ class Tobit(Additive):
     def accepts(cls, y: np.ndarray) -> np.ndarray:
         return np.isfinite(y)
 
-    def noise_log_density(self, z: Any, *shapes: Any) -> Any:
+    def noise_log_density(self, z: Tensor, *shapes: Tensor) -> Tensor:
         return -(z**2) / 2 - LOG_ROOT
 
-    def noise_cdf(self, z: Any, *shapes: Any) -> Any:
+    def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
         return special.ndtr(z)
 
-    def noise_draw(self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Any) -> Any:
+    def noise_draw(
+        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
+    ) -> Tensor:
         return standard_normal(rng, size)
 
-    def shortfall(self, xp: Any, bound: Any, *shapes: Any) -> Any:
+    def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
         return normal_shortfall(xp, bound)
 
-    def log_noise_mean(self, xp: Any, scale: Any, *shapes: Any) -> Any:
+    def log_noise_mean(self, xp: Namespace, scale: Tensor, *shapes: Tensor) -> Tensor:
         """The logarithm of the mean of ``exp(scale * z)``."""
         return scale**2 / 2
 
-    def unbounded(self, location: Any, log_scale: Any, *shapes: Any) -> Any:
+    def unbounded(self, location: Tensor, log_scale: Tensor, *shapes: Tensor) -> Tensor:
         return pm.Normal.dist(location, pt.exp(log_scale))
 
-    def log_density(self, y: Any, *parameters: Any) -> Any:
+    def log_density(self, y: Tensor, *parameters: Tensor) -> Tensor:
         inside, xp = super().log_density(y, *parameters), namespace(*parameters)
         if not self.censored:
             return inside
@@ -53,7 +55,7 @@ class Tobit(Additive):
         beyond = xp.log(xp.erfc(-near * 0.5**0.5) / 2) - (z**2 - near**2) / 2
         return xp.where(xp.eq(side, 0), inside, beyond)
 
-    def information(self, y: Any, *parameters: Any) -> Information:
+    def information(self, y: Tensor, *parameters: Tensor) -> Information:
         location, inverse = parameters[0], np.exp(-parameters[1])
         level, cross, spread = 1.0, 0.0, 2.0
         for side, bound in ((1, self.lower), (-1, self.upper)):

@@ -312,7 +312,7 @@ def test_an_earlier_file_loses_its_lone_patient_and_the_names_of_all(tmp_path):
 
 @pytest.mark.parametrize("name", ["invariance/fixtures/regressor", "multitask/fixtures/format-2"])
 def test_the_first_files_can_be_saved_without_their_rows(name, tmp_path):
-    earlier = bt.load(Path(__file__).parents[1] / f"{name}.nc")
+    earlier = bt.load(Path(__file__).parents[2] / f"{name}.nc")
     rows = earlier.idata_["observed_data"].sizes["row"]
     earlier.save(tmp_path / "fit.nc", data=False)
     assert not [name for name, x in held(tmp_path / "fit.nc")[0].items() if rows in x.shape]
