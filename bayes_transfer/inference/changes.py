@@ -97,7 +97,7 @@ class Changes:
             )
 
     def completed_by(self, priors: Priors | None, function: ModelChange | None) -> Changes:
-        """With what was lost taken from these arguments, as far as they have it."""
+        """Restore what a file lost from these arguments, as far as they have it."""
         changes = self
         if "model" in self.lost and function is not None:
             changes = replace(changes, function=function, lost=_without(changes.lost, "model"))

@@ -17,6 +17,7 @@ from scipy import fft, special
 
 from bayes_transfer.runtime import notices
 
+# The limits that Vehtari et al. (2021) and Betancourt (2016) recommend.
 MAX_R_HAT = 1.01
 MIN_ESS = 400
 MIN_BFMI = 0.3

@@ -102,7 +102,7 @@ def thinned(posterior: xr.Dataset, most: int) -> xr.Dataset:
 
 @contextmanager
 def _quietly() -> Iterator[dict[str, dict]]:
-    """Without PyMC's log of what it samples. Gives the arguments that keep it from compiling."""
+    """Silence PyMC's log, and give the arguments that keep it from compiling."""
     from pytensor.compile.mode import Mode
 
     logger = logging.getLogger("pymc")

@@ -18,7 +18,7 @@ LEVELS = np.linspace(0, 1, 101)
 
 @dataclass(frozen=True)
 class Checks:
-    """By environment. The last two are a calibration curve, padded with NaN.
+    """The checks by environment. The last two are a calibration curve, padded with NaN.
 
     For a number they are the probabilities of intervals and their coverage. For classes they are
     the mean probability in bins of equal size, and how often the class occurred.
@@ -55,7 +55,7 @@ class Checks:
 def _check(
     target: np.ndarray, mean: np.ndarray, outcome: np.ndarray
 ) -> tuple[float | np.ndarray, ...]:
-    """With several classes, the bias is that of the class that is furthest off."""
+    """Check one environment. With several classes, the bias is that of the worst one."""
     values = np.c_[target, outcome][..., None]
     if not len(target):
         return (np.nan,) * 4 + (np.full(len(LEVELS) if mean.ndim == 1 else _BINS, np.nan),) * 2

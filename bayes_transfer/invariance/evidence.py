@@ -105,7 +105,7 @@ class GaussianEvidence(_Swept):
 
 @dataclass(frozen=True)
 class UnitNoiseEvidence(_Swept):
-    """For a working response whose noise is one, with each coefficient ~ Normal(0, scale).
+    """The evidence if the noise is one, and each coefficient ~ Normal(0, scale).
 
     That is Laplace's approximation for all sets at once, about the fit that gave the response.
     """

@@ -49,7 +49,8 @@ class Evidence(Protocol):
 
 @dataclass(frozen=True)
 class SetPosterior:
-    """
+    """The probabilities of the roles and of the leading sets.
+
     Attributes
     ----------
     roles : probabilities, predictor x `ROLES`

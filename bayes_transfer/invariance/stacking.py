@@ -146,7 +146,7 @@ def _with_new_level(pooled: Approximation) -> Approximation:
 
 
 def _residuals(problem: Problem, fit: Approximation, rows: Observations) -> np.ndarray:
-    """Of each row, as at a new environment under a fit to the others than its own."""
+    """Each row's residual, as if its environment were new to a fit to the others."""
     regression, estimate = fit.regression, fit.estimate
     mean = estimate.mean[-1] + fit.conditional.without_each_site()
     new = Estimate(mean, np.broadcast_to(estimate.covariance[-1], estimate.covariance.shape))

@@ -32,7 +32,8 @@ _REFITS, _FEW = 3, 10
 
 @dataclass(frozen=True)
 class Findings:
-    """
+    """What an invariant fit adds to the regression.
+
     Attributes
     ----------
     searched : the positions in the schema of the predictors that ``sets`` covers
@@ -89,7 +90,7 @@ class Search:
         return self._fits[key]
 
     def run(self) -> Findings:
-        """With a provisional verdict: whether an approximate set is useful depends on the stack."""
+        """Find the sets. The verdict is provisional, since the stack may overrule a set."""
         x, parents = set_columns(self.problem, self.full, self.searched)
         used, near = self._judged_rows(), self.full
         fits = whole = set_fits(near, x, parents, used)

@@ -33,7 +33,7 @@ class _LeftOut(NamedTuple):
 
 @dataclass(frozen=True)
 class Checks:
-    """By task, as in ``check_tasks``. ``coverage`` is at each of `LEVELS`."""
+    """The columns of ``check_tasks``. ``coverage`` has a value at each of `LEVELS`."""
 
     error: np.ndarray
     own_error: np.ndarray
@@ -55,7 +55,7 @@ class Checks:
 
     @classmethod
     def by_reweighting(cls, fitted: Fitted[object], model_of: ModelOf | None) -> Checks:
-        """For a model that the user has changed: by truncated importance sampling."""
+        """Leave rows out of a model that the user has changed, by importance sampling."""
         rows, parts = fitted.shown_rows("The checks"), []
         members = [member for member in fitted.members if member.weight]
         for member in members:
@@ -123,7 +123,7 @@ class Findings:
 
 
 def _own_error(x: np.ndarray, y: np.ndarray) -> float:
-    """Of ridge regression. Its penalty is the best for these residuals, which flatters them."""
+    """The leave-one-out error of ridge regression, flattered by the best penalty."""
     if len(y) < _LEAST_OWN_ROWS:
         return np.nan
     directions, lengths, _ = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)

@@ -94,10 +94,10 @@ def _gaps(drawn: Predictor, rows: Observations, rng: np.random.Generator) -> np.
     shifts = np.sqrt(design.joint.mean_variance)[..., None]
     shifts = shifts * np.random.default_rng(drawn.seed).normal(size=(*shifts.shape[:2], count))
     completion, order = complete_rows(terms, rows.site, design.joint.moments)
-    for batch in completion.batches:
-        found = np.flatnonzero(np.isin(completion.patterns.owner, batch.patterns))
-        which = np.searchsorted(batch.patterns, completion.patterns.owner[found])
-        where, places, covariance = order[found], batch.places[which], batch.covariance[which]
+    for block in completion.blocks:
+        found = np.flatnonzero(np.isin(completion.patterns.owner, block.patterns))
+        which = np.searchsorted(block.patterns, completion.patterns.owner[found])
+        where, places, covariance = order[found], block.places[which], block.covariance[which]
         site = rows.site[where, None]
         mean = np.take_along_axis(completion.filled[found], places, 1)[..., None] + np.zeros(count)
         steps = np.linalg.cholesky(covariance) @ rng.normal(size=mean.shape)

@@ -35,6 +35,7 @@ from bayes_transfer.regression.variational.approximation import ROUGH, Approxima
 from bayes_transfer.regression.variational.marginal import Conditional, Marginal
 
 _MAX_ENUMERATED, _MAX_COLUMNS = 16, 64
+# The rows' worth of ridge that keeps private slopes finite along what never varies.
 _RIDGE = 0.05
 # One proposal overlooks the differences that this many rows per task would not show.
 _TOLERANT_ROWS = 100
@@ -152,7 +153,7 @@ def _propose(problem: Problem, full: Approximation) -> list[np.ndarray]:
 
 
 def _best_sets(evidence: GaussianEvidence, count: int) -> list[np.ndarray]:
-    """By the Bayes factor of one regression over one for each task."""
+    """Rank sets by the Bayes factor of one regression over one for each task."""
     size = evidence.predictors
     if size <= _MAX_ENUMERATED and evidence.enumerable:
         shared, separate = evidence.everything()
@@ -232,7 +233,7 @@ def _tied(
 
 
 def _with_roots(before: Hierarchy, mapping: np.ndarray, roots: np.ndarray) -> Hierarchy:
-    """With the tasks' coefficients departing along ``roots``, and all else as ``before``."""
+    """The prior ``before``, with the tasks' coefficients departing along ``roots``."""
     tied = Hierarchy.of(before.mean, before.deviation)
     for name in ("slope_scale", "basis_scale", "site_mean_scale", "noise_spread", "departure"):
         if len(places := before.places(name)):

@@ -16,6 +16,7 @@ from bayes_transfer.regression.results.effects import Effects
 from bayes_transfer.regression.results.fitted import Fitted
 
 TASKS_SHOWN = 30
+# These choose the summary's words: a slight drift, a task that strays, a p-value of misfit.
 _SLIGHT_DRIFT = 0.2
 _STRAYING = 2.0
 _MISFIT = 0.001

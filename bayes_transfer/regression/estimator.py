@@ -75,11 +75,11 @@ class StackMember:
 
 
 class Regressor(RegressorMixin, BaseEstimator):
-    """Goes after a `TableEstimator`, whose ``score`` then takes the place of scikit-learn's."""
+    """Marks a regressor. It is the last base class, so that our ``score`` is the one used."""
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
-    """Like `Regressor`."""
+    """Marks a classifier, in the same way."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

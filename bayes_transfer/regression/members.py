@@ -29,8 +29,9 @@ from bayes_transfer.regression.variational.priors import SOMETIMES, with_priors
 from bayes_transfer.regression.variational.transport import transport
 from bayes_transfer.runtime.notices import warn
 
+# The variables that a changed model must keep, since predictions use them.
 NEEDS = ("expected", "y", "terms", "row_site")
-# In prior widths.
+# A shrinkage scale this many prior widths above its median is a sign of separation.
 _FAR = 3.0
 _AT_MODE = {"laplace": reduced.laplace, "map": reduced.point}
 _GUIDING_DRAWS = 2000
@@ -63,7 +64,7 @@ class Member:
         changes: Changes,
         first: bool,
     ) -> pm.Model:
-        """With the user's ``changes``, on ``rows`` in the user's order.
+        """Build the member's PyMC model with the user's ``changes``, on ``rows`` in their order.
 
         Only the ``first`` member must have all the variables that they name.
         """

@@ -63,7 +63,8 @@ class Facts:
 
 @dataclass(frozen=True)
 class Prepared:
-    """
+    """The chosen model of a table, ready to be sampled.
+
     Attributes
     ----------
     full : the fit on all predictors
@@ -186,7 +187,7 @@ def _of_rows[T](
 
 
 def _with_site_means(design: Design, rows: Observations, classes: bool) -> Design:
-    """For the terms that have a slope within sites."""
+    """Add the sites' means of those terms that have a slope within sites."""
     terms = design.terms
     owner, notes = terms.encoding.owner, estimability.notes(terms, rows, classes)
     among = np.r_[

@@ -172,7 +172,7 @@ class GroupedTable:
         return replace(table, schema=schema)
 
     def with_extras(self, extras: Mapping[str, np.ndarray]) -> GroupedTable:
-        """With further numbers for every row of the table as it was given, by their names."""
+        """Attach further columns of numbers, with a value for each row that was given."""
         for name, values in extras.items():
             if len(values) != sum(map(len, self.extras)):
                 raise ValueError(f"{name} must hold one value for each of the rows of X.")
@@ -216,7 +216,7 @@ class GroupedTable:
 
     @property
     def _reader(self) -> GroupedTable:
-        """Without the data, so that its methods can be sent to Dask's workers."""
+        """A copy without the data, whose methods can be sent to Dask's workers."""
         return replace(self, parts=(), extras=())
 
     def _located(self, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,29 +14,16 @@ RANK_TOLERANCE = 1e-6
 
 @dataclass(frozen=True)
 class Moments:
-    """``gram[g]`` is the weighted sum over group g of ``z z'``, where ``z = [1, terms, y]``."""
+    """``gram[g]`` is the sum over group g of ``z z'``, where ``z = [1, terms, y]``."""
 
     gram: np.ndarray
     count: np.ndarray
 
     @classmethod
-    def of(
-        cls,
-        design: np.ndarray,
-        target: np.ndarray,
-        group: np.ndarray,
-        groups: int,
-        weights: np.ndarray | None = None,
-    ) -> Moments:
+    def of(cls, design: np.ndarray, target: np.ndarray, group: np.ndarray, groups: int) -> Moments:
         """The moments of some rows; those of other rows can be added with ``+``."""
-        rows = np.c_[design, target]
-        if weights is not None:
-            rows *= np.sqrt(weights)[:, None]
-        if (np.diff(group) < 0).any():
-            rows = rows[np.argsort(group, kind="stable")]
         count = np.bincount(group, minlength=groups)
-        blocks = np.split(rows, np.cumsum(count)[:-1])
-        return cls(np.array([block.T @ block for block in blocks]), count.astype(float))
+        return cls(gram_by(group, np.c_[design, target], groups), count.astype(float))
 
     def __add__(self, other: Moments) -> Moments:
         return Moments(self.gram + other.gram, self.count + other.count)
@@ -53,7 +40,7 @@ class Moments:
         return Moments(self.gram[:, kept[:, None], kept], self.count)
 
     def scaled(self, factor: np.ndarray | float) -> Moments:
-        """As if each group had ``factor`` times its rows."""
+        """The moments as they would be if each group had ``factor`` times its rows."""
         return Moments(self.gram * np.reshape(factor, (-1, 1, 1)), self.count * factor)
 
     def pooled(self) -> Moments:
@@ -72,3 +59,11 @@ class Moments:
         explained = np.einsum("gij,gi->gj", vectors, self.gram[:, :-1, -1]) ** 2
         residual = self.gram[:, -1, -1] - (real * explained / np.where(real, values, 1)).sum(axis=1)
         return np.maximum(residual, _RIDGE * self.count), real.sum(axis=1)
+
+
+def gram_by(group: np.ndarray, rows: np.ndarray, groups: int) -> np.ndarray:
+    """The cross-products of each group's rows."""
+    if (np.diff(group) < 0).any():
+        rows = rows[np.argsort(group, kind="stable")]
+    blocks = np.split(rows, np.cumsum(np.bincount(group, minlength=groups))[:-1])
+    return np.array([block.T @ block for block in blocks])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+# Codes for missing values that surveys use, such as 77, 888, 998 and -999.
 _DIGITS = [
     *(float(digit * count) for digit in "789" for count in range(2, 10)),
     *(float("9" * count + last) for count in range(1, 9) for last in ("7", "8", ".9", ".99")),

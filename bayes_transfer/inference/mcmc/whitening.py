@@ -25,7 +25,7 @@ class Whitening(NamedTuple):
     factor: np.ndarray
 
     def position(self, white: jax.Array) -> jax.Array:
-        """Of each row of ``white``."""
+        """The position that each row of ``white`` stands for."""
         return self.centre + (
             white * self.factor if self.factor.ndim == 1 else white @ self.factor.T
         )
@@ -40,7 +40,7 @@ class Whitening(NamedTuple):
         )
 
     def sums(self, white: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Of the rows (draw, ...) of both, and of their squares or products: what `refit` needs."""
+        """The sums and the sums of squares or products of both, which `refit` needs."""
         both = jnp.stack([white, gradient])
         return both.sum(axis=1), (both**2).sum(axis=1) if self.factor.ndim == 1 else both.mT @ both
 

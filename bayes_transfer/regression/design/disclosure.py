@@ -26,7 +26,7 @@ def rounded(values: np.ndarray, step: float | np.ndarray) -> np.ndarray:
 
 
 def rounded_distance(distance: np.ndarray) -> np.ndarray:
-    """To a power of the fourth root of two, which moves it by at most 9%."""
+    """Round to a power of the fourth root of two, which moves a number by at most 9%."""
     return np.sign(distance) * 2 ** rounded(np.log2(np.abs(distance) + 1e-300), 1 / 4)
 
 
@@ -130,7 +130,7 @@ class SiteMoments:
         return cls.of(encoding, schema, moments, sizes, measured, unusual)
 
     def pooled(self, unit: np.ndarray) -> SiteMoments:
-        """With the sites of each ``unit`` as one. Those of unit -1 are left out."""
+        """Pool the sites of each ``unit``, and leave out those of unit -1."""
 
         def total(values: np.ndarray) -> np.ndarray:
             return sum_by(unit[unit >= 0], values[unit >= 0], unit.max() + 1)
@@ -196,7 +196,7 @@ class SiteMoments:
         return np.concatenate(parts)
 
     def _borrowed(self, weights: np.ndarray) -> np.ndarray:
-        """With what is thin at a site as it is at the others, or else independent of the rest."""
+        """Replace moments of too few rows by the other sites', or else by independence."""
         owner, thin, moments = np.r_[-1, self.encoding.owner], self._thin, self.moments.copy()
         everywhere = self.as_one._visible(0)
         for site in np.flatnonzero(thin.any(axis=1)).tolist():

@@ -12,6 +12,7 @@ from bayes_transfer.data.columns import FEWEST_ROWS, Schema
 from bayes_transfer.regression.design.gaps import Joint
 from bayes_transfer.regression.design.patterns import Patterns, complete_rows
 
+# A number with fewer distinct values than this gets no spline.
 _MIN_DISTINCT = 6
 _GAUSSIAN_ROWS = 20_000
 
@@ -85,7 +86,7 @@ class Encoding:
         return np.r_[self.source, bent].astype(int)
 
     def without_first_levels(self) -> Encoding:
-        """With each factor's first level as the reference, so that slopes are identified."""
+        """Make each factor's first level the reference, so that slopes are identified."""
         kept = self.level != 0
         parts = {name: getattr(self, name)[kept] for name in ("source", "level", "centre", "scale")}
         return replace(self, **parts)

@@ -49,12 +49,12 @@ class FarValues:
 
     @property
     def shareable(self) -> FarValues:
-        """Without the rare values, which no new row is matched with."""
+        """Leave out the rare values, which no new row is matched with."""
         low, high = np.where(self.rare, np.nan, [self.low, self.high])
         return replace(self, low=low, high=high)
 
     def bounded(self, values: np.ndarray) -> FarValues:
-        """With no line followed far beyond these values, as under a log link it must not be."""
+        """Stop following each line far beyond these values, where a log link would explode."""
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
         width = 2.0 ** np.ceil(np.log2(np.where(high > low, high - low, np.nan)))
         low, high = np.floor(low / width) - _FURTHEST, np.ceil(high / width) + _FURTHEST
@@ -67,7 +67,7 @@ class FarValues:
         return (self.low <= own) & (own <= self.high)
 
     def applied(self, rows: Observations) -> Observations:
-        """With far values missing and their levels marked, and other values within `reach`."""
+        """Make far values missing, mark their levels, and hold other values within `reach`."""
         if not self.reach.size:
             return rows
         found, values = self.found(rows.values), rows.values.clip(*self.reach)
@@ -76,7 +76,7 @@ class FarValues:
         return replace(rows, values=values, far=found[:, self.level])
 
     def names(self, schema: Schema) -> list[str]:
-        """Of each cluster, such as ``chol = 0``."""
+        """The name of each cluster, such as ``chol = 0``."""
         clusters = enumerate(zip(self.predictor, self.low, self.high, self.rare, strict=True), 1)
         return [
             f"{schema.names[j]}, far value {i}"
@@ -100,7 +100,7 @@ class Cluster(NamedTuple):
 
 
 def clusters(rows: Observations, schema: Schema) -> list[Cluster]:
-    """Of each number that varies within sites, judged by the values alone."""
+    """Find the far values of each number that varies within sites, from its values alone."""
     found, starts = [], np.unique(rows.site, return_index=True)[1]
     varies = (np.fmax.reduceat(rows.values, starts) > np.fmin.reduceat(rows.values, starts)).any(0)
     for j in np.flatnonzero(varies & [levels is None for levels in schema.levels]).tolist():
@@ -117,7 +117,7 @@ def clusters(rows: Observations, schema: Schema) -> list[Cluster]:
 
 
 def without(values: np.ndarray, found: list[Cluster]) -> np.ndarray:
-    """With those values missing."""
+    """Replace the values of these clusters by NaN."""
     values = values.copy() if found else values
     for cluster in found:
         values[cluster.rows, cluster.predictor] = np.nan

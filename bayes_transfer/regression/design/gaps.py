@@ -12,6 +12,7 @@ import numpy as np
 
 from bayes_transfer.regression.design.patterns import Patterns, sum_by
 
+# The prior of a site's means is worth this many rows, so a single value outweighs it.
 _PRIOR_ROWS_OF_MEAN = 0.1
 _STEPS = 40
 _TOLERANCE = 5e-3
@@ -19,7 +20,8 @@ _TOLERANCE = 5e-3
 
 @dataclass(frozen=True)
 class Joint:
-    """
+    """The Gaussians of all sites.
+
     Attributes
     ----------
     moments : each site's ``E[z z']``, for ``z = [1, columns]``
@@ -31,7 +33,7 @@ class Joint:
 
     @classmethod
     def fit(cls, patterns: Patterns, sites: int) -> Joint:
-        """From roughly standardised columns, each of which has a value somewhere."""
+        """Fit by EM to roughly standardised columns, each of which has a value somewhere."""
         seen, width = patterns.seen(sites), patterns.rows.shape[1]
         sums = sum_by(patterns.site[patterns.owner], patterns.rows[:, :1] * patterns.rows, sites)
         means = sums / np.maximum(seen, 1)

@@ -166,7 +166,7 @@ class Design:
         which, joint = np.nonzero(missing[example, len(main) :])
         entries = [np.c_[which, joint + len(main), joint + len(main)]]
         values = [terms.variance[columns[joint + len(main)] - terms.n_main]]
-        for patterns, _, (_, *cells), covariance in completion.batches:
+        for patterns, _, (_, *cells), covariance in completion.blocks:
             index = np.broadcast_arrays(patterns[:, None, None], *cells)
             entries.append(np.stack(index, axis=-1).reshape(-1, 3))
             values.append(covariance.ravel())

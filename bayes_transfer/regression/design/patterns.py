@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from bayes_transfer.data.tables.moments import gram_by
+
 
 @dataclass(frozen=True)
 class Patterns:
@@ -46,7 +48,7 @@ class Patterns:
         return cls.index(rows, site)[0].merged()
 
     def merged(self) -> Patterns:
-        """With equal patterns made one, which keeps no more rows than there are columns."""
+        """Merge equal patterns. By a QR decomposition, each keeps no more rows than columns."""
         first, new = _distinct(self.site, self.missing)
         order = np.argsort(new[self.owner], kind="stable")
         rows, owner, width = self.rows[order], new[self.owner][order], self.rows.shape[1]
@@ -67,21 +69,21 @@ class Patterns:
         width, precision = moments.shape[1], np.linalg.inv(moments)
         filled, sizes = self.rows.copy(), self.missing[:, :width].sum(axis=1)
         pull = times_by(self.site[self.owner], filled[:, :width], precision)
-        batches = []
+        blocks = []
         for size in np.unique(sizes[sizes > 0]):
             alike = np.flatnonzero(sizes == size)
             places = np.nonzero(self.missing[alike, :width])[1].reshape(-1, size)
             block = (self.site[alike, None, None], places[:, :, None], places[:, None])
-            batches.append(Batch(alike, places, block, np.linalg.inv(precision[block])))
+            blocks.append(GapBlock(alike, places, block, np.linalg.inv(precision[block])))
             found = np.flatnonzero(sizes[self.owner] == size)
             for rows in np.array_split(found, -(-len(found) * size**2 // 2**22)):
                 which = np.searchsorted(alike, self.owner[rows])
                 cells = (rows[:, None], places[which])
-                filled[cells] = -np.matvec(batches[-1].covariance[which], pull[cells])
-        return Completion(self, filled, batches)
+                filled[cells] = -np.matvec(blocks[-1].covariance[which], pull[cells])
+        return Completion(self, filled, blocks)
 
 
-class Batch(NamedTuple):
+class GapBlock(NamedTuple):
     """Patterns with equally many gaps: the gaps' columns, and their covariance given the rest.
 
     ``block`` picks the gaps' rows and columns from a matrix for each site.
@@ -99,12 +101,12 @@ class Completion:
 
     patterns: Patterns
     filled: np.ndarray
-    batches: list[Batch]
+    blocks: list[GapBlock]
 
     def gram(self, group: np.ndarray, groups: int) -> np.ndarray:
         """The expected cross-products of whole rows, summed by each pattern's ``group``."""
         total = gram_by(group[self.patterns.owner], self.filled, groups)
-        for patterns, _, (_, *cells), covariance in self.batches:
+        for patterns, _, (_, *cells), covariance in self.blocks:
             flat = np.ravel_multi_index((group[patterns, None, None], *cells), total.shape)
             unknown = self.patterns.count[patterns, None, None] * covariance
             np.add.at(total.reshape(-1), flat.ravel(), unknown.ravel())
@@ -133,12 +135,6 @@ def within(values: np.ndarray, group: np.ndarray, weights: np.ndarray | None = N
     weights = np.ones(len(group)) if weights is None else weights
     shares = weights / (np.bincount(group, weights)[group] + 1e-300)
     return values - sum_by(group, (shares * values.T).T, group.max() + 1)[group]
-
-
-def gram_by(group: np.ndarray, rows: np.ndarray, groups: int) -> np.ndarray:
-    """The cross-products of each group's rows."""
-    blocks = np.split(rows[np.argsort(group)], np.cumsum(np.bincount(group, minlength=groups))[:-1])
-    return np.array([block.T @ block for block in blocks])
 
 
 def times_by(site: np.ndarray, rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:

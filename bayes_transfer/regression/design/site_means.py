@@ -20,7 +20,8 @@ _BIAS = 0.15
 
 @dataclass(frozen=True)
 class SiteMeans:
-    """
+    """Which terms have a slope for their sites' means, and what a new site gets instead.
+
     Attributes
     ----------
     columns : the main columns of the design whose means are terms
@@ -37,7 +38,7 @@ class SiteMeans:
 
     @classmethod
     def learn(cls, x: np.ndarray, site: np.ndarray, among: np.ndarray) -> SiteMeans:
-        """From the main columns, with their gaps filled. ``among`` masks the candidates."""
+        """Choose among the main columns ``x`` that the mask ``among`` allows. They have no gaps."""
         sites, centred, identity = len(np.unique(site)), within(x, site), np.eye(x.shape[1])
         between = (means := x - centred).var(axis=0) * len(x)
         variance = np.linalg.inv(centred.T @ centred + 1e-6 * identity).diagonal()
@@ -48,7 +49,7 @@ class SiteMeans:
         return cls(columns, error, spread, rounded(weights, max(1 / 64, 1 / len(x))))
 
     def values(self, x: np.ndarray, site: np.ndarray, moments: np.ndarray) -> np.ndarray:
-        """For rows with the main columns ``x``. A site with a new one's ``moments`` is new."""
+        """The means for rows with the main columns ``x``. The last ``moments`` mark a new site."""
         means = moments[:, 0]
         new = (means == means[-1]).all(axis=1)
         return np.where(new[site, None], x @ self.weights, means[:, self.columns][site])

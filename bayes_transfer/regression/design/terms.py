@@ -70,7 +70,7 @@ class Terms:
         return replace(self, encoding=self.encoding.with_curves(values[:, self.kept], chosen))
 
     def with_margins(self, values: np.ndarray) -> Terms:
-        """With the spline bases that surfaces and bends are made of."""
+        """Learn the spline bases that surfaces and bends are made of."""
         margins, terms = {}, self.encoding.terms(values[:, self.kept])
         for column in np.flatnonzero(self.encoding.level < 0):
             if (table := spline_table(terms[:, column])) is not None:
@@ -78,7 +78,7 @@ class Terms:
         return replace(self, margins=margins)
 
     def with_pairs(self, values: np.ndarray, pairs: Iterable[Iterable[int]]) -> Terms:
-        """With these interactions in place of any others, less those that have no columns."""
+        """Replace the interactions by these, leaving out any that has no columns."""
         main = self.encoding.terms(values[:, self.kept])
         blocks = {(a, b, kind): self.interaction(main, a, b, kind) for a, b, kind in pairs}
         blocks = {pair: x for pair, x in blocks.items() if x.size and not np.isnan(x).all()}
@@ -141,7 +141,7 @@ class Terms:
         return np.flatnonzero(wanted)
 
     def names(self, schema: Schema) -> list[str]:
-        """Of the columns."""
+        """The name of each column."""
         pairs = self._pair_names(schema)
         numbers = np.arange(len(self.pair)) - np.searchsorted(self.pair, self.pair) + 1
         names = ["(intercept)", *self.encoding.names(schema.select(self.kept))]

@@ -272,7 +272,7 @@ def _slopes(mean: np.ndarray, deviation: Tensor, priors: Mapping[str, TermPrior]
 def _local(
     regression: Regression, coefficients: Tensor, data: dict[str, Tensor], width: int
 ) -> Local:
-    """As `Regression.local` does in NumPy."""
+    """Evaluate the rows in PyTensor, as `Regression.local` does in NumPy."""
     x, own = data["terms"][:, regression.columns], coefficients[data["row_site"]]
     pattern, first, second = (data["gap_entries"][:, i] for i in range(3))
     linear, variance, site = [], [], data["pattern_site"][pattern]
@@ -330,7 +330,7 @@ def _data_dims(name: str) -> tuple[str, ...] | None:
 
 
 def with_mean(model: pm.Model, classes: int) -> pm.Model:
-    """With ``predicted``: the mean of ``y`` as it now is, or its classes' probabilities.
+    """Add ``predicted``: the mean of ``y`` as it now is, or its classes' probabilities.
 
     It is ``expected`` unless the user has given ``y`` a distribution whose mean PyMC knows.
     """

@@ -29,7 +29,8 @@ NONE = -1
 
 @dataclass(frozen=True)
 class Hierarchy:
-    """
+    """The arrays of that prior.
+
     Attributes
     ----------
     name, label, median, width : of each hyperparameter, whose prior is log-normal. Those of one
@@ -78,7 +79,7 @@ class Hierarchy:
     def with_variable(
         self, name: str, prior: tuple[float, float], labels: Sequence[str] = ("",)
     ) -> Hierarchy:
-        """With more hyperparameters, given their median and the width of their logarithm."""
+        """Add log-normal hyperparameters, given their median and their logarithm's width."""
         count = len(labels)
         return replace(
             self,
@@ -122,7 +123,7 @@ class Hierarchy:
 
     @cached_property
     def incidence(self) -> tuple[np.ndarray, np.ndarray]:
-        """From the log hyperparameters to the log factors of common coefficients and components."""
+        """Matrices that take the log hyperparameters to the log scales of both levels."""
         table = np.eye(len(self.name) + 1, len(self.name))
         return table[self.shrunk_by], table[self.scaled_by].sum(axis=1)
 

@@ -11,6 +11,7 @@ from bayes_transfer.regression.design.patterns import within
 from bayes_transfer.regression.model.families.base import NUMPY, Namespace, Tensor
 from bayes_transfer.regression.model.families.normal import SCORES
 
+# The scoring steps of the gamma regression.
 _STEPS = 8
 # The prior standard deviation of a column's effect on the log variance.
 _WIDTH = 0.7

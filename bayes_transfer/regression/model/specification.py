@@ -44,6 +44,7 @@ _LARGEST_UNIT = {"identity": np.inf, "log": 0.6, "logit": 1.0}
 # The prior of `intercept_spread` for tasks with classes. That a few agree on their base rates says
 # little of the next. A pilot fit leaves their intercepts free.
 _BASE_RATES, _FREE_RATES = (0.45, 0.7), (5.0, 0.01)
+# The prior standard deviations of the log noise and of its trend.
 NOISE_WIDTH, TREND_WIDTH = 1.0, 0.25
 # The prior of the slope of a site's mean, in standard errors of the slope within sites. It leaves
 # the differences between sites a hundredth of the weight in that slope.
@@ -59,7 +60,8 @@ NEW_SITE = "(new)"
 
 @dataclass(frozen=True)
 class Regression:
-    """
+    """The likelihood, the columns and the prior of one member.
+
     Attributes
     ----------
     columns : its own among those of the design, of which ``n_straight`` come before any curve
@@ -115,7 +117,7 @@ class Regression:
         return None if self.weighted else noise.trend(x, self.noise_index, xp)
 
     def local(self, batch: Batch, coefficients: np.ndarray) -> Local:
-        """For each row and each draw of ``coefficients`` (site x coefficient x draw)."""
+        """Evaluate the rows in each draw of ``coefficients`` (site x coefficient x draw)."""
         own = [coefficients[:, self.output(j)] for j in range(self.outputs)]
         variance = [batch.gaps.drawn_variance(b) if batch.gaps else 0.0 for b in own]
         log_noise = 0.0
@@ -216,7 +218,7 @@ def specify(
 def with_prior(
     hierarchy: Hierarchy, name: str, unit: float = 1.0, labels: Sequence[str] = ("",)
 ) -> Hierarchy:
-    """With a variable whose prior is in `PRIORS`."""
+    """Add a hyperparameter whose prior is in `PRIORS`."""
     return hierarchy.with_variable(name, (PRIORS[name][0] * unit, PRIORS[name][1]), labels)
 
 

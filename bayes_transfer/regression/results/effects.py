@@ -88,7 +88,7 @@ class _Contrast(NamedTuple):
 def effects(
     fitted: Fitted[object], model_of: ModelOf | None, among: np.ndarray | slice = slice(None)
 ) -> Effects:
-    """Averaged over the training rows, or over those of them that ``among`` picks."""
+    """Draw the effects, averaged over the training rows that ``among`` picks."""
     rows = fitted.training_rows("effects")
     drawn, parts = _predictor(fitted, _FEW_DRAWS if model_of else _DRAWS, model_of), []
     for contrast, known in _contrasts(fitted, rows, among):
@@ -160,7 +160,7 @@ def table(
 
 
 def _predictor(fitted: Fitted[object], count: int, model_of: ModelOf | None) -> Predictor:
-    """Of the model with all predictors. A line's effect goes on beyond the target's bounds.
+    """Predict from the first member, with a normal family's mean not clipped at its bounds.
 
     Its slope is already the average over the rows that lie at a bound and those that do not.
     """
@@ -174,7 +174,7 @@ def _predictor(fitted: Fitted[object], count: int, model_of: ModelOf | None) -> 
 def _contrasts(
     fitted: Fitted[object], every: Observations, among: np.ndarray | slice = slice(None)
 ) -> Iterator[tuple[_Contrast, Observations]]:
-    """With the rows in which the predictor was measured, or else all."""
+    """Each predictor's contrast, and the rows in which it was measured, or else all rows."""
     schema, encoding, rows = fitted.schema, fitted.design.terms.encoding, every[among]
     if fitted.family.trials:  # Effects are on the proportion.
         rows = replace(rows, exposure=np.ones(len(rows)))
@@ -230,7 +230,7 @@ def _average(
 
 
 def _averaged(drawn: Predictor, contrast: _Contrast, rows: Observations) -> Predictor:
-    """With this predictor's slopes averaging, over these rows, to the common ones.
+    """Centre the sites' departures in this predictor's slope over these rows.
 
     The effect is then that in the population of sites, and not in the few that were seen.
     """

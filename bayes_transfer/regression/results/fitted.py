@@ -110,7 +110,7 @@ class Fitted[Findings]:
         return model_data(member.regression, batch, len(self.design.terms.block))
 
     def predictor(self, member: Member, count: int | None, model_of: ModelOf | None) -> Predictor:
-        """From so many of the member's draws, or else from all."""
+        """Predict from ``count`` evenly spaced draws of a member, or else from all."""
         draws = flat_draws(member.idata["posterior"].to_dataset(), count)
         return Predictor(self.design, member, draws, self.seed, model_of and model_of(member))
 

@@ -98,7 +98,7 @@ class Predictor:
         return replace(self, draws=self.draws | draws)
 
     def without_site(self, site: int) -> Predictor:
-        """With the common coefficients where a fit to the other sites would have them."""
+        """Shift the common coefficients to where a fit to the other sites would have them."""
         shift, moved = self.member.held_out[site], {}
         for name, places, _, link in common_variables(self.member.regression):
             if shift.any() and link != "logit":
@@ -123,7 +123,7 @@ class Mixture:
         )
 
     def shuffled(self, values: np.ndarray) -> np.ndarray:
-        """With the members' draws, on the second axis, in a fixed random order."""
+        """Put the members' draws, which are on the second axis, in a fixed random order."""
         if len(self.predictors) == 1:
             return values
         return values[:, np.random.default_rng(0).permutation(values.shape[1])]
@@ -134,7 +134,7 @@ class Mixture:
     def chunks(
         self, rows: Observations, seed: int | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For a few rows at a time, the expected values and, given a ``seed``, the outcomes.
+        """Yield the expected values and, given a ``seed``, the outcomes, a few rows at a time.
 
         A row's outcomes are seeded by its content, so they are the same in any batch of rows.
         """

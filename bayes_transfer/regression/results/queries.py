@@ -82,7 +82,7 @@ class Query:
     def validate(
         self, y: ColumnLike, site: np.ndarray, group: ColumnLike, prob: float
     ) -> Validation:
-        """Of the rows whose target is known, by the name of their ``site``."""
+        """Score the rows whose target is known, grouped by the name of their ``site``."""
         fitted, rows = self.fitted, self.with_target(y).rows.labelled
         if not len(rows):
             raise ValueError("No row has a target, so there is nothing to validate. Pass y.")

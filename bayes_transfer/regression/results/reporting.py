@@ -72,7 +72,7 @@ def describe_model(fitted: Fitted[object]) -> str:
 
 
 def _describe_inference(fitted: Fitted[object]) -> str:
-    """Of the model with all predictors, and of any other that the approximation failed for."""
+    """Say how the first member was fitted, and any other whose approximation missed."""
 
     def outcome(member: Member) -> tuple[str, str | None]:
         return method_of(member.idata).title, member.idata["posterior"].attrs.get("approximation")

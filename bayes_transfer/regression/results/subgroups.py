@@ -79,7 +79,7 @@ def with_products(
 def table(
     fitted: Fitted[object], model_of: ModelOf | None, by: Hashable, prob: float
 ) -> pd.DataFrame:
-    """From a fit `with_products`. See ``effects`` of the estimators."""
+    """The table of ``effects(by=)``, from a fit `with_products`."""
     predictor, masks = levels(fitted, by)
     rows, terms, found = fitted.training_rows(""), fitted.design.terms, {}
     pairs = terms.kept[terms.pairs[:, :2]]  # Two large factors get no product.

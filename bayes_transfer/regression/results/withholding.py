@@ -48,7 +48,7 @@ def blanked[T](record: T, sites: np.ndarray, names: tuple[str, ...] | None = Non
 
 
 def unlinked(drawn: Drawn | None) -> Drawn | None:
-    """With each quantity's draws sorted, which changes none of its summaries.
+    """Sort each quantity's draws, which changes none of its summaries.
 
     In their own order they would say what each posterior draw makes of the rows that they average
     over, and a few such rows can be solved for.

@@ -117,7 +117,7 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Posed:
 
 
 def weigh_rows(problem: Problem) -> Posed:
-    """With the fullest model of the normal family's noise that leaves its effects in place."""
+    """Fit the fullest model of the normal family's noise that leaves its effects in place."""
     fit = (problem := replace(problem, weights="rows")).fit()
     if not isinstance(problem.family, Normal):
         return problem, fit
@@ -165,7 +165,7 @@ def agrees_with_least_squares(fit: Approximation) -> bool:
 def with_errors(
     problem: Problem, fit: Approximation, columns: np.ndarray, share: float = 1
 ) -> Posed:
-    """With an error for each of these columns whose slope varies more than the likelihood says.
+    """Add an error term for each column whose slope varies more than the likelihood says.
 
     Its variance is what the sandwich estimate adds. The fit is to this ``share`` of the rows.
     """

@@ -96,7 +96,7 @@ def with_bends(terms: Terms, fit: Approximation) -> Terms:
     main = terms.encoding.terms(values[:, terms.kept])
 
     def variance_added(j: int) -> float:
-        """To the effect, as a share of the line's, over a short step or a standard deviation."""
+        """What a bend adds to the effect's variance, as a share, over a short or a long step."""
         bend = terms.interaction(main, j, j, BEND)
         changes = [(terms.interaction(main + h, j, j, BEND) - bend) / h for h in (0.01, 1)]
         return max(np.nanmean(change) ** 2 for change in changes) / np.nanvar(bend)

@@ -58,7 +58,7 @@ class Approximation:
         return self.regression.hierarchy.mean + self.conditional.common[0]
 
     def shaped(self) -> Approximation:
-        """With the normal family's noise shaped like the residuals of rows that are left out."""
+        """Give the normal family's noise the shape of the leave-one-out residuals."""
         if not isinstance(family := self.regression.family, Normal):
             return self
         mean, _, log_scale = family.parameters(self.expansion.left_out())
@@ -116,7 +116,7 @@ class Problem:
         variation: Variation | None = None,
         tolerance: float = FINE,
     ) -> Approximation:
-        """By default on all columns, with the problem's own variation between sites."""
+        """Fit on ``columns``, by default all, and with the problem's own ``variation``."""
         terms, variation = self.design.terms, variation or self.variation
         columns = np.arange(len(terms.block)) if columns is None else columns
         batch = self.design.batch(self.rows, columns)

@@ -35,6 +35,7 @@ _ROUNDS = (64, 64, 128, 256, 512)
 _STAGES = ((4, 2**24), (32, 2**28))
 # The most numbers in one array.
 _CELLS = 2**19
+# The groups' spread is drawn this much too widely, so that the weights see its tails.
 _WIDER = 1.5
 
 
@@ -63,7 +64,7 @@ def check(
     total: Total | None = None,
     slack: float = 1.0,
 ) -> Discrepancy:
-    """Of the slopes and the spreads. ``positions`` are the hyperparameters' draws.
+    """Check the slopes and the spreads, given the hyperparameters' drawn ``positions``.
 
     With ``total``, the likelihood is that of all rows of a large table. ``slack`` multiplies the
     tolerance.

@@ -21,6 +21,7 @@ from bayes_transfer.regression.model.specification import Regression
 from bayes_transfer.regression.variational.groups import GroupEffects, GroupLikelihood
 from bayes_transfer.regression.variational.marginal import Quadratic
 
+# The step of the finite differences, in units of the noise.
 _STEP = 1e-5
 
 
@@ -192,7 +193,7 @@ def locate(regression: Regression, batch: Batch, estimate: Estimate) -> tuple[Lo
 
 
 def widened(local: Local, covariance: np.ndarray) -> Local:
-    """With the uncertainty about the linear predictors among their variances."""
+    """Add the posterior variance of the linear predictors to the rows' own."""
     added = np.maximum(covariance.diagonal(0, 1, 2), 0).T
     return local._replace(variance=[a + b for a, b in zip(local.variance, added, strict=True)])
 

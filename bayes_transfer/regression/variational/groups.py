@@ -89,7 +89,7 @@ class GroupLikelihood:
         return Quadratic(information, gradient, quadratic.point)
 
     def updated(self, moved: np.ndarray, covariance: np.ndarray, share: float) -> GroupEffects:
-        """After each site's coefficients have ``moved``, with a scoring step for the spread."""
+        """Follow the sites' ``moved`` coefficients, and take a scoring step for the spread."""
         before, follows = self.before, self.covariance @ self.cross
         step = share * np.matvec(self.covariance, self.gradient)
         mean = before.mean + step - np.matvec(follows, moved[before.site])

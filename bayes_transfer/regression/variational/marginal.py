@@ -16,6 +16,7 @@ from bayes_transfer.regression.model.hierarchy import LEAST_DISTANCE, Hierarchy
 
 # In prior widths: far beyond any posterior, but short of overflow.
 FURTHEST = 9.0
+# Up to this size, inverting many matrices together is quicker than a loop over LAPACK.
 _SMALL = 8
 
 
@@ -28,7 +29,7 @@ class Quadratic:
     point: np.ndarray
 
     def __add__(self, other: Quadratic) -> Quadratic:
-        """With other rows' about the same point."""
+        """Add the likelihood of other rows, expanded about the same point."""
         information = self.information + other.information
         return Quadratic(information, self.gradient + other.gradient, self.point)
 
@@ -52,11 +53,11 @@ class Marginal:
         self.mapping = np.eye(size) if mapping is None else mapping
 
     def at(self, positions: np.ndarray) -> Conditional:
-        """For each row of ``positions``."""
+        """Condition on each row of ``positions``."""
         return Conditional(self, positions)
 
     def mode(self, position: np.ndarray, steps: int = 50, tolerance: float = 1e-3) -> Conditional:
-        """By Fisher scoring, with step halving."""
+        """Find the hyperparameters' mode by Fisher scoring, with step halving."""
         here = self.at(position[None])
         for _ in range(steps):
             step = np.linalg.solve(here.curvature(), here.gradient[0])
@@ -131,7 +132,7 @@ class Conditional:
         return by_log * self._slopes - self.positions
 
     def curvature(self) -> np.ndarray:
-        """Of the log posterior: the mean of observed and expected information, less cross terms."""
+        """The mean of the observed and the expected information, without their cross terms."""
         hierarchy, (by_common, by_component) = (h := self.marginal.hierarchy), h.incidence
         common, offsets = (
             np.maximum(1 - variance[0], 0) * (1 - variance[0] + square[0])
@@ -145,10 +146,6 @@ class Conditional:
             total[:, places] += (weighted @ by_component).T
             total[places, places] += weighted.sum(axis=1) * elasticity
         return total * np.outer(self._slopes.ravel(), self._slopes.ravel()) + np.eye(len(total))
-
-    def log_evidence(self) -> float:
-        """By Laplace's method, up to a constant that depends only on the likelihood."""
-        return float(self.value[0] - np.linalg.slogdet(self.curvature())[1] / 2)
 
     def sites(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each site's mean, its covariance given the common part, and a root of the rest."""
@@ -172,7 +169,7 @@ class Conditional:
         return centre + np.vecmat(common, self.root), self.scale * offsets
 
     def _elasticity(self, places: np.ndarray) -> np.ndarray:
-        """Of each site's distance with respect to its departure."""
+        """The derivative of each site's log distance with respect to its log departure."""
         return 1 / (1 + LEAST_DISTANCE * np.exp(-self.logs[:, places]))
 
 

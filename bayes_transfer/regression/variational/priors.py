@@ -110,7 +110,7 @@ def _form(prior: pt.TensorVariable) -> tuple[str | None, list]:
 
 @lru_cache(maxsize=32)
 def _log_quantile(prior: pt.TensorVariable) -> PchipInterpolator | None:
-    """From a standard normal to the logarithm of a positive prior, by integrating its density."""
+    """Map a standard normal to the log of a positive prior, by integrating its density."""
     from pytensor.compile.mode import Mode
 
     low, high = -60.0, 60.0

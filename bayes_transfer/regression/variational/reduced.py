@@ -26,6 +26,7 @@ _PARTING = 8
 # The acceptance rate that each attempt aims for. After the first, every other draw is kept.
 ACCEPTANCE = (0.75, 0.9, 0.98)
 _LAPLACE_POSITIONS = 100
+# Stan's energy error for a divergence, and the most steps of one move.
 _DIVERGENCE, MOST_STEPS = 1000, 12
 
 

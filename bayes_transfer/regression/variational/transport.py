@@ -76,7 +76,7 @@ def _variables(
 
 
 def _draw(root: jax.Array, white: jax.Array) -> jax.Array:
-    """From white noise to a Gaussian whose precision has this Cholesky factor."""
+    """Turn white noise into a Gaussian whose precision has this Cholesky factor."""
     return solve_triangular(root, white[..., None], lower=True, trans=1)[..., 0]
 
 

@@ -93,7 +93,7 @@ class Frozen:
 
 
 def _quantile(mean: np.ndarray, deviation: np.ndarray, level: float) -> np.ndarray:
-    """Of each row's equal mixture of normals, by bisection."""
+    """Find a quantile of each row's equal mixture of normals, by bisection."""
     ends = mean + special.ndtri(level) * deviation
     low, high = ends.min(axis=1), ends.max(axis=1)
     for _ in range(30):

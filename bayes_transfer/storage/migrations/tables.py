@@ -160,7 +160,7 @@ def multitask(saved: Saved) -> Saved:
 
 
 def with_exact_constants(saved: Saved) -> Saved:
-    """From format 3, which has each site's mean target and, without rows, their log likelihood."""
+    """Migrate format 3, which has each site's mean target and the rows' log likelihood."""
     groups, facts = dict(saved.groups), saved.groups["facts"]
     counts = facts["counts"].to_numpy()[:, 0]
     outcome = counts @ facts["outcome"].to_numpy() / counts.sum()
@@ -176,7 +176,7 @@ def with_exact_constants(saved: Saved) -> Saved:
 
 
 def without_far_values(saved: Saved) -> Saved:
-    """From format 4, which has no far values' levels, no sites' means and no shape of the noise.
+    """Migrate format 4, which has no far values, no sites' means and no shape of the noise.
 
     Its normal family is censored at the target's bounds, and is now called ``"tobit"``.
     """
@@ -215,7 +215,7 @@ def _assembled(
     idata: dict[str, xr.Dataset],
     unit: float,
 ) -> Saved:
-    """With one member, whose regression only says how the frozen coefficients are laid out."""
+    """Assemble a file with one member, which only says how the coefficients are laid out."""
     width, text, number = records["frozen"]["mean"].shape[1], np.zeros(0, str), np.zeros(0)
     hierarchy = dict.fromkeys(("name", "label", "component"), text)
     hierarchy |= dict.fromkeys(("median", "width", "origin", "mean", "deviation"), number)
@@ -275,7 +275,7 @@ def _left_out(frozen: Arrays, x: np.ndarray, y: np.ndarray, fit: np.ndarray, bin
 
 
 def _terms(kept: np.ndarray, encoding: Arrays) -> dict[str, Any]:
-    """Without interactions."""
+    """The record of terms that have no interactions."""
     empty = dict.fromkeys(("reach", "centre", "variance"), np.zeros(0))
     return {
         "kept": kept,

@@ -92,7 +92,7 @@ class Additive(Family):
         return self.noise_log_density(z, *shapes) - log_scale
 
     def information(self, y: Tensor, *parameters: Tensor) -> Information:
-        """By quadrature over the standardised noise, since all rows share its shape."""
+        """Integrate over the standardised noise once, since all rows share its shape."""
         point = np.array([0, 0, *(np.ravel(shape)[0] for shape in parameters[2:])], float)
         z, step = np.sinh(_GRID), 1e-6
         logs = Additive.log_density(self, z, *point)

@@ -156,7 +156,7 @@ class Family:
         raise NotImplementedError
 
     def log_density(self, y: Tensor, *parameters: Tensor) -> Tensor:
-        """In NumPy or PyTensor. It is the only statement of the likelihood."""
+        """The only statement of the likelihood, which serves NumPy and PyTensor."""
         raise NotImplementedError
 
     def information(self, y: Tensor, *parameters: Tensor) -> Information:
@@ -191,7 +191,7 @@ class Family:
         return np.where(y > least, self.cdf(y, *parameters), 0)
 
     def log_mean(self, local: Local) -> Tensor:
-        """Under a log link. Above the largest rate in training the mean grows only linearly.
+        """The log of the mean. Above the largest rate in training, the mean grows linearly.
 
         An exponential would give a new site an infinite mean, since its spread is uncertain.
         """

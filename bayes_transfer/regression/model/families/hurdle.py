@@ -18,7 +18,7 @@ from bayes_transfer.regression.model.families.positive import Gamma, LogNormal, 
 
 
 class Hurdle(Family):
-    """Goes before a positive family. The log odds of a positive target are its last parameter."""
+    """Adds zeros to a positive family. The log odds of a positive target are its last parameter."""
 
     support = "numbers that are not negative"
 

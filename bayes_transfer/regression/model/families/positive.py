@@ -68,7 +68,7 @@ class Gamma(Positive):
 
 
 class Logged(Positive, Additive):
-    """Goes before an additive family, which then describes the logarithm of the target."""
+    """Mixed in before an additive family, it applies that to the logarithm of the target."""
 
     log_noise_mean: Callable[..., Tensor]
 

@@ -26,7 +26,7 @@ class Student(Additive):
         return [Shape("extra_degrees", "log", np.log(6), 0.9)]
 
     def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
-        """With outliers pulled in, so that they set neither the priors' scales nor the start."""
+        """Winsorise, so that outliers set neither the priors' scales nor the start."""
         low, high = np.quantile(y, [0.1, 0.9])
         return (y.clip(2 * low - high, 2 * high - low) if low < high else y)[:, None]
 
@@ -43,7 +43,7 @@ class Student(Additive):
         return standard_normal(rng, size) * np.sqrt(degrees / rng.chisquare(degrees, size))
 
     def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
-        """With Wallace's approximation to the distribution function, which is quick."""
+        """It uses Wallace's approximation to the distribution function, which is quick."""
         degrees = 1 + xp.exp(shapes[0])
         score = (8 * degrees + 1) / (8 * degrees + 3)
         score = score * xp.sqrt(degrees * xp.log1p(bound**2 / degrees) + 1e-12)
