@@ -9,6 +9,8 @@ from bayes_transfer.cli.images.demo import demo
 from bayes_transfer.cli.images.evaluate import evaluate
 from bayes_transfer.cli.images.restore import restore
 from bayes_transfer.cli.images.train import train
+from bayes_transfer.cli.messages import plain_messages
+from bayes_transfer.cli.options import with_groups
 from bayes_transfer.cli.tables.commands import direction, invariant, multitask
 
 app = typer.Typer(
@@ -18,13 +20,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-app.command()(demo)
-app.command()(classify)
-app.command()(evaluate)
-app.command()(train)
-app.command()(invariant)
-app.command()(multitask)
-app.command()(colored_mnist)
-app.command()(restore)
-app.command()(direction)
-app.command()(check_gpu)
+for command in (
+    demo,
+    classify,
+    evaluate,
+    train,
+    invariant,
+    multitask,
+    colored_mnist,
+    restore,
+    direction,
+    check_gpu,
+):
+    app.command()(with_groups(plain_messages()(command)))

@@ -14,7 +14,10 @@ from bayes_transfer.runtime.files import printable
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
-    """Print warnings once each, and turn bad input into a message and exit status 1."""
+    """Print warnings once each, and turn bad input into a message and exit status 1.
+
+    Every command is wrapped in this when it is registered.
+    """
     show = cache(lambda text: typer.echo(f"Warning: {text}", err=True))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: show(printable(message))

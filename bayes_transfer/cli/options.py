@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,12 +32,12 @@ def reader(text: str, *flags: str) -> OptionInfo:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each field of a keyword-only dataclass parameter as an option of its own.
+    """Show Typer each field of a parameter that is a dataclass as an option of its own.
 
     Commands can then share a group of options that is declared once.
     """
     own = inspect.signature(command, eval_str=True).parameters
-    groups = {name: p.annotation for name, p in own.items() if p.kind is p.KEYWORD_ONLY}
+    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
 
     @wraps(command)
     def flattened(**values: object) -> None:

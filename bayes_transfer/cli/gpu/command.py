@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bayes_transfer.cli.messages import plain_messages
-
 if TYPE_CHECKING:
     from bayes_transfer.cli.gpu.jobs import Job
 
@@ -35,43 +33,42 @@ def check_gpu(
     quick: Annotated[bool, typer.Option("--quick", help="Run small jobs.")] = False,
 ) -> None:
     """Run each job on the GPU and on the CPU, compare the results and time both."""
-    with plain_messages():
-        import pandas as pd
+    import pandas as pd
 
-        from bayes_transfer.cli.gpu.jobs import JOBS
-        from bayes_transfer.data.validation import one_of
+    from bayes_transfer.cli.gpu.jobs import JOBS
+    from bayes_transfer.data.validation import one_of
 
-        chosen = {one_of("--only", name, JOBS) for name in only or JOBS}
-        names = [name for name in JOBS if name in chosen]
-        devices = _devices(device)
-        needed = dict.fromkeys(JOBS[name].library for name in names)
-        absent = [library for library in needed if library not in devices]
-        advice = [f"{name} finds no {device or 'GPU'}. {_REMEDIES[name]}" for name in absent]
-        if len(absent) == len(needed):
-            raise ValueError("\n".join(["There is no GPU to check, so nothing was run.", *advice]))
+    chosen = {one_of("--only", name, JOBS) for name in only or JOBS}
+    names = [name for name in JOBS if name in chosen]
+    devices = _devices(device)
+    needed = dict.fromkeys(JOBS[name].library for name in names)
+    absent = [library for library in needed if library not in devices]
+    advice = [f"{name} finds no {device or 'GPU'}. {_REMEDIES[name]}" for name in absent]
+    if len(absent) == len(needed):
+        raise ValueError("\n".join(["There is no GPU to check, so nothing was run.", *advice]))
 
-        rows: dict[str, dict[str, str]] = {}
-        notes: list[str] = []
-        with TemporaryDirectory() as folder:
-            for name in names:
-                rows[name] = {"Result": "not run"}
-                if (target := devices.get(JOBS[name].library)) is None:
-                    continue
-                typer.echo(f"Running {name} on the CPU and on {target}.", err=True)
-                try:
-                    job = JOBS[name](quick, Path(folder))
-                    rows[name], result, seconds = _compare(job, target)
-                    if note := job.beside_peer(target, result, seconds):
-                        notes.append(f"{name}: {note}")
-                except Exception as error:  # One job's failure must not hide the others' results.
-                    compared = rows[name]["Result"] != "not run"
-                    rows[name] = rows[name] if compared else {"Result": "FAILED"}
-                    whose = f"{name}, timing the peer" if compared else name
-                    notes.append(f"{whose}: {type(error).__name__}: {error}")
-        table = pd.DataFrame.from_dict(rows, orient="index").reindex(rows).fillna("")
-        typer.echo("\n\n".join([table.to_string(), *notes, *advice]))
-        if wrong := [name for name in rows if rows[name]["Result"] in ("DIFFERS", "FAILED")]:
-            raise ValueError(f"The check failed for {', '.join(wrong)}. Use device='cpu' there.")
+    rows: dict[str, dict[str, str]] = {}
+    notes: list[str] = []
+    with TemporaryDirectory() as folder:
+        for name in names:
+            rows[name] = {"Result": "not run"}
+            if (target := devices.get(JOBS[name].library)) is None:
+                continue
+            typer.echo(f"Running {name} on the CPU and on {target}.", err=True)
+            try:
+                job = JOBS[name](quick, Path(folder))
+                rows[name], result, seconds = _compare(job, target)
+                if note := job.beside_peer(target, result, seconds):
+                    notes.append(f"{name}: {note}")
+            except Exception as error:  # One job's failure must not hide the others' results.
+                compared = rows[name]["Result"] != "not run"
+                rows[name] = rows[name] if compared else {"Result": "FAILED"}
+                whose = f"{name}, timing the peer" if compared else name
+                notes.append(f"{whose}: {type(error).__name__}: {error}")
+    table = pd.DataFrame.from_dict(rows, orient="index").reindex(rows).fillna("")
+    typer.echo("\n\n".join([table.to_string(), *notes, *advice]))
+    if wrong := [name for name in rows if rows[name]["Result"] in ("DIFFERS", "FAILED")]:
+        raise ValueError(f"The check failed for {', '.join(wrong)}. Use device='cpu' there.")
 
 
 def _devices(name: str | None) -> dict[str, str]:

@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from bayes_transfer.cli.messages import plain_messages
-
 
 def colored_mnist(
     mnist: Annotated[
@@ -24,17 +22,16 @@ def colored_mnist(
     ] = None,
 ) -> None:
     """Train with and without invariance on digits whose colour misleads; print the accuracies."""
-    with plain_messages():
-        from bayes_transfer.data import validation
-        from bayes_transfer.irm import colored_table
-        from bayes_transfer.runtime.progress import progress
+    from bayes_transfer.data import validation
+    from bayes_transfer.irm import colored_table
+    from bayes_transfer.runtime.progress import progress
 
-        methods = [validation.one_of("--method", m, colored_table.NAMES) for m in method or ["irm"]]
-        seeds, data = validation.positive_integer("--seeds", seeds), colored_table.read_mnist(mnist)
-        bar = progress(range(seeds), "Running", "seed", True)
-        runs = [colored_table.one_seed(*data, methods, seed) for seed in bar]
-        typer.echo(colored_table.summarise(runs).to_string())
-        typer.echo(
-            f"\nAccuracy in per cent over {seeds} seed(s); training is on held-out rows. A model "
-            "that was selected on the test environment has seen it: its figure is no test."
-        )
+    methods = [validation.one_of("--method", m, colored_table.NAMES) for m in method or ["irm"]]
+    seeds, data = validation.positive_integer("--seeds", seeds), colored_table.read_mnist(mnist)
+    bar = progress(range(seeds), "Running", "seed", True)
+    runs = [colored_table.one_seed(*data, methods, seed) for seed in bar]
+    typer.echo(colored_table.summarise(runs).to_string())
+    typer.echo(
+        f"\nAccuracy in per cent over {seeds} seed(s); training is on held-out rows. A model "
+        "that was selected on the test environment has seen it: its figure is no test."
+    )

@@ -11,7 +11,6 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli.images import photos
-from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import fitting, given, load_fit
 from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, save_plot
 from bayes_transfer.runtime.files import atomic_folder, printable
@@ -45,44 +44,43 @@ def restore(
     seed: Annotated[int | None, fitting("The random seed.", "0")] = None,
 ) -> None:
     """Undo unknown distortions in a folder of images, given unpaired clean ones."""
-    with plain_messages():
-        files = {"--save": save, "--plot": plot, "--checkpoint": checkpoint}
-        check_outputs(files, [clean, distorted, out], ["CompetingExperts"])
-        check_folder("--out", out, [clean, distorted], files)
-        settings = given(n_experts=experts, n_iterations=iterations, random_state=seed)
+    files = {"--save": save, "--plot": plot, "--checkpoint": checkpoint}
+    check_outputs(files, [clean, distorted, out], ["CompetingExperts"])
+    check_folder("--out", out, [clean, distorted], files)
+    settings = given(n_experts=experts, n_iterations=iterations, random_state=seed)
 
-        import pandas as pd
+    import pandas as pd
 
-        from bayes_transfer.data.images.finding import find_images
+    from bayes_transfer.data.images.finding import find_images
 
-        listed = find_images(distorted)
-        faults = listed.faults() if skip_unreadable else {}
-        images = listed.without(faults)
-        if clean.is_file():
-            fit = load_fit(clean, ["CompetingExperts"], refused=bool(settings or checkpoint))
-        else:
-            fit = bt.mechanisms.CompetingExperts(**{"random_state": 0, **settings})
-            examples = find_images(clean)
-            examples = examples.without(examples.faults() if skip_unreadable else {})
-            fit.fit(examples, images, checkpoint=checkpoint)
-            typer.echo(fit.summary().round(2).to_string())
-        if save:
-            save_fit(fit, save, keep_data=None)
+    listed = find_images(distorted)
+    faults = listed.faults() if skip_unreadable else {}
+    images = listed.without(faults)
+    if clean.is_file():
+        fit = load_fit(clean, ["CompetingExperts"], refused=bool(settings or checkpoint))
+    else:
+        fit = bt.mechanisms.CompetingExperts(**{"random_state": 0, **settings})
+        examples = find_images(clean)
+        examples = examples.without(examples.faults() if skip_unreadable else {})
+        fit.fit(examples, images, checkpoint=checkpoint)
+        typer.echo(fit.summary().round(2).to_string())
+    if save:
+        save_fit(fit, save, keep_data=None)
 
-        names = _png_names([printable(distorted.name)] if distorted.is_file() else images.names)
-        pixels = fit._read(images)
-        table = pd.DataFrame({"image": images.names, "restored": names})
-        if steps == 1:
-            chances = fit.predict_proba(pixels)
-            table = table.assign(expert=chances.argmax(1), probability=chances.max(1).round(6))
-        if skip_unreadable:
-            table = photos.with_faults(listed, faults, table)
-        _write(out, names, fit.transform(pixels, steps=steps), table)
-        if plot:
-            import matplotlib
+    names = _png_names([printable(distorted.name)] if distorted.is_file() else images.names)
+    pixels = fit._read(images)
+    table = pd.DataFrame({"image": images.names, "restored": names})
+    if steps == 1:
+        chances = fit.predict_proba(pixels)
+        table = table.assign(expert=chances.argmax(1), probability=chances.max(1).round(6))
+    if skip_unreadable:
+        table = photos.with_faults(listed, faults, table)
+    _write(out, names, fit.transform(pixels, steps=steps), table)
+    if plot:
+        import matplotlib
 
-            matplotlib.use("agg")
-            save_plot(fit.plot_examples(pixels), plot)
+        matplotlib.use("agg")
+        save_plot(fit.plot_examples(pixels), plot)
 
 
 def _write(out: Path, names: list[str], restored: np.ndarray, table: pd.DataFrame) -> None:

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import with_groups
 from bayes_transfer.cli.outputs import check_outputs, save_plot
 from bayes_transfer.cli.tables.options import Options, Reading, names_option, split_names
 from bayes_transfer.runtime.files import printable
@@ -19,8 +17,6 @@ if TYPE_CHECKING:
     from bayes_transfer.cli.tables.job import Query
 
 
-@with_groups
-@plain_messages()
 def invariant(
     table: Annotated[
         Path, typer.Argument(help="A CSV, Excel or Parquet table, or a fit written by --save.")
@@ -48,8 +44,6 @@ def invariant(
     job.finish()
 
 
-@with_groups
-@plain_messages()
 def multitask(
     table: Annotated[
         Path, typer.Argument(help="The rows of all tasks: CSV, Excel or Parquet. Or a saved fit.")
@@ -115,8 +109,6 @@ def _tasks(query: Query, column: str | None, name: str | None, known: list[str])
     return [known[position] for position in NewRows(new, new, np.zeros(0)).tasks(labels, known)]
 
 
-@with_groups
-@plain_messages()
 def direction(
     file: Annotated[Path, typer.Argument(help="A CSV, Excel or Parquet table, or an image.")],
     others: Annotated[

@@ -1,5 +1,6 @@
 """--missing, --no-screen, --trials and --effects, which both commands on tables take."""
 
+import inspect
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 import bayes_transfer as bt
 from bayes_transfer.cli import app
+from bayes_transfer.cli.tables.options import PER_ROW, Options
 from bayes_transfer.data.table_files.writing import write_table
 from bayes_transfer.runtime import formats
 from tests.cli.tables.test_columns import run, said
@@ -135,3 +137,10 @@ def test_errors_are_one_message(options, message):
         app, f"invariant old.csv --environment site {FIT} {options}".split()
     )
     assert result.exit_code == 1 and message in result.output and result.output.count("\n") == 1
+
+
+@pytest.mark.parametrize("option", PER_ROW)
+def test_a_per_row_option_is_an_argument_of_fit(option):
+    assert Options(**{option: "n"}).columns() == {option: "n"}
+    for kind in (bt.InvariantRegressor, bt.MultiTaskRegressor):
+        assert option in inspect.signature(kind.fit).parameters
