@@ -62,7 +62,7 @@ def reference_pages(name):
                 f"\n.. autoclass:: {member}\n   :members:\n   :undoc-members:\n"
                 "   :inherited-members: BaseEstimator, BaseException\n"
             )
-            # An estimator's parameters are described in its docstring, even if they are fields.
+            # An estimator's parameters are described in its docstring, and not again as attributes.
             if parameters := getattr(value, "_get_param_names", list)():
                 page += f"   :exclude-members: {', '.join(parameters)}\n"
         elif callable(value):

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+from dask.base import tokenize
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import estimator_checks
@@ -48,6 +49,13 @@ def test_no_estimator_is_left_out():
 def test_scikit_learns_checks_of_the_constructor(name):
     for check in ("no_attributes_set_in_init", "get_params_invariance", "estimator_repr"):
         getattr(estimator_checks, f"check_{check}")(name, cases()[name].estimator)
+
+
+@every
+def test_dask_tells_apart_two_fits_with_the_same_parameters(name):
+    first, second = (clone(cases()[name].estimator) for _ in range(2))
+    first.n_features_in_, second.n_features_in_ = 1, 2
+    assert tokenize(first) != tokenize(second)
 
 
 @every

@@ -37,7 +37,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     Commands can then share a group of options that is declared once.
     """
     own = inspect.signature(command, eval_str=True).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    kinds: dict[str, type] = {name: parameter.annotation for name, parameter in own.items()}
+    groups = {name: kind for name, kind in kinds.items() if is_dataclass(kind)}
 
     @wraps(command)
     def flattened(**values: object) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -27,6 +27,7 @@ from bayes_transfer.mechanisms.networks.committee import (
 from bayes_transfer.mechanisms.pixels import check_alike, read_pixels
 from bayes_transfer.mechanisms.training.record import Record
 from bayes_transfer.mechanisms.training.run import Run, Settings
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.tensors import choose_device, seeded
@@ -46,7 +47,7 @@ class SpecialisationWarning(UserWarning):
     """A fit ended with an expert that holds several mechanisms."""
 
 
-@dataclass(repr=False, eq=False)
+@with_constructor
 class CompetingExperts(Estimator[tuple[Committee, Record]]):
     """Learn to undo unknown distortions from clean images and unpaired distorted ones.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from bayes_transfer.causal.scatter.samples import standardised
 from bayes_transfer.causal.words.corpus import PROJECTIONS, Corpus
 from bayes_transfer.data import validation
 from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.display import Displayed
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.types import ColumnLike, Seed
@@ -24,7 +25,7 @@ from bayes_transfer.runtime.types import ColumnLike, Seed
 _VECTORS = ("input", "output")
 
 
-@dataclass(repr=False, eq=False)
+@with_constructor
 class WordPairClassifier(ClassifierMixin, Displayed, BaseEstimator):
     """Whether the first word of a pair causes the second, by a random forest for each projection.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Self
 
@@ -30,6 +30,7 @@ from bayes_transfer.invariance.classical.base import (
     TableRegressor,
     fit_line,
 )
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 # Beyond this many predictors, the default density-ratio classifier omits their products.
@@ -64,7 +65,7 @@ class MeanRegressor(TableRegressor):
         return tags
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@with_constructor
 class ImportanceWeightedRegressor(TableRegressor):
     """Least squares with each row weighted by p(x | new environment) / p(x | training).
 
@@ -84,6 +85,7 @@ class ImportanceWeightedRegressor(TableRegressor):
         rows mean that the environments hardly overlap, and that the fit is unreliable.
     """
 
+    _: KW_ONLY
     classifier: BaseEstimator | None = None
 
     def fit(
@@ -91,7 +93,7 @@ class ImportanceWeightedRegressor(TableRegressor):
         X: TableLike,
         y: ColumnLike,
         environment: ColumnLike = None,
-        unlabelled: TableLike = None,
+        unlabelled: TableLike | None = None,
     ) -> Self:
         """``unlabelled`` is the predictors in the new environment; ``environment`` is ignored."""
         X, y = self._read(X, y)
@@ -121,11 +123,12 @@ def _quadratic(X: np.ndarray) -> np.ndarray:
     return np.c_[scaled, standardise(scaled[:, i] * scaled[:, j])[0]]
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@with_constructor
 class DICARegressor(TableRegressor):
     """Least squares on domain-invariant components (Muandet et al., 2013; thesis, 3.1.3.3).
 
     These are kernel components that follow the target and not the environment.
+
     A component ``f`` maximises ``Var E[f | y]`` relative to ``|f|² + invariance * V(f)``, where
     ``V`` is the variance of the environments' means of ``f``: equation (3.5). Both kernels are
     Gaussian, on standardised columns, with the median distance as their bandwidth.
@@ -142,6 +145,7 @@ class DICARegressor(TableRegressor):
         grow linearly with the rows. With as many landmarks as rows, the solution is exact.
     """
 
+    _: KW_ONLY
     n_components: int = 5
     invariance: float = 1.0
     n_landmarks: int = 200
@@ -188,7 +192,7 @@ def _directions(
     return vectors[:, values > 1e-10 * values[-1]][:, ::-1]
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@with_constructor
 class MSDARegressor(TableRegressor):
     """Least squares on the features of a marginalised denoising autoencoder (Chen et al., 2012).
 
@@ -205,6 +209,7 @@ class MSDARegressor(TableRegressor):
         it predicts exactly as `PooledRegressor` does.
     """
 
+    _: KW_ONLY
     corruption: float = 0.5
     layers: int = 1
     activation: str = "tanh"
@@ -214,7 +219,7 @@ class MSDARegressor(TableRegressor):
         X: TableLike,
         y: ColumnLike,
         environment: ColumnLike = None,
-        unlabelled: TableLike = None,
+        unlabelled: TableLike | None = None,
     ) -> Self:
         """The features are learnt from ``X`` and ``unlabelled``; ``environment`` is ignored."""
         corruption = probability("corruption", self.corruption)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -27,6 +27,7 @@ from bayes_transfer.invariance.classical.subsets.scoring import (
 )
 from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
 from bayes_transfer.invariance.classical.subsets.target_rule import FOLDS, TargetRule
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
@@ -40,10 +41,11 @@ _STEPS_PER_PREDICTOR = 3
 _MAX_STEPS = 300
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@with_constructor
 class _Search(ScoredRegressor):
     """The steps that both algorithms share. A subclass decides which sets are tried."""
 
+    _: KW_ONLY
     regressor: BaseEstimator | None = None
     target_environment: Hashable = None
     validation_size: float = 0.6
@@ -198,7 +200,7 @@ class SubsetSearch(_Search):
         return Scores.join(with_progress(scorer.all_subsets(), n_predictors, self.progressbar))
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@with_constructor
 class GreedySearch(_Search):
     """`SubsetSearch` for up to 500 predictors, by single steps (Algorithm 2 of the thesis).
 
@@ -210,6 +212,7 @@ class GreedySearch(_Search):
     the attributes are those of `SubsetSearch`.
     """
 
+    _: KW_ONLY
     steps: int | None = None
 
     def _check_size(self, n_predictors: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from typing import Self
 
 import numpy as np
@@ -21,6 +21,7 @@ from bayes_transfer.irm.inputs import Examples, read_table
 from bayes_transfer.irm.linear.risks import Risks, minimax
 from bayes_transfer.irm.linear.solutions import enumerate_solutions
 from bayes_transfer.regression.design.disclosure import too_few, unusual_rows
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 MAX_ROBUST_TERMS = 1000
@@ -80,7 +81,7 @@ class LinearEstimator(RegressorMixin, EnvironmentEstimator):
         return examples, (examples.y - examples.y.mean()) / examples.y.std()
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@with_constructor
 class RobustRegressor(LinearEstimator):
     """The linear fit whose mean squared error is least in the environment where it is greatest.
 
@@ -104,6 +105,7 @@ class RobustRegressor(LinearEstimator):
     environments_ : list of str
     """
 
+    _: KW_ONLY
     regret: bool = False
 
     def fit(self, X: TableLike, y: ColumnLike, environment: ColumnLike = None) -> Self:
@@ -130,7 +132,7 @@ class RobustRegressor(LinearEstimator):
         return text, self.weights_.round(3).to_frame().join(self.risks_)
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@with_constructor
 class LinearInvariantRegressor(LinearEstimator):
     """Linear regression on the largest linear representation that suits every environment.
 
@@ -157,6 +159,7 @@ class LinearInvariantRegressor(LinearEstimator):
     environments_ : list of str
     """
 
+    _: KW_ONLY
     level: float = 0.001
 
     def fit(self, X: TableLike, y: ColumnLike, environment: ColumnLike = None) -> Self:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, replace
 from typing import Self
 
 import numpy as np
@@ -19,12 +19,13 @@ from bayes_transfer.data.validation import within
 from bayes_transfer.irm import inputs
 from bayes_transfer.irm.base import EnvironmentEstimator, Fitted
 from bayes_transfer.irm.networks import forward
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.types import ColumnLike, ImagesLike, Seed, TableLike
 
 
-@dataclass(repr=False, eq=False)
+@with_constructor
 class IRMEstimator(EnvironmentEstimator):
     """The base of `IRMClassifier`, which documents it, and of `IRMRegressor`."""
 

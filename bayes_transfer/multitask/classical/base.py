@@ -15,6 +15,7 @@ from bayes_transfer.data.samples import standardise
 from bayes_transfer.invariance.classical.base import COLLINEAR, Line, TableRegressor
 from bayes_transfer.invariance.classical.search import SubsetSearch
 from bayes_transfer.multitask.inputs import members
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 
@@ -36,7 +37,7 @@ class Tasks:
         return self.rows[self.labelled & (self.task == self.target)]
 
 
-@dataclass(repr=False, eq=False)
+@with_constructor
 class TaskRegressor(TableRegressor):
     """A linear regression for ``target_task``, learnt from the rows of several tasks."""
 
@@ -76,7 +77,7 @@ class TaskRegressor(TableRegressor):
             )
 
 
-@dataclass(repr=False, eq=False)
+@with_constructor
 class SetRegressor(TaskRegressor):
     """A `TaskRegressor` that models the covariance of ``[X, y]``, given an invariant set."""
 

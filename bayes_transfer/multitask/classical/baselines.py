@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.data.validation import positive_number
 from bayes_transfer.invariance.classical.subsets.target_rule import FOLDS
 from bayes_transfer.multitask.classical.base import TaskRegressor, Tasks, regression
+from bayes_transfer.runtime.constructors import with_constructor
 
 _PENALTIES = np.logspace(-2, 3, 6)
 # Argyriou's epsilon, which keeps the shared metric invertible.
@@ -36,7 +37,7 @@ class PooledRegressor(TaskRegressor):
         return regression(rows.T @ rows)
 
 
-@dataclass(repr=False, eq=False)
+@with_constructor
 class FeatureLearningRegressor(TaskRegressor):
     """Multi-task feature learning (Argyriou, Evgeniou and Pontil, 2007).
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from itertools import product
 
 import numpy as np
@@ -17,6 +17,7 @@ from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance.classical.base import COLLINEAR, Predictor, TableRegressor, fit_line
 from bayes_transfer.invariance.classical.subsets.least_squares import Fits, LeastSquares
 from bayes_transfer.invariance.classical.subsets.residual_tests import TESTS, Residuals
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.progress import progress
 
 # The most predictors for an exhaustive search: 4 million sets if they share one factorisation, or
@@ -63,10 +64,11 @@ class Scores:
         )
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
+@with_constructor
 class ScoredRegressor(TableRegressor):
     """A regressor that tests subsets of its predictors for invariance, and chooses ``subset_``."""
 
+    _: KW_ONLY
     level: float = 0.05
     test: str = "robust"
     screen: int | None = None
