@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, replace
 from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
@@ -22,6 +22,7 @@ from bayes_transfer.regression.preparation import Prepared
 from bayes_transfer.regression.results import effects
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.withholding import blanked
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.files import PathLike, writable_path
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
@@ -30,12 +31,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_constructor
 class MultiTaskEstimator(TableEstimator[Findings, Checks]):
     """The base of `MultiTaskRegressor` and `MultiTaskClassifier`, which document it."""
 
     _role, _variation, _findings = "task", "tasks", Findings
 
+    _: KW_ONLY
     invariant: Collection[Hashable] | None = None
 
     def fit(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -35,6 +35,7 @@ from bayes_transfer.regression.results.queries import Query, as_numbers
 from bayes_transfer.regression.variational.approximation import Approximation
 from bayes_transfer.regression.variational.priors import are_conjugate
 from bayes_transfer.runtime import memory
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
@@ -82,7 +83,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     """Marks a classifier, in the same way."""
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_constructor
 class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
     """`InvariantRegressor` documents the parameters. A subject supplies `_candidates`."""
 
@@ -91,6 +92,7 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
     _findings: ClassVar[type]
     _methods = METHODS
 
+    _: KW_ONLY
     family: str = "auto"
     nonlinear: bool | str = "auto"
     interactions: Interactions = "auto"

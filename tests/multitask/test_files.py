@@ -68,6 +68,7 @@ def test_the_command_predicts_reports_and_reuses(files):
     expected = model.predict_interval(X[-5:], HOSTILE).to_dataframe()[["mean", "lower", "upper"]]
     np.testing.assert_allclose(written[["prediction", "lower", "upper"]], expected, atol=0.01)
     page = Path("report.html").read_text("utf-8")
+    assert "Effects are adjusted associations" in page and "earlier release" not in page
     assert "<script" not in page + model.summary()._repr_html_()
     assert "&lt;script&gt;" in page
     assert page.count("data:image/png") == 3

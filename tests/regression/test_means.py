@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 
 import bayes_transfer as bt
 from bayes_transfer.data.columns import SuspectDataWarning
-from tests.regression.simulations import estimator
+from tests.regression.simulations import estimator, sites
 
 both = pytest.mark.parametrize("tasks", [False, True], ids=["sites", "tasks"])
 
@@ -194,3 +194,23 @@ def test_effects_by_level_are_those_of_separate_regressions(tasks):
     np.testing.assert_allclose(found["upper"] - found["lower"], 2 * 1.645 * errors, rtol=0.35)
     with pytest.raises(ValueError, match=r"\['x', 'smoker'\]; got 'age'"):
         fit.effects(by="age")
+
+
+def test_a_clear_slope_allows_for_a_bend_too_slight_to_be_selected():
+    """The mean of a censored outcome is convex, so its change over a unit exceeds its slope."""
+    ratios = []
+    for seed in range(0, 16, 2):
+        X, y, site, truth = sites("censored", seed)
+        fit = estimator("censored", family="normal", draws=300).fit(X, y, site)
+        ratios.append(fit.effects().loc["large", "mean"] / truth[2])
+        assert not any(name.startswith("none") for name in fit.model_.coords["basis"])
+    assert np.mean(ratios) == pytest.approx(1, abs=0.1)
+
+
+def test_a_slope_that_a_long_tail_carries_stays_a_line():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"x": rng.choice([9.0, 19, 29, 49, 99, 999], 400), "site": [*"abcd"] * 100}
+    )
+    table["y"] = 80 - 0.05 * table["x"] + rng.normal(0, 5, 400)
+    assert_like_least_squares(estimator("normal").fit(table, "y", "site"), table)
