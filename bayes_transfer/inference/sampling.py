@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.data.validation import one_of, random_generator
-from bayes_transfer.inference import convergence, laplace, pymc_sampler
+from bayes_transfer.inference import convergence, mode
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.mcmc import chains
 from bayes_transfer.inference.options import Options, Recipe
@@ -34,12 +34,37 @@ class Method:
     spread: bool = True
 
 
+def _by_pymc(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
+    """PyMC's own sampler, which also takes discrete variables and what JAX cannot run.
+
+    The chains run in turn, since a process that has used JAX hangs if it forks.
+    """
+    model = model.model() if isinstance(model, Recipe) else model
+    kept = model.free_RVs + [v for v in model.deterministics if v.name not in options.omit]
+    chosen = {"tune": options.tune, "target_accept": options.target_accept}
+    idata = pm.sample(
+        options.draws,
+        model=model,
+        chains=options.chains or 4,
+        cores=1,
+        var_names=[variable.name for variable in kept],
+        random_seed=rng,
+        progressbar=options.progressbar,
+        compute_convergence_checks=False,
+        **{name: value for name, value in chosen.items() if value is not None},
+    )
+    if any(variable.name not in options.omit for variable in model.observed_RVs):
+        pm.compute_log_likelihood(idata, model=model, progressbar=False)
+    idata["posterior"].attrs |= convergence.check(idata).as_attrs()
+    return idata
+
+
 METHODS = {
     "nuts": Method(chains.nuts, "NUTS", chains=True),
     "hmc": Method(chains.hmc, "Hamiltonian Monte Carlo", chains=True),
-    "pymc": Method(pymc_sampler.sample, "pm.sample", chains=True),
-    "laplace": Method(laplace.laplace, "a Laplace approximation"),
-    "map": Method(laplace.point, "a MAP estimate", spread=False),
+    "pymc": Method(_by_pymc, "pm.sample", chains=True),
+    "laplace": Method(mode.laplace, "a Laplace approximation"),
+    "map": Method(mode.point, "a MAP estimate", spread=False),
 }
 # The table estimators' own method. It runs chains unless the spreads are as good as Gaussian.
 VARIATIONAL = Method(None, "the variational approximation")
@@ -132,9 +157,8 @@ def infer(
 
     def label(group: xr.Dataset) -> xr.Dataset:
         own = {dim: labels for dim, labels in coords.items() if dim in group.dims}
-        return group.isel({dim: slice(len(labels)) for dim, labels in own.items()}).assign_coords(
-            own
-        )
+        cut = group.isel({dim: slice(len(labels)) for dim, labels in own.items()})
+        return cut.assign_coords(own)
 
     return xr.DataTree.from_dict(
         {k: label(node.to_dataset()) for k, node in idata.children.items()}

@@ -51,10 +51,8 @@ def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Ca
     problem, terms = search.problem, search.problem.design.terms
     masks, chances = found.sets.leading(_MOST_SETS)
     likely = chances >= min(_LEAST_WEIGHT, chances[0])
-    sets, chances = (
-        [search.fit(chosen) for chosen in masks[likely]],
-        chances[likely] / chances[likely].sum(),
-    )
+    sets = [search.fit(chosen) for chosen in masks[likely]]
+    chances = chances[likely] / chances[likely].sum()
     counts = np.bincount(problem.rows.site, minlength=problem.design.sites)
     rows = problem.rows.thinned(_SCORED_ROWS)
     of_sets = np.tensordot(chances, [_residuals(problem, fit, rows) for fit in sets], 1)

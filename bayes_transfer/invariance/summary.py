@@ -73,10 +73,8 @@ def leading(table: pd.DataFrame) -> pd.DataFrame:
 
 def sets(fitted: Fitted[Findings]) -> pd.DataFrame:
     """The most probable sets, as tuples of names."""
-    names, posterior = (
-        np.array(fitted.schema.names, object)[fitted.findings.searched],
-        fitted.findings.sets,
-    )
+    names = np.array(fitted.schema.names, object)[fitted.findings.searched]
+    posterior = fitted.findings.sets
     members = [tuple(names[chosen]) for chosen in posterior.members]
     return pd.DataFrame({"predictors": members, "probability": posterior.probability})
 

@@ -82,10 +82,8 @@ def _gaps(drawn: Predictor, rows: Observations, rng: np.random.Generator) -> np.
     normal noise that is exact.
     """
     design, regression = drawn.design, drawn.member.regression
-    terms, count = (
-        design.terms.design(rows.values)[:, : design.terms.n_main],
-        drawn.coefficients.shape[2],
-    )
+    terms = design.terms.design(rows.values)[:, : design.terms.n_main]
+    count = drawn.coefficients.shape[2]
     cell = np.cumsum(np.isnan(terms)).reshape(terms.shape) - 1
     result = np.empty((2, np.isnan(terms).sum(), count))
     if not result.size:

@@ -175,11 +175,9 @@ def _tied(
     problem: Problem, full: Approximation, shared: Approximation, rows: np.ndarray
 ) -> tuple[Hierarchy, float]:
     """The prior under the set that ``shared`` was fitted to, and its log evidence."""
-    terms, regression, quadratic = (
-        problem.design.terms,
-        full.regression,
-        full.conditional.marginal.quadratic,
-    )
+    terms = problem.design.terms
+    regression = full.regression
+    quadratic = full.conditional.marginal.quadratic
     size, main = len(regression.hierarchy.mean), terms.n_main
     own = shared.regression.columns[shared.regression.columns < main]
     picks, inside = np.eye(size)[own], np.isin(np.arange(size), shared.regression.columns)

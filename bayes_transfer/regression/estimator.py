@@ -339,10 +339,8 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
 
     def _simulate(self, query: Query | None, random_state: Seed) -> xr.DataTree:
         fitted = self._state if query is None else query.fitted
-        seed, sizes = (
-            int(self._generator(random_state).integers(2**62)),
-            fitted.idata["posterior"].sizes,
-        )
+        seed = int(self._generator(random_state).integers(2**62))
+        sizes = fitted.idata["posterior"].sizes
         first = fitted.members[0]
         mixture = fitted.mixture(self._model_of, sizes["chain"] * sizes["draw"])
         if query is None:

@@ -137,10 +137,8 @@ class Sampler:
         """The variational posterior if it passes its check, and otherwise NUTS where possible."""
         options, slack = self.options, 1 if first else _SLACK
         positions, idata = self._variational(member, fit, mode, first)
-        found, chains = (
-            check(fit, mode.marginal, positions, self.rng, total, slack),
-            check_of(idata),
-        )
+        found = check(fit, mode.marginal, positions, self.rng, total, slack)
+        chains = check_of(idata)
         doubtful = not found.passed or (chains and not chains.passed and _has_ample_draws(idata))
         if doubtful and options.inference == "auto" and total is None:
             with suppress(Stalled):
@@ -154,11 +152,9 @@ class Sampler:
             drawn = reduced.laplace(mode, options, self.rng)
             other = check(fit, mode.marginal, drawn.positions, self.rng, total, slack)
             if other.shift + other.width < found.shift + found.width:
-                found, chains, idata = (
-                    other,
-                    None,
-                    self._labelled(member, fit, drawn, "variational"),
-                )
+                found = other
+                chains = None
+                idata = self._labelled(member, fit, drawn, "variational")
         idata["posterior"].attrs |= {"approximation": found.outcome}
         if not found.passed:
             convergence.warn(

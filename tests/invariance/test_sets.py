@@ -12,11 +12,8 @@ from scipy.special import log_expit, logsumexp
 
 import bayes_transfer as bt
 from bayes_transfer.data.tables.moments import Moments
-from bayes_transfer.invariance import sweep
-from bayes_transfer.invariance.evidence import PRIOR_DEGREES, GaussianEvidence, SetFits
 from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
 from bayes_transfer.invariance.sets import enumerate_sets, masks
-from bayes_transfer.invariance.sweep import columns_of
 from bayes_transfer.invariance.working import set_fits
 from tests.invariance.simulations import own, roles_from_the_prior
 
@@ -46,7 +43,7 @@ def test_the_walk_gives_the_evidence_of_every_set(widths, block):
     design, y, group, moments = table(0, len(parents), rows=20)
     evidence = GaussianEvidence.default(moments, parents)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sweep, "_BLOCK", block)
+        patch.setattr("bayes_transfer.invariance.evidence._BLOCK", block)
         shared, separate = evidence.everything()
     for i, chosen in enumerate(masks(np.arange(2 ** len(widths)), len(widths))):
         kept = np.r_[True, columns_of(chosen, parents), True]

@@ -1,10 +1,11 @@
-"""Per-group cross-products: all that a linear model needs to know about the rows."""
+"""Sums and cross-products by group, which are all that a linear model needs of the rows."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 # Per row, on standardised columns. Eigenvalues below `RANK_TOLERANCE` count as zero.
 _GRID = 2.0**-32
@@ -67,3 +68,19 @@ def gram_by(group: np.ndarray, rows: np.ndarray, groups: int) -> np.ndarray:
         rows = rows[np.argsort(group, kind="stable")]
     blocks = np.split(rows, np.cumsum(np.bincount(group, minlength=groups))[:-1])
     return np.array([block.T @ block for block in blocks])
+
+
+def sum_by(group: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
+    """The sum of each group's ``values``."""
+    member = sparse.csc_array(
+        (np.ones(len(group)), group, np.arange(len(group) + 1)), (groups, len(group))
+    )
+    width = int(np.prod(values.shape[1:]))
+    return (member @ values.reshape(len(group), width)).reshape(groups, *values.shape[1:])
+
+
+def within(values: np.ndarray, group: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Rows less the mean of their group, perhaps a weighted one."""
+    weights = np.ones(len(group)) if weights is None else weights
+    shares = weights / (np.bincount(group, weights)[group] + 1e-300)
+    return values - sum_by(group, (shares * values.T).T, group.max() + 1)[group]

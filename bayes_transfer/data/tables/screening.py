@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from bayes_transfer.data.columns import FEWEST_ROWS
+
 # Codes for missing values that surveys use, such as 77, 888, 998 and -999.
 _DIGITS = [
     *(float(digit * count) for digit in "789" for count in range(2, 10)),
@@ -29,6 +31,11 @@ _MOST_COLUMNS, _DEEPEST_FOOT = 20, 40
 # The posterior odds that rows at the foot must have of being statistics rather than data.
 _ODDS = 70
 _SHARES = np.array([[0], [1], [0.25], [0.75], [0.5], [0.05], [0.1], [0.9], [0.95]])
+INDIVIDUALS = "an identifier of individuals"
+_PERSON = re.compile(
+    r"(pat|patient|subject|participant|person|respondent)(id|no|nr|number|code|name)?"
+    r"|(record|study|case)?id|mrn|(first|last|full|sur)?name"
+)
 
 
 def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
@@ -244,3 +251,25 @@ def _copies(column: np.ndarray, target: np.ndarray) -> bool:
         if not alike:
             return False
     return True
+
+
+def identifier(
+    name: str, levels: list[str], codes: np.ndarray, site: np.ndarray, declared: bool
+) -> str | None:
+    """What a factor is, if its levels are individuals. ``codes`` are each row's level, or NaN.
+
+    That takes two signs among the column's name, serial numbers, few rows for each level, and one
+    site for each. If the user has ``declared`` the categories, the name must be one of the two.
+    """
+    known = ~np.isnan(codes)
+    sizes = np.bincount(codes[known].astype(int), minlength=1)
+    named = bool(_PERSON.fullmatch(re.sub(r"[\W_]", "", name.lower())))
+    if len(levels) < FEWEST_ROWS * (1 if named or sizes.max() == 1 else 2):
+        return None
+    pairs = len(np.unique(codes[known] + 1j * site[known]))
+    serial = all(re.search(r"\d" if named else r"[^\W\d].*\d{3}", level) for level in levels)
+    rare = bool(sizes[sizes < FEWEST_ROWS].sum() > sizes.sum() / 2)
+    nested = len(np.unique(site)) < pairs <= 1.1 * len(levels)
+    if sum([named, serial, rare, nested]) < 2 or (declared and not named):
+        return None
+    return INDIVIDUALS if pairs < sizes.sum() - 1 else "an identifier"

@@ -14,8 +14,8 @@ import pandas as pd
 from bayes_transfer.data import columns
 from bayes_transfer.data.columns import Schema, SuspectDataWarning
 from bayes_transfer.data.tables import screening
-from bayes_transfer.data.tables.identifiers import identifier
 from bayes_transfer.data.tables.partitions import Part, Partition, change_parts, map_parts
+from bayes_transfer.data.tables.screening import identifier
 from bayes_transfer.runtime.notices import warn
 
 # The group of a row of statistics. It keeps its place in the partition, but in no real group.

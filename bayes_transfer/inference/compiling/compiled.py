@@ -116,11 +116,8 @@ class CompiledModel:
         self.source, self.recipe, self.device, self._omit = source, recipe, device, options.omit
         self.transport = options.guide if isinstance(options.guide, Transport) else None
         self.start, self._given = source.start, data
-        data = (
-            {**data, **{f"transport/{k}": x for k, x in self.transport.arrays.items()}}
-            if self.transport
-            else data
-        )
+        if self.transport:
+            data = {**data, **{f"transport/{k}": x for k, x in self.transport.arrays.items()}}
         self.data = jax.device_put(data, device)
         self.jump = recipe.jump if recipe else None
         self.small = device.platform == "cpu" and small_models.is_small(len(self.start), data)

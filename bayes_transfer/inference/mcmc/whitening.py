@@ -33,11 +33,9 @@ class Whitening(NamedTuple):
     def white(self, positions: np.ndarray) -> np.ndarray:
         """The inverse of `position`."""
         offsets = positions - self.centre
-        return (
-            offsets / self.factor
-            if self.factor.ndim == 1
-            else np.linalg.solve(self.factor, offsets.T).T
-        )
+        if self.factor.ndim == 1:
+            return offsets / self.factor
+        return np.linalg.solve(self.factor, offsets.T).T
 
     def sums(self, white: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The sums and the sums of squares or products of both, which `refit` needs."""
@@ -62,10 +60,8 @@ class Whitening(NamedTuple):
             # Directions that few draws have not explored keep their present scale.
             ridge = np.eye(len(mean)) * min(len(mean) / count, 1) * 0.1
             spread, curvature = second / count - (first[:, :, None] * first[:, None]) / count**2
-            spread, curvature = (
-                spread + ridge * _typical(spread),
-                curvature + ridge * _typical(curvature),
-            )
+            spread = spread + ridge * _typical(spread)
+            curvature = curvature + ridge * _typical(curvature)
             root, inverse = _power(curvature, 0.5), _power(curvature, -0.5)
             covariance = inverse @ _power(root @ spread @ root, 0.5) @ inverse
             centre, factor = mean + covariance @ slope, self.factor @ _power(covariance, 0.5)

@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 
 from bayes_transfer.data.columns import FEWEST_ROWS, Schema
+from bayes_transfer.data.tables.moments import sum_by
 from bayes_transfer.regression.design.encoding import Encoding, informative
 from bayes_transfer.regression.design.gaps import prior_rows, typical_weights
-from bayes_transfer.regression.design.patterns import sum_by
 
 
 def too_few(count: np.ndarray) -> np.ndarray:

@@ -9,8 +9,7 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 from bayes_transfer.data.columns import FEWEST_ROWS, Schema
-from bayes_transfer.regression.design.gaps import Joint
-from bayes_transfer.regression.design.patterns import Patterns, complete_rows
+from bayes_transfer.regression.design.gaps import Joint, Patterns, complete_rows
 
 # A number with fewer distinct values than this gets no spline.
 _MIN_DISTINCT = 6

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.observations import Observations
-from bayes_transfer.regression.design.patterns import within
 from bayes_transfer.regression.design.terms import Terms
 
 BETWEEN, NOT_ESTIMABLE = "between sites", "not estimable"

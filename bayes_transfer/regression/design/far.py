@@ -14,9 +14,9 @@ import numpy as np
 from scipy import stats
 
 from bayes_transfer.data.columns import FEWEST_ROWS, Schema
+from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.encoding import Encoding
 from bayes_transfer.regression.design.observations import Observations
-from bayes_transfer.regression.design.patterns import within
 
 # In standard deviations of the other values: the gap that sets values apart, and how far from
 # their mean such values must lie, unless they are a spike.

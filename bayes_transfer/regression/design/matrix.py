@@ -10,9 +10,8 @@ from scipy import sparse
 
 from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.disclosure import SiteMoments, with_rare_values_rounded
-from bayes_transfer.regression.design.gaps import Joint, typical_weights
+from bayes_transfer.regression.design.gaps import Joint, Patterns, complete_rows, typical_weights
 from bayes_transfer.regression.design.observations import Observations
-from bayes_transfer.regression.design.patterns import Patterns, complete_rows
 from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, Terms
 
 _ROWS_WITH_GAPS = 20_000

@@ -13,8 +13,8 @@ import pandas as pd
 from bayes_transfer.data import columns
 from bayes_transfer.data.tables import grouped
 from bayes_transfer.data.tables.grouped import GroupedTable
-from bayes_transfer.data.tables.identifiers import INDIVIDUALS
 from bayes_transfer.data.tables.partitions import whole_column
+from bayes_transfer.data.tables.screening import INDIVIDUALS
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike, TableLike
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.disclosure import rounded, rounded_distance
-from bayes_transfer.regression.design.patterns import within
 
 # Differences between sites can bias a slope by at most half the root of the number of sites times
 # the ratio of its information between and within them, in standard errors. This much is tolerated.

@@ -216,9 +216,8 @@ def build_model(
         draws = {}
         for name, places in hierarchy.variables.items():
             prior = np.log(hierarchy.median[places[0]]), hierarchy.width[places[0]]
-            draws[name] = pm.LogNormal(name, *prior, dims=hyperparameter_dims(name, role) or None)[
-                None
-            ]
+            own = hyperparameter_dims(name, role) or None
+            draws[name] = pm.LogNormal(name, *prior, dims=own)[None]
         for name, places, dims, link in common_variables(regression):
             deviation = hierarchy.deviation[places]
             if (shrunk_by := hierarchy.shrunk_by[places]).max() != NONE:
@@ -234,9 +233,8 @@ def build_model(
             scale = _products(regression, draws, hierarchy.scaled_by, pt)
             deviation = centring.split(scale, sites)[0][0]
             if "departure" in draws:
-                deviation *= (LEAST_DISTANCE + model["departure"][:, None]) ** (
-                    1.0 * hierarchy.distant
-                )
+                distance = LEAST_DISTANCE + model["departure"][:, None]
+                deviation *= distance ** (1.0 * hierarchy.distant)
             draws["offset"] = pm.Normal("offset", 0, deviation, dims=(role, "component"))[None]
         common, departures = site_coefficients(regression, centring, draws, sites, pt)
         if len(hierarchy.component):
@@ -252,8 +250,8 @@ def build_model(
         )
         likelihood = family.distribution(*family.parameters(local))
         model.register_rv(likelihood, "y", observed=given["target"], dims=("row",))
-    for own in term_priors.values():
-        model = replace_distribution(model, own.variable, own.distribution)
+    for term in term_priors.values():
+        model = replace_distribution(model, term.variable, term.distribution)
     return model
 
 

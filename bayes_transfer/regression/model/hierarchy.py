@@ -64,17 +64,8 @@ class Hierarchy:
         """All sites alike, with no hyperparameter."""
         text, number, place = np.zeros(0, str), np.zeros(0), np.zeros(0, int)
         common = (mean, mean, deviation, np.full(len(mean), NONE), np.zeros((1, 0, len(mean))))
-        return cls(
-            text,
-            text,
-            number,
-            number,
-            *common,
-            text,
-            place,
-            place.reshape(0, 2),
-            place.astype(bool),
-        )
+        components = (text, place, place.reshape(0, 2), place.astype(bool))
+        return cls(text, text, number, number, *common, *components)
 
     def with_variable(
         self, name: str, prior: tuple[float, float], labels: Sequence[str] = ("",)

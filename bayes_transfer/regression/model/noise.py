@@ -6,8 +6,8 @@ import numpy as np
 from scipy import special, stats
 
 from bayes_transfer.data.columns import FEWEST_ROWS
+from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.disclosure import rounded, unusual_rows
-from bayes_transfer.regression.design.patterns import within
 from bayes_transfer.regression.model.families.base import NUMPY, Namespace, Tensor
 from bayes_transfer.regression.model.families.normal import SCORES
 

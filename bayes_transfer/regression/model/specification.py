@@ -11,7 +11,8 @@ import numpy as np
 from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.regression.design.disclosure import rounded_distance
-from bayes_transfer.regression.design.matrix import Batch
+from bayes_transfer.regression.design.matrix import Batch, Design
+from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, STRAIGHT, Terms
 from bayes_transfer.regression.model import noise
 from bayes_transfer.regression.model.families import Family, Normal
@@ -139,18 +140,24 @@ class Labels:
     role: str
 
 
-def specify(
-    family: Family,
-    terms: Terms,
-    labels: Labels,
-    batch: Batch,
-    columns: np.ndarray,
-    variation: Variation,
-    groups: int = 0,
-    shrunk: bool = False,
-    weights: Weights = "rows",
-) -> tuple[Regression, np.ndarray]:
+@dataclass(frozen=True)
+class Setting:
+    """What the regressions of one fit have in common. ``rows`` are labelled and ordered by site."""
+
+    family: Family
+    design: Design
+    labels: Labels
+    rows: Observations
+    variation: Variation
+    groups: int
+    shrunk: bool = False
+    weights: Weights = "rows"
+
+
+def specify(setting: Setting, batch: Batch, columns: np.ndarray) -> tuple[Regression, np.ndarray]:
     """The regression on ``batch``, and coefficients (site x coefficient) to start a fit from."""
+    family, terms, labels = setting.family, setting.design.terms, setting.labels
+    variation, groups, weights = setting.variation, setting.groups, setting.weights
     sites, outputs, width = len(labels.sites) + 1, len(family.outputs), len(columns)
     block, straight = terms.block[columns], int((columns < terms.n_straight).sum())
     own, common, residuals, residual = _pilot(family, batch, sites, block, variation == "none")
@@ -181,7 +188,7 @@ def specify(
     trend = (0 if family.discrete else 1, TREND_WIDTH)
     rest = [(np.log(family.first_noise(residual)), NOISE_WIDTH), trend] * family.noisy
     centres, widths = np.reshape([*rest, *(shape[2:] for shape in family.shapes)], (-1, 2)).T
-    shrunk = shrunk or variation == "none" or len(batch.x) < ROWS_PER_SLOPE * straight
+    shrunk = setting.shrunk or variation == "none" or len(batch.x) < ROWS_PER_SLOPE * straight
     if shrunk := shrunk and straight > 1:
         deviation[:, 1:straight] = 1
     hierarchy = Hierarchy.of(np.r_[mean.ravel(), centres], np.r_[deviation.ravel(), widths])

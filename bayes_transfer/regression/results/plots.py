@@ -36,10 +36,8 @@ def plot_effect(
         raise ValueError(f"predictor must be one of {list(names)[:40]}; got {predictor!r}.")
     if (drawn.note[drawn.predictor == names[str(predictor)]] == NOT_ESTIMABLE).all():
         raise ValueError(f"The effect of {predictor!r} is not estimable. summary() says why.")
-    own, levels = (
-        found.predictor == names[str(predictor)],
-        fitted.schema.levels[names[str(predictor)]],
-    )
+    own = found.predictor == names[str(predictor)]
+    levels = fitted.schema.levels[names[str(predictor)]]
     values, ax = found.value[own], ax or new_axes(6, 3.8)
     ticks = levels or ([f"{value:g}" for value in values] if len(values) == 2 else None)
     classes = fitted.classes if found.average.shape[1] > 1 else None
@@ -67,11 +65,9 @@ def plot_by_site(
             raise ValueError(
                 "No effect is estimable, so there is none to plot. summary() says why."
             )
-        labels, predictor, average = (
-            found.term[told],
-            found.predictor[told],
-            found.average[told, -1],
-        )
+        labels = found.term[told]
+        predictor = found.predictor[told]
+        average = found.average[told, -1]
         own = drawn[1].by_site[:, told, -1]
     names = pd.Index(labels.tolist())
     if terms is None:

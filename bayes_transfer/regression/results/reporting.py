@@ -61,10 +61,8 @@ def describe_model(fitted: Fitted[object]) -> str:
     sentences = [f"{text}.", bent and f"Curves were fitted for {bent}."]
     sentences.append(pairs and f"It has the interactions {pairs}.")
     if "group_spread" in (posterior := fitted.idata["posterior"].to_dataset()):
-        groups, spread = (
-            fitted.members[0].regression.groups,
-            float(posterior["group_spread"].mean()),
-        )
+        groups = fitted.members[0].regression.groups
+        spread = float(posterior["group_spread"].mean())
         sentences.append(
             f"Each of {groups:,} groups has its own level, with a spread of {figure(spread)}."
         )

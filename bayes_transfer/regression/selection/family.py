@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.disclosure import rounded, rounded_distance
 from bayes_transfer.regression.design.observations import Observations, Table
-from bayes_transfer.regression.design.patterns import within
 from bayes_transfer.regression.model import families, noise
 from bayes_transfer.regression.model.families import (
     Bernoulli,
@@ -146,10 +146,8 @@ def agrees_with_least_squares(fit: Approximation) -> bool:
     weights, so there it is allowed two of its own standard errors, as in Hausman's test.
     """
     family, rows, straight = fit.regression.family, fit.batch.rows, fit.regression.n_straight
-    local, influence = (
-        fit.expansion.local,
-        _influence(fit, np.ones(len(rows)), np.arange(1, straight)),
-    )
+    local = fit.expansion.local
+    influence = _influence(fit, np.ones(len(rows)), np.arange(1, straight))
     identity = family.link == "identity"
     residuals = rows.target - (local.linear[0] if identity else family.mean(local))
     residuals = within(residuals, rows.site)
@@ -173,10 +171,8 @@ def with_errors(
     score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]
     leverage = (expansion.covariance[:, 0, 0] * information).clip(0, 0.5)
     influence, errors = _influence(fit, information, columns), []
-    covariance, sandwich = (
-        influence.T * information @ influence,
-        score**2 / (1 - leverage) @ influence**2,
-    )
+    covariance = influence.T * information @ influence
+    sandwich = score**2 / (1 - leverage) @ influence**2
     stated = covariance.diagonal() + 1e-300
     # An error moves correlated slopes as noise would, and so may serve for several of them.
     while problem.family.quasi and (ratios := sandwich / stated).max() > _LEAST_RATIO:

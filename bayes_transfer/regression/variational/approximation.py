@@ -10,15 +10,13 @@ from typing import Protocol
 import numpy as np
 
 from bayes_transfer.data.columns import FEWEST_ROWS
-from bayes_transfer.regression.design.matrix import Batch, Design
-from bayes_transfer.regression.design.observations import Observations
+from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.model import noise
-from bayes_transfer.regression.model.families import Family, Normal
+from bayes_transfer.regression.model.families import Normal
 from bayes_transfer.regression.model.specification import (
-    Labels,
     Regression,
+    Setting,
     Variation,
-    Weights,
     specify,
     with_base_rates,
     with_gain,
@@ -97,18 +95,8 @@ class Approximation:
         return _iterate(regression, self.batch, self.estimate, start, tolerance, total)
 
 
-@dataclass(frozen=True)
-class Problem:
-    """What the regressions of one fit have in common. ``rows`` are labelled and ordered by site."""
-
-    family: Family
-    design: Design
-    labels: Labels
-    rows: Observations
-    variation: Variation
-    groups: int
-    shrunk: bool = False
-    weights: Weights = "rows"
+class Problem(Setting):
+    """A `Setting` that can be fitted."""
 
     def fit(
         self,
@@ -120,17 +108,7 @@ class Problem:
         terms, variation = self.design.terms, variation or self.variation
         columns = np.arange(len(terms.block)) if columns is None else columns
         batch = self.design.batch(self.rows, columns)
-        regression, mean = specify(
-            self.family,
-            terms,
-            self.labels,
-            batch,
-            columns,
-            variation,
-            self.groups,
-            self.shrunk,
-            self.weights,
-        )
+        regression, mean = specify(replace(self, variation=variation), batch, columns)
         groups = None
         if self.groups:
             site = np.zeros(self.groups, int)

@@ -14,8 +14,8 @@ from functools import partial
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from bayes_transfer.data.tables.moments import sum_by
 from bayes_transfer.regression.design.matrix import Batch
-from bayes_transfer.regression.design.patterns import sum_by
 from bayes_transfer.regression.design.terms import STRAIGHT
 from bayes_transfer.regression.model.families.base import Local
 from bayes_transfer.regression.model.specification import Regression
@@ -93,9 +93,8 @@ def check(
         by_chance = np.sqrt(2 * np.log(errors.size + 2)) * 1.15 * doubt
         missed = (errors > np.maximum(_MARGIN * limit + doubt, by_chance)) | (doubt > 4 * limit)
         shift, width = errors.max(axis=1, initial=0).tolist()
-        if (
-            found := Discrepancy(shift, width, not missed.any(), bool((doubt < limit).all()))
-        ).passed:
+        found = Discrepancy(shift, width, not missed.any(), bool((doubt < limit).all()))
+        if found.passed:
             break
     assert found is not None
     return found
@@ -143,12 +142,8 @@ def _log_ratios(
     straight = np.flatnonzero(
         np.tile(np.r_[False, regression.kinds[1:] == STRAIGHT], regression.outputs)
     )
-    ratios, values, undone, each = (
-        [],
-        [],
-        [],
-        sites * (components + 2 * count) * (components + size),
-    )
+    ratios, values, undone = [], [], []
+    each = sites * (components + 2 * count) * (components + size)
     for part in np.array_split(positions, min(-(-len(positions) * each // 2**22), len(positions))):
         here, shared = marginal.at(part), rng.normal(size=(len(part), size - 1))
         noise = rng.normal(size=(count // 2, len(part), sites, components))

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayes_transfer.data.tables.moments import sum_by
 from bayes_transfer.regression.design.matrix import Batch
-from bayes_transfer.regression.design.patterns import sum_by
 from bayes_transfer.regression.model.families import Family
 from bayes_transfer.regression.model.families.base import Local, Tensor
 from bayes_transfer.regression.model.specification import Regression
@@ -229,10 +229,8 @@ def derivatives(
         return np.broadcast_to(value, linear[0].shape)[used]
 
     parameters, logs = evaluate(values)
-    gradient, jacobian = (
-        np.empty((count, len(y))),
-        np.empty((len(parameters), count, len(shares), len(y))),
-    )
+    gradient = np.empty((count, len(y)))
+    jacobian = np.empty((len(parameters), count, len(shares), len(y)))
     for i in range(count):
         shifted = values[i] + _STEP * units[i]
         step = shifted - values[i]

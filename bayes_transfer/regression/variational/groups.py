@@ -46,10 +46,8 @@ class GroupEffects:
         A ``width`` of zero gives the means.
         """
         spreads = self.spread * np.exp(width * rng.normal(size=count) / np.sqrt(self.precision))
-        offsets, roots = (
-            np.empty((count, *self.mean.shape), np.float32),
-            np.linalg.cholesky(self.covariance),
-        )
+        offsets = np.empty((count, *self.mean.shape), np.float32)
+        roots = np.linalg.cholesky(self.covariance)
         for k, own in self.blocks():
             noise = np.matvec(roots[own], width * rng.normal(size=offsets[:, own].shape))
             effects = self.mean[own] - np.tensordot(moved(k), self.follows[own], (1, 2)) + noise

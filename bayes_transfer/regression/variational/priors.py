@@ -70,17 +70,11 @@ def with_priors(
             shrunk_by[place] = NONE
         elif name in variables:
             places = variables[name].places
-            if kind != _CONJUGATE.get(variables[name].link, "") or prior.type.shape not in (
-                (),
-                places.shape,
-            ):
+            conjugate = kind == _CONJUGATE.get(variables[name].link, "")
+            if not conjugate or prior.type.shape not in ((), places.shape):
                 return None
             mean[places], deviation[places], shrunk_by[places] = *values, NONE
-        elif (strict and name not in SOMETIMES) or name in (
-            "group_spread",
-            "group_offset",
-            "offset",
-        ):
+        elif name.startswith(("group_", "offset")) or (strict and name not in SOMETIMES):
             return None
     parts = {part.name: getattr(hierarchy, part.name) for part in fields(Hierarchy)}
     parts |= {"mean": mean, "deviation": deviation, "shrunk_by": shrunk_by}

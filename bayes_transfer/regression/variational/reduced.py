@@ -132,10 +132,8 @@ class _Chains:
         length = np.pi / 2 * rng.uniform(0.7, 1.2)
         steps = min(int(np.ceil(length / self.step)), MOST_STEPS)
         step = min(length / steps, self.step)
-        white, momentum = (
-            self.whitening.white(state["position"]),
-            rng.normal(size=state["position"].shape),
-        )
+        white = self.whitening.white(state["position"])
+        momentum = rng.normal(size=state["position"].shape)
         before, gradient = (momentum**2).sum(axis=1) / 2 - state["lp"], state["gradient"]
         for _ in range(steps):
             momentum = momentum + step / 2 * (gradient @ factor + white)

@@ -6,7 +6,7 @@ They predict as they did by overriding parts of `Fitted`. Only `storage.loading`
 from bayes_transfer import storage
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.storage.earlier.fits import FrozenFit
-from bayes_transfer.storage.earlier.frozen import Frozen
+from bayes_transfer.storage.earlier.models import Frozen
 from bayes_transfer.storage.earlier.unrounded import UnroundedFit
 
 

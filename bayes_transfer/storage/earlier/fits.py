@@ -20,8 +20,7 @@ from bayes_transfer.regression.model.families.base import Local, normal_quantile
 from bayes_transfer.regression.results.fitted import DRAWS, Fitted
 from bayes_transfer.regression.results.prediction import Mixture, Predictor
 from bayes_transfer.regression.results.withholding import blanked
-from bayes_transfer.storage.earlier.frozen import Frozen
-from bayes_transfer.storage.earlier.models import frozen_model
+from bayes_transfer.storage.earlier.models import Frozen, frozen_model
 from bayes_transfer.storage.earlier.unrounded import UnroundedFit
 
 

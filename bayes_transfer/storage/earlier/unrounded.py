@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.tables.identifiers import identifier
+from bayes_transfer.data.tables.screening import identifier
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.regression.design.disclosure import SiteMoments, too_few, with_rounded_ranges
 from bayes_transfer.regression.design.gaps import Joint

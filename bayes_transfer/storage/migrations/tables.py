@@ -34,10 +34,8 @@ def invariant(saved: Saved) -> Saved:
 
     intercepts = posterior["environment_intercept"]
     own = np.zeros((*intercepts.shape, x.shape[1]))
-    own[..., 0], own[..., 1 + np.flatnonzero(old["modelled"])] = (
-        intercepts,
-        posterior["environment_slope"],
-    )
+    own[..., 0] = intercepts
+    own[..., 1 + np.flatnonzero(old["modelled"])] = posterior["environment_slope"]
     own = np.dstack([own, rest(posterior.get("environment_noise", intercepts**0))])
     frozen = {
         **{name: predictive[name][None] for name in ("mean", "anchor", "departures")},
@@ -259,10 +257,8 @@ def _left_out(frozen: Arrays, x: np.ndarray, y: np.ndarray, fit: np.ndarray, bin
         chances = special.expit(centre[:, None] + np.c_[shifts, -shifts])
         centre = chances.mean(axis=1)
         simulated = (rng.random(chances.shape) < chances) - centre[:, None]
-        bins, curve = (
-            np.array_split(np.argsort(centre), np.clip(len(y) // 40, 1, 8)),
-            np.full((2, 8), np.nan),
-        )
+        bins = np.array_split(np.argsort(centre), np.clip(len(y) // 40, 1, 8))
+        curve = np.full((2, 8), np.nan)
         curve[:, : len(bins)] = [[values[b].mean() for b in bins] for values in (centre, y)]
     else:
         noise = np.exp(frozen["rest"][0, :, 0])

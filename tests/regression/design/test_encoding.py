@@ -10,8 +10,7 @@ from bayes_transfer.data.columns import Schema
 from bayes_transfer.data.tables.grouped import GroupedTable, sample_ranks
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.regression.design.encoding import Encoding
-from bayes_transfer.regression.design.gaps import Joint
-from bayes_transfer.regression.design.patterns import Patterns, complete_rows
+from bayes_transfer.regression.design.gaps import Joint, Patterns, complete_rows
 
 COVARIANCE = np.array([[1, 0.8, 0.3], [0.8, 1, 0.1], [0.3, 0.1, 1]])
 

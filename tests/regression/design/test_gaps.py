@@ -4,8 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayes_transfer.regression.design.gaps import Joint
-from bayes_transfer.regression.design.patterns import Patterns, complete_rows
+from bayes_transfer.regression.design.gaps import Joint, Patterns, complete_rows
 
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 

@@ -1,21 +1,21 @@
-"""The families of outcomes. A new one is a file here, and an entry in one of these tables."""
+"""The families of outcomes. A new one is a class here, and an entry in one of these tables."""
 
 from __future__ import annotations
 
+from bayes_transfer.regression.model.families.additive import Skewed, Student, Tobit
 from bayes_transfer.regression.model.families.base import Family
 from bayes_transfer.regression.model.families.classes import Bernoulli, Categorical, Ordinal
 from bayes_transfer.regression.model.families.counts import NegativeBinomial, Poisson
-from bayes_transfer.regression.model.families.hurdle import (
+from bayes_transfer.regression.model.families.normal import Normal
+from bayes_transfer.regression.model.families.positive import (
+    Gamma,
     HurdleGamma,
     HurdleLogNormal,
     HurdleLogSkewed,
+    LogNormal,
+    LogSkewed,
 )
-from bayes_transfer.regression.model.families.normal import Normal
-from bayes_transfer.regression.model.families.positive import Gamma, LogNormal, LogSkewed
 from bayes_transfer.regression.model.families.proportions import Beta, BetaBinomial, Binomial
-from bayes_transfer.regression.model.families.skewed import Skewed
-from bayes_transfer.regression.model.families.student import Student
-from bayes_transfer.regression.model.families.tobit import Tobit
 
 
 def _by_name(*kinds: type[Family]) -> dict[str, type[Family]]:

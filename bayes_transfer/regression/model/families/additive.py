@@ -7,15 +7,20 @@ from itertools import combinations_with_replacement
 from typing import Self
 
 import numpy as np
+from scipy import special
 
-from bayes_transfer.inference.deferred import pt
+from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.model.families.base import (
+    LOG_ROOT,
+    NUMPY,
     Family,
     Information,
     Local,
     Namespace,
+    Shape,
     Tensor,
     namespace,
+    standard_normal,
 )
 
 # Of the target's deviation. It keeps the density of an exact fit finite.
@@ -127,3 +132,158 @@ def bounds(y: np.ndarray) -> tuple[float, float]:
 def normal_shortfall(xp: Namespace, bound: Tensor) -> Tensor:
     """The mean of ``max(bound - z, 0)`` for a standard normal."""
     return bound * xp.erfc(-bound * 0.5**0.5) / 2 + xp.exp(-(bound**2) / 2) * (2 * np.pi) ** -0.5
+
+
+class Tobit(Additive):
+    """Normal noise that is censored at the target's bounds."""
+
+    name, title, support = "normal", "normal, censored at its bounds", "any number"
+
+    @classmethod
+    def accepts(cls, y: np.ndarray) -> np.ndarray:
+        return np.isfinite(y)
+
+    def noise_log_density(self, z: Tensor, *shapes: Tensor) -> Tensor:
+        return -(z**2) / 2 - LOG_ROOT
+
+    def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
+        return special.ndtr(z)
+
+    def noise_draw(
+        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
+    ) -> Tensor:
+        return standard_normal(rng, size)
+
+    def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
+        return normal_shortfall(xp, bound)
+
+    def log_noise_mean(self, xp: Namespace, scale: Tensor, *shapes: Tensor) -> Tensor:
+        """The logarithm of the mean of ``exp(scale * z)``."""
+        return scale**2 / 2
+
+    def unbounded(self, location: Tensor, log_scale: Tensor, *shapes: Tensor) -> Tensor:
+        return pm.Normal.dist(location, pt.exp(log_scale))
+
+    def log_density(self, y: Tensor, *parameters: Tensor) -> Tensor:
+        inside, xp = super().log_density(y, *parameters), namespace(*parameters)
+        if not self.censored:
+            return inside
+        side = (y <= self.lower) * 1.0 - (y >= self.upper)
+        z = side * (y - parameters[0]) * xp.exp(-parameters[1])
+        near = xp.maximum(z, -30)  # Further out the probability would underflow.
+        beyond = xp.log(xp.erfc(-near * 0.5**0.5) / 2) - (z**2 - near**2) / 2
+        return xp.where(xp.eq(side, 0), inside, beyond)
+
+    def information(self, y: Tensor, *parameters: Tensor) -> Information:
+        location, inverse = parameters[0], np.exp(-parameters[1])
+        level, cross, spread = 1.0, 0.0, 2.0
+        for side, bound in ((1, self.lower), (-1, self.upper)):
+            if self.censored and np.isfinite(bound):
+                a = np.clip(side * (bound - location) * inverse, -30, 6)
+                density, mass = np.exp(self.noise_log_density(a)), special.ndtr(a)
+                shared = density * (a + density / mass)
+                level = level + shared - mass
+                cross = cross + side * (a * shared + density)
+                spread = spread + a * (a * shared + density) - 2 * mass
+        return {(0, 0): level * inverse**2, (0, 1): cross * inverse, (1, 1): spread}
+
+
+class Student(Additive):
+    """There are ``1 + extra_degrees`` degrees of freedom, so that the mean exists."""
+
+    name, title = "student", "Student-t, for its heavy tails"
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [Shape("extra_degrees", "log", np.log(6), 0.9)]
+
+    def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        """Winsorise, so that outliers set neither the priors' scales nor the start."""
+        low, high = np.quantile(y, [0.1, 0.9])
+        return (y.clip(2 * low - high, 2 * high - low) if low < high else y)[:, None]
+
+    def noise_log_density(self, z: Tensor, *shapes: Tensor) -> Tensor:
+        return _log_density(xp := namespace(z), z, 1 + xp.exp(shapes[0]))
+
+    def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
+        return special.stdtr(1 + np.exp(shapes[0]), z)
+
+    def noise_draw(
+        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
+    ) -> Tensor:
+        degrees = 1 + np.exp(shapes[0])
+        return standard_normal(rng, size) * np.sqrt(degrees / rng.chisquare(degrees, size))
+
+    def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
+        """It uses Wallace's approximation to the distribution function, which is quick."""
+        degrees = 1 + xp.exp(shapes[0])
+        score = (8 * degrees + 1) / (8 * degrees + 3)
+        score = score * xp.sqrt(degrees * xp.log1p(bound**2 / degrees) + 1e-12)
+        density = xp.exp(_log_density(xp, bound, degrees))
+        tail = (degrees + bound**2) / (degrees - 1) * density
+        tail = tail - xp.abs(bound) * xp.erfc(score * 0.5**0.5) / 2
+        return xp.maximum(bound, 0) + xp.maximum(tail, 0)
+
+    def unbounded(self, location: Tensor, log_scale: Tensor, *shapes: Tensor) -> Tensor:
+        return pm.StudentT.dist(1 + pt.exp(shapes[0]), mu=location, sigma=pt.exp(log_scale))
+
+
+def _log_density(xp: Namespace, z: Tensor, degrees: Tensor) -> Tensor:
+    constant = xp.gammaln((degrees + 1) / 2) - xp.gammaln(degrees / 2) - xp.log(np.pi * degrees) / 2
+    return constant - (degrees + 1) / 2 * xp.log1p(z**2 / degrees)
+
+
+class Skewed(Additive):
+    """A share of the rows have their noise shifted and widened, which keeps a skewed mean."""
+
+    name, title = "skewed", "a mixture of two normals, for its skew"
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [
+            Shape("tail_share", "logit", -1.2, 0.8),
+            Shape("tail_shift", "identity", 0.0, 1.5),
+            Shape("tail_width", "log", 0.6, 0.5),
+        ]
+
+    def noise_log_density(self, z: Tensor, *shapes: Tensor) -> Tensor:
+        xp = namespace(z)
+        parts = [xp.log(w / s) - ((z - m) / s) ** 2 / 2 for w, m, s in _components(xp, *shapes)]
+        return xp.logaddexp(*parts) - LOG_ROOT
+
+    def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
+        return sum(w * special.ndtr((z - m) / s) for w, m, s in _components(NUMPY, *shapes))
+
+    def noise_draw(
+        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
+    ) -> Tensor:
+        (weight, *body), (_, *tail) = _components(NUMPY, *shapes)
+        mean, deviation = np.where(rng.random(size) < weight, body, tail)
+        return mean + deviation * standard_normal(rng, size)
+
+    def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
+        parts = _components(xp, *shapes)
+        return sum(w * s * normal_shortfall(xp, (bound - m) / s) for w, m, s in parts)
+
+    def log_noise_mean(self, xp: Namespace, scale: Tensor, *shapes: Tensor) -> Tensor:
+        """The logarithm of the mean of ``exp(scale * z)``."""
+        parts = _components(xp, *shapes)
+        return xp.logaddexp(*(xp.log(w) + scale * m + (scale * s) ** 2 / 2 for w, m, s in parts))
+
+    def unbounded(self, location: Tensor, log_scale: Tensor, *shapes: Tensor) -> Tensor:
+        parts = zip(*_components(pt, *shapes), strict=True)
+        weights, means, deviations = (pt.stack(part, axis=-1) for part in parts)
+        scale = pt.exp(log_scale)[..., None]
+        return pm.NormalMixture.dist(
+            weights, location[..., None] + scale * means, sigma=scale * deviations
+        )
+
+
+def _components(xp: Namespace, *shapes: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """The weight, mean and standard deviation of each."""
+    share, shift, width = xp.sigmoid(shapes[0]), shapes[1], xp.exp(shapes[2])
+    unit = (1 - share + share * width**2 + share * (1 - share) * shift**2) ** -0.5
+    return [
+        (1 - share, -share * shift * unit, unit),
+        (share, (1 - share) * shift * unit, width * unit),
+    ]
