@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.diagnostics.summaries import interval
+from bayes_transfer.regression.design.gaps import complete_rows
 from bayes_transfer.regression.design.observations import Observations
-from bayes_transfer.regression.design.patterns import complete_rows
 from bayes_transfer.regression.results.prediction import Predictor
 from bayes_transfer.regression.results.queries import Query
 from bayes_transfer.runtime.memory import check_size
