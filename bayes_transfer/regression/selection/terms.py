@@ -9,6 +9,7 @@ from itertools import combinations
 import numpy as np
 from scipy.special import logsumexp
 
+from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.design.terms import BEND, PRODUCT, SURFACE, Terms
 from bayes_transfer.regression.model.specification import PRIORS
@@ -83,8 +84,8 @@ def with_bends(terms: Terms, fit: Approximation) -> Terms:
 
     A curvature that is too slight to be selected still moves the change over one unit by a share
     of the slope. For a clear slope that exceeds its standard error, so the model must allow for it.
-    Where a long tail carries the slope, a bend would more than double its variance, and the effect
-    remains that of the line.
+    Where a long tail carries the slope, or a number differs mostly between sites, the rows tell
+    too little of a bend within sites, and the effect remains that of the line.
     """
     regression, source = fit.regression, terms.encoding.source
     scores = np.abs(fit.common / np.linalg.norm(fit.conditional.root[0], axis=0))
@@ -92,14 +93,16 @@ def with_bends(terms: Terms, fit: Approximation) -> Terms:
     scores, curved = scores.max(axis=0), terms.encoding.owner[len(source) :]
     clear = [j for j in np.argsort(-scores, kind="stable") if scores[j] > 2]
     lines = [j for j in source[clear].tolist() if str(j) in terms.margins and j not in curved]
-    values = fit.batch.rows.values
+    values, site = fit.batch.rows.values, fit.batch.rows.site
     main = terms.encoding.terms(values[:, terms.kept])
 
     def variance_added(j: int) -> float:
-        """What a bend adds to the effect's variance, as a share, over a short or a long step."""
+        """What a bend adds to a line's variance within sites, over a short or a long step."""
         bend = terms.interaction(main, j, j, BEND)
         changes = [(terms.interaction(main + h, j, j, BEND) - bend) / h for h in (0.01, 1)]
-        return max(np.nanmean(change) ** 2 for change in changes) / np.nanvar(bend)
+        known = ~np.isnan(bend[:, 0])
+        variance = within(bend[known], site[known]).var() + 1e-12
+        return max(np.nanmean(change) ** 2 for change in changes) / variance
 
     lines = [j for j in lines if variance_added(j) < 1][: _room(terms, fit)]
     return terms.with_pairs(values, [*terms.pairs.tolist(), *((j, j, BEND) for j in sorted(lines))])

@@ -39,7 +39,7 @@ def test_gaps_get_the_gaussian_conditional():
     expected = np.array([[1, 1.6, 2.2, 5], [1, 0, 0, 0], mean])
     np.testing.assert_allclose(completion.filled, expected[order])
     left = COVARIANCE[:2, :2] - np.outer(COVARIANCE[:2, 2], COVARIANCE[:2, 2])
-    for batch, covariance in zip(completion.batches, (left, COVARIANCE), strict=True):
+    for batch, covariance in zip(completion.blocks, (left, COVARIANCE), strict=True):
         np.testing.assert_allclose(batch.covariance[0], covariance)
 
 
