@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, cycle, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,26 +16,51 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from bayes_transfer.causal.scatter.comparison import SCORES, Comparison, additive_noise_score
-from bayes_transfer.causal.scatter.learned import (
+from bayes_transfer import storage
+from bayes_transfer.causal.evidence import Comparison, additive_noise_score
+from bayes_transfer.causal.learned import (
     FILE,
+    KIND,
     Layers,
     Weights,
     draw_frequencies,
     mean_embedding,
 )
-from bayes_transfer.causal.scatter.samples import Sample, prepare, read_pair
-from bayes_transfer.causal.scatter.simulator import FAMILIES, simulate_pair
+from bayes_transfer.causal.samples import prepare, read_pair
+from bayes_transfer.causal.simulators import FAMILIES, simulate_pair
 
 _NCC_ROWS = 256
+# What `Comparison.scores` gives, in order.
+SCORES = (
+    "evidence",
+    "evidence with additive noise",
+    "evidence with a normal cause",
+    "evidence with a uniform cause",
+    "independence of the noise",
+    "independence of additive noise",
+    "evidence, where its model fits",
+    "evidence with additive noise, where that fits",
+    "additive noise fits this way only",
+    "fewer distinct values",
+    "less skewed",
+    "RCC",
+    "NCC",
+)
 
 # Simulated pairs, and real ones.
 type Groups = tuple[list[Sample], list[Sample]]
 
 
+class Sample(NamedTuple):
+    """The rows as (2, row) with the cause first, and each variable's count of distinct values."""
+
+    pair: np.ndarray
+    distinct: np.ndarray
+
+
 def cause_first(given: ArrayLike, rng: np.random.Generator) -> Sample:
-    sample = prepare(np.array(given), rng)
-    return Sample(sample.pair[::-1], sample.distinct[::-1], False) if sample.swapped else sample
+    pair, distinct, swapped = prepare(np.array(given), rng)
+    return Sample(pair[::-1], distinct[::-1]) if swapped else Sample(pair, distinct)
 
 
 def real_pairs(listing: str) -> Iterator[np.ndarray]:
@@ -75,7 +101,8 @@ def main(pairs: int = 20_000, steps: int = 5000, calibration_pairs: int = 900) -
         )
         calibration = _calibration(directed, weights)
         calibration["common cause"] = _confounding_calibration(directed, confounded, weights)
-    replace(weights, calibration=calibration).save()
+    groups = {"weights": storage.pack(replace(weights, calibration=calibration))}
+    storage.write(FILE, storage.Saved(KIND, {}, groups))
     print(dict(zip(SCORES, calibration["bayes"].round(2).tolist(), strict=True)))
 
 
@@ -133,7 +160,7 @@ def _calibration(groups: Groups, weights: Weights) -> dict[str, np.ndarray]:
     samples, worth = [*chain(*groups)], _worth(groups)
     scores, identifiable = [], []
     for sample in samples:
-        comparison = Comparison.of(sample.pair)
+        comparison = Comparison(sample.pair)
         scores.append(comparison.scores(sample.distinct, weights))
         identifiable.append(comparison.identifiable())
     others = {"anm": additive_noise_score, "rcc": weights.rcc_score, "ncc": weights.ncc_score}

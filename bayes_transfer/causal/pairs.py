@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from bayes_transfer.causal import learned, samples
+from bayes_transfer.causal.evidence import Comparison, additive_noise_score, pair_model
 from bayes_transfer.causal.proxies import Proxy
-from bayes_transfer.causal.scatter import learned, samples
-from bayes_transfer.causal.scatter.comparison import Comparison, additive_noise_score
-from bayes_transfer.causal.scatter.location_scale import pair_model
 from bayes_transfer.data import validation
 from bayes_transfer.runtime.files import printable
 from bayes_transfer.runtime.types import Seed
@@ -63,7 +62,7 @@ class Direction:
     log_evidence: pd.Series
     data: pd.DataFrame
     probabilities: pd.Series
-    _fits: tuple[Comparison, bool] | None = field(default=None)
+    _fits: tuple[Comparison, bool] | None = None
 
     def model(self, cause: str = "x") -> pm.Model:
         """The PyMC model in which ``"x"`` or ``"y"`` is the cause, on standardised rows."""
@@ -164,7 +163,7 @@ def direction(
     weights, fits = learned.shipped(), None
     reason = "Both directions describe the data about equally well."
     if method == "bayes":
-        comparison = Comparison.of(pair)
+        comparison = Comparison(pair)
         scores, related = comparison.scores(distinct, weights), comparison.related()
         share = related * comparison.identifiable()
         fits = comparison, swapped

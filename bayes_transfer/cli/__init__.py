@@ -2,7 +2,7 @@
 
 import typer
 
-from bayes_transfer.cli.gpu.command import check_gpu
+from bayes_transfer.cli.check_gpu import check_gpu
 from bayes_transfer.cli.images.classify import classify
 from bayes_transfer.cli.images.colored_mnist import colored_mnist
 from bayes_transfer.cli.images.demo import demo

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterable
 from itertools import count
 from pathlib import Path
@@ -18,6 +17,7 @@ from bayes_transfer.runtime.files import (
     writable_folder,
     writable_path,
 )
+from bayes_transfer.runtime.notices import warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
@@ -42,10 +42,9 @@ def unused(default: Path, option: str) -> Path:
     names = (default.with_stem(f"{default.stem}-{n}") if n > 1 else default for n in count(1))
     path = next(name for name in names if not (name.exists() or name.is_symlink()))
     if path != default:
-        warnings.warn(
+        warn(
             f"{default} exists and is left as it is; this run writes {path}. To replace it, pass "
-            f"{option} {default}.",
-            stacklevel=2,
+            f"{option} {default}."
         )
     return path
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import TableLike
 
 if TYPE_CHECKING:
@@ -123,12 +123,11 @@ class Schema:
                 f"{frame.index[rows.argmax()]} ({self._seen(name)})"
                 for name, rows in list(far.items())[:5]
             ]
-            warnings.warn(
+            warn(
                 f"{np.any([*far.values()], axis=0).sum():,} row(s) lie far outside the range of "
                 f"the training rows: {'; '.join(named)}. Their predictions are extrapolations, and "
                 "their intervals may not hold. Check the units and look for typing errors.",
                 ExtrapolationWarning,
-                stacklevel=4,
             )
         return frame
 
@@ -193,10 +192,9 @@ class Schema:
                 continue
             values[:, j], unseen = positions(without(column, facts.get("missing", ())), levels)
             if unseen:
-                warnings.warn(
+                warn(
                     f"The column {name!r} holds {unseen[:10]}, which did not occur in fit. They "
-                    f"are treated as missing. The known levels are {levels[:20]}.",
-                    stacklevel=2,
+                    f"are treated as missing. The known levels are {levels[:20]}."
                 )
         return values
 
@@ -367,17 +365,15 @@ def distinct(labels: Iterable[str], subject: str, dtype: object = None) -> list[
         ]
     spellings = _spellings(names).values()
     if merged := [same for same in spellings if len(same) > 1]:
-        warnings.warn(
+        warn(
             f"{subject} has the spellings {', '.join(map(str, merged[:5]))}, which are read as "
-            "one. If they differ in meaning, rename them or make the column a pandas Categorical.",
-            stacklevel=4,
+            "one. If they differ in meaning, rename them or make the column a pandas Categorical."
         )
     short = pd.Series([same[0] for same in spellings], dtype=object)
     if len(alike := short[short.str.casefold().duplicated(keep=False)]):
-        warnings.warn(
+        warn(
             f"{subject} has the labels {alike[:10].tolist()}, which count as different. Spell them "
-            "alike if they are the same, or make the column a pandas Categorical if they are not.",
-            stacklevel=4,
+            "alike if they are the same, or make the column a pandas Categorical if they are not."
         )
     return sort_labels(min(same, key=lambda x: (len(x), x.isupper(), x)) for same in spellings)
 

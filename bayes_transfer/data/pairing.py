@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sized
 from pathlib import Path, PurePosixPath
@@ -19,6 +18,7 @@ import xarray as xr
 from bayes_transfer.data.columns import is_dask, label
 from bayes_transfer.data.images.finding import IMAGE_SUFFIX, ImageSet
 from bayes_transfer.runtime.files import printable
+from bayes_transfer.runtime.notices import warn
 
 _HEADINGS = {"y": ("label", "class", "y", "choice"), "audit": ("audit", "label", "class", "choice")}
 _ABSOLUTE = re.compile(r"\s*([/\\~]|\.\.|\w+:[/\\])")
@@ -216,7 +216,7 @@ def _by_file(
         text = f"{what} has {len(unused):,} name(s) that fit no one image, such as {unused[:5]}."
         if strict:
             raise ValueError(f"{text} Correct those names, or remove their entries.")
-        warnings.warn(f"{text} Those entries are not used.", stacklevel=4)
+        warn(f"{text} Those entries are not used.")
     return _taken(values, places)
 
 

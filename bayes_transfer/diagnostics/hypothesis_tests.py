@@ -5,7 +5,7 @@ bandwidth is the median distance between rows; a ``bandwidth`` that you give is 
 
 Their p-values approximate those of a permutation test. They come from a shifted gamma distribution
 with the exact mean and variance of the permuted statistic and its large-sample skewness, so they
-are not random and need no permutations.
+are not random and need no permutations. The kernel matrix is never formed, only a factor of it.
 """
 
 from __future__ import annotations
@@ -15,15 +15,20 @@ from typing import NamedTuple, cast
 import numpy as np
 import pandas as pd
 from scipy import sparse, stats
+from scipy.constants import golden
+from scipy.spatial.distance import pdist
 
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_groups, read_numbers, standardise
-from bayes_transfer.data.validation import positive_number
-from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
+from bayes_transfer.data.validation import positive_number, read_groups, read_numbers, standardise
 from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 # The permutation variance divides by n - 3.
 _LEAST_ROWS = 4
+_BANDWIDTH_ROWS = 500
+_TOLERANCE = 1e-9
+# The factor's rank is limited so that rows x rank² stays below this many operations.
+_WORK = 4e9
+_LEAST_RANK = 50
 
 
 class Outcome(NamedTuple):
@@ -42,7 +47,7 @@ def hsic_test(x: TableLike, y: TableLike, *, bandwidth: float | None = None) -> 
     x, y = read_numbers("x", x), read_numbers("y", paired(y, x, "y"))
     if len(x) != len(y):
         raise ValueError(f"x has {len(x)} rows and y has {len(y)}. Give one pair per row.")
-    left, right = _centre(_features(x, bandwidth)), _centre(_features(y, bandwidth))
+    left, right = centred_features(x, bandwidth), centred_features(y, bandwidth)
     total = np.square(left.T @ right).sum()
     return _outcome(total, _Traces.of_features(left), _Traces.of_features(right), len(x))
 
@@ -57,7 +62,7 @@ def hsic_d_sample_test(
     """
     groups, values = paired(groups, values, "groups"), read_numbers("values", values)
     codes, _ = read_groups("groups", groups, len(values))
-    return compare_groups(values, codes, bandwidth)
+    return against_labels(centred_features(values, bandwidth), codes)
 
 
 def mmd_test(x: TableLike, y: TableLike, *, bandwidth: float | None = None) -> Outcome:
@@ -76,18 +81,30 @@ def mmd_test(x: TableLike, y: TableLike, *, bandwidth: float | None = None) -> O
             f"x and y need the same columns and at least two rows each; got shapes {x.shape} and "
             f"{y.shape}."
         )
-    features = _features(np.concatenate([x, y]), bandwidth)
+    features = centred_features(np.concatenate([x, y]), bandwidth)
     statistic = -2 * features[: len(x)].mean(axis=0) @ features[len(x) :].mean(axis=0)
     for part in np.split(features, [len(x)]):
         pairs = np.square(part.sum(axis=0)).sum() - np.einsum("ij,ij->", part, part)
         statistic += pairs / (len(part) * (len(part) - 1))
     codes = np.repeat([0, 1], [len(x), len(y)])
-    return Outcome(float(statistic), _against_labels(_centre(features), codes).pvalue)
+    return Outcome(float(statistic), against_labels(features, codes).pvalue)
 
 
-def compare_groups(values: np.ndarray, codes: np.ndarray, bandwidth: float | None) -> Outcome:
-    """`hsic_d_sample_test` on a validated table and group positions."""
-    return _against_labels(_centre(_features(values, bandwidth)), codes)
+def levene_test(values: TableLike, groups: ColumnLike) -> Outcome:
+    """Test whether ``values`` have one variance in all ``groups`` (a label per row).
+
+    The statistic is the F ratio of an analysis of variance of the distances to each group's mean.
+    It does not see a difference in means, and rejects too often if the values are skewed.
+    """
+    groups, values = paired(groups, values, "groups"), read_numbers("values", values)
+    if values.shape[1] != 1:
+        raise ValueError(f"values must be one column; got shape {values.shape}.")
+    codes, _ = read_groups("groups", groups, len(values))
+    column = standardise(values)[0][:, 0]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        found = stats.levene(*(column[codes == code] for code in np.unique(codes)), center="mean")
+    # Without any difference in the distances, there is no evidence against one variance.
+    return Outcome(0.0, 1.0) if np.isnan(found.statistic) else Outcome(*map(float, found))
 
 
 class _Traces(NamedTuple):
@@ -139,39 +156,57 @@ def _outcome(total: float, a: _Traces, b: _Traces, n: int) -> Outcome:
     return Outcome(float(total / n**2), float(pvalue))
 
 
-def _against_labels(centred: np.ndarray, codes: np.ndarray) -> Outcome:
+def against_labels(centred: np.ndarray, codes: np.ndarray) -> Outcome:
+    """`hsic_d_sample_test`, given `centred_features` and each row's group as a position."""
     n = len(codes)
     members = sparse.csr_array((np.ones(n), (codes, np.arange(n))))
     total = sum(np.square(members @ feature).sum() for feature in centred.T)
     return _outcome(total, _Traces.of_features(centred), _Traces.of_labels(np.bincount(codes)), n)
 
 
-def _features(values: np.ndarray, bandwidth: float | None) -> np.ndarray:
+def centred_features(values: np.ndarray, bandwidth: float | None = None) -> np.ndarray:
+    """`gaussian_features` at mean zero, by default of standardised columns at median distance."""
     if len(values) < _LEAST_ROWS:
         raise ValueError(f"A kernel test needs at least {_LEAST_ROWS} rows; got {len(values)}.")
     if bandwidth is None:
         values = standardise(values)[0]
-        return gaussian_features(values, median_distance(values))
-    return gaussian_features(values, positive_number("bandwidth", bandwidth))
-
-
-def _centre(features: np.ndarray) -> np.ndarray:
+        bandwidth = median_distance(values)
+    features = gaussian_features(values, positive_number("bandwidth", bandwidth))
     features -= features.mean(axis=0)
     return features
 
 
-def levene_test(values: TableLike, groups: ColumnLike) -> Outcome:
-    """Test whether ``values`` have one variance in all ``groups`` (a label per row).
+def median_distance(values: np.ndarray) -> float:
+    """The median distance between unequal rows, among at most 500 evenly ranked ones."""
+    if len(values) > _BANDWIDTH_ROWS:
+        places = (np.arange(_BANDWIDTH_ROWS) + 0.5) * len(values) / _BANDWIDTH_ROWS
+        values = values[np.argsort(values[:, 0])[places.astype(int)]]
+    distances = pdist(values)
+    distances = distances[distances > 0]
+    return float(np.median(distances)) if distances.size else 1.0
 
-    The statistic is the F ratio of an analysis of variance of the distances to each group's mean.
-    It does not see a difference in means, and rejects too often if the values are skewed.
+
+def gaussian_features(values: np.ndarray, bandwidth: float) -> np.ndarray:
+    """``F`` (row, feature) with ``F F' = exp(-distance² / (2 bandwidth²))``.
+
+    This is a partial Cholesky factor. Each pivot is picked in proportion to what is left of the
+    diagonal, along a golden-ratio sequence: always taking the largest would spend the pivots on
+    outliers. It stops when the mean error on the diagonal is below 1e-9, which takes a few dozen
+    pivots for one column, or at a rank that bounds the work (1,587 rows: all; 100,000 rows: 200).
     """
-    groups, values = paired(groups, values, "groups"), read_numbers("values", values)
-    if values.shape[1] != 1:
-        raise ValueError(f"values must be one column; got shape {values.shape}.")
-    codes, _ = read_groups("groups", groups, len(values))
-    column = standardise(values)[0][:, 0]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        found = stats.levene(*(column[codes == code] for code in np.unique(codes)), center="mean")
-    # Without any difference in the distances, there is no evidence against one variance.
-    return Outcome(0.0, 1.0) if np.isnan(found.statistic) else Outcome(*map(float, found))
+    n = len(values)
+    columns = np.ascontiguousarray((values - values.mean(axis=0)).T / (bandwidth * 2**0.5))
+    factor = np.empty((min(n, max(_LEAST_RANK, int((_WORK / n) ** 0.5))), n))
+    left = np.ones(n)
+    for rank in range(len(factor)):
+        cumulative = left.cumsum()
+        if cumulative[-1] <= _TOLERANCE * n:
+            return factor[:rank].T
+        pivot = np.searchsorted(cumulative, (rank + 1) * golden % 1 * cumulative[-1])
+        gaps = columns - columns[:, pivot, None]
+        row = np.exp(-np.einsum("ij,ij->j", gaps, gaps)) - factor[:rank, pivot] @ factor[:rank]
+        factor[rank] = row / np.sqrt(left[pivot])
+        left -= factor[rank] ** 2
+        # A pivot on what is mostly rounding error would amplify that error.
+        left[left < _TOLERANCE] = 0
+    return factor.T

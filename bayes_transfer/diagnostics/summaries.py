@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.diagnostics.pages import figure
-from bayes_transfer.runtime.display import without_formulas
+from bayes_transfer.runtime.estimators import without_formulas
 
 
 class Explanation(str):

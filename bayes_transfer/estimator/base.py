@@ -12,10 +12,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_transfer import storage
-from bayes_transfer.runtime.display import Displayed
+from bayes_transfer.runtime.estimators import Displayed, Routed
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.notices import warn
-from bayes_transfer.runtime.routing import Routed
 
 type Contents = tuple[dict[str, Any], dict[str, xr.Dataset]]
 

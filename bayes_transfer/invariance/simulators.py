@@ -113,20 +113,29 @@ def simulate_environments(
         raise ValueError(f"noise_df must be None or a number above 2; got {noise_df!r}.")
 
     shared, training, testing = random_generator(random_state).spawn(3)
-    mechanism = _Mechanism(
-        alpha=shared.normal(size=n_causes),
-        loadings=shared.normal(size=(1 + n_confounders, n_effects)),
-        stable_root=_correlation_root(shared, n_effects - n_shifted),
-        n_irrelevant=n_irrelevant,
-        noise=noise,
-        noise_df=noise_df,
-    )
+    alpha = shared.normal(size=n_causes)
+    common = shared.normal(size=(1 + n_confounders, n_effects))  # gamma_0, stacked on beta_0.
+    stable_root = _correlation_root(shared, n_effects - n_shifted)
     columns = [f"{kind}_{i + 1}" for kind, count in counts.items() for i in range(count)]
+
+    def draw(rng: np.random.Generator, rows: int, amount: float) -> tuple[np.ndarray, np.ndarray]:
+        loadings = common.copy()
+        loadings[:, :n_shifted] *= 1 - amount
+        loadings[:, :n_shifted] += amount * rng.normal(size=(len(common), n_shifted))
+        roots = _correlation_root(rng, n_causes), _correlation_root(rng, n_shifted), stable_root
+        causes, *disturbances = (rng.normal(size=(rows, len(root))) @ root.T for root in roots)
+        if noise_df is None:
+            errors = rng.normal(size=rows)
+        else:
+            errors = rng.standard_t(noise_df, rows) * np.sqrt(1 - 2 / noise_df)
+        y = causes @ alpha + noise * errors
+        effects = np.c_[y, causes[:, :n_confounders]] @ loadings + np.hstack(disturbances)
+        return np.c_[causes, effects, rng.normal(size=(rows, n_irrelevant))], y
 
     def table(
         prefix: str, streams: list[np.random.Generator], rows: int, amount: float
     ) -> tuple[pd.DataFrame, pd.Series, pd.Series]:
-        X, y = zip(*(mechanism.draw(rng, rows, amount) for rng in streams), strict=True)
+        X, y = zip(*(draw(rng, rows, amount) for rng in streams), strict=True)
         names = [f"{prefix}_{k + 1}" for k in range(len(streams))]
         return (
             pd.DataFrame(np.concatenate(X), columns=columns),
@@ -138,43 +147,9 @@ def simulate_environments(
         *table("train", training.spawn(n_environments), n_rows, shift),
         *table("test", testing.spawn(n_test_environments), n_test_rows, test_shift),
         invariant_set=columns[:n_causes],
-        coefficients=pd.Series(np.pad(mechanism.alpha, (0, len(columns) - n_causes)), columns),
+        coefficients=pd.Series(np.pad(alpha, (0, len(columns) - n_causes)), columns),
         noise=noise,
     )
-
-
-@dataclass(frozen=True)
-class _Mechanism:
-    """The parameters that all environments share. ``loadings`` stacks gamma_0 on beta_0."""
-
-    alpha: np.ndarray
-    loadings: np.ndarray
-    stable_root: np.ndarray
-    n_irrelevant: int
-    noise: float
-    noise_df: float | None
-
-    def draw(
-        self, rng: np.random.Generator, rows: int, shift: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        n_parents, n_effects = self.loadings.shape
-        n_shifted = n_effects - len(self.stable_root)
-        loadings = self.loadings.copy()
-        loadings[:, :n_shifted] *= 1 - shift
-        loadings[:, :n_shifted] += shift * rng.normal(size=(n_parents, n_shifted))
-        roots = (
-            _correlation_root(rng, len(self.alpha)),
-            _correlation_root(rng, n_shifted),
-            self.stable_root,
-        )
-        causes, *disturbances = (rng.normal(size=(rows, len(root))) @ root.T for root in roots)
-        if self.noise_df is None:
-            errors = rng.normal(size=rows)
-        else:
-            errors = rng.standard_t(self.noise_df, rows) * np.sqrt(1 - 2 / self.noise_df)
-        y = causes @ self.alpha + self.noise * errors
-        effects = np.c_[y, causes[:, : n_parents - 1]] @ loadings + np.hstack(disturbances)
-        return np.c_[causes, effects, rng.normal(size=(rows, self.n_irrelevant))], y
 
 
 def _correlation_root(rng: np.random.Generator, size: int) -> np.ndarray:

@@ -1,11 +1,11 @@
 from .datasets import colored_mnist as colored_mnist
 from .datasets import linear_unit_test as linear_unit_test
 from .datasets import minimal_example as minimal_example
-from .linear.estimators import LinearInvariantRegressor as LinearInvariantRegressor
-from .linear.estimators import RobustRegressor as RobustRegressor
-from .networks.estimators import IRMClassifier as IRMClassifier
-from .networks.estimators import IRMRegressor as IRMRegressor
-from .networks.selection import TrainingWarning as TrainingWarning
+from .linear import LinearInvariantRegressor as LinearInvariantRegressor
+from .linear import RobustRegressor as RobustRegressor
+from .networks import IRMClassifier as IRMClassifier
+from .networks import IRMRegressor as IRMRegressor
 from .objectives import objective as objective
 from .objectives import penalty as penalty
 from .plots import plot_label_given_representation as plot_label_given_representation
+from .training import TrainingWarning as TrainingWarning

@@ -1,4 +1,4 @@
-"""What the estimators of this package share: their fitted state, and its file."""
+"""What the estimators share: tables or images as centred rows of numbers, and the fit's file."""
 
 from __future__ import annotations
 
@@ -6,14 +6,171 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from PIL import Image, ImageOps
 from sklearn.utils import Tags
 
 from bayes_transfer import storage
+from bayes_transfer.data import columns, validation
 from bayes_transfer.data.columns import Schema
+from bayes_transfer.data.environments import read_environments, require_several
+from bayes_transfer.data.images.decoding import UnreadableImageError, decode
+from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
+from bayes_transfer.data.pairing import paired
+from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.validation import read_target
 from bayes_transfer.estimator.base import Contents, Estimator
-from bayes_transfer.irm.inputs import Examples, Layout
-from bayes_transfer.regression.design.disclosure import with_rounded_ranges
-from bayes_transfer.runtime.types import ImagesLike, TableLike
+from bayes_transfer.regression.design import disclosure
+from bayes_transfer.regression.design.encoding import Encoding, informative
+from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ColumnLike, ImagesLike, TableLike
+
+MAX_COLUMNS = 4096
+MAX_CELLS = 2**30
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The encoding of new rows: the ``kept`` predictors by ``encoding``, or the ``kept`` pixels.
+
+    Pixels are those of RGB squares of this ``side``, scaled from 0 to 1, minus their ``mean``.
+    """
+
+    kept: np.ndarray
+    encoding: Encoding | None = None
+    side: int | None = None
+    mean: np.ndarray | None = None
+
+    def rows(
+        self, X: TableLike | ImagesLike, schema: Schema | None, estimator: str, progressbar: bool
+    ) -> np.ndarray:
+        if self.side is not None:
+            if not has_pixels(X):
+                raise ValueError(f"This {estimator} was fitted to images, so X must be images too.")
+            return self.from_pixels(_pixels(find_images(X), self.side, progressbar))
+        assert schema is not None
+        if has_pixels(X):
+            raise ValueError(f"This {estimator} was fitted to a table, so X must be a table too.")
+        return self.from_values(schema.select(self.kept).values(schema.match(X, estimator)))
+
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels.take(self.kept, axis=1) / np.float32(255) - self.mean
+
+    def from_values(self, values: np.ndarray) -> np.ndarray:
+        assert self.encoding is not None
+        return self.encoding.design(self.encoding.terms(values))[:, 1:]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """``y`` holds numbers, or positions in ``classes``; ``schema`` is None for images."""
+
+    X: np.ndarray
+    y: np.ndarray
+    environment: np.ndarray
+    environments: list[str]
+    classes: np.ndarray | None
+    schema: Schema | None
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        if self.classes is not None:
+            validation.read_classes(self.classes)
+        elif not informative(self.y[:, None]).all():
+            raise ValueError("The target is the same in every row, so there is nothing to predict.")
+
+
+def has_pixels(X: object) -> bool:
+    return not columns.is_dask(X) and is_images(X)
+
+
+def read_table(
+    X: TableLike, y: ColumnLike, environment: ColumnLike, categorical: bool = False
+) -> Examples:
+    table = GroupedTable.read(X, y, environment, categorical=categorical)
+    require_several(table.groups, table.counts.sum())
+    _check_size(table.counts.sum(), len(table.schema.names))
+    joined = table.sample(whole=True)
+    joined = joined[np.argsort(joined.extras.index)]
+    values, target, group = joined.values, joined.target, joined.group
+    classes = None
+    if table.classes is not None:
+        classes = validation.read_labels(table.classes, len(table.classes))
+        if len(classes) >= columns.MAX_LEVELS:
+            raise ValueError(
+                f"y has {columns.MAX_LEVELS} classes or more, which is beyond the limit. Merge "
+                "some, or use IRMRegressor if it is a measurement."
+            )
+    kept = _varying(disclosure.usable(values))
+    layout = Layout(kept, _shareable_encoding(values[:, kept], table.schema.select(kept)))
+    rows = layout.from_values(values[:, kept])
+    schema = disclosure.with_rounded_ranges(table.schema, (~np.isnan(values)).sum(axis=0))
+    return Examples(rows, target, group, table.groups, classes, schema, layout)
+
+
+def _shareable_encoding(values: np.ndarray, schema: Schema) -> Encoding:
+    """An encoding that discloses no single row, though it saves a Gaussian to impute gaps from."""
+    values = disclosure.with_rare_values_rounded(values)
+    encoding = Encoding.learn(values, schema)
+    _check_size(len(values), len(encoding.source))
+    encoding = encoding.with_gaps(values)
+    moments = disclosure.SiteMoments.of_rows(
+        encoding, schema, encoding.moments[None], [values], np.array([len(values)])
+    )
+    return encoding.with_moments(moments.shareable(False)[0]) if moments.exposes_rows else encoding
+
+
+def read_images(
+    X: ImagesLike,
+    y: ColumnLike,
+    environment: ColumnLike,
+    categorical: bool,
+    side: int,
+    progressbar: bool,
+) -> Examples:
+    images = find_images(X, labelled=y is None and categorical)
+    classes = None
+    if categorical:
+        classes, target = np.unique(validation.labels_of(images, y), return_inverse=True)
+    names, group = read_environments(environment, len(images), images)
+    require_several(names, len(images))
+    if not categorical:
+        target = read_target(paired(y, images, "y"), len(images))
+    _check_size(len(images), 3 * side**2, most=3 * 224**2)
+    pixels = _pixels(images, side, progressbar)
+    kept = _varying(np.ptp(pixels, axis=0) > 0)
+    layout = Layout(kept, side=side, mean=(pixels.mean(axis=0)[kept] / 255).astype("f4"))
+    return Examples(layout.from_pixels(pixels), target, group, names, classes, None, layout)
+
+
+def _varying(mask: np.ndarray) -> np.ndarray:
+    if not mask.any():
+        raise ValueError("All samples are identical. Check that X was loaded as intended.")
+    return np.flatnonzero(mask)
+
+
+def _check_size(rows: int, width: int, most: int = MAX_COLUMNS) -> None:
+    if width > most or int(rows) * width > MAX_CELLS:
+        raise ValueError(
+            f"X comes to {rows:,} rows of {width:,} numbers; the limits are {most:,} in a row and "
+            f"{MAX_CELLS:,} in all. Use fewer samples or columns, or a smaller image_size."
+        )
+
+
+def _pixels(images: ImageSet, side: int, progressbar: bool) -> np.ndarray:
+    """uint8 (image, pixel): the central square of each, resized."""
+    pixels, faults = np.empty((len(images), side, side, 3), np.uint8), {}
+    for index, source in enumerate(progress(images.sources, "Reading", "image", progressbar)):
+        if isinstance(source, np.ndarray) and source.shape in ((side, side), (side, side, 3)):
+            pixels[index] = np.atleast_3d(source)
+            continue
+        try:
+            square = ImageOps.fit(decode(source, side), (side, side), Image.Resampling.BICUBIC)
+            pixels[index] = np.asarray(square)
+        except UnreadableImageError as error:
+            faults[index] = str(error)
+    if faults:
+        raise images.unreadable(faults)
+    return pixels.reshape(len(images), -1)
 
 
 @dataclass(frozen=True)
@@ -40,11 +197,9 @@ class EnvironmentEstimator(Estimator[Fitted]):
         return tags
 
     def _contents(self, data: bool) -> Contents:
-        fitted, schema = self._state, self._state.schema
-        if schema is not None and not data:  # A loaded fit's ranges may not be rounded yet.
-            schema = with_rounded_ranges(schema, np.full(len(schema.names), np.inf))
+        fitted = self._state
         settings = {
-            "schema": schema and vars(schema),
+            "schema": fitted.schema and vars(fitted.schema),
             "environments": fitted.environments,
             "facts": fitted.facts,
         }

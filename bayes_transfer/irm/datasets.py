@@ -149,14 +149,10 @@ def _task(
     n_rows = positive_integer("n_rows", n_rows, least=2)
 
     def rows() -> list[np.ndarray]:
-        parts = [
-            (
-                np.c_[stable, spurious] @ rotation,
-                np.c_[stable, rng.permutation(spurious)] @ rotation,
-                y,
-            )
-            for stable, spurious, y in (draw(e, n_rows) for e in range(environments))
-        ]
+        parts = []
+        for stable, spurious, y in (draw(e, n_rows) for e in range(environments)):
+            X, shuffled = np.c_[stable, spurious], np.c_[stable, rng.permutation(spurious)]
+            parts.append((X @ rotation, shuffled @ rotation, y))
         return [np.concatenate(part) for part in zip(*parts, strict=True)]
 
     (X, X_oracle, y), (_, X_test, y_test) = rows(), rows()

@@ -85,7 +85,7 @@ def objective(
             "The batch comes from a single environment, so there is nothing to compare. "
             "Draw every batch from at least two."
         )
-    return batch_objective(outputs, targets, positions, loss, method, strength, float(unbiased))
+    return batch_objective(outputs, targets, positions, loss, method, strength, unbiased)
 
 
 def batch_objective(
@@ -95,12 +95,9 @@ def batch_objective(
     loss: str,
     method: str,
     strength: float,
-    outside_batch: float,
+    unbiased: bool,
 ) -> Tensor:
-    """`objective` without its checks.
-
-    ``outside_batch`` weighs the correction for sampling noise: 1 for a minibatch, 0 for all rows.
-    """
+    """`objective` without its checks."""
     _, risks, variances = moments(losses(outputs, targets, loss), positions)
     if method == "erm" or strength == 0:
         return risks.mean()
@@ -108,10 +105,10 @@ def batch_objective(
         worst = risks.max().detach()
         return worst + (strength * (risks - worst)).expm1().mean().log1p() / strength
     if method == "vrex":
-        excess = risks.var(correction=0) - (1 - 1 / len(risks)) * (outside_batch * variances).mean()
+        excess = risks.var(correction=0) - (1 - 1 / len(risks)) * (unbiased * variances).mean()
     else:
         _, slopes, variances = moments(scale_slopes(outputs, targets, loss), positions)
-        excess = (slopes.square() - outside_batch * variances).mean()
+        excess = (slopes.square() - unbiased * variances).mean()
     return (risks.mean() + strength * excess) / (1 + strength)
 
 

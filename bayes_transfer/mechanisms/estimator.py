@@ -3,39 +3,37 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.estimator.base import Contents, Estimator
-from bayes_transfer.mechanisms import chains, plots
-from bayes_transfer.mechanisms.networks.committee import (
+from bayes_transfer.mechanisms import plots
+from bayes_transfer.mechanisms.committee import (
     ARCHITECTURES,
+    BEAM,
     Committee,
     Layout,
     try_backward,
 )
 from bayes_transfer.mechanisms.pixels import check_alike, read_pixels
-from bayes_transfer.mechanisms.training.record import Record
-from bayes_transfer.mechanisms.training.run import Run, Settings
-from bayes_transfer.runtime.constructors import with_constructor
+from bayes_transfer.mechanisms.training import Record, Run, Settings
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.tensors import choose_device, seeded
 from bayes_transfer.runtime.types import ColumnLike, ImagesLike, Seed
 from bayes_transfer.storage.checkpoints import Checkpoint, load_state, pack_state
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MOST_EXPERTS, LEAST_IMAGES = 64, 8
 # A fit uses at most this many images of each set. It records the experts' scores this many times,
@@ -117,17 +115,58 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
             A file that is written 20 times in a fit. The same call resumes from it, and on a CPU
             ends with the experts that an unbroken fit would have.
         """
-        for _ in self._train(clean, distorted, mechanism, checkpoint):
-            pass
+        settings, file = self._settings(), Checkpoint(checkpoint, "CompetingExperts")
+        device = self._device(settings.architecture)
+        drawn = int(validation.random_generator(self.random_state).integers(2**31))
+        seed = file.seed(drawn, self.random_state)
+        sets = _read_sets(clean, distorted, self.progressbar)
+        names = None if mechanism is None else _read_mechanism(mechanism, len(sets[1]))
+        identity = {
+            "images": _digest(*sets),
+            "mechanism": "none" if names is None else _digest(names),
+            **asdict(settings),
+            "n_experts": settings.n_experts or "auto",
+            "random_state": seed,
+        }
+
+        rng = np.random.default_rng(seed)
+        rows = [rng.permutation(len(pixels))[:_USED] for pixels in sets]
+        used = [_as_tensor(pixels[chosen]) for pixels, chosen in zip(sets, rows, strict=True)]
+        run = Run(used[0], used[1], settings, seed, device)
+        if names is None:
+            groups = {f"kind {kind}": images for kind, images in enumerate(run.panel)}
+        else:
+            names = names[rows[1]]
+            groups = {name: used[1][names == name] for name in np.unique(names).tolist()}
+        probes = [images[:_PROBES] for images in groups.values()]
+
+        if earlier := file.resume(identity, run.parts):
+            record = Record(**earlier["record"])
+            run.iteration, run.findings = record.iterations[-1], record.findings
+        else:
+            run.start(self.progressbar)
+            record = Record(list(groups), findings=run.findings)
+            record.follow(run.committee.eval(), probes, 0)
+        done, total = run.iteration, settings.n_iterations
+        steps = range(done, total)
+        for _ in progress(steps, "Training", "step", self.progressbar, total=total, initial=done):
+            run.step()
+            if run.iteration * _POINTS % total < _POINTS:
+                record.follow(run.committee, probes, run.iteration)
+                if run.iteration == total:
+                    record.conclude(run.committee, run.panel_images(), run.kinds)
+                described = {"layout": asdict(run.committee.layout), "record": asdict(record)}
+                file.write({"parameters": self._saved_parameters()} | described)
+        self._adopt((run.committee.cpu().eval(), record))
+
         table = self.summary()
         if crowded := table.index[table["status"] == "holds several kinds"].tolist():
             kinds = self._committee.layout.n_kinds
             fix = f"n_experts={kinds} or more" if kinds > self.n_experts_ else "recover=True"
-            warnings.warn(
+            warn(
                 f"The images show {kinds} kinds of distortion, and experts {crowded} each hold "
                 f"several, which they may undo badly. See summary(), and fit again with {fix}.",
                 SpecialisationWarning,
-                stacklevel=2,
             )
         return self
 
@@ -154,13 +193,13 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
                     who = torch.full((len(batch),), expert, device=batch.device)
                     batch = committee.outputs(batch, who).clamp(0, 1)
             elif steps > 1:
-                batch = chains.search(committee, batch, steps)
+                batch = committee.best_chain(batch, steps)
             else:
                 batch = committee.outputs(batch, committee.probabilities(batch).argmax(1))
             return (255 * batch.clamp(0, 1)).round().byte().movedim(1, 3)
 
-        at_once = chains.images_at_once(committee) if steps > 1 else committee.at_once
-        restored = self._map(restore, self._read(images), at_once)
+        copies = BEAM * int(committee.entered.any(0).sum()) if steps > 1 else 1
+        restored = self._map(restore, self._read(images), max(1, committee.at_once // copies))
         as_given = getattr(images, "shape", None) == restored.shape
         return restored if as_given or restored.shape[3] > 1 else restored[..., 0]
 
@@ -220,7 +259,8 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
         return plots.plot_examples(before, self.transform(before), shown.to_numpy())
 
     def _contents(self, data: bool) -> Contents:
-        return _describe(*self._state), {"committee": pack_state(self._committee)}
+        described = {"layout": asdict(self._committee.layout), "record": asdict(self._record)}
+        return described, {"committee": pack_state(self._committee)}
 
     @classmethod
     def _fitted_from(cls, saved: storage.Saved) -> tuple[Committee, Record]:
@@ -234,60 +274,6 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
             return f"A checkpoint after {self._record.iterations[-1]} iterations.", None
         kinds = self._committee.layout.n_kinds
         return f"{self.n_experts_} expert(s) for {kinds} kind(s) of distortion.", self.summary()
-
-    def _train(
-        self,
-        clean: ImagesLike,
-        distorted: ImagesLike,
-        mechanism: ColumnLike,
-        checkpoint: PathLike | None,
-    ) -> Iterator[Run]:
-        """Yields the run after each iteration, and keeps the fit only when it is complete."""
-        settings, file = self._settings(), Checkpoint(checkpoint, "CompetingExperts")
-        device = self._device(settings.architecture)
-        drawn = int(validation.random_generator(self.random_state).integers(2**31))
-        seed = file.seed(drawn, self.random_state)
-        sets = _read_sets(clean, distorted, self.progressbar)
-        names = None if mechanism is None else _read_mechanism(mechanism, len(sets[1]))
-        identity = {
-            "images": _digest(*sets),
-            "mechanism": "none" if names is None else _digest(names),
-            **asdict(settings),
-            "n_experts": settings.n_experts or "auto",
-            "random_state": seed,
-        }
-
-        rng = np.random.default_rng(seed)
-        rows = [rng.permutation(len(pixels))[:_USED] for pixels in sets]
-        used = [_as_tensor(pixels[chosen]) for pixels, chosen in zip(sets, rows, strict=True)]
-        run = Run(used[0], used[1], settings, seed, device)
-        if names is None:
-            groups = {f"kind {kind}": images for kind, images in enumerate(run.panel)}
-        else:
-            names = names[rows[1]]
-            groups = {name: used[1][names == name] for name in np.unique(names).tolist()}
-        probes = [images[:_PROBES] for images in groups.values()]
-
-        bar = partial(progress, shown=self.progressbar)
-        if earlier := file.resume(identity, run.parts()):
-            record = Record(**earlier["record"])
-            run.iteration, run.findings = record.iterations[-1], record.findings
-        else:
-            for _ in bar(run.start(), "Starting", "expert", total=run.n_starting):
-                pass
-            record = Record(list(groups), findings=run.findings)
-            record.follow(run.committee.eval(), probes, 0)
-        done, total = run.iteration, settings.n_iterations
-        for _ in bar(range(done, total), "Training", "step", total=total, initial=done):
-            run.step()
-            if run.iteration * _POINTS % total < _POINTS:
-                record.follow(run.committee, probes, run.iteration)
-                if run.iteration == total:
-                    record.conclude(run.committee, run.panel_images(), run.kinds)
-                parameters = {"parameters": self._saved_parameters()}
-                file.write(parameters | _describe(run.committee, record))
-            yield run
-        self._adopt((run.committee.cpu().eval(), record))
 
     def _settings(self) -> Settings:
         architecture = validation.one_of("architecture", self.architecture, ARCHITECTURES)
@@ -360,10 +346,6 @@ class CompetingExperts(Estimator[tuple[Committee, Record]]):
                 f"got {experts!r}. See summary() for what each does."
             )
         return chain.tolist()
-
-
-def _describe(committee: Committee, record: Record) -> dict[str, object]:
-    return {"layout": asdict(committee.layout), "record": asdict(record)}
 
 
 def _read_sets(clean: ImagesLike, distorted: ImagesLike, progressbar: bool) -> list[np.ndarray]:

@@ -21,14 +21,6 @@ def _shift(down: int, right: int, images: np.ndarray, _: np.random.Generator) ->
     return ndimage.shift(images, (0, 4 * down, 4 * right, 0)[: images.ndim], order=0)
 
 
-def _invert(images: np.ndarray, _: np.random.Generator) -> np.ndarray:
-    return 1 - images
-
-
-def _add_noise(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return images + 0.5 * rng.standard_normal(images.shape, np.float32)
-
-
 MECHANISMS: Mapping[str, Mechanism] = MappingProxyType(
     {
         "up": partial(_shift, -1, 0),
@@ -39,8 +31,8 @@ MECHANISMS: Mapping[str, Mechanism] = MappingProxyType(
         "down left": partial(_shift, 1, -1),
         "left": partial(_shift, 0, -1),
         "up left": partial(_shift, -1, -1),
-        "inversion": _invert,
-        "noise": _add_noise,
+        "inversion": lambda images, _: 1 - images,
+        "noise": lambda images, rng: images + 0.5 * rng.standard_normal(images.shape, np.float32),
     }
 )
 

@@ -22,7 +22,7 @@ from bayes_transfer.regression.preparation import Prepared
 from bayes_transfer.regression.results import effects
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.withholding import blanked
-from bayes_transfer.runtime.constructors import with_constructor
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.files import PathLike, writable_path
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike

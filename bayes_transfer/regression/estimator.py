@@ -35,7 +35,7 @@ from bayes_transfer.regression.results.queries import Query, as_numbers
 from bayes_transfer.regression.variational.approximation import Approximation
 from bayes_transfer.regression.variational.priors import are_conjugate
 from bayes_transfer.runtime import memory
-from bayes_transfer.runtime.constructors import with_constructor
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 

@@ -54,12 +54,6 @@ _OWN_PAGE = (b"\n.caution { background: #fdf3e1;", b"\n<h2>Convergence</h2>")
 _OWN_TEXT = re.compile(rb'(\xef\xbb\xbf)?(?:"[^"]*+"|[-\d.,\t\r\n]++|True|False|inf)*+')
 
 
-def format_by_suffix(path: Path) -> str | None:
-    """The format that the suffix promises, if it is one of ours."""
-    suffix = path.suffix.lower()
-    return next((name for name, (suffixes, _) in _FORMATS.items() if suffix in suffixes), None)
-
-
 def format_by_content(path: Path) -> str | None:
     """The format of an existing file, or None if it is binary and not one of ours."""
     with path.open("rb") as file:
@@ -70,7 +64,8 @@ def format_by_content(path: Path) -> str | None:
 
 def check_suffix(path: Path, written: str) -> None:
     """Refuse a name whose suffix promises another format than ``written``."""
-    promised = format_by_suffix(path)
+    suffix = path.suffix.lower()
+    promised = next((name for name, (suffixes, _) in _FORMATS.items() if suffix in suffixes), None)
     foreign = mimetypes.MimeTypes().guess_type(path.name)[0] or "application/octet-stream"
     if promised != written and (promised or foreign != "application/octet-stream"):
         raise ValueError(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+from bayes_transfer.runtime.notices import warn
 
 
 def choose_device(
@@ -33,10 +34,9 @@ def choose_device(
             with seeded(0):
                 trial(chosen)
         except NotImplementedError:
-            warnings.warn(
+            warn(
                 f"In Torch {torch.__version__}, MPS lacks an operation that this job needs, so it "
-                "runs on the CPU. Upgrade Torch, or pass device='cpu' to silence this.",
-                stacklevel=2,
+                "runs on the CPU. Upgrade Torch, or pass device='cpu' to silence this."
             )
             return torch.device("cpu")
     return chosen

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 import bayes_transfer as bt
 from bayes_transfer.causal.pairs import METHODS
-from bayes_transfer.causal.words.corpus import PROJECTIONS
+from bayes_transfer.causal.words import PROJECTIONS
 from bayes_transfer.diagnostics.calibration import measures
 from tests.causal.material import SHARED, clip, stylised_pairs, tuebingen_pairs
 

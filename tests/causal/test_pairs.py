@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from scipy import optimize, special, stats
 
 import bayes_transfer as bt
+from bayes_transfer.causal import learned
 from bayes_transfer.causal.pairs import METHODS
-from bayes_transfer.causal.scatter import learned
 
 direction = bt.causal.direction
 

@@ -12,8 +12,8 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.environments import read_environments
 from bayes_transfer.data.images.finding import find_images
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_groups
 from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.validation import read_groups
 from tests.samples import picture
 
 LABELS = {f"img{i}.png": f"class {i % 3}" for i in range(1, 13)}

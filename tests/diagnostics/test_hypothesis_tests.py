@@ -8,12 +8,12 @@ from scipy.spatial.distance import cdist, pdist
 
 from bayes_transfer.diagnostics import hypothesis_tests
 from bayes_transfer.diagnostics.hypothesis_tests import (
+    gaussian_features,
     hsic_d_sample_test,
     hsic_test,
     levene_test,
     mmd_test,
 )
-from bayes_transfer.diagnostics.kernel_features import gaussian_features
 
 
 def kernel(x, y=None, bandwidth=1.0):

@@ -1,5 +1,6 @@
 """The networks, and what all four estimators share."""
 
+import copy
 from pathlib import Path
 
 import dask.dataframe as dd
@@ -12,7 +13,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import bayes_transfer as bt
 from bayes_transfer import irm, storage
-from bayes_transfer.irm.networks import selection
+from bayes_transfer.irm import training
 from tests.samples import picture
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -95,7 +96,7 @@ def test_linear_erm_is_logistic_regression_and_linear_group_dro_is_robust_regres
 def test_noise_alone_is_seldom_called_instability():
     rng, environment = np.random.default_rng(0), np.arange(300) % 3
     shifted = [
-        [selection.instability(rng.normal(shift * environment), environment) for _ in range(400)]
+        [training.instability(rng.normal(shift * environment), environment) for _ in range(400)]
         for shift in (0, 1)
     ]
     assert np.mean(np.array(shifted[0]) > 0) == pytest.approx(0.05, abs=0.03)
@@ -184,6 +185,24 @@ def test_a_file_of_format_2_opens(estimator):
     X = pd.DataFrame({"dose": expected["dose"], "ward": expected["ward"]})
     outputs = getattr(loaded, "predict_proba", loaded.predict)(X)
     np.testing.assert_allclose(outputs, expected[name], atol=1e-8)
+
+
+@pytest.mark.parametrize("version", [3, storage.files.FORMAT_VERSION])
+def test_an_earlier_fit_is_saved_again_without_its_exact_ranges(version, tmp_path, monkeypatch):
+    X, y, site = table()
+    fitted, exact = irm.RobustRegressor().fit(X, y, site), [X["dose"].min(), X["dose"].max()]
+    saved = copy.deepcopy(fitted._to_saved(data=True))
+    details = saved.settings["schema"]["details"]
+    expected = dict(details[0])
+    details[0]["range"] = exact
+    del details[0]["rounded"], saved.settings["facts"]["withheld"]
+    with monkeypatch.context() as patch:
+        patch.setattr(storage.files, "FORMAT_VERSION", version)
+        storage.write(tmp_path / "old.nc", saved)
+    bt.load(tmp_path / "old.nc").save(tmp_path / "new.nc", data=False)
+    again = bt.load(tmp_path / "new.nc")
+    assert again._state.schema.details[0] == expected and expected["range"] != exact
+    np.testing.assert_array_equal(again.predict(X), fitted.predict(X))
 
 
 @every_estimator

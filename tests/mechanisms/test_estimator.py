@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import bayes_transfer as bt
 from bayes_transfer.cli import app
-from bayes_transfer.mechanisms.training.run import Run
+from bayes_transfer.mechanisms.training import Run
 from tests.mechanisms.material import THREE, error
 
 matplotlib.use("agg")

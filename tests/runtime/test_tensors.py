@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import bayes_transfer as bt
-from bayes_transfer.mechanisms.networks.committee import ARCHITECTURES, try_backward
+from bayes_transfer.mechanisms.committee import ARCHITECTURES, try_backward
 from bayes_transfer.runtime.tensors import choose_device, seeded
 
 IMAGES = np.random.default_rng(0).integers(256, size=(2, 16, 8, 8, 3), dtype=np.uint8)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -14,10 +14,6 @@ from bayes_transfer.cli.images import photos
 from bayes_transfer.cli.options import fitting, given, load_fit
 from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, save_plot
 from bayes_transfer.runtime.files import atomic_folder, printable
-
-if TYPE_CHECKING:
-    import numpy as np
-    import pandas as pd
 
 
 def restore(
@@ -50,8 +46,11 @@ def restore(
     settings = given(n_experts=experts, n_iterations=iterations, random_state=seed)
 
     import pandas as pd
+    from PIL import Image
 
     from bayes_transfer.data.images.finding import find_images
+    from bayes_transfer.data.table_files.writing import write_table
+    from bayes_transfer.runtime.progress import progress
 
     listed = find_images(distorted)
     faults = listed.faults() if skip_unreadable else {}
@@ -75,27 +74,18 @@ def restore(
         table = table.assign(expert=chances.argmax(1), probability=chances.max(1).round(6))
     if skip_unreadable:
         table = photos.with_faults(listed, faults, table)
-    _write(out, names, fit.transform(pixels, steps=steps), table)
-    if plot:
-        import matplotlib
-
-        matplotlib.use("agg")
-        save_plot(fit.plot_examples(pixels), plot)
-
-
-def _write(out: Path, names: list[str], restored: np.ndarray, table: pd.DataFrame) -> None:
-    """Write the images and their table. The folder appears only when it is complete."""
-    from PIL import Image
-
-    from bayes_transfer.data.table_files.writing import write_table
-    from bayes_transfer.runtime.progress import progress
-
+    restored = fit.transform(pixels, steps=steps)
     with atomic_folder(out) as folder:
         for name, image in zip(progress(names, "Writing", "image", True), restored, strict=True):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / name)
         write_table(table, folder / "experts.csv")
     typer.echo(f"Restored {len(names)} image{'s' * (len(names) != 1)}: {printable(out)}")
+    if plot:
+        import matplotlib
+
+        matplotlib.use("agg")
+        save_plot(fit.plot_examples(pixels), plot)
 
 
 def _png_names(names: Iterable[str]) -> list[str]:

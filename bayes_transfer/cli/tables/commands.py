@@ -126,6 +126,7 @@ def direction(
     """Say which of two columns, or of two images, is the cause of the other."""
     from bayes_transfer.cli.tables.columns import describe
     from bayes_transfer.data.images.decoding import looks_like_image
+    from bayes_transfer.data.table_files.reading import TableFile
 
     images = len(others) == 1 and (not file.is_file() or looks_like_image(file))
     if not images and len(set(others)) != 2:
@@ -139,7 +140,7 @@ def direction(
         result = judge(file, Path(others[0]), proxy=bt.causal.Patches())
         typer.echo(printable(result))
     else:
-        found = reading.open(file, others).screened()
+        found = TableFile.open(file, others, **vars(reading)).screened()
         table = found.table(others, measured=others)
         result = judge(*(table[name] for name in dict.fromkeys(others)))
         typer.echo(printable(f"{result}\n{describe(found, table, {})}"))

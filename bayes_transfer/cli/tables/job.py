@@ -103,7 +103,7 @@ class Job:
         known = [level for levels in schema.levels for level in levels or ()]
         pairs = zip(schema.names, schema.details, strict=True)
         codes = {str(name): facts["missing"] for name, facts in pairs if facts.get("missing")}
-        file = replace(self.reading, sheet=self.query_sheet).open(path, list(names))
+        file = TableFile.open(path, list(names), **vars(self.reading) | {"sheet": self.query_sheet})
         file = replace(file, missing=codes).screened(self.site, known, statistics=self.screen)
         X = file.table(names, fitted=schema).rename(columns=names)
         if not schema.named:
@@ -195,7 +195,7 @@ class Job:
             raise ValueError(
                 f"--ignore names {both}, which other options need. Take them out of it."
             )
-        file = self.reading.open(path, [*required, *ignored])
+        file = TableFile.open(path, [*required, *ignored], **vars(self.reading))
         names = required if predictors else [name for name in file.names if name not in ignored]
         codes = options.missing_codes(name for name in names if name not in (site, *others))
         file = replace(file, missing=codes).screened(site, statistics=self.screen)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer.models import OptionInfo
 
 from bayes_transfer.cli.options import Encoding, Out, Separator, Sheet, fitting, given, reader
-
-if TYPE_CHECKING:
-    from bayes_transfer.data.table_files.reading import TableFile
 
 # The options that name a further column with a value per row, and what that column holds. Each is
 # a field of `Options`, and is passed to ``fit`` under its own name. "labels" are read as text,
@@ -46,11 +43,6 @@ class Reading:
     encoding: Encoding = None
     separator: Separator = None
     sheet: Sheet = None
-
-    def open(self, path: Path, required: Sequence[str]) -> TableFile:
-        from bayes_transfer.data.table_files.reading import TableFile
-
-        return TableFile.open(path, required, **vars(self))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.columns import SuspectDataWarning, Written
+from bayes_transfer.runtime.notices import warn
 
 _YEAR = r"(?:1[89]|20)\d\d"
 _ISO = rf"\d{{4}}[-/]\d\d?[-/]\d\d?(?:[T ].*)?|\d{{4}}\.\d\d?\.\d\d?|{_YEAR}[-/](?:0[1-9]|1[0-2])"
@@ -55,7 +55,7 @@ def parse_dates(
     """
     if (codes := cells.str.contains(r"^(?:[^:]*[-/ .])?(?:9999|000[01])\b")).any():
         message = f"{where(codes.idxmax())} is a code for a missing date, and is treated as one."
-        warnings.warn(message, SuspectDataWarning, stacklevel=2)
+        warn(message, SuspectDataWarning)
     cells = cells[~codes]
     if (quarters := cells.str.fullmatch(f"(?:{_QUARTERS})", case=False)).any():
         cells = cells.mask(quarters, cells[quarters].map(_first_day))

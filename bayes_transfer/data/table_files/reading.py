@@ -33,6 +33,7 @@ from bayes_transfer.data.table_files.workbooks import read_workbook
 from bayes_transfer.data.tables.missing import Codes, blank
 from bayes_transfer.data.tables.screening import summary_rows
 from bayes_transfer.runtime.files import PathLike
+from bayes_transfer.runtime.notices import warn
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # Codes that would be damaged if they were written as numbers: 007, +4179, 12E3, long identifiers.
@@ -138,7 +139,7 @@ class TableFile:
         for kind, lines in notes.items():
             if lines:
                 message = f"{self.path}: The line(s) {lines[:20]} hold {kind}, and are left out."
-                warnings.warn(message, SuspectDataWarning, stacklevel=2)
+                warn(message, SuspectDataWarning)
         return replace(self, notes=notes["units"] + found)
 
     @property

@@ -14,10 +14,17 @@ from bayes_transfer.invariance.classical.baselines import (
     MSDARegressor,
     PooledRegressor,
 )
-from bayes_transfer.invariance.classical.genes.deletions import evaluate_deletions, plot_deletion
-from bayes_transfer.invariance.classical.genes.knockouts import read_kemmeren, simulate_knockouts
-from bayes_transfer.invariance.classical.icp import InvariantCausalPrediction
-from bayes_transfer.invariance.classical.search import GreedySearch, SubsetSearch
+from bayes_transfer.invariance.classical.genes import (
+    evaluate_deletions,
+    plot_deletion,
+    read_kemmeren,
+    simulate_knockouts,
+)
+from bayes_transfer.invariance.classical.search import (
+    GreedySearch,
+    InvariantCausalPrediction,
+    SubsetSearch,
+)
 
 __all__ = [
     "DICARegressor",

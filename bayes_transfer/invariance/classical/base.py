@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -15,11 +14,10 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from bayes_transfer.data.columns import SuspectDataWarning
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.samples import read_groups, read_target, standardise
 from bayes_transfer.data.tables.suspects import plausible
-from bayes_transfer.data.validation import read_features
-from bayes_transfer.runtime.display import Displayed
-from bayes_transfer.runtime.routing import Routed
+from bayes_transfer.data.validation import read_features, read_groups, read_target, standardise
+from bayes_transfer.runtime.estimators import Displayed, Routed
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 # A standardised column is collinear with others if its residual variance given them is below this.
@@ -146,7 +144,7 @@ class TableRegressor(RegressorMixin, Routed, Displayed, BaseEstimator):
         coded = (screened.isna().to_numpy() & table.notna().to_numpy()[rows]).any(axis=1)
         if coded.any():
             message = f"{coded.sum():,} row(s) with such a code are left out of the fit."
-            warnings.warn(message, SuspectDataWarning, stacklevel=4)
+            warn(message, SuspectDataWarning)
         return rows[~coded]
 
     def _numbers(self, X: TableLike, y: ColumnLike) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY
 from functools import partial
 from typing import Self
@@ -14,15 +13,15 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils import Tags
 
-from bayes_transfer.data.samples import standardise
 from bayes_transfer.data.validation import (
     one_of,
     positive_integer,
     probability,
     random_generator,
+    standardise,
     within,
 )
-from bayes_transfer.diagnostics.kernel_features import gaussian_features, median_distance
+from bayes_transfer.diagnostics.hypothesis_tests import centred_features, median_distance
 from bayes_transfer.invariance.classical.base import (
     COLLINEAR,
     FeatureLine,
@@ -30,17 +29,13 @@ from bayes_transfer.invariance.classical.base import (
     TableRegressor,
     fit_line,
 )
-from bayes_transfer.runtime.constructors import with_constructor
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 # Beyond this many predictors, the default density-ratio classifier omits their products.
 _MOST_FOR_PRODUCTS = 15
 # The ridge epsilon in DICA's kernel regression on y.
 _SMOOTHING = 1e-4
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "tanh": np.tanh,
-    "linear": np.asarray,
-}
 
 
 class PooledRegressor(TableRegressor):
@@ -106,7 +101,9 @@ class ImportanceWeightedRegressor(TableRegressor):
         positive_integer("The number of unlabelled rows", len(both) - len(X))
         is_new = np.arange(len(both)) >= len(X)
         if self.classifier is None:
-            features = _quadratic(both)
+            scaled, p = standardise(both)[0], X.shape[1]
+            i, j = np.triu_indices(p) if p <= _MOST_FOR_PRODUCTS else np.diag_indices(p)
+            features = np.c_[scaled, standardise(scaled[:, i] * scaled[:, j])[0]]
             classifier = LogisticRegression(max_iter=1000).fit(features, is_new)
             log_odds = classifier.decision_function(features[: len(X)])
         else:
@@ -115,12 +112,6 @@ class ImportanceWeightedRegressor(TableRegressor):
         self.weights_ = len(X) * special.softmax(log_odds)
         self.effective_rows_ = float(len(X) ** 2 / np.square(self.weights_).sum())
         return self._keep(fit_line(X, y, weights=self.weights_))
-
-
-def _quadratic(X: np.ndarray) -> np.ndarray:
-    scaled, p = standardise(X)[0], X.shape[1]
-    i, j = np.triu_indices(p) if p <= _MOST_FOR_PRODUCTS else np.diag_indices(p)
-    return np.c_[scaled, standardise(scaled[:, i] * scaled[:, j])[0]]
 
 
 @with_constructor
@@ -178,9 +169,7 @@ def _directions(
     With ``G G'`` the centred kernel matrix ``L`` of y, smoothing on y is
     ``L (L + n eps)^-1 = G (G'G + n eps)^-1 G'``.
     """
-    target = standardise(y[:, None])[0]
-    outputs = gaussian_features(target, median_distance(target))
-    outputs -= outputs.mean(axis=0)
+    outputs = centred_features(y[:, None])
     cross = outputs.T @ features
     gram = outputs.T @ outputs + len(y) * _SMOOTHING * np.eye(outputs.shape[1])
     explained = cross.T @ np.linalg.solve(gram, cross) / len(y)
@@ -223,7 +212,7 @@ class MSDARegressor(TableRegressor):
     ) -> Self:
         """The features are learnt from ``X`` and ``unlabelled``; ``environment`` is ignored."""
         corruption = probability("corruption", self.corruption)
-        activation = one_of("activation", self.activation, _ACTIVATIONS)
+        activation = one_of("activation", self.activation, ("tanh", "linear"))
         X, y = self._read(X, y)
         rows = X if unlabelled is None else np.concatenate([X, self._read_new(unlabelled)])
         hidden, centre, scale = standardise(rows)
@@ -247,5 +236,6 @@ def denoising_map(X: np.ndarray, corruption: float) -> np.ndarray:
 def _features(maps: list[np.ndarray], activation: str, hidden: np.ndarray) -> np.ndarray:
     """Pass rows through the layers ``maps``, whose last rows are their biases."""
     for weights in maps:
-        hidden = _ACTIVATIONS[activation](hidden @ weights[:-1] + weights[-1])
+        hidden = hidden @ weights[:-1] + weights[-1]
+        hidden = np.tanh(hidden) if activation == "tanh" else hidden
     return hidden

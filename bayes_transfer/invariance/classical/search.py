@@ -1,38 +1,50 @@
-"""Algorithms 1 and 2 of the thesis: search for an invariant set, then regress on it."""
+"""Regression on an invariant set: the thesis's Algorithms 1 and 2, and ICP (its section 2.3)."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable
 from dataclasses import KW_ONLY, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
+from scipy import stats
 from sklearn.base import BaseEstimator, clone
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from bayes_transfer.data.validation import positive_integer, probability, random_generator
-from bayes_transfer.invariance.classical.base import NoInvariantSetWarning
-from bayes_transfer.invariance.classical.subsets.least_squares import Moments
-from bayes_transfer.invariance.classical.subsets.scoring import (
+from bayes_transfer.data.validation import (
+    one_of,
+    positive_integer,
+    probability,
+    random_generator,
+    standardise,
+)
+from bayes_transfer.diagnostics.summaries import listed
+from bayes_transfer.invariance.classical.base import NoInvariantSetWarning, TableRegressor, fit_line
+from bayes_transfer.invariance.classical.least_squares import (
+    FOLDS,
+    LeastSquares,
+    Moments,
+    TargetRule,
+)
+from bayes_transfer.invariance.classical.scoring import (
+    TESTS,
     LinearScorer,
     RegressorScorer,
-    ScoredRegressor,
+    Residuals,
     Scores,
     check_enumerable,
     check_testable,
     fit_columns,
-    with_progress,
+    lasso_screen,
+    score,
 )
-from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
-from bayes_transfer.invariance.classical.subsets.target_rule import FOLDS, TargetRule
-from bayes_transfer.runtime.constructors import with_constructor
+from bayes_transfer.runtime.estimators import with_constructor
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 type Scorer = LinearScorer | RegressorScorer
 
@@ -42,7 +54,49 @@ _MAX_STEPS = 300
 
 
 @with_constructor
-class _Search(ScoredRegressor):
+class _Scored(TableRegressor):
+    """A regressor that tests subsets of its predictors for invariance, and chooses ``subset_``."""
+
+    _: KW_ONLY
+    level: float = 0.05
+    test: str = "robust"
+    screen: int | None = None
+    progressbar: bool = True
+
+    @property
+    def sets_(self) -> pd.DataFrame:
+        """Every set that was tried, best first: predictors, pvalue, error and accepted."""
+        check_is_fitted(self)
+        return self._table(self._scores)
+
+    def _test_and_screen(self) -> tuple[str, int | None]:
+        screen = None if self.screen is None else positive_integer("screen", self.screen)
+        return one_of("test", self.test, TESTS), screen
+
+    def _record(self, scores: Scores, level: float, candidates: np.ndarray) -> None:
+        """Keep the sets' scores, best first. By default, ``subset_`` is the best."""
+        self._scores, self._level = scores.ranked(level), level
+        self.candidates_ = self._names()[candidates].tolist()
+        self.accepted_ = bool(scores.accepted(level).any())
+        self.subset_ = self._names()[candidates[self._scores.masks[0]]].tolist()
+
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        accepted = self._scores.accepted(self._level)
+        text = (
+            f"The test accepted {accepted.sum():,} of {len(accepted):,} sets. The fit uses "
+            f"{listed(self.subset_) or 'no predictor'}."
+        )
+        return text, self._table(self._scores.take(slice(5)))
+
+    def _table(self, scores: Scores) -> pd.DataFrame:
+        names = np.array(self.candidates_, dtype=object)
+        table = pd.DataFrame({"predictors": [tuple(names[mask]) for mask in scores.masks]})
+        accepted = scores.accepted(self._level)
+        return table.assign(pvalue=scores.pvalue, error=scores.error, accepted=accepted)
+
+
+@with_constructor
+class _Search(_Scored):
     """The steps that both algorithms share. A subclass decides which sets are tried."""
 
     _: KW_ONLY
@@ -72,12 +126,12 @@ class _Search(ScoredRegressor):
             rule, accepted = TargetRule(X[:, candidates], y, target), scores.accepted(level)
             error = np.full(len(accepted), np.nan)
             error[accepted] = rule.errors(scores.masks[accepted], rng)
-            scores = replace(scores, error=error)
+            scores = scores._replace(error=error)
 
         self._record(scores, level, candidates)
         mask, self.pvalue_ = self._scores.masks[0], float(self._scores.pvalue[0])
         linear = regressor is None and target is None
-        self._moments = Moments.of(problem[0], y) if linear else None
+        self._moments = Moments(problem[0], y) if linear else None
         if target is None:
             self._keep(fit_columns(regressor, X, y, candidates[mask]))
         else:
@@ -85,12 +139,11 @@ class _Search(ScoredRegressor):
             slopes[candidates] = line.slopes
             self._keep(replace(line, slopes=slopes))
         if not self.accepted_:
-            warnings.warn(
+            warn(
                 "Every set of predictors that was tried differs between environments, so the one "
                 "with the largest p-value is used. It may predict poorly: see subset_ and sets_, "
                 "and consider InvariantRegressor, which allows for approximate invariance.",
                 NoInvariantSetWarning,
-                stacklevel=2,
             )
         return self
 
@@ -102,8 +155,6 @@ class _Search(ScoredRegressor):
         among them with probability ``1 - level``, so coverage in a new environment is at least
         about ``prob - level``.
         """
-        import xarray as xr
-
         check_is_fitted(self)
         prob = probability("prob", prob)
         if self._moments is None:
@@ -197,7 +248,7 @@ class SubsetSearch(_Search):
         check_enumerable(n_predictors, slow=self.test == "hsic" or self.regressor is not None)
 
     def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
-        return Scores.join(with_progress(scorer.all_subsets(), n_predictors, self.progressbar))
+        return scorer.all_subsets(self.progressbar)
 
 
 @with_constructor
@@ -260,3 +311,84 @@ def _seeded(regressor: BaseEstimator, rng: np.random.Generator) -> BaseEstimator
         if name.endswith("random_state") and value is None
     ]
     return clone(regressor).set_params(**dict.fromkeys(unseeded, int(rng.integers(2**31))))
+
+
+class InvariantCausalPrediction(_Scored):
+    """The predictors that are in every invariant set, with intervals for their coefficients.
+
+    As in Peters, Bühlmann and Meinshausen (2016), each subset is fitted by least squares on all
+    rows, and accepted if its residuals pass a test of having one distribution in all environments.
+    If the target is linear in its direct causes, all of them are among the candidates, and the
+    environment acts on the target through them only, then with probability at least ``1 - level``
+    everything in ``subset_`` is a direct cause.
+
+    Parameters
+    ----------
+    level, test, screen
+        As in `SubsetSearch`. With ``test="gaussian"`` the accepted sets are those of causalicp.
+
+    Attributes
+    ----------
+    subset_
+        The intersection of the accepted sets, which `predict` regresses on. It is often empty.
+    accepted_
+        Whether any set was accepted. If not, the assumptions fail and nothing is claimed.
+    intervals_
+        Per predictor: ``lower`` and ``upper`` span the ``1 - level / 2`` intervals of all accepted
+        sets, where a set without the predictor gives 0. ``pvalue`` is the largest of any set
+        without it. A predictor that screening dropped has no interval.
+    sets_, candidates_, coef_, intercept_
+        As in `SubsetSearch`; the error is that on the training rows.
+    """
+
+    def fit(self, X: TableLike, y: ColumnLike, environment: ColumnLike = None) -> Self:
+        """Test every subset. ``environment`` has one label per row."""
+        level, (test, screen) = probability("level", self.level), self._test_and_screen()
+        X, y, codes, names = self._read_grouped(X, y, environment)
+        check_enumerable(min(X.shape[1], screen or X.shape[1]), slow=test == "hsic")
+        check_testable(test, np.bincount(codes), names)
+
+        candidates = lasso_screen(X, y, screen)
+        n, p = len(y), len(candidates)
+        columns, _, scale = standardise(np.c_[X[:, candidates], y])
+        residuals, batches = Residuals(columns, codes), []
+        lower, upper = np.full(p, np.inf), np.full(p, -np.inf)
+        for fits in LeastSquares(columns, probes=np.eye(p)).all_subsets(self.progressbar):
+            batches.append(score(test, residuals, fits, 0, scale[-1]))
+            keep = batches[-1].accepted(level)
+            masks, slopes = fits.masks[keep], -fits.weights[keep, :p] * scale[-1]
+            degrees = n - 1 - masks.sum(axis=1)
+            noise = batches[-1].error[keep] * n / np.maximum(degrees, 1)
+            # Two-sided intervals at level / 2, as in the paper. A set with no residual has none.
+            reach = stats.norm.isf(level / 4) * np.sqrt(noise[:, None] * fits.variances[keep])
+            reach[masks & (degrees[:, None] < 1)] = np.inf
+            lower = np.minimum(lower, (slopes - reach).min(axis=0, initial=np.inf))
+            upper = np.maximum(upper, (slopes + reach).max(axis=0, initial=-np.inf))
+
+        scores = Scores.join(batches)
+        self._record(scores, level, candidates)
+        common = candidates[scores.masks[scores.accepted(level)].all(axis=0) & self.accepted_]
+        self.subset_ = self._names()[common].tolist()
+
+        table = np.tile([np.nan, np.nan, 1], (X.shape[1], 1))
+        if self.accepted_:
+            pvalues = [scores.pvalue[~inside].max() for inside in scores.masks.T]
+            table[candidates] = np.c_[lower / scale[:p], upper / scale[:p], pvalues] + 0.0
+        self.intervals_ = pd.DataFrame(table, self._names(), ["lower", "upper", "pvalue"])
+        if not self.accepted_:
+            warn(
+                "Every set of predictors differs between environments, so no predictor is called "
+                "causal and predict gives the mean. A cause may be missing, an effect nonlinear, "
+                "or the environment may act on the target directly.",
+                NoInvariantSetWarning,
+            )
+        return self._keep(fit_line(X, y, common))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        # Where the environments are alike nothing is identified, and the prediction is the mean.
+        tags.regressor_tags.poor_score = True
+        return tags
+
+    def _overview(self) -> tuple[str, pd.DataFrame | None]:
+        return super()._overview()[0], self.intervals_ if self.accepted_ else None

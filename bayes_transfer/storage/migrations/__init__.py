@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from bayes_transfer.storage.migrations import fewshot, tables
+from bayes_transfer.storage.migrations import fewshot, irm, tables
 from bayes_transfer.storage.records import Saved
 
 _TABLES = ("InvariantClassifier", "InvariantRegressor", "MultiTaskClassifier", "MultiTaskRegressor")
@@ -32,4 +32,5 @@ def migrate(saved: Saved, version: int) -> Saved:
     for reached, steps in STEPS.items():
         if version < reached and saved.kind in steps:
             saved = steps[saved.kind](saved)
-    return saved
+    # Such a fit may be in a file of any format, since it could be loaded and saved again.
+    return irm.with_disclosure_control(saved) if saved.kind in irm.KINDS else saved

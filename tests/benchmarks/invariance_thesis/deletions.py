@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.invariance import classical
-from bayes_transfer.invariance.classical.genes.knockouts import KnockoutPanel
+from bayes_transfer.invariance.classical.genes import KnockoutPanel
 from tests.benchmarks.invariance_thesis.figures import canvas
 
 METHODS = ["invariant", "pooled", "mean", "DICA", "oracle"]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.invariance import classical
-from bayes_transfer.invariance.classical.subsets.target_rule import TargetRule
+from bayes_transfer.invariance.classical.least_squares import TargetRule
 from bayes_transfer.invariance.simulators import simulate_environments
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.invariance import classical
-from bayes_transfer.invariance.classical.subsets.residual_tests import TESTS
+from bayes_transfer.invariance.classical.scoring import TESTS
 from bayes_transfer.invariance.simulators import simulate_environments
 from tests.invariance.classical.references import peer_icp
 

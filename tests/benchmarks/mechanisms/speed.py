@@ -1,11 +1,14 @@
 """The time until the fixed classifier reaches 95%, beside the literal algorithm."""
 
 import time
+from contextlib import suppress
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import bayes_transfer as bt
+from bayes_transfer.mechanisms.training import Run
 from tests.benchmarks.mechanisms.material import classify
 from tests.benchmarks.mechanisms.study import by_mechanism, digits
 
@@ -18,10 +21,13 @@ def race(name, every, limit, seed, **arguments):
     test, labels = type(test)(*(part[:1000] for part in test)), labels[:1000]
     images = torch.tensor(test.images)[:, None] / 255
     experts = bt.mechanisms.CompetingExperts(progressbar=False, random_state=seed, **arguments)
-    spent, start = 0.0, time.process_time()
-    for run in experts._train(clean, heap, None, None):
+    spent, start, accuracy, step = 0.0, time.process_time(), 0.0, Run.step
+
+    def scored_step(run):
+        nonlocal spent, start, accuracy
+        step(run)
         if run.iteration % every:
-            continue
+            return
         spent += time.process_time() - start
         winners = run.committee.probabilities(images).argmax(1)
         outputs = run.committee.outputs(images, winners).clamp(0, 1)
@@ -33,9 +39,12 @@ def race(name, every, limit, seed, **arguments):
             flush=True,
         )
         if accuracy >= 0.95 or spent > limit:
-            return spent, accuracy >= 0.95
+            raise StopIteration
         start = time.process_time()
-    return spent, False
+
+    with patch.object(Run, "step", scored_step), suppress(StopIteration):
+        experts.fit(clean, heap)
+    return spent, accuracy >= 0.95
 
 
 def speed(seed: int = 0, limit: float = 1500):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from bayes_transfer.invariance.classical import MSDARegressor
 from bayes_transfer.multitask import classical
-from bayes_transfer.multitask.classical import plug_in
+from bayes_transfer.multitask.solvers import Known, constrained
 from tests.benchmarks.multitask.generator import TARGET, draw
 
 # The thesis does not give the target's labelled rows where it does not vary them.
@@ -59,9 +59,9 @@ def with_the_truth(run):
     x = np.c_[np.ones(len(run.X_test)), run.X_test]
     shared = np.r_[True, run.X.columns.isin(run.truth.invariant_set)]
     alpha, (squares,), *_ = np.linalg.lstsq(x[:, shared], run.y_test)
-    known = plug_in.Known(x.T @ x / len(x), shared, alpha, squares / len(x))
+    known = Known(x.T @ x / len(x), shared, alpha, squares / len(x))
     own = (run.task == TARGET) & ~np.isnan(run.y)
-    return x @ plug_in.constrained(known, np.c_[np.ones(own.sum()), run.X[own], run.y[own]])
+    return x @ constrained(known, np.c_[np.ones(own.sum()), run.X[own], run.y[own]])
 
 
 def experiment(methods, values, settings, repeats):

@@ -12,8 +12,8 @@ from bayes_transfer.invariance.classical import (
     PooledRegressor,
     SubsetSearch,
 )
-from bayes_transfer.invariance.classical.subsets.screening import lasso_screen
-from bayes_transfer.invariance.classical.subsets.target_rule import TargetRule
+from bayes_transfer.invariance.classical.least_squares import TargetRule
+from bayes_transfer.invariance.classical.scoring import lasso_screen
 from bayes_transfer.invariance.simulators import simulate_environments
 from tests.invariance.classical import references
 

@@ -1,1 +1,0 @@
-"""The direction of time in a set of video frames."""

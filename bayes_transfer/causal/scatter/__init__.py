@@ -1,1 +1,0 @@
-"""Evidence for a causal direction in a scatter plot: noise models and trained classifiers."""

@@ -1,1 +1,0 @@
-"""Cause and effect between words, judged from a corpus."""

@@ -1,1 +1,0 @@
-"""The gene-deletion study of the thesis: its data, its protocol and its plot."""

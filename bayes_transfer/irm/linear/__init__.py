@@ -1,1 +1,0 @@
-"""Robust and invariant linear regression, solved from each environment's second moments."""

@@ -1,1 +1,0 @@
-"""Neural networks that are trained with an invariance penalty."""

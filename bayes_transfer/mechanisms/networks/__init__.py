@@ -1,1 +1,0 @@
-"""What a fit learns: the experts, the discriminator and the clusters of images."""

@@ -1,1 +1,0 @@
-"""The competition that trains the experts, and the reviews that reassign them."""
