@@ -6,7 +6,7 @@ from . import mechanisms as mechanisms
 from . import multitask as multitask
 from .data.columns import ExtrapolationWarning as ExtrapolationWarning
 from .data.columns import SuspectDataWarning as SuspectDataWarning
-from .diagnostics.calibration import validation_model as validation_model
+from .diagnostics.validation import validation_model as validation_model
 from .fewshot.classifier import FewShotClassifier as FewShotClassifier
 from .fewshot.features import extract_features as extract_features
 from .inference.changes import replace_distribution as replace_distribution

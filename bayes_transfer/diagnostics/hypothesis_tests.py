@@ -149,6 +149,8 @@ def _shuffled_moments(a: _Traces, b: _Traces, n: int) -> tuple[float, float, flo
 
 
 def _outcome(total: float, a: _Traces, b: _Traces, n: int) -> Outcome:
+    if n < _LEAST_ROWS:
+        raise ValueError(f"A kernel test needs at least {_LEAST_ROWS} rows; got {n}.")
     mean, variance, skewness = _shuffled_moments(a, b, n)
     if variance <= 1e-12 * mean**2:
         return Outcome(float(total / n**2), 1.0)
@@ -166,8 +168,6 @@ def against_labels(centred: np.ndarray, codes: np.ndarray) -> Outcome:
 
 def centred_features(values: np.ndarray, bandwidth: float | None = None) -> np.ndarray:
     """`gaussian_features` at mean zero, by default of standardised columns at median distance."""
-    if len(values) < _LEAST_ROWS:
-        raise ValueError(f"A kernel test needs at least {_LEAST_ROWS} rows; got {len(values)}.")
     if bandwidth is None:
         values = standardise(values)[0]
         bandwidth = median_distance(values)

@@ -13,7 +13,8 @@ import xarray as xr
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import ImageSet
 from bayes_transfer.diagnostics import report
-from bayes_transfer.diagnostics.calibration import credible_sets, validate
+from bayes_transfer.diagnostics.calibration import credible_sets
+from bayes_transfer.diagnostics.validation import validate
 from bayes_transfer.fewshot import checks, mistakes, zoo
 from bayes_transfer.fewshot.fitted import Fitted
 from bayes_transfer.fewshot.framing import thumbnail

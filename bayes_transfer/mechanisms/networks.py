@@ -1,4 +1,4 @@
-"""Experts and discriminators: the thesis's (Table A.1), and light ones at a few % of the cost."""
+"""The networks of the thesis's Table A.1, and light ones at a few per cent of their cost."""
 
 from __future__ import annotations
 

@@ -96,8 +96,49 @@ class _Scored(TableRegressor):
 
 
 @with_constructor
-class _Search(_Scored):
-    """The steps that both algorithms share. A subclass decides which sets are tried."""
+class SubsetSearch(_Scored):
+    """Regression on the best invariant set among all subsets (Algorithm 1 of the thesis).
+
+    Each set is fitted on part of every environment, and accepted if its residuals on the other
+    rows pass a test of having one distribution in all environments. The accepted set with the
+    lowest error is fitted again on all rows. If none is accepted, the one with the largest p-value
+    is, with a `NoInvariantSetWarning`. The set need not be causal.
+
+    Parameters
+    ----------
+    level
+        A set is accepted if its p-value is above this. At 0, all are.
+    test
+        ``"robust"`` compares means and spreads, and allows heavy tails and skew. ``"levene"``
+        compares spreads only, ``"hsic"`` whole distributions, and ``"gaussian"`` is ICP's t and
+        F tests.
+    screen
+        Search only this many predictors: the first to enter the Lasso path.
+    regressor
+        A scikit-learn regressor to use in place of least squares: the nonlinear variant.
+    target_environment
+        None to predict in a new environment: the error is that on the validation rows. Or the
+        training environment to predict in: the error is cross-validated on its rows, and the fit
+        also uses the predictors outside the set, as that environment relates them (section 3.3).
+    validation_size
+        The share of each environment that is tested and scored, not fitted.
+    random_state
+        Seeds the split, and the regressor unless it has a seed of its own.
+
+    Attributes
+    ----------
+    subset_, pvalue_, accepted_
+        The chosen predictors, their p-value, and whether the test accepted them.
+    sets_, candidates_
+        Every set that was tried, and the predictors that screening kept.
+    coef_, intercept_
+        The fit, if it is linear.
+
+    Examples
+    --------
+    >>> search = SubsetSearch(random_state=0).fit(X, y, environment=site)
+    >>> search.subset_, search.predict(X_new)
+    """
 
     _: KW_ONLY
     regressor: BaseEstimator | None = None
@@ -194,57 +235,6 @@ class _Search(_Scored):
         return rows
 
     def _check_size(self, n_predictors: int) -> None:
-        raise NotImplementedError
-
-    def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
-        raise NotImplementedError
-
-
-class SubsetSearch(_Search):
-    """Regression on the best invariant set among all subsets (Algorithm 1 of the thesis).
-
-    Each set is fitted on part of every environment, and accepted if its residuals on the other
-    rows pass a test of having one distribution in all environments. The accepted set with the
-    lowest error is fitted again on all rows. If none is accepted, the one with the largest p-value
-    is, with a `NoInvariantSetWarning`. The set need not be causal.
-
-    Parameters
-    ----------
-    level
-        A set is accepted if its p-value is above this. At 0, all are.
-    test
-        ``"robust"`` compares means and spreads, and allows heavy tails and skew. ``"levene"``
-        compares spreads only, ``"hsic"`` whole distributions, and ``"gaussian"`` is ICP's t and
-        F tests.
-    screen
-        Search only this many predictors: the first to enter the Lasso path.
-    regressor
-        A scikit-learn regressor to use in place of least squares: the nonlinear variant.
-    target_environment
-        None to predict in a new environment: the error is that on the validation rows. Or the
-        training environment to predict in: the error is cross-validated on its rows, and the fit
-        also uses the predictors outside the set, as that environment relates them (section 3.3).
-    validation_size
-        The share of each environment that is tested and scored, not fitted.
-    random_state
-        Seeds the split, and the regressor unless it has a seed of its own.
-
-    Attributes
-    ----------
-    subset_, pvalue_, accepted_
-        The chosen predictors, their p-value, and whether the test accepted them.
-    sets_, candidates_
-        Every set that was tried, and the predictors that screening kept.
-    coef_, intercept_
-        The fit, if it is linear.
-
-    Examples
-    --------
-    >>> search = SubsetSearch(random_state=0).fit(X, y, environment=site)
-    >>> search.subset_, search.predict(X_new)
-    """
-
-    def _check_size(self, n_predictors: int) -> None:
         check_enumerable(n_predictors, slow=self.test == "hsic" or self.regressor is not None)
 
     def _search(self, scorer: Scorer, n_predictors: int, level: float) -> Scores:
@@ -252,7 +242,7 @@ class SubsetSearch(_Search):
 
 
 @with_constructor
-class GreedySearch(_Search):
+class GreedySearch(SubsetSearch):
     """`SubsetSearch` for up to 500 predictors, by single steps (Algorithm 2 of the thesis).
 
     From the empty set, it adds or drops the predictor that gives the accepted set of lowest error,

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from sklearn.linear_model import LinearRegression
-from tests.invariance.classical.genes.test_knockouts import write
 
 from bayes_transfer.invariance import classical
 from tests.benchmarks.invariance_thesis import deletions
+from tests.invariance.classical.test_knockouts import write
 
 SACHS = Path(__file__).parents[4] / "shared" / "data" / "tables" / "sachs.csv"
 
