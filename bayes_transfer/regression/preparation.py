@@ -143,7 +143,8 @@ def prepare(
 
     problem, rough = families.choose(problem, select) if family == "auto" else select(problem)
     design = _with_site_means(problem.design, labelled, bool(classes))
-    if nonlinear == "auto":
+    # Any other link is curved itself, and an uncertain bend under it would inflate the mean.
+    if nonlinear == "auto" and problem.family.link == "identity":
         design = replace(design, terms=with_bends(design.terms, rough))
     if screen and problem.family.link == "log":
         design = replace(design, terms=replace(design.terms, far=far_values.bounded(rows.values)))

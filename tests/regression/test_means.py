@@ -1,5 +1,7 @@
 """The default's effects are those on the mean, within sites, whatever the noise is like."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -198,13 +200,13 @@ def test_effects_by_level_are_those_of_separate_regressions(tasks):
 
 def test_a_clear_slope_allows_for_a_bend_too_slight_to_be_selected():
     """The mean of a censored outcome is convex, so its change over a unit exceeds its slope."""
-    ratios = []
-    for seed in range(0, 16, 2):
+    covered = {"auto": 0, False: 0}
+    for seed, nonlinear in product(range(0, 16, 2), covered):
         X, y, site, truth = sites("censored", seed)
-        fit = estimator("censored", family="normal", draws=300).fit(X, y, site)
-        ratios.append(fit.effects().loc["large", "mean"] / truth[2])
-        assert not any(name.startswith("none") for name in fit.model_.coords["basis"])
-    assert np.mean(ratios) == pytest.approx(1, abs=0.1)
+        fit = estimator("censored", family="normal", nonlinear=nonlinear, draws=300)
+        effect = fit.fit(X, y, site).effects().loc["large"]
+        covered[nonlinear] += effect["lower"] < truth[2] < effect["upper"]
+    assert covered["auto"] >= 6 and covered[False] <= 4
 
 
 def test_a_slope_that_a_long_tail_carries_stays_a_line():

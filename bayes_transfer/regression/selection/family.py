@@ -147,7 +147,7 @@ def agrees_with_least_squares(fit: Approximation) -> bool:
     """
     family, rows, straight = fit.regression.family, fit.batch.rows, fit.regression.n_straight
     local = fit.expansion.local
-    influence = _influence(fit, np.ones(len(rows)), np.arange(1, straight))
+    influence = influence_on_slopes(fit, np.ones(len(rows)), np.arange(1, straight))
     identity = family.link == "identity"
     residuals = rows.target - (local.linear[0] if identity else family.mean(local))
     residuals = within(residuals, rows.site)
@@ -170,7 +170,7 @@ def with_errors(
     expansion, terms = fit.expansion, problem.design.terms
     score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]
     leverage = (expansion.covariance[:, 0, 0] * information).clip(0, 0.5)
-    influence, errors = _influence(fit, information, columns), []
+    influence, errors = influence_on_slopes(fit, information, columns), []
     covariance = influence.T * information @ influence
     sandwich = score**2 / (1 - leverage) @ influence**2
     stated = covariance.diagonal() + 1e-300
@@ -193,7 +193,7 @@ def _amounts(y: np.ndarray) -> type[Family]:
     return Gamma if y.min() > 0 else HurdleGamma
 
 
-def _influence(fit: Approximation, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def influence_on_slopes(fit: Approximation, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Row x term: how a row's weighted residual moves each slope within sites."""
     x = within(fit.batch.x[:, columns], fit.batch.rows.site, weights)
     gram = x.T * (weights / weights.sum()) @ x

@@ -13,6 +13,7 @@ from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.design.terms import BEND, PRODUCT, SURFACE, Terms
 from bayes_transfer.regression.model.specification import PRIORS
+from bayes_transfer.regression.selection.family import influence_on_slopes
 from bayes_transfer.regression.variational.approximation import ROUGH, Approximation, Problem
 from bayes_transfer.regression.variational.expansion import Block
 
@@ -80,17 +81,15 @@ def select_terms(
 
 
 def with_bends(terms: Terms, fit: Approximation) -> Terms:
-    """Give a bend to each straight line whose slope in ``fit`` is two standard deviations from 0.
+    """Give a bend to each straight line whose slope within sites is two standard errors from 0.
 
     A curvature that is too slight to be selected still moves the change over one unit by a share
     of the slope. For a clear slope that exceeds its standard error, so the model must allow for it.
     Where a long tail carries the slope, or a number differs mostly between sites, the rows tell
     too little of a bend within sites, and the effect remains that of the line.
     """
-    regression, source = fit.regression, terms.encoding.source
-    scores = np.abs(fit.common / np.linalg.norm(fit.conditional.root[0], axis=0))
-    scores = scores[: regression.n_linear].reshape(regression.outputs, -1)[:, 1 : terms.n_straight]
-    scores, curved = scores.max(axis=0), terms.encoding.owner[len(source) :]
+    source, scores = terms.encoding.source, _slope_scores(fit)
+    curved = terms.encoding.owner[len(source) :]
     clear = [j for j in np.argsort(-scores, kind="stable") if scores[j] > 2]
     lines = [j for j in source[clear].tolist() if str(j) in terms.margins and j not in curved]
     values, site = fit.batch.rows.values, fit.batch.rows.site
@@ -106,6 +105,14 @@ def with_bends(terms: Terms, fit: Approximation) -> Terms:
 
     lines = [j for j in lines if variance_added(j) < 1][: _room(terms, fit)]
     return terms.with_pairs(values, [*terms.pairs.tolist(), *((j, j, BEND) for j in sorted(lines))])
+
+
+def _slope_scores(fit: Approximation) -> np.ndarray:
+    """Each straight term's slope within sites, in standard errors."""
+    gradient, weights = (x[:, 0] for x in _working(fit))
+    influence = influence_on_slopes(fit, weights, np.arange(1, fit.regression.n_straight))
+    slopes = (weights * fit.expansion.local.linear[0] + gradient) @ influence
+    return np.abs(slopes) / np.sqrt(weights @ influence**2 + 1e-300)
 
 
 def _room(terms: Terms, fit: Approximation) -> int:
