@@ -4,11 +4,11 @@ from . import invariance as invariance
 from . import irm as irm
 from . import mechanisms as mechanisms
 from . import multitask as multitask
+from .backbones.features import extract_features as extract_features
 from .data.columns import ExtrapolationWarning as ExtrapolationWarning
 from .data.columns import SuspectDataWarning as SuspectDataWarning
 from .diagnostics.validation import validation_model as validation_model
 from .fewshot.classifier import FewShotClassifier as FewShotClassifier
-from .fewshot.features import extract_features as extract_features
 from .inference.changes import replace_distribution as replace_distribution
 from .inference.convergence import ConvergenceWarning as ConvergenceWarning
 from .inference.sampling import sample as sample

@@ -1,4 +1,4 @@
-"""Fit the constants of `fewshot.pool.Blend` on episodes: ``python -m models.blend IMAGES``."""
+"""Fit the constants of `centres.pool.Blend` on episodes: ``python -m models.blend IMAGES``."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import typer
 from scipy import special
 from threadpoolctl import threadpool_limits
 
-from bayes_transfer.fewshot.embedding import Embedding
-from bayes_transfer.fewshot.pool import Blend, Clusters, Neighbourhood
-from bayes_transfer.fewshot.priors import Priors, shipped_priors
-from bayes_transfer.fewshot.support import Support
+from bayes_transfer.fewshot.centres.embedding import Embedding
+from bayes_transfer.fewshot.centres.pool import Blend, Clusters, Neighbourhood
+from bayes_transfer.fewshot.centres.support import Support
+from bayes_transfer.fewshot.model.hyperpriors import Priors, shipped_priors
 from models.build import fitting_features
 from models.fitting import FeatureSet
 from models.image_sets import STAMPS

@@ -11,9 +11,9 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 import bayes_transfer as bt
+from bayes_transfer.backbones import zoo
 from bayes_transfer.data.validation import one_of
-from bayes_transfer.fewshot import zoo
-from bayes_transfer.fewshot.priors import Hyperprior, Priors
+from bayes_transfer.fewshot.model.hyperpriors import Hyperprior, Priors
 from bayes_transfer.runtime.files import MODELS
 from models.fitting import FeatureSet, episodes, fit_hyperprior, fit_nuisance, simulate
 from models.image_sets import STAMPS, fitting_sets

@@ -9,12 +9,12 @@ import numpy as np
 from scipy import optimize, special
 from sklearn.utils.extmath import randomized_svd
 
-from bayes_transfer.fewshot.embedding import Embedding
-from bayes_transfer.fewshot.pool import with_pool
-from bayes_transfer.fewshot.priors import Hyperprior, testable
-from bayes_transfer.fewshot.support import Support
-from bayes_transfer.fewshot.temperature import NULL, log_prior
-from bayes_transfer.fewshot.weights import centres
+from bayes_transfer.fewshot.centres.embedding import Embedding
+from bayes_transfer.fewshot.centres.pool import with_pool
+from bayes_transfer.fewshot.centres.support import Support
+from bayes_transfer.fewshot.model.hyperpriors import Hyperprior, testable
+from bayes_transfer.fewshot.model.temperature import NULL, log_prior
+from bayes_transfer.fewshot.weights import ridge
 
 # Examples per class of the episodes. One-shot tasks come twice: there the prior is all there is.
 DESIGNS = (
@@ -135,8 +135,8 @@ def episodes(
             scores, held_out = pool.scores(embedded, scores), helped.scores
             geometry = support.geometry(pool.clusters.share)
         elif linear:
-            centre, held_out = centres.held_out_fits(X, labels, support.groups)
-            scores, geometry = queries @ centre.T, centres.geometry(support.groups.shots(labels))
+            centre, held_out = ridge.held_out_fits(X, labels, support.groups)
+            scores, geometry = queries @ centre.T, ridge.geometry(support.groups.shots(labels))
         offsets = np.log(support.groups.shots(labels), dtype="f4")[:, None]
         likelihood = log_probability(temperatures * held_out.T.astype("f4") + offsets, labels)
         yield Episode(

@@ -13,12 +13,11 @@ from scipy import linalg
 from sklearn.linear_model import LogisticRegression
 
 import bayes_transfer as bt
-from bayes_transfer.fewshot.backbones import load_backbone
-from bayes_transfer.fewshot.embedding import Embedding, unit_rows
-from bayes_transfer.fewshot.priors import shipped_priors
-from bayes_transfer.fewshot.shortcuts import cues, evidence, search
-from bayes_transfer.fewshot.shortcuts.scatter import within
-from bayes_transfer.runtime.files import MODELS
+from bayes_transfer.backbones.networks import load_backbone
+from bayes_transfer.fewshot.centres.embedding import Embedding, unit_rows
+from bayes_transfer.fewshot.centres.scatter import within
+from bayes_transfer.fewshot.model.hyperpriors import save_cues, shipped_priors
+from bayes_transfer.fewshot.shortcuts import evidence, search
 from models import effects
 from models.image_sets import STAMPS, fitting_sets
 
@@ -33,8 +32,7 @@ type Embed = Callable[[list[np.ndarray]], np.ndarray]
 @app.command("cues")
 def build_cues(images: Path, backbone: str = "dinov2-small", stamps: Path = STAMPS) -> None:
     """Write models/BACKBONE/cues.nc."""
-    filters = fit_filters(embedder(backbone, backbone), images, stamps, 300)
-    cues.save(MODELS / backbone / cues.FILE, filters)
+    save_cues(backbone, fit_filters(embedder(backbone, backbone), images, stamps, 300))
 
 
 @app.command("odds")

@@ -32,7 +32,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def pretrained(name):
-    from bayes_transfer.fewshot.backbones import BackboneUnavailableError, load_backbone
+    from bayes_transfer.backbones.networks import BackboneUnavailableError, load_backbone
 
     try:
         return load_backbone(name)

@@ -10,8 +10,8 @@ import pytest
 from sklearn.base import clone
 
 import bayes_transfer as bt
-from bayes_transfer.fewshot import identity
-from bayes_transfer.fewshot.backbones import Backbone
+from bayes_transfer.backbones.cache import FeatureCache, Identity, content_key, recall, remember
+from bayes_transfer.backbones.networks import Backbone
 from bayes_transfer.inference.compiling import compiled
 from tests.estimators import cases
 from tests.samples import image_folder, picture, tiny_network
@@ -89,13 +89,11 @@ def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch)
 
 
 def test_features_of_weights_that_have_changed_are_not_mixed_in(empty_cache, resnet18):
-    from bayes_transfer.fewshot.feature_cache import FeatureCache, content_key
-
     images = [picture(0), picture(1)]
-    stale = identity.Identity("resnet18", "0" * 64, np.zeros(512), "cpu", "float32")
-    identity.remember("resnet18", None, stale)
+    stale = Identity("resnet18", "0" * 64, np.zeros(512), "cpu", "float32")
+    remember("resnet18", None, stale)
     FeatureCache("0" * 64 + " whole").put({content_key(images[0]): np.zeros(512)})
     np.testing.assert_allclose(
         *(bt.extract_features(images, "resnet18", cache=flag) for flag in (True, False)), atol=1e-5
     )
-    assert identity.recall("resnet18", None).fingerprint == resnet18.fingerprint
+    assert recall("resnet18", None).fingerprint == resnet18.fingerprint

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data import columns
-from bayes_transfer.data.images.finding import ImageSet
+from bayes_transfer.data.images.finding import ImageSet, PerSample
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.tables.grouped import MAX_GROUPS
 
 
 def read_environments(
-    environment: Any, rows: int, images: Any = None, earlier: Any = ()
+    environment: PerSample, rows: int, images: object = None, earlier: Collection[str] = ()
 ) -> tuple[list[str], np.ndarray]:
-    """The sorted names, and the position among them of each of ``earlier``, then of each row.
+    """The environments' sorted names, and the positions among them of ``earlier`` and the rows.
 
     ``environment`` has a label per row, or is ``"subfolders"``, for ``images`` that were found
     as ``class/environment/file``. It is `paired` with ``images``, which may be features too.
@@ -58,7 +57,7 @@ def require_several(names: Sequence[str], rows: int) -> None:
         )
 
 
-def _subfolders(text: str, images: Any) -> list[str]:
+def _subfolders(text: str, images: object) -> list[str]:
     if text != "subfolders" or not isinstance(images, ImageSet) or images.labels is None:
         raise ValueError(
             "environment must hold one label per sample or, for a folder laid out as "

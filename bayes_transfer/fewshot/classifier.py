@@ -4,35 +4,40 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
+from bayes_transfer.backbones import zoo
+from bayes_transfer.backbones.features import softmax_weights
 from bayes_transfer.data import validation
-from bayes_transfer.data.columns import label
-from bayes_transfer.data.pairing import paired
-from bayes_transfer.fewshot import pool, reporting, selection, task, zoo
-from bayes_transfer.fewshot.batches import BatchQuestions
-from bayes_transfer.fewshot.embedding import Embedding
-from bayes_transfer.fewshot.estimator import Setup
-from bayes_transfer.fewshot.features import softmax_weights
-from bayes_transfer.fewshot.inputs import LinearInputs
-from bayes_transfer.fewshot.novelty import NoveltyScale
-from bayes_transfer.fewshot.priors import Priors, shipped_priors
-from bayes_transfer.fewshot.reading import Labelled
-from bayes_transfer.fewshot.shortcuts import cues, environments
+from bayes_transfer.data.images.finding import PerSample
+from bayes_transfer.fewshot import posing
+from bayes_transfer.fewshot.centres.embedding import Embedding
+from bayes_transfer.fewshot.centres.novelty import NoveltyScale
+from bayes_transfer.fewshot.centres.support import Support
+from bayes_transfer.fewshot.estimator import SoftmaxEstimator
+from bayes_transfer.fewshot.model.hyperpriors import Priors, shipped_cues, shipped_priors
+from bayes_transfer.fewshot.model.inputs import LinearInputs
+from bayes_transfer.fewshot.reading import Batch, Labelled, Samples
+from bayes_transfer.fewshot.review import suggestions, tables
+from bayes_transfer.fewshot.review.report import Report
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
-from bayes_transfer.fewshot.shortcuts.model import Environments
-from bayes_transfer.fewshot.support import Support
-from bayes_transfer.fewshot.weights.base import WeightPrior
-from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
-from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.inference.options import Options
+from bayes_transfer.labels import audits, counts
+from bayes_transfer.priors.base import WeightPrior
+from bayes_transfer.priors.gaussian import GaussianPrior
+from bayes_transfer.runtime.types import Seed
 
 
-class FewShotClassifier(BatchQuestions):
+@dataclass(repr=False, eq=False)
+class FewShotClassifier(SoftmaxEstimator):
     """Bayesian softmax classification from a few examples per class.
 
     A pretrained network turns images into features; a prior learnt from other classes and the
@@ -89,49 +94,19 @@ class FewShotClassifier(BatchQuestions):
     >>> clf.predict_interval("photos/new", prob=0.9)  # doctest: +SKIP
     """
 
-    def __init__(
-        self,
-        backbone: Any = "auto",
-        *,
-        framing: str = "whole",
-        prior: str | WeightPrior = "hierarchical",
-        literal: bool = False,
-        class_frequencies: Any = "uniform",
-        priors: Mapping[str, Any] | None = None,
-        model: Callable[[pm.Model], pm.Model] | None = None,
-        inference: str = "auto",
-        draws: int = 1000,
-        tune: int | None = None,
-        chains: int | None = None,
-        target_accept: float | None = None,
-        device: str | None = None,
-        progressbar: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.backbone = backbone
-        self.framing = framing
-        self.prior = prior
-        self.literal = literal
-        self.class_frequencies = class_frequencies
-        self.priors = priors
-        self.model = model
-        self.inference = inference
-        self.draws = draws
-        self.tune = tune
-        self.chains = chains
-        self.target_accept = target_accept
-        self.device = device
-        self.progressbar = progressbar
-        self.random_state = random_state
+    backbone: zoo.BackboneLike | None = "auto"
+    _: KW_ONLY
+    prior: str | WeightPrior = "hierarchical"
+    class_frequencies: str | Mapping[str | int, float] | pd.Series = "uniform"
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: Samples,
+        y: PerSample | None = None,
         *,
-        group: Any = None,
-        unlabelled: Any = None,
-        environment: Any = None,
+        group: PerSample | None = None,
+        unlabelled: Samples | None = None,
+        environment: PerSample | None = None,
     ) -> Self:
         """Learn from labelled examples. A folder with one subfolder per class needs no ``y``.
 
@@ -145,46 +120,43 @@ class FewShotClassifier(BatchQuestions):
         or ``"subfolders"`` for a folder laid out as class/environment/image. Whatever goes with
         the class more in one environment than in another is then discounted; see `shortcuts_`.
         """
-        return self._fit(
-            X, y, False, 2, group=group, unlabelled=unlabelled, environment=environment
-        )
+        return self._fit(self._read_all(X, y, group, unlabelled, environment))
 
     def partial_fit(
         self,
-        X: Any,
-        y: Any = None,
-        classes: Any = None,
+        X: Samples,
+        y: PerSample | None = None,
+        classes: ArrayLike | None = None,
         *,
-        group: Any = None,
-        unlabelled: Any = None,
-        environment: Any = None,
+        group: PerSample | None = None,
+        unlabelled: Samples | None = None,
+        environment: PerSample | None = None,
     ) -> Self:
         """Add examples, of known classes or new ones, and perhaps more ``unlabelled`` ones.
 
         The result is that of one `fit` to all examples so far, whose features are kept, so nothing
         is forgotten. scikit-learn's ``classes`` is not needed: a class joins with its examples.
         """
-        arguments = {"group": group, "unlabelled": unlabelled, "environment": environment}
-        return self._fit(X, y, True, 2, may_add=True, **arguments)
+        return self._fit(self._read_all(X, y, group, unlabelled, environment, partial=True))
 
     def sample_prior_predictive(
         self,
-        X: Any,
-        y: Any = None,
+        X: Samples,
+        y: PerSample | None = None,
         *,
-        group: Any = None,
-        unlabelled: Any = None,
-        environment: Any = None,
+        group: PerSample | None = None,
+        unlabelled: Samples | None = None,
+        environment: PerSample | None = None,
         draws: int = 500,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> xr.DataTree:
         """Draw from the model that `fit` would build, before it has seen the labels.
 
         The groups are ``prior``, ``prior_predictive`` and ``observed_data``. The class means in
         ``scores`` do come from the labels, each example's own left out.
         """
-        arguments = {"group": group, "unlabelled": unlabelled, "environment": environment}
-        return self._prior_predictive(X, y, 2, draws, random_state, **arguments)
+        labelled = self._read_all(X, y, group, unlabelled, environment)
+        return self._prior_predictive(labelled, draws, random_state)
 
     @property
     def shortcuts_(self) -> xr.Dataset:
@@ -194,9 +166,9 @@ class FewShotClassifier(BatchQuestions):
         ``rate`` (shortcut, environment, class) is its mean. ``probability`` is the chance that it
         is a real shortcut; it is NaN for one that comes in degrees, which passed a test instead.
         """
-        return environments.describe(self._state)
+        return tables.shortcuts(self._state)
 
-    def novelty_score(self, X: Any) -> xr.DataArray:
+    def novelty_score(self, X: Samples) -> xr.DataArray:
         """From 0 to 1 over ``sample``: high for images that belong to none of the classes.
 
         It estimates the share of the classes' own images that look less unusual, so flagging
@@ -208,7 +180,7 @@ class FewShotClassifier(BatchQuestions):
             self._fitted.novelty_score(table.values), {"sample": table.samples}, "sample", "novelty"
         )
 
-    def suggest(self, pool: Any, n: int = 10) -> pd.DataFrame:
+    def suggest(self, pool: Samples, n: int = 10) -> pd.DataFrame:
         """The ``n`` images or rows of ``pool`` to label next, best first, indexed by sample.
 
         ``position`` is the place in ``pool``. ``information`` is what the label is expected to
@@ -216,7 +188,7 @@ class FewShotClassifier(BatchQuestions):
         Samples that are labelled already, and copies, are passed over.
         """
         n, table = validation.positive_integer("n", n), self._read(pool)
-        rows, information = selection.suggest(
+        rows, information = suggestions.suggest(
             self._state, self._predictive(table.values), table.values, n
         )
         found = {"position": rows, "information": information}
@@ -229,18 +201,86 @@ class FewShotClassifier(BatchQuestions):
         only example. ``flagged`` says if it is above 0.2, and ``suggested`` is the likeliest
         other class. The fit itself takes every label as given.
         """
-        return reporting.label_table(self._state)
+        return tables.labels(self._state)
 
-    def _pose(
+    def summary(self) -> pd.DataFrame:
+        """Per class: its examples, its assumed frequency, and how its examples fare when held out.
+
+        The held-out columns are empty for a class with one independent example.
+        """
+        shares = self._shares(self._state.classes, self._state.arrays.labels)
+        return tables.classes(self._state, self._predictive(), shares)
+
+    def count(self, X: Samples, audit: PerSample | None = None, prob: float = 0.9) -> xr.Dataset:
+        """How many samples of ``X`` belong to each class: ``mean``, ``lower`` and ``upper``.
+
+        The interval allows for unknown shares and for the classifier's own errors. The attribute
+        ``assumes`` says what it rests on.
+
+        Parameters
+        ----------
+        audit
+            The true classes of a random sample of ``X``, which a person has checked: one entry per
+            row, None where nobody did; or a mapping from file name to class.
+        """
+        prob = validation.probability("prob", prob)
+        return counts.summarise(self.count_draws(X, audit)["predictions"].to_dataset(), prob)
+
+    def count_draws(
         self,
-        given: Labelled,
-        point: bool,
-        group: Any = None,
-        unlabelled: Any = None,
-        environment: Any = None,
-        may_add: bool = False,
-        **_: Any,
-    ) -> Setup:
+        X: Samples,
+        audit: PerSample | None = None,
+        *,
+        priors: Mapping[str, pt.TensorVariable] | None = None,
+        model: Callable[[pm.Model], pm.Model] | None = None,
+    ) -> xr.DataTree:
+        """The posterior of `count_model`, with the draws of ``count`` in ``predictions``.
+
+        ``priors`` and ``model`` change that model, as the parameters do the classifier's own.
+        """
+        changes, batch = Changes.of(priors, model), self._read_batch(X, audit)
+        batch_model, idata = self._batch_posterior(batch, changes)
+        drawn = ("chain", "draw", "class"), batch_model.counts(idata, self._generator())[None]
+        attrs = {"assumes": audits.assumption(batch.audit), "audited": int(sum(batch.audit >= 0))}
+        idata = idata.copy()
+        idata["predictions"] = xr.Dataset({"count": drawn}, {"class": self.classes_}, attrs)
+        return idata
+
+    def count_model(self, X: Samples, audit: PerSample | None = None) -> pm.Model:
+        """The PyMC model of the true classes of ``X``, behind `count` and `accept`."""
+        data = self._batch_model(self._read_batch(X, audit)).data(padded=False)
+        return counts.count_model(**data, coords={"class": self.classes_})
+
+    def accept(
+        self, X: Samples, precision: float = 0.95, audit: PerSample | None = None
+    ) -> xr.DataArray:
+        """Which samples' predictions can go unchecked: bool over ``sample``.
+
+        They are as many as possible such that, with a posterior probability of 95%, at least
+        ``precision`` of them are right. If no set is that reliable, none is accepted. An audited
+        sample is accepted if its prediction was right. ``audit`` is as in `count`.
+        """
+        precision, batch = (
+            validation.probability("precision", precision),
+            self._read_batch(X, audit),
+        )
+        batch_model, idata = self._batch_posterior(batch, Changes())
+        guesses = self.predict_proba(batch).argmax(axis=1)
+        accepted = batch_model.accepted(idata, guesses, precision, self._generator())
+        assumes = audits.assumption(batch.audit)
+        attrs = {"precision": precision, "prob": counts.ASSURANCE, "assumes": assumes}
+        return xr.DataArray(accepted, {"sample": batch.samples}, "sample", "accepted", attrs)
+
+    def _read_all(
+        self,
+        X: Samples,
+        y: PerSample | None,
+        group: PerSample | None,
+        unlabelled: Samples | None,
+        environment: PerSample | None,
+        partial: bool = False,
+    ) -> Labelled:
+        labelled = self._read_labelled(X, y, partial, least_classes=2)
         if environment is not None and (unlabelled is not None or self.prior != "hierarchical"):
             raise ValueError(
                 "`environment` needs prior='hierarchical' and no `unlabelled`: the other priors "
@@ -251,35 +291,74 @@ class FewShotClassifier(BatchQuestions):
                 "Only prior='hierarchical' can learn from unlabelled examples: the other priors "
                 "say nothing of where images lie. Use it, or leave out `unlabelled`."
             )
-        X, backbone = given.table.values, given.reader.backbone
-        priors, prior = self._priors_for(backbone, X.shape[1])
-        classes, labels = validation.read_classes(given.names)
-        self._fixed_frequencies(classes, labels)
-        named, others = _read_groups(group, given), _read_unlabelled(unlabelled, given)
-        sites, places = environments.environments_of(environment, given, may_add)
+        self._shares(labelled.classes, labelled.labels)
+        labelled = labelled.with_groups(group).with_unlabelled(unlabelled)
+        return labelled.with_environments(environment, partial)
 
-        support = Support.fit(X, labels, Embedding.fit(X, priors.nuisance), named)
-        hyperprior, found, shots = priors.hyperprior(support.embedding.directional), None, None
-        if places is not None:
-            filters = cues.shipped_filters(zoo.card_of(backbone))
-            found, support, shots = discount_shortcuts(X, support, places, filters)
-        strangeness = hyperprior.strangeness_mean, hyperprior.strangeness_sd
-        novelty = NoveltyScale.fit(support.held_out_strangeness, *strangeness)
-        if prior is None:
-            posed, support = task.hierarchical(X, support, hyperprior, others, point, shots)
+    def _pose(self, labelled: Labelled, point: bool) -> posing.Posed:
+        X, labels, backbone = labelled.table.values, labelled.labels, labelled.reader.backbone
+        priors, prior = self._priors_for(backbone, X.shape[1])
+        support = Support.fit(X, labels, Embedding.fit(X, priors.nuisance), labelled.named)
+        hyperprior = priors.hyperprior(support.embedding.directional)
+        if labelled.environment is not None:
+            cues = shipped_cues(zoo.card_of(backbone))
+            found, support, shots = discount_shortcuts(X, support, labelled.environment, cues)
+            posed = posing.hierarchical(X, support, hyperprior, None, point, shots)
+            posed = posed.with_shortcuts(found)
+        elif prior is None:
+            posed = posing.hierarchical(X, support, hyperprior, labelled.unlabelled, point)
         elif self.literal:
-            posed = task.literal(
-                X, labels, prior, LinearInputs(np.zeros((len(classes), X.shape[1])))
-            )
+            inputs = LinearInputs(np.zeros((len(labelled.classes), X.shape[1])))
+            posed = replace(posing.literal(X, labels, prior, inputs), support=support)
         else:
-            posed = task.with_inferred_scale(X, support, prior, point)
-        if found is not None:
-            term, rows = Environments.of(found, labels)
-            with_term = replace(posed.task, rows=posed.task.rows | rows, environments=term)
-            posed = replace(posed, task=with_term)
-        fields = {"support": support, "novelty": novelty, "shortcuts": found, "named": named}
-        others_kept = others if len(others) else None
-        return posed, classes, fields | {"unlabelled": others_kept, "environments": tuple(sites)}
+            posed = posing.with_inferred_scale(X, support, prior, point)
+        strangeness = hyperprior.strangeness_mean, hyperprior.strangeness_sd
+        return replace(posed, novelty=NoveltyScale.fit(support.held_out_strangeness, *strangeness))
+
+    def _batch_model(self, batch: Batch) -> counts.BatchModel:
+        even, X = (
+            replace(self._predictive(), log_frequencies=np.zeros(len(self.classes_))),
+            batch.values,
+        )
+        error_sd = zoo.constants()["counts"]["error_sd"]
+        return counts.BatchModel.of(
+            even.mean(X), lambda rows: even.draws(X[rows]), error_sd, batch.audit
+        )
+
+    def _batch_posterior(
+        self, batch: Batch, changes: Changes
+    ) -> tuple[counts.BatchModel, xr.DataTree]:
+        """The last batch's posterior is kept, since a report asks several things of it."""
+        digest = hashlib.sha256(np.ascontiguousarray(batch.values))
+        digest.update(batch.audit)
+        if changes or self._cache.get("batch", [None])[0] != digest.digest():
+            model = self._batch_model(batch)
+            options = Options("nuts", device="cpu", progressbar=self.progressbar)
+            idata = model.sample(self.classes_, changes, options, self._generator())
+            self._cache["batch"] = None if changes else digest.digest(), model, idata
+        return self._cache["batch"][1:]
+
+    def _tally(self, report: Report, precision: float) -> tuple[xr.Dataset | None, int | None]:
+        if report.batch is None:
+            return None, None
+        predicted = np.bincount(report.probabilities.argmax(axis=1), None, len(self.classes_))
+        found = self.count(report.batch, prob=report.prob).assign(predicted=("class", predicted))
+        return found, int(self.accept(report.batch, precision).sum())
+
+    def _log_frequencies(self, X: np.ndarray | None) -> np.ndarray:
+        shares = self._shares(self.classes_, self._state.arrays.labels)
+        if shares is None and X is not None and len(X):
+            posterior = self._batch_posterior(self._read_batch(X, None), Changes())[1]["posterior"]
+            shares = posterior["share"].mean(["chain", "draw"]).to_numpy()
+        return np.zeros(len(self.classes_)) if shares is None else np.log(shares / shares.max())
+
+    def _shares(self, classes: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+        """The checked ``class_frequencies``, or None if they are to be inferred from each batch."""
+        if isinstance(given := self.class_frequencies, str):
+            validation.one_of("class_frequencies", given, ("uniform", "observed", "batch"))
+            if given == "batch":
+                return None
+        return validation.read_frequencies(given, classes, np.bincount(labels))
 
     def _default_backbone(self) -> str:
         return zoo.DEFAULT if self.prior == "hierarchical" else zoo.WITH_SOFTMAX
@@ -298,12 +377,14 @@ class FewShotClassifier(BatchQuestions):
                 "literal=True applies to weight priors. Pass one, such as 'isotropic'."
             )
 
-    def _priors_for(self, backbone: Any, width: int) -> tuple[Priors, WeightPrior | None]:
+    def _priors_for(
+        self, backbone: zoo.BackboneLike | None, width: int
+    ) -> tuple[Priors, WeightPrior | None]:
         """What the zoo knows of the backbone, and the fitted weight prior if there is to be one."""
         card = zoo.card_of(backbone)
         priors = shipped_priors(card)
         if card is None and backbone is not None:
-            from bayes_transfer.fewshot.backbones import check_backbone
+            from bayes_transfer.backbones.networks import check_backbone
 
             check_backbone(backbone)
         if priors.nuisance is not None and priors.nuisance.shape[1] != width:
@@ -317,41 +398,6 @@ class FewShotClassifier(BatchQuestions):
             return priors, None
         shipped = priors.base_weights
         prior = self.prior if isinstance(self.prior, WeightPrior) else GaussianPrior()
-        prior = prior._fitted_to(lambda: softmax_weights(backbone) if shipped is None else shipped)
-        prior._check_width(width, "X has")
-        return priors, prior
-
-
-def _read_unlabelled(unlabelled: Any, given: Labelled) -> np.ndarray:
-    features = given.table.values
-    parts = [features[:0].astype("f4")]
-    if given.earlier is not None and given.earlier.arrays.unlabelled is not None:
-        parts.append(given.earlier.arrays.unlabelled)
-    if unlabelled is not None:
-        parts.append(replace(given.reader, width=None).read(unlabelled).values)
-        if parts[-1].shape[1] != features.shape[1]:
-            raise ValueError(
-                f"unlabelled has {parts[-1].shape[1]} features, but X has "
-                f"{features.shape[1]}. Use the same backbone or columns for both."
-            )
-    rows = np.concatenate(parts)
-    return rows[pool.distinct_rows(rows, features, pool.MAX_POOL)]
-
-
-def _read_groups(group: Any, given: Labelled) -> np.ndarray:
-    """A digest of each example's group, so that a saved fit holds no name; 0 where it has none."""
-    named, added = np.zeros(len(given.names), np.int64), len(given.given)
-    if given.earlier is not None and given.earlier.arrays.named is not None:
-        named[:-added] = given.earlier.arrays.named
-    if group is None:
-        return named
-    names = np.asarray(paired(group, given.given, "group", optional=True), dtype=object)
-    if names.shape != (added,):
-        raise ValueError(
-            f"group must hold one name for each of the {added:,} examples, or None for one that "
-            f"stands alone; got shape {names.shape}."
+        return priors, prior._for_features(
+            width, lambda: softmax_weights(backbone) if shipped is None else shipped
         )
-    for row in np.flatnonzero(pd.notna(names)):
-        if text := label(names[row]):
-            named[row - added] = int(hashlib.sha256(text.encode()).hexdigest()[:15], 16)
-    return named

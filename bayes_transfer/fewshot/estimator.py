@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,41 +17,66 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 
 from bayes_transfer import storage
+from bayes_transfer.backbones import zoo
+from bayes_transfer.backbones.framing import FRAMINGS
 from bayes_transfer.data import validation
-from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
+from bayes_transfer.data.images.finding import ImageSet, PerSample, find_images, is_images
 from bayes_transfer.data.pairing import paired
+from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.diagnostics import validation as quality
 from bayes_transfer.diagnostics.calibration import credible_sets
+from bayes_transfer.diagnostics.report import write_classification_report
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.estimator.bayesian import BayesianEstimator
-from bayes_transfer.fewshot import checks, fitting, reporting, zoo
+from bayes_transfer.fewshot import fitting
 from bayes_transfer.fewshot.fitted import Arrays, Fitted, Source
-from bayes_transfer.fewshot.framing import FRAMINGS
-from bayes_transfer.fewshot.head import Head, ModelHead
-from bayes_transfer.fewshot.inputs import EmbeddedInputs
-from bayes_transfer.fewshot.models import LARGE, with_weights
-from bayes_transfer.fewshot.predictive import Predictive
-from bayes_transfer.fewshot.reading import Labelled, Reader, automatic_backbone, source_of
-from bayes_transfer.fewshot.task import Posed
-from bayes_transfer.fewshot.weights.base import WeightPrior
+from bayes_transfer.fewshot.model.builder import LARGE, with_weights
+from bayes_transfer.fewshot.model.inputs import EmbeddedInputs, LinearInputs
+from bayes_transfer.fewshot.model.predictive import Head, ModelHead, Predictive
+from bayes_transfer.fewshot.posing import Posed
+from bayes_transfer.fewshot.reading import (
+    Batch,
+    Labelled,
+    Reader,
+    Samples,
+    automatic_backbone,
+    source_of,
+)
+from bayes_transfer.fewshot.review import checks
+from bayes_transfer.fewshot.review.report import Report
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.compiling.small_models import blas_threads_for
-from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.inference.sampling import check_of, method_named, method_of
+from bayes_transfer.labels.audits import read_audit
+from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.runtime import formats, memory
 from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.types import Seed
 
-type Setup = tuple[Posed, np.ndarray, dict[str, Any]]
 
-
+@dataclass(kw_only=True, repr=False, eq=False)
 class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
-    """A Bayesian softmax layer on frozen features. Subclasses pose the task."""
+    """A Bayesian softmax layer on frozen features. Subclasses pose the task.
 
-    backbone: Any
-    framing: str
-    prior: Any
-    literal: bool
+    The fields are the constructor's parameters, which `FewShotClassifier` documents.
+    """
+
+    backbone: zoo.BackboneLike | None
+    framing: str = "whole"
+    prior: str | WeightPrior | None
+    literal: bool = False
+    priors: Mapping[str, pt.TensorVariable] | None = None
+    model: Callable[[pm.Model], pm.Model] | None = None
+    inference: str = "auto"
+    draws: int = 1000
+    tune: int | None = None
+    chains: int | None = None
+    target_accept: float | None = None
+    device: str | None = None
+    progressbar: bool = True
+    random_state: Seed = None
 
     @property
     def prior_(self) -> WeightPrior:
@@ -78,14 +102,13 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         classes = {"class": fitted.coords["class"]}
         return xr.DataArray(weights.astype("f4"), classes, ("draw", "class", "feature"), "weights")
 
-    def predict_draws(self, X: Any, *, random_state: Any = None) -> xr.Dataset:
+    def predict_draws(self, X: Samples, *, random_state: Seed = None) -> xr.Dataset:
         """The posterior draws that every other prediction summarises.
 
         ``expected`` (draw, sample, class) holds the probabilities, and ``outcome`` (draw, sample) a
         class drawn from them. One draw has the same weights for all samples.
         """
-        _ = self._state
-        table = self._read_for_draws(X, 4 * len(self.classes_) + self.classes_.itemsize)
+        table = self._read_for_draws(X, 4 * len(self._state.classes) + self.classes_.itemsize)
         predictive = self._predictive(table.values)
         outcome = self.classes_[predictive.labels(table.values, self._generator(random_state))]
         variables = {
@@ -94,17 +117,17 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         }
         return xr.Dataset(variables, {"draw": range(len(outcome)), **self._coords(table)})
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Samples) -> np.ndarray:
         """Posterior mean probabilities (sample x class); columns follow ``classes_``."""
         rows = self._read(X).values
         return self._predictive(rows).mean(rows)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Samples) -> np.ndarray:
         """The most probable class of each sample."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
-    def predict_interval(self, X: Any, prob: float = 0.9) -> xr.Dataset:
+    def predict_interval(self, X: Samples, prob: float = 0.9) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` of each probability, over ``(sample, class)``.
 
         The interval is equal-tailed, and reaches the mean where that lies outside it. It says
@@ -122,7 +145,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         variables = {name: (("sample", "class"), values) for name, values in named}
         return xr.Dataset(variables, self._coords(table), {"prob": prob})
 
-    def predict_set(self, X: Any, prob: float = 0.9) -> xr.DataArray:
+    def predict_set(self, X: Samples, prob: float = 0.9) -> xr.DataArray:
         """The fewest classes whose probabilities sum to ``prob``: bool over ``(sample, class)``."""
         prob, table = validation.probability("prob", prob), self._read(X)
         sets = credible_sets(self.predict_proba(table), prob)
@@ -130,19 +153,21 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             sets, self._coords(table), ("sample", "class"), "in_set", {"prob": prob}
         )
 
-    def model_data(self, X: Any) -> dict[str, np.ndarray]:
+    def model_data(self, X: Samples) -> dict[str, np.ndarray]:
         """What ``pm.set_data`` needs for `model_` to describe these images or features."""
         rows = self._read(X).values
-        return self._data_for(self._log_frequencies(rows), rows)
+        return self._predictive(rows).data(rows)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(
+        self, X: Samples, y: PerSample | None = None, sample_weight: PerSample | None = None
+    ) -> float:
         """Accuracy. Labels are matched by name, and may come from the subfolders of ``X``."""
         given, truth = self._read_test(X, y)
         weights = paired(sample_weight, given, "sample_weight")
         guesses = self.predict_proba(given).argmax(axis=1)
         return float(accuracy_score(truth, guesses, sample_weight=weights))
 
-    def validate(self, X: Any, y: Any = None, prob: float = 0.9) -> xr.Dataset:
+    def validate(self, X: Samples, y: PerSample | None = None, prob: float = 0.9) -> xr.Dataset:
         """The quality on labelled samples that the fit has not seen, with credible intervals.
 
         Returns
@@ -163,7 +188,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return quality.validate(probabilities, truth, self.classes_, prob, self._generator())
 
     def sample_posterior_predictive(
-        self, X: Any = None, *, random_state: Any = None
+        self, X: Samples | None = None, *, random_state: Seed = None
     ) -> xr.DataTree:
         """Simulate labels, as positions in ``classes_``, for ``X`` or the labelled examples.
 
@@ -174,7 +199,9 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         fitted, rng = self._state, self._generator(random_state)
         if X is None:
             posterior = self._cached("posterior", checks.whole_posterior)
-            simulated = checks.replicate(fitted, posterior, self._changed_model(True), rng)
+            beyond_head = self._changes.structural or fitted.arrays.task.environments
+            model = self._new_model() if beyond_head else None
+            simulated = checks.replicate(fitted, posterior, model, rng)
             observed = fitted.idata["observed_data"].to_dataset().copy(deep=True)
             groups = {"posterior_predictive": simulated, "observed_data": observed}
         else:
@@ -184,20 +211,16 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return xr.DataTree.from_dict(groups)
 
     def summary(self) -> pd.DataFrame:
-        """Per class: its examples, its assumed frequency, and how its examples fare when held out.
-
-        The held-out columns are empty for a class with one independent example.
-        """
-        return reporting.class_table(self)
+        raise NotImplementedError
 
     def report(
         self,
         path: PathLike,
-        X: Any = None,
-        y: Any = None,
+        X: Samples | None = None,
+        y: PerSample | None = None,
         *,
         prob: float = 0.9,
-        audit: Any = None,
+        audit: PerSample | None = None,
         precision: float = 0.95,
     ) -> None:
         """Write one self-contained HTML page: a verdict, the counts, the checks and some images.
@@ -206,17 +229,39 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         measured on ``X`` if ``y`` or its subfolders give its classes, or else on the ``audit``.
         It says how many predictions `accept` leaves unchecked at this ``precision``.
         """
-        _, prob = self._state, validation.probability("prob", prob)
+        fitted, prob = self._state, validation.probability("prob", prob)
         precision = validation.probability("precision", precision)
         formats.check_replaceable(writable_path(path), formats.REPORT)
         if X is None and not (y is None and audit is None):
             raise ValueError("y or audit was given without X. Pass the images that it labels too.")
-        batch = None if X is None else reporting.Batch.read(self, X, y, audit)
-        reporting.write_report(path, self, batch, prob, precision)
+        if audit is not None and fitted.old is not None:
+            raise ValueError("An OnlineClassifier takes no audit. Pass test labels as y.")
+        batch = None if X is None else self._read_batch(X, audit, y, scored=True)
+        report = self._report(batch, prob)
+        counts, accepted = self._tally(report, precision)
+        write_classification_report(
+            path,
+            title="Few-shot classification",
+            facts=report.facts(str(self.prior), self._changes),
+            idata=fitted.idata,
+            evidence=report.evidence(),
+            counts=counts,
+            accepted=None if accepted is None else (accepted, len(report.features), precision),
+            galleries=report.galleries(),
+            examples=self.summary().filter(["examples", "independent"]),
+        )
 
-    def _pose(self, given: Labelled, point: bool, **arguments: Any) -> Setup:
-        """The task, all classes, and the optional fields of `Arrays`."""
+    def _report(self, batch: Batch | None, prob: float) -> Report:
+        predictive, own = self._predictive(batch.values if batch else None), self._predictive()
+        return Report(self._state, batch, predictive, own, prob, self._generator())
+
+    def _pose(self, labelled: Labelled, point: bool) -> Posed:
+        """Encode the examples as the model's data, for a ``point`` estimate or for sampling."""
         raise NotImplementedError
+
+    def _tally(self, report: Report, precision: float) -> tuple[xr.Dataset | None, int | None]:
+        """The counts of a report's batch and the number accepted, if this estimator can count."""
+        return None, None
 
     def _check_parameters(self) -> None:
         self._options()
@@ -226,82 +271,61 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _default_backbone(self) -> str:
         raise NotImplementedError
 
-    def _log_frequencies(self, X: np.ndarray) -> np.ndarray:
-        """What the classes' shares among new samples add to the logits of the inferred ones."""
+    def _log_frequencies(self, X: np.ndarray | None) -> np.ndarray:
+        """What the classes' shares among the new rows ``X`` add to their logits."""
         raise NotImplementedError
 
-    def _set_up(
-        self, X: Any, y: Any, extend: bool, point: bool, least_classes: int, **arguments: Any
-    ) -> tuple[Labelled, Setup]:
+    def _read_labelled(
+        self, X: Samples, y: PerSample | None, partial: bool, least_classes: int
+    ) -> Labelled:
+        """The examples of ``X``, which a ``partial`` fit adds to those that it has."""
         self._check_parameters()
-        earlier = getattr(self, "_fitted", None) if extend else None
+        self._requested_changes()
+        earlier = getattr(self, "_fitted", None) if partial else None
         reader = self._reader if earlier else self._new_reader(X)
-        given = reader.labelled(X, y, earlier, least_classes)
-        with blas_threads_for(given.table.values.size):
-            return given, self._pose(given, point, **arguments)
+        return reader.labelled(X, y, earlier, least_classes)
 
-    def _fit(self, X: Any, y: Any, extend: bool, least_classes: int, **arguments: Any) -> Self:
+    def _fit(self, labelled: Labelled) -> Self:
         options, changes = self._options(LARGE), self._requested_changes()
-        rng, point = validation.random_generator(self.random_state), self._is_point()
-        given, (posed, classes, fields) = self._set_up(
-            X, y, extend, point, least_classes, **arguments
-        )
-        environments = fields.pop("environments", ())
-        with blas_threads_for(given.table.values.size):
-            coords = self._task_coords(given, posed, classes, environments)
-            idata, deviations = fitting.fit(posed, coords, changes, options, rng)
-        embedded, reader = isinstance(posed.inputs, EmbeddedInputs), given.reader
+        rng, reader = validation.random_generator(self.random_state), labelled.reader
+        with blas_threads_for(labelled.table.values.size):
+            posed = self._pose(labelled, point=not method_named(self.inference).spread)
+            idata, deviations = fitting.fit(posed, labelled.coords, changes, options, rng)
         arrays = Arrays(
-            given.table.values,
-            validation.class_positions(given.names, classes),
+            labelled.table.values,
+            labelled.labels,
             np.zeros(0) if reader.signature is None else reader.signature,
             posed.task,
-            **{
-                "embedded": None,
-                "linear": None,
-                "embedded" if embedded else "linear": posed.inputs,
-            },  # type: ignore[arg-type]
-            deviations=deviations,
-            **fields,
+            posed.inputs if isinstance(posed.inputs, EmbeddedInputs) else None,
+            posed.inputs if isinstance(posed.inputs, LinearInputs) else None,
+            deviations,
+            posed.support,
+            posed.novelty,
+            posed.shortcuts,
+            labelled.unlabelled,
+            labelled.named,
         )
-        seed, about = int(rng.integers(2**62)), (classes, reader.columns, reader.source)
-        fitted = Fitted(idata, seed, *about, arrays, posed.prior, environments)
-        # A changed model that cannot predict must fail before the last fit is replaced.
-        trial = copy.copy(self)
-        thumbnails = reporting.labelled_thumbnails(trial._adopt(fitted, changes), given)
-        kept_data = bool(given.earlier and self._saved_with_data)
-        self._adopt(replace(fitted, arrays=replace(arrays, thumbnails=thumbnails)), changes)
-        self._saved_with_data = kept_data
+        seed, about = int(rng.integers(2**62)), (labelled.classes, reader.columns, reader.source)
+        fitted = Fitted(idata, seed, *about, arrays, posed.prior, labelled.environments)
+        # A copy predicts first, so a changed model that cannot do so leaves the last fit in place.
+        if isinstance(labelled.given, ImageSet) or labelled.earlier or changes.structural:
+            trial = copy.copy(self)._adopt(fitted, changes)
+            arrays.thumbnails.update(trial._report(None, 0.9).thumbnails(labelled))
+        kept_data = bool(labelled.earlier and self._saved_with_data)
+        self._adopt(fitted, changes)._saved_with_data = kept_data
         return self
 
-    def _prior_predictive(
-        self, X: Any, y: Any, least_classes: int, draws: int, random_state: Any, **arguments: Any
-    ) -> xr.DataTree:
-        given, (posed, classes, fields) = self._set_up(
-            X, y, False, False, least_classes, **arguments
-        )
-        coords = self._task_coords(given, posed, classes, fields.get("environments", ()))
+    def _prior_predictive(self, labelled: Labelled, draws: int, random_state: Seed) -> xr.DataTree:
+        with blas_threads_for(labelled.table.values.size):
+            posed, coords = self._pose(labelled, point=False), labelled.coords
         model = self._requested_changes().apply(
             fitting.plain_model(posed.task, posed.prior, coords)
         )
         seed = self.random_state if random_state is None else random_state
         drawn = forward.prior_predictive(model, draws, validation.random_generator(seed))
-        named = {"example": given.examples}
         return drawn.map_over_datasets(
-            lambda g: g.assign_coords(named) if "example" in g.dims else g
+            lambda g: g.assign_coords(example=coords["example"]) if "example" in g.dims else g
         )
-
-    @staticmethod
-    def _task_coords(given: Labelled, posed: Posed, classes: Any, sites: Any) -> dict[str, Any]:
-        old = getattr(posed.inputs, "old", None)
-        coords = {
-            "example": given.examples,
-            "class": np.delete(classes, old.positions if old else []),
-        }
-        return coords | ({"environment": list(sites)} if sites else {})
-
-    def _is_point(self) -> bool:
-        return not method_named(self.inference).spread
 
     def _adopt(self, fitted: Fitted, changes: Changes | None = None) -> Self:
         width = fitted.arrays.features.shape[1]
@@ -318,8 +342,9 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _prior_as_given(self) -> WeightPrior | None:
         """A loaded `CustomPrior` gets its function back through the parameter."""
         prior = self._state.prior
-        lost = prior is not None and not prior._has_code and isinstance(self.prior, type(prior))
-        return self.prior if lost else prior
+        if prior is not None and not prior._has_code and isinstance(self.prior, type(prior)):
+            return self.prior
+        return prior
 
     @property
     def _has_model(self) -> bool:
@@ -335,38 +360,21 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             groups["posterior_predictive"] = simulated.to_dataset()
         return groups
 
-    def _changed_model(self, or_with_environments: bool = False) -> pm.Model | None:
-        """A new copy of the model, if `Head` does not describe it."""
-        terms = or_with_environments and self._state.arrays.task.environments is not None
-        return self._new_model() if self._changes.structural or terms else None
+    def _new_head(self, fitted: Fitted) -> Head | ModelHead:
+        draws, outcomes = fitted.predictive_draws(), fitted.is_new.sum() + bool(fitted.old)
+        if self._changes.structural:
+            return ModelHead(self._new_model(), draws, outcomes, fitted.seed)
+        return Head.of(draws, fitted.arrays.task.loadings)
 
-    @property
-    def _head(self) -> Head | ModelHead:
-        def make(fitted: Fitted) -> Head | ModelHead:
-            draws, task = fitted.predictive_draws(), fitted.arrays.task
-            if (model := self._changed_model()) is None:
-                return Head.of(draws, task.loadings)
-            return ModelHead(model, draws, fitted.is_new.sum() + bool(fitted.old), fitted.seed)
+    def _predictive(self, X: np.ndarray | None = None) -> Predictive:
+        """``X`` is the batch to be predicted, from which class frequencies may be inferred."""
+        fitted, head = self._state, self._cached("head", self._new_head)
+        rows = fitted.arrays.task.rows
+        return Predictive(head, fitted.inputs, rows, self._log_frequencies(X), fitted.old)
 
-        return self._cached("head", make)
-
-    def _predictive(self, X: np.ndarray, log_frequencies: np.ndarray | None = None) -> Predictive:
-        offsets = self._log_frequencies(X) if log_frequencies is None else log_frequencies
-        data_for = partial(self._data_for, offsets)
-        return Predictive(self._head, data_for, len(self.classes_), self._state.old)
-
-    def _data_for(self, log_frequencies: np.ndarray, X: np.ndarray) -> dict[str, np.ndarray]:
-        """New rows belong to no environment and count in full. Their labels are placeholders."""
-        given, rows = self._state.inputs(X), self._state.arrays.task.rows
-        data = {
-            name: given.get(name, np.full((len(X), *x.shape[1:]), name == "weight", x.dtype))
-            for name, x in rows.items()
-        }
-        return data | {"offsets": data["offsets"] + log_frequencies}
-
-    def _new_reader(self, X: Any) -> Reader:
+    def _new_reader(self, X: Samples) -> Reader:
         backbone, tagged = self.backbone, source_of(X)
-        if isinstance(backbone, str) and backbone == "auto":
+        if backbone == "auto":
             backbone = automatic_backbone(X, self._default_backbone())
         source = (
             tagged if tagged and backbone is None else Source(zoo.tag_of(backbone), self.framing)
@@ -376,28 +384,44 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     @property
     def _reader(self) -> Reader:
         fitted, backbone = self._state, self.backbone
-        if isinstance(backbone, str) and backbone == "auto":
+        if backbone == "auto":
             backbone = zoo.named_by(fitted.source.backbone)
         settings = backbone, fitted.source, self.device, self.progressbar
         known = fitted.arrays.signature, fitted.columns, self.n_features_in_
         return Reader(type(self).__name__, *settings, *known)
 
-    def _read(self, X: Any) -> validation.FeatureTable:
+    def _read(self, X: Samples) -> FeatureTable:
         return self._reader.read(X)
 
-    def _read_for_draws(self, X: Any, size: int) -> validation.FeatureTable:
+    def _read_for_draws(self, X: Samples, size: int) -> FeatureTable:
         """Refuse too many samples before any is embedded. One draw of one takes ``size`` bytes."""
         given = self._find(X)
-        memory.check_draws(len(given), self._head.draws * size)
+        memory.check_draws(len(given), self._predictive().head.draws * size)
         return self._read(given)
 
-    def _find(self, X: Any) -> ImageSet | validation.FeatureTable:
-        """What labels and audits are paired with."""
+    def _read_batch(
+        self, X: Samples, audit: PerSample | None, y: PerSample | None = None, scored: bool = False
+    ) -> Batch:
+        """If the batch is ``scored``, its subfolders stand in for both ``y`` and ``audit``."""
+        if isinstance(X, Batch):
+            return X
+        given = self._find(X)
+        images = given if isinstance(given, ImageSet) else None
+        truth = checked = read_audit(audit, given, self.classes_)
+        if y is not None or (scored and audit is None and images and images.labels is not None):
+            truth = validation.class_positions(validation.labels_of(given, y), self.classes_)
+        table = self._read(given)
+        return Batch(table.values, table.samples, None, images=images, audit=checked, truth=truth)
+
+    def _find(self, X: Samples) -> ImageSet | FeatureTable:
+        """List the samples without embedding them, so that bad labels are refused at once."""
         _ = self._state
         return find_images(X) if is_images(X) else self._read(X)
 
-    def _read_test(self, X: Any, y: Any) -> tuple[ImageSet | validation.FeatureTable, np.ndarray]:
-        """Labels as positions in ``classes_``; one that is none of them has -1."""
+    def _read_test(
+        self, X: Samples, y: PerSample | None
+    ) -> tuple[ImageSet | FeatureTable, np.ndarray]:
+        """The samples, and their labels as positions in ``classes_``; any other label is -1."""
         given = self._find(X)
         truth = validation.class_positions(validation.labels_of(given, y), self.classes_)
         if (truth < 0).all():
@@ -407,7 +431,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             )
         return given, truth
 
-    def _coords(self, table: validation.FeatureTable) -> dict[str, np.ndarray]:
+    def _coords(self, table: FeatureTable) -> dict[str, np.ndarray]:
         return {"sample": table.samples, "class": self.classes_}
 
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
@@ -431,13 +455,11 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return Fitted.from_saved(saved)
 
     def _saved_parameters(self) -> dict[str, Any]:
-        """A module is not saved. Of a network's file, no folder above the user's own is."""
-        plain = super()._saved_parameters()
-        backbone = (
-            os.fspath(self.backbone) if isinstance(self.backbone, str | os.PathLike) else None
-        )
-        absolute = backbone and Path(backbone).is_absolute()
-        plain["backbone"] = Path(backbone or "").name if absolute else backbone
+        """A module is not saved, and an absolute path to a network keeps only its file name."""
+        plain = super()._saved_parameters() | {"backbone": None}
+        if isinstance(self.backbone, str | os.PathLike):
+            path = Path(self.backbone)
+            plain["backbone"] = path.name if path.is_absolute() else os.fspath(self.backbone)
         if isinstance(frequencies := plain.get("class_frequencies"), Mapping | pd.Series):
             plain["class_frequencies"] = list(frequencies.items())  # JSON keys are only text.
         if isinstance(self.prior, WeightPrior):

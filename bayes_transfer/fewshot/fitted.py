@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from importlib import import_module
 
 import numpy as np
 import xarray as xr
 
-from bayes_transfer import fewshot, storage
+from bayes_transfer import storage
 from bayes_transfer.estimator.base import Contents
-from bayes_transfer.fewshot.head import PREDICTIVE_DRAWS
-from bayes_transfer.fewshot.inputs import EmbeddedInputs, LinearInputs, OldClasses
-from bayes_transfer.fewshot.models import Task
-from bayes_transfer.fewshot.novelty import NoveltyScale
+from bayes_transfer.fewshot.centres.novelty import NoveltyScale
+from bayes_transfer.fewshot.centres.support import Support
+from bayes_transfer.fewshot.model.builder import Task
+from bayes_transfer.fewshot.model.inputs import EmbeddedInputs, LinearInputs, OldClasses
 from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
-from bayes_transfer.fewshot.support import Support
-from bayes_transfer.fewshot.weights.base import WeightPrior
 from bayes_transfer.inference import forward
+from bayes_transfer.labels.categorical import PREDICTIVE_DRAWS
+from bayes_transfer.priors.base import WeightPrior
+from bayes_transfer.storage.schema import homes
 
 
 @dataclass(frozen=True)
 class Arrays:
-    """
+    """All of a fit's arrays but its posterior. The names of the fields are those in the file.
+
     Attributes
     ----------
     features, labels : the labelled examples, and their positions among the classes
-    signature : that of the backbone; empty after a fit to features
-    embedded, linear : the inputs of the model; one of the two is None
-    deviations : whole draws, where the posterior holds only their projection
-    support, novelty : None where old classes take part
-    named : a number for each example's ``group``, or 0
+    signature : the backbone's features of a test picture; empty after a fit to features
+    embedded, linear : the map from features to the model's data; one of the two is None
+    deviations : draws on all features, where the posterior holds only their projection
+    support, novelty : None for an `OnlineClassifier`
+    named : a digest of each example's ``group``, or 0 if it has none
     thumbnails : JPEG files of the labelled images that a report shows, by row
     """
 
@@ -42,11 +44,11 @@ class Arrays:
     embedded: EmbeddedInputs | None
     linear: LinearInputs | None
     deviations: np.ndarray | None
-    support: Support | None = None
-    novelty: NoveltyScale | None = None
-    unlabelled: np.ndarray | None = None
-    named: np.ndarray | None = None
-    shortcuts: Shortcuts | None = None
+    support: Support | None
+    novelty: NoveltyScale | None
+    shortcuts: Shortcuts | None
+    unlabelled: np.ndarray | None
+    named: np.ndarray | None
     thumbnails: dict[str, np.ndarray] = field(default_factory=dict)
 
 
@@ -83,6 +85,11 @@ class Fitted:
         return inputs
 
     @property
+    def support(self) -> Support:
+        assert self.arrays.support is not None
+        return self.arrays.support
+
+    @property
     def old(self) -> OldClasses | None:
         return self.arrays.linear.old if self.arrays.linear else None
 
@@ -92,9 +99,8 @@ class Fitted:
         return ~np.isin(np.arange(len(self.classes)), self.old.positions if self.old else [])
 
     @property
-    def coords(self) -> dict[str, Any]:
-        coords = {"example": self.samples, "class": self.classes[self.is_new]}
-        return coords | ({"environment": self.environments} if self.environments else {})
+    def coords(self) -> dict[str, np.ndarray]:
+        return model_coords(self.samples, self.classes, self.old, self.environments)
 
     def predictive_draws(self) -> xr.Dataset:
         """The evenly spaced draws that every prediction uses, as one chain."""
@@ -105,9 +111,10 @@ class Fitted:
         return forward.thinned(posterior, len(whole)).assign(deviation=deviation)
 
     def novelty_score(self, X: np.ndarray) -> np.ndarray:
-        support, scale = self.arrays.support, self.arrays.novelty
-        assert support is not None and scale is not None
-        return np.concatenate([scale(support.strangeness_of(part)) for part in _chunks(X)])
+        assert self.arrays.novelty is not None
+        parts = np.array_split(X, 1 + X.size // 2**20)  # Each is copied to float64 in turn.
+        strangeness = [self.support.strangeness_of(part.astype(float)) for part in parts]
+        return self.arrays.novelty(np.concatenate(strangeness))
 
     def contents(self, data: bool) -> Contents:
         """Without ``data``, thumbnails are left out and the examples are numbered."""
@@ -138,7 +145,8 @@ class Fitted:
         settings, prior = saved.settings, None
         if "prior" in settings:
             inner = storage.Saved(**settings["prior"], groups=saved.below("prior"))
-            prior = getattr(fewshot, inner.kind)._restore(inner)
+            home = import_module(f"bayes_transfer.{homes()[inner.kind]}")
+            prior = getattr(home, inner.kind)._restore(inner)
         return cls(
             saved.tree(),
             settings["seed"],
@@ -151,5 +159,9 @@ class Fitted:
         )
 
 
-def _chunks(X: np.ndarray) -> Iterator[np.ndarray]:
-    return (part.astype(float) for part in np.array_split(X, 1 + X.size // 2**20))
+def model_coords(
+    examples: np.ndarray, classes: np.ndarray, old: OldClasses | None, environments: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """The labels of the model's dimensions. Its classes are those whose weights are inferred."""
+    coords = {"example": examples, "class": np.delete(classes, old.positions if old else [])}
+    return coords | ({"environment": np.array(environments, object)} if environments else {})

@@ -4,43 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy import optimize
 
-from bayes_transfer.fewshot import reduced
-from bayes_transfer.fewshot.head import PREDICTIVE_DRAWS
-from bayes_transfer.fewshot.models import Task, softmax_model, with_weights
-from bayes_transfer.fewshot.task import Posed
-from bayes_transfer.fewshot.temperature import transported
-from bayes_transfer.fewshot.weights.base import WeightPrior
+from bayes_transfer.fewshot.model import reduced
+from bayes_transfer.fewshot.model.builder import Task, softmax_model, with_weights
+from bayes_transfer.fewshot.model.temperature import transported
+from bayes_transfer.fewshot.posing import Posed
+from bayes_transfer.fewshot.weights.problems import problem_for
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
 from bayes_transfer.inference.sampling import infer, method_named
+from bayes_transfer.labels.categorical import PREDICTIVE_DRAWS
+from bayes_transfer.priors.base import WeightPrior
 
 # Fewer draws of whole weights are kept, down to 100, where they would exceed this many numbers.
 _MAX_WEIGHTS = 2**26
-# Up to so many independent examples, the deviations can give the temperature a mode near zero
-# that its marginal does not show.
+# With at most this many independent examples, the deviations can give the temperature a mode near
+# zero that its approximate marginal does not show. It is one of the padded sizes.
 _FEW = 23
 # The default draws of this many parameters take 2 GiB.
 MAX_SAMPLED = 2**17
 
 
-def plain_model(task: Task, prior: WeightPrior | None, coords: Mapping[str, Any]) -> pm.Model:
-    """The task's model as the user sees it. Its rows have no labels, so that they can change."""
-    labelled = {dim: labels for dim, labels in coords.items() if dim != "example"}
-    whole = prior is not None and "design" in task.rows
-    return softmax_model(task, labelled, prior._variable if prior and whole else None)
+def plain_model(
+    task: Task, prior: WeightPrior | None, coords: Mapping[str, np.ndarray]
+) -> pm.Model:
+    """The task's model as the user sees it."""
+    return softmax_model(task, coords, prior._state.density if prior else None)
 
 
 def fit(
     posed: Posed,
-    coords: Mapping[str, Any],
+    coords: Mapping[str, np.ndarray],
     changes: Changes,
     options: Options,
     rng: np.random.Generator,
@@ -56,7 +56,7 @@ def fit(
         idata = _with_gaussian_deviations(posed, coords, options, rng)
     groups = {name: node.to_dataset() for name, node in idata.children.items()}
     groups["posterior"] = groups["posterior"].drop_vars("normal", errors="ignore")
-    if not changes:  # The reduced model's are of other shapes. `idata_` adds the plain model's.
+    if not changes:  # The reduced model's data have other shapes; `idata_` adds the plain ones.
         del groups["constant_data"]
     return xr.DataTree.from_dict(groups), deviations
 
@@ -64,15 +64,15 @@ def fit(
 def whole_deviations(
     task: Task, prior: WeightPrior, standard: np.ndarray, point: bool, rng: np.random.Generator
 ) -> np.ndarray:
-    """float32 (draw, class, feature), given draws of the coordinates that were sampled."""
-    complete = prior._state.density.pose(task.rows, point).weights
+    """Complete draws of the sampled coordinates to float32 deviations (draw, class, feature)."""
+    complete = problem_for(prior._state.density, task.rows, point).weights
     size = len(standard) * standard.shape[1] * task.rows["design"].shape[1]
     parts = np.array_split(standard, min(len(standard), 1 + size // 2**23))
     return np.concatenate([complete(part, rng).astype("f4") for part in parts])
 
 
 def _with_gaussian_deviations(
-    posed: Posed, coords: Mapping[str, Any], options: Options, rng: np.random.Generator
+    posed: Posed, coords: Mapping[str, np.ndarray], options: Options, rng: np.random.Generator
 ) -> xr.DataTree:
     task, marginal = posed.task, posed.marginal
     assert marginal is not None
@@ -88,8 +88,8 @@ def _with_gaussian_deviations(
         independent = task.rows.get("weight", np.ones(len(task.rows["labels"]))).sum()
         if independent <= _FEW or marginal.grid[0] < prior.location - 6 * prior.scale:
             marginal, jump = marginal.widened(prior), reduced.redraw_temperature
-    how: dict[str, Any] = {"standardised": True, "jump": jump}
-    recipe = reduced.recipe_of(task, marginal, reduced.gaussian_model, **how)
+    recipe = reduced.recipe_of(task, marginal, reduced.gaussian_model)
+    recipe = replace(recipe, standardised=True, jump=jump)
     sizes = {"component": task.rows["design"].shape[1], "contrast": task.loadings.shape[1]}
     idata = infer(recipe, options, rng, {**coords, **{k: np.arange(n) for k, n in sizes.items()}})
     *runs, _, contrasts = idata["posterior"]["deviation"].shape
@@ -103,20 +103,20 @@ def _with_gaussian_deviations(
 def _under_weight_prior(
     posed: Posed,
     prior: WeightPrior,
-    coords: Mapping[str, Any],
+    coords: Mapping[str, np.ndarray],
     options: Options,
     rng: np.random.Generator,
 ) -> tuple[xr.DataTree, np.ndarray]:
-    task, method, density = posed.task, method_named(options.inference), prior._state.density
-    problem = density.pose(task.rows, point=not method.spread)
+    task, method = posed.task, method_named(options.inference)
+    problem = problem_for(prior._state.density, task.rows, point=not method.spread)
     classes, width = task.rows["offsets"].shape[1], task.rows["design"].shape[1]
     if method.chains and (sampled := problem.data["design"].shape[1] * classes) > MAX_SAMPLED:
         raise ValueError(
             f"Under this prior NUTS would sample {sampled:,} weights; the limit is "
             f"{MAX_SAMPLED:,}. Use inference='map', or the default prior."
         )
-    how = {"jump": problem.jump, "starts": tuple(problem.starts), "mode": problem.mode}
-    recipe = reduced.recipe_of(task, posed.marginal, density.build, problem.data, **how)
+    recipe = reduced.recipe_of(task, posed.marginal, problem.build, problem.data)
+    recipe = replace(recipe, jump=problem.jump, starts=problem.starts, mode=problem.mode)
     idata = infer(recipe, options, rng, coords)
     kept = min(PREDICTIVE_DRAWS, max(_MAX_WEIGHTS // (classes * width), 100))
     standard = forward.thinned(idata["posterior"].to_dataset(), kept)["standard"].to_numpy()[0]

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from bayes_transfer import storage
+from bayes_transfer.backbones import zoo
+from bayes_transfer.backbones.features import softmax_layer
 from bayes_transfer.data import validation
-from bayes_transfer.fewshot import task, zoo
-from bayes_transfer.fewshot.discriminant import solve_scatter
-from bayes_transfer.fewshot.embedding import unit_rows
-from bayes_transfer.fewshot.estimator import Setup, SoftmaxEstimator
-from bayes_transfer.fewshot.features import softmax_layer
+from bayes_transfer.data.images.finding import PerSample
+from bayes_transfer.fewshot import posing
+from bayes_transfer.fewshot.centres.discriminant import solve_scatter
+from bayes_transfer.fewshot.centres.embedding import unit_rows
+from bayes_transfer.fewshot.centres.scatter import group_means
+from bayes_transfer.fewshot.estimator import SoftmaxEstimator
 from bayes_transfer.fewshot.fitted import Fitted
-from bayes_transfer.fewshot.inputs import LinearInputs, OldClasses
-from bayes_transfer.fewshot.reading import Labelled
-from bayes_transfer.fewshot.shortcuts.scatter import group_means
-from bayes_transfer.fewshot.weights.base import WeightPrior, read_weights
-from bayes_transfer.fewshot.weights.gaussian import GaussianPrior
-from bayes_transfer.inference.deferred import pm
+from bayes_transfer.fewshot.model.inputs import LinearInputs, OldClasses
+from bayes_transfer.fewshot.reading import Labelled, Samples
+from bayes_transfer.priors.base import WeightPrior, read_weights
+from bayes_transfer.priors.gaussian import GaussianPrior
+from bayes_transfer.runtime.types import Seed, TableLike
 
 _BASE = ("base_weights", "base_bias", "base_classes")
 _MAX_OLD_CLASSES = 30_000
 
 
+@dataclass(repr=False, eq=False)
 class OnlineClassifier(SoftmaxEstimator):
     """Add classes to a pretrained softmax layer, from a few examples of each.
 
@@ -61,66 +65,35 @@ class OnlineClassifier(SoftmaxEstimator):
     new_classes_ : ndarray
     """
 
-    def __init__(
-        self,
-        backbone: Any = zoo.WITH_SOFTMAX,
-        *,
-        framing: str = "whole",
-        prior: WeightPrior | None = None,
-        literal: bool = False,
-        new_share: float | None = None,
-        base_weights: Any = None,
-        base_bias: Any = None,
-        base_classes: Any = None,
-        priors: Mapping[str, Any] | None = None,
-        model: Callable[[pm.Model], pm.Model] | None = None,
-        inference: str = "auto",
-        draws: int = 1000,
-        tune: int | None = None,
-        chains: int | None = None,
-        target_accept: float | None = None,
-        device: str | None = None,
-        progressbar: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.backbone = backbone
-        self.framing = framing
-        self.prior = prior
-        self.literal = literal
-        self.new_share = new_share
-        self.base_weights = base_weights
-        self.base_bias = base_bias
-        self.base_classes = base_classes
-        self.priors = priors
-        self.model = model
-        self.inference = inference
-        self.draws = draws
-        self.tune = tune
-        self.chains = chains
-        self.target_accept = target_accept
-        self.device = device
-        self.progressbar = progressbar
-        self.random_state = random_state
+    backbone: zoo.BackboneLike | None = zoo.WITH_SOFTMAX
+    _: KW_ONLY
+    prior: WeightPrior | None = None
+    new_share: float | None = None
+    base_weights: TableLike | None = None
+    base_bias: ArrayLike | None = None
+    base_classes: ArrayLike | None = None
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Samples, y: PerSample | None = None) -> Self:
         """Learn the new classes. Examples of old classes may be among them, and guard those."""
-        return self._fit(X, y, False, 1)
+        return self._fit(self._read_all(X, y))
 
-    def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
+    def partial_fit(
+        self, X: Samples, y: PerSample | None = None, classes: ArrayLike | None = None
+    ) -> Self:
         """Add examples and classes, as `FewShotClassifier.partial_fit` does."""
-        return self._fit(X, y, True, 1)
+        return self._fit(self._read_all(X, y, partial=True))
 
     def sample_prior_predictive(
-        self, X: Any, y: Any = None, *, draws: int = 500, random_state: Any = None
+        self, X: Samples, y: PerSample | None = None, *, draws: int = 500, random_state: Seed = None
     ) -> xr.DataTree:
         """Draw from the model that `fit` would build. Its last outcome is "any old class"."""
-        return self._prior_predictive(X, y, 1, draws, random_state)
+        return self._prior_predictive(self._read_all(X, y), draws, random_state)
 
     @property
     def new_classes_(self) -> np.ndarray:
         return self.classes_[self._state.is_new]
 
-    def accuracy(self, X: Any, y: Any = None) -> pd.DataFrame:
+    def accuracy(self, X: Samples, y: PerSample | None = None) -> pd.DataFrame:
         """The ``accuracy`` on test ``samples`` of the old classes, the new ones, and all.
 
         Every prediction is among all classes. A label that names none counts as a miss under "all".
@@ -133,6 +106,12 @@ class OnlineClassifier(SoftmaxEstimator):
         table = {name: (hits[rows].mean(), rows.sum()) for name, rows in groups.items()}
         frame = pd.DataFrame.from_dict(table, orient="index", columns=["accuracy", "samples"])
         return frame.rename_axis("classes")
+
+    def summary(self) -> pd.DataFrame:
+        """Per class that has examples: their number, and whether the class is new."""
+        examples = np.bincount(self._state.arrays.labels, minlength=len(self.classes_))
+        table = {"examples": examples, "new": self._state.is_new}
+        return pd.DataFrame(table, pd.Index(self.classes_, name="class"))[examples > 0]
 
     def _default_backbone(self) -> str:
         return zoo.WITH_SOFTMAX
@@ -147,43 +126,48 @@ class OnlineClassifier(SoftmaxEstimator):
         if self.new_share is not None:
             validation.probability("new_share", self.new_share)
 
-    def _pose(self, given: Labelled, point: bool, **_: Any) -> Setup:
-        weights, bias, old_names = self._layer(given.earlier, given.reader.backbone)
-        features = given.table.values
-        if features.shape[1] != weights.shape[1]:
+    def _read_all(self, X: Samples, y: PerSample | None, partial: bool = False) -> Labelled:
+        """The examples, with the old classes among their ``classes``."""
+        labelled = self._read_labelled(X, y, partial, least_classes=1)
+        weights, bias, old_names = self._layer(labelled.earlier, labelled.reader.backbone)
+        if (width := labelled.table.values.shape[1]) != weights.shape[1]:
             raise ValueError(
-                f"X has {features.shape[1]} features, but the old classes' weights have the shape "
+                f"X has {width} features, but the old classes' weights have the shape "
                 f"{weights.shape} (classes x features). Use the features that they were trained on."
             )
-        prior = (self.prior or GaussianPrior())._fitted_to(lambda: weights)
-        prior._check_width(features.shape[1], "X has")
-
-        classes, positions = np.unique(
-            validation.join_labels(old_names, given.names), return_inverse=True
-        )
-        old = OldClasses(weights, bias, positions[: len(weights)])
-        new = np.setdiff1d(positions, old.positions)
-        if not len(new):
+        names = validation.join_labels(old_names, labelled.classes[labelled.labels])
+        classes, positions = np.unique(names, return_inverse=True)
+        if len(classes) == len(weights):
             raise ValueError(
-                f"The labels {np.unique(given.names)[:10].tolist()} all name old classes, so there "
+                f"The labels {labelled.classes[:10].tolist()} all name old classes, so there "
                 "is no class to add. Give the new classes names of their own."
             )
-        own = positions[len(weights) :]
-        labels = np.where(np.isin(own, new), np.searchsorted(new, own), len(new))
-        inputs = LinearInputs(np.zeros((len(new), features.shape[1])), old=old)
-        if not self.literal:
-            inputs = _centred(features[labels < len(new)], labels[labels < len(new)], old)
-        return task.literal(features, labels, prior, inputs), classes, {}
+        old = OldClasses(weights, bias, positions[: len(weights)])
+        return replace(labelled, classes=classes, labels=positions[len(weights) :], old=old)
 
-    def _log_frequencies(self, X: np.ndarray) -> np.ndarray:
-        """Of each new class, over that of one old class."""
+    def _pose(self, labelled: Labelled, point: bool) -> posing.Posed:
+        X, own, old = labelled.table.values, labelled.labels, labelled.old
+        assert old is not None
+        prior = (self.prior or GaussianPrior())._for_features(X.shape[1], lambda: old.weights)
+        new = np.setdiff1d(own, old.positions)
+        is_new = np.isin(own, new)
+        labels = np.where(is_new, np.searchsorted(new, own), len(new))
+        inputs = LinearInputs(np.zeros((len(new), X.shape[1])), old=old)
+        if not self.literal:
+            inputs = _centred(X[is_new], labels[is_new], old)
+        return posing.literal(X, labels, prior, inputs)
+
+    def _log_frequencies(self, X: np.ndarray | None) -> np.ndarray:
+        """The log of each new class's frequency, relative to that of one old class."""
         new = int(self._state.is_new.sum())
         if self.new_share is None:
             return np.zeros(new)
         share, old = validation.probability("new_share", self.new_share), len(self.classes_) - new
         return np.full(new, np.log(share / new / ((1 - share) / old)))
 
-    def _layer(self, fitted: Fitted | None, backbone: Any) -> tuple[np.ndarray, ...]:
+    def _layer(
+        self, fitted: Fitted | None, backbone: zoo.BackboneLike | None
+    ) -> tuple[np.ndarray, ...]:
         """The old classes' weights, bias and names; those of a fit, if one is given."""
         if fitted is not None and (old := fitted.old) is not None:
             return old.weights, old.bias, fitted.classes[old.positions]
@@ -195,21 +179,14 @@ class OnlineClassifier(SoftmaxEstimator):
             bias = np.zeros(len(weights))
             names = np.array([f"class {i}" for i in range(len(weights))])
         if self.base_bias is not None:
-            column = (
-                self.base_bias.detach() if hasattr(self.base_bias, "detach") else self.base_bias
-            )
+            column = getattr(self.base_bias, "detach", lambda: self.base_bias)()
             bias = validation.read_features(np.asarray(column).reshape(-1, 1)).values[:, 0]
         names = np.asarray(names if self.base_classes is None else self.base_classes)
-        if (
-            not len(bias)
-            == names.size
-            == len(set(names.ravel()))
-            == len(weights)
-            <= _MAX_OLD_CLASSES
-        ):
+        distinct = len(set(names.ravel()))
+        if not len(bias) == names.size == distinct == len(weights) <= _MAX_OLD_CLASSES:
             raise ValueError(
                 f"There are weights of {len(weights):,} old classes, {len(bias):,} biases and "
-                f"{len(set(names.ravel())):,} distinct names. Give base_bias and base_classes one "
+                f"{distinct:,} distinct names. Give base_bias and base_classes one "
                 f"entry for each row of the weights, of which there may be {_MAX_OLD_CLASSES:,}."
             )
         return weights, bias.astype(float), validation.read_labels(names, len(weights))
@@ -231,10 +208,10 @@ class OnlineClassifier(SoftmaxEstimator):
 def _centred(X: np.ndarray, labels: np.ndarray, old: OldClasses) -> LinearInputs:
     """Where the prior puts new classes, given their examples.
 
-    A class's weights point along its mean, less the level that all its features share and read
-    through the within-class scatter, and are as long as the old classes' (Qi et al., 2018). Images
-    of another kind than the old ones get low logits from those, so new classes need little to win
-    there: the intercept follows from the old classes' logits of these very examples.
+    This is weight imprinting (Qi et al., 2018): a class's weights point along its mean, and are as
+    long as the old classes'. The mean is first centred over features and whitened by the
+    within-class scatter. Unfamiliar images get low logits from all old classes, so the new
+    classes' intercept is set from the old classes' logits of the labelled examples.
     """
     rows, counts = X - X.mean(axis=1, keepdims=True), np.bincount(labels)
     directions = means = group_means(rows, labels)

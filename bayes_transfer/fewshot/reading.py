@@ -1,21 +1,36 @@
-"""Images or features on their way into a few-shot estimator, checked against their source."""
+"""Read and check what the few-shot estimators are given: images or features, and their labels."""
 
 from __future__ import annotations
 
+import hashlib
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from bayes_transfer.backbones import zoo
+from bayes_transfer.backbones.features import embed_images
+from bayes_transfer.backbones.zoo import BackboneLike
 from bayes_transfer.data import validation
-from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
+from bayes_transfer.data.columns import label
+from bayes_transfer.data.environments import read_environments, require_several
+from bayes_transfer.data.images.finding import (
+    ImageSet,
+    ImagesLike,
+    PerSample,
+    find_images,
+    is_images,
+)
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.validation import FeatureTable
-from bayes_transfer.fewshot import zoo
-from bayes_transfer.fewshot.features import embed_images
-from bayes_transfer.fewshot.fitted import Fitted, Source
-from bayes_transfer.fewshot.priors import shipped_priors
+from bayes_transfer.fewshot.centres import pool
+from bayes_transfer.fewshot.fitted import Fitted, Source, model_coords
+from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
+from bayes_transfer.fewshot.model.inputs import OldClasses
+from bayes_transfer.runtime.types import TableLike
+
+type Samples = ImagesLike | TableLike | FeatureTable
 
 MAX_CLASSES = 1000
 MAX_EXAMPLES = 10_000
@@ -23,31 +38,124 @@ MAX_EXAMPLES = 10_000
 
 @dataclass(frozen=True)
 class Labelled:
-    """Examples as features, with their classes' ``names``, and the ``reader`` that is now theirs.
+    """Everything that a fit learns from, checked. It includes the examples of an ``earlier`` fit.
 
-    ``given`` are the images or rows of this call. They follow those of an ``earlier`` fit, if any.
+    Attributes
+    ----------
+    labels : each example's position in ``classes``
+    given : the images or rows of this call, which come last
+    reader : the one that reads further samples as these were read
+    named : a digest of each example's ``group``, or 0 if it has none
+    environment : each example's position in ``environments``
     """
 
     table: FeatureTable
-    names: np.ndarray
+    classes: np.ndarray
+    labels: np.ndarray
     given: ImageSet | FeatureTable
     reader: Reader
     earlier: Fitted | None
+    named: np.ndarray | None = None
+    unlabelled: np.ndarray | None = None
+    environments: tuple[str, ...] = ()
+    environment: np.ndarray | None = None
+    old: OldClasses | None = None
 
     @property
-    def examples(self) -> np.ndarray:
-        """Coordinates that ArviZ can index by and netCDF can store."""
+    def coords(self) -> dict[str, np.ndarray]:
+        """Examples keep their names if ArviZ can index by those and netCDF can store them."""
         samples = self.table.samples
         names = samples if samples.dtype.kind in "iuU" else np.array([str(s) for s in samples])
-        return names if len(np.unique(names)) == len(names) else np.arange(len(names))
+        examples = names if len(np.unique(names)) == len(names) else np.arange(len(names))
+        return model_coords(examples, self.classes, self.old, self.environments)
+
+    def with_groups(self, group: PerSample | None) -> Labelled:
+        """Groups are kept as digests, so that a saved fit holds none of their names."""
+        named, added = np.zeros(len(self.labels), np.int64), len(self.given)
+        if self.earlier is not None and self.earlier.arrays.named is not None:
+            named[:-added] = self.earlier.arrays.named
+        if group is not None:
+            names = np.asarray(paired(group, self.given, "group", optional=True), dtype=object)
+            if names.shape != (added,):
+                raise ValueError(
+                    f"group must hold one name for each of the {added:,} examples, or None for one "
+                    f"that stands alone; got shape {names.shape}."
+                )
+            for row in np.flatnonzero(pd.notna(names)):
+                if text := label(names[row]):
+                    named[row - added] = int(hashlib.sha256(text.encode()).hexdigest()[:15], 16)
+        return replace(self, named=named)
+
+    def with_unlabelled(self, unlabelled: Samples | None) -> Labelled:
+        """Rows that repeat, or that are labelled too, are left out."""
+        features = self.table.values
+        parts = [features[:0].astype("f4")]
+        if self.earlier is not None and self.earlier.arrays.unlabelled is not None:
+            parts.append(self.earlier.arrays.unlabelled)
+        if unlabelled is not None:
+            parts.append(replace(self.reader, width=None).read(unlabelled).values)
+            if parts[-1].shape[1] != features.shape[1]:
+                raise ValueError(
+                    f"unlabelled has {parts[-1].shape[1]} features, but X has "
+                    f"{features.shape[1]}. Use the same backbone or columns for both."
+                )
+        rows = np.concatenate(parts)
+        rows = rows[pool.distinct_rows(rows, features, pool.MAX_POOL)]
+        return replace(self, unlabelled=rows if len(rows) else None)
+
+    def with_environments(self, environment: PerSample | None, partial: bool) -> Labelled:
+        """A ``partial`` fit may have only one environment so far."""
+        earlier, known = self.earlier, np.zeros(0, str)
+        if earlier is not None and (environment is None) != (earlier.arrays.shortcuts is None):
+            raise ValueError(
+                "Either all examples have an environment or none has, but the earlier ones were "
+                f"given {'with' if environment is None else 'without'} `environment`. Do the same "
+                "here, or start again with fit."
+            )
+        if environment is None:
+            return self
+        if earlier is not None and earlier.arrays.shortcuts is not None:
+            known = np.array(earlier.environments)[earlier.arrays.shortcuts.environment]
+        names, positions = read_environments(environment, len(self.given), self.given, known)
+        if not partial:
+            require_several(names, len(positions))
+        if len(names) == 1:
+            warnings.warn(
+                f"All examples so far come from the environment {names[0]!r}, so no shortcut can "
+                "be found yet. Add examples from another.",
+                stacklevel=4,
+            )
+        elif np.unique([self.labels, positions], axis=1).shape[1] == len(self.classes):
+            warnings.warn(
+                "Each class comes from a single environment, so what belongs to a class cannot be "
+                "told from what belongs to its environment. Label each class in at least two.",
+                stacklevel=4,
+            )
+        return replace(self, environments=tuple(names), environment=positions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(FeatureTable):
+    """New samples that have been read, so that several questions about them read them only once.
+
+    ``audit`` and ``truth`` hold positions among the classes, and -1 where the class is unknown.
+    ``truth`` comes from test labels if there are any, and otherwise is the audit.
+    """
+
+    images: ImageSet | None
+    audit: np.ndarray
+    truth: np.ndarray
 
 
 @dataclass(frozen=True)
 class Reader:
-    """``signature``, ``columns`` and ``width`` are those of a fit, once there is one."""
+    """Turns samples into features, and refuses those that come from another source.
+
+    After a fit, they must also match its ``signature``, ``columns`` and ``width``.
+    """
 
     estimator: str
-    backbone: Any
+    backbone: BackboneLike | None
     source: Source
     device: str | None
     progressbar: bool
@@ -55,24 +163,21 @@ class Reader:
     columns: np.ndarray | None = None
     width: int | None = None
 
-    def read(self, X: Any) -> FeatureTable:
-        """The features of images, or features that come from the right source."""
+    def read(self, X: Samples) -> FeatureTable:
         return self._read(X)[0]
 
-    def labelled(self, X: Any, y: Any, earlier: Fitted | None, least_classes: int) -> Labelled:
+    def labelled(
+        self, X: Samples, y: PerSample | None, earlier: Fitted | None, least_classes: int
+    ) -> Labelled:
         """The examples to fit to, after those of an ``earlier`` fit."""
         given: ImageSet | FeatureTable
         if is_images(X):
-            given = find_images(
-                X, labelled=y is None, least_classes=1 if earlier else least_classes
-            )
-            given, y = only_labelled(given, y)
+            given, names = labelled_images(X, y, 1 if earlier else least_classes)
         else:
-            given = self.read(X)
-        names = validation.labels_of(given, y)
+            names = validation.labels_of(given := self.read(X), y)
         if earlier is not None:
             names = validation.join_labels(earlier.classes[earlier.arrays.labels], names)
-        classes, _ = validation.read_classes(names, least_classes)
+        classes, labels = validation.read_classes(names, least_classes)
         if len(classes) > MAX_CLASSES or len(names) > MAX_EXAMPLES:
             raise ValueError(
                 f"There are {len(names):,} examples of {len(classes):,} classes; the limits are "
@@ -88,9 +193,9 @@ class Reader:
             table = FeatureTable(values, samples, earlier.columns)
         width = table.values.shape[1]
         reader = replace(self, signature=signature, columns=table.columns, width=width)
-        return Labelled(table, names, given, reader, earlier)
+        return Labelled(table, classes, labels, given, reader, earlier)
 
-    def _read(self, X: Any) -> tuple[FeatureTable, np.ndarray | None]:
+    def _read(self, X: Samples) -> tuple[FeatureTable, np.ndarray | None]:
         signature = self.signature
         if is_images(X):
             if self.backbone is None:
@@ -99,9 +204,13 @@ class Reader:
                     f"used. Name a backbone, such as {zoo.DEFAULT!r}. A fit saved with your own "
                     "module needs it back: set_params(backbone=module)."
                 )
-            options: dict[str, Any] = {"device": self.device, "progressbar": self.progressbar}
             X, signature = embed_images(
-                find_images(X), self.backbone, self.source.framing, expected=signature, **options
+                find_images(X),
+                self.backbone,
+                self.source.framing,
+                self.device,
+                self.progressbar,
+                signature,
             )
         elif (tagged := source_of(X)) and self.source.backbone and tagged != self.source:
             raise ValueError(
@@ -120,10 +229,13 @@ class Reader:
         return table, signature
 
 
-def only_labelled(images: ImageSet, y: Any) -> tuple[ImageSet, Any]:
-    """Those of a folder's images that ``y`` gives a label, and their labels."""
+def labelled_images(
+    X: Samples, y: PerSample | None, least_classes: int = 2
+) -> tuple[ImageSet, np.ndarray]:
+    """Images and their labels, from ``y`` or from their folders. ``y`` may label part of one."""
+    images = find_images(X, labelled=y is None, least_classes=least_classes)
     if y is None or isinstance(y, str) or not images.listed:
-        return images, y
+        return images, validation.labels_of(images, y)
     labels = paired(y, images, "y", optional=True)
     rows = np.flatnonzero(labels.notna() & (labels.astype(str).str.strip() != ""))
     if not len(rows):
@@ -134,11 +246,10 @@ def only_labelled(images: ImageSet, y: Any) -> tuple[ImageSet, Any]:
             f"such as {np.delete(images.names, rows)[:3].tolist()}, have none.",
             stacklevel=2,
         )
-    kept: Any = images.take(rows.tolist())
-    return kept, labels.iloc[rows].set_axis([file.absolute() for file in kept.sources])
+    return images.take(rows.tolist()), validation.labels_of(rows, labels.array[rows])
 
 
-def automatic_backbone(X: Any, default: str) -> str | None:
+def automatic_backbone(X: Samples, default: str) -> str | None:
     """What ``backbone="auto"`` means for ``X``: the one that made it, if that can be known.
 
     Untagged features are taken for those of the ``default`` only if they have its width.
@@ -151,9 +262,8 @@ def automatic_backbone(X: Any, default: str) -> str | None:
     return default if nuisance is not None and nuisance.shape[1] == features.shape[1] else None
 
 
-def source_of(X: Any) -> Source | None:
-    """That with which `extract_features` tagged them."""
+def source_of(X: Samples) -> Source | None:
+    """The backbone and framing with which `extract_features` tagged these features, if it did."""
     attrs = getattr(X, "attrs", {})
-    return (
-        Source(attrs["backbone"], attrs["framing"]) if {"backbone", "framing"} <= {*attrs} else None
-    )
+    tagged = "backbone" in attrs and "framing" in attrs
+    return Source(attrs["backbone"], attrs["framing"]) if tagged else None

@@ -8,7 +8,7 @@ import typer
 from sklearn.metrics import roc_auc_score
 
 import bayes_transfer as bt
-from bayes_transfer.fewshot.features import softmax_layer
+from bayes_transfer.backbones.features import softmax_layer
 from models.image_sets import zipped
 from tests.benchmarks.episodes import scoring_features
 

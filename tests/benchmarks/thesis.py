@@ -9,9 +9,9 @@ import typer
 from matplotlib.figure import Figure
 
 import bayes_transfer as bt
+from bayes_transfer.backbones.features import softmax_layer
 from bayes_transfer.data.images.finding import find_images
 from bayes_transfer.fewshot import GaussianPrior, LaplacePrior, MixturePrior, OnlineClassifier
-from bayes_transfer.fewshot.features import softmax_layer
 from tests.benchmarks.beyond import old_classes
 from tests.benchmarks.episodes import scoring_features
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import bayes_transfer as bt
 from bayes_transfer.diagnostics.calibration import measures
-from bayes_transfer.fewshot.groups import Groups
+from bayes_transfer.fewshot.centres.groups import Groups
 from tests.samples import embeddings
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_transfer.ConvergenceWarning")

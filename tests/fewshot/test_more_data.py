@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 import bayes_transfer as bt
 from bayes_transfer.diagnostics.calibration import measures
-from bayes_transfer.fewshot import mistakes, selection
+from bayes_transfer.fewshot.review import mistakes, suggestions
 from tests.samples import embeddings, image_folder, picture, tiny_network
 
 
@@ -104,7 +104,9 @@ def test_expected_information_matches_a_simulation():
     """With no labels and weak weights, the Gaussian approximation becomes exact."""
     rng, variance = np.random.default_rng(0), 0.04
     pool = rng.normal(size=(6, 3)) / 2
-    chosen, gains = selection.most_informative(pool, np.full((6, 3), 1 / 3), pool[:0], variance, 1)
+    chosen, gains = suggestions.most_informative(
+        pool, np.full((6, 3), 1 / 3), pool[:0], variance, 1
+    )
     weights = variance**0.5 * rng.normal(size=(200_000, 3, 3))
     draws = special.softmax(weights @ pool.T, axis=1)
     joint, marginal = np.einsum("dai,dbj->ijab", draws, draws) / len(draws), draws.mean(axis=0).T

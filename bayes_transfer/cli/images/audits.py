@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import shutil
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,25 +18,27 @@ if TYPE_CHECKING:
     from bayes_transfer.data.images.finding import ImageSet
 
 
-def _option(text: str, **settings: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Counts and audits", **settings)
+_option = partial(typer.Option, rich_help_panel="Counts and audits")
 
 
-Counts = Annotated[Path | None, _option("Also write each class's number, with its interval.")]
-Sheet = Annotated[Path | None, _option("Write a random sample of NEW as a sheet to fill in.")]
-Size = Annotated[int, _option("The number of images on that sheet.", min=1)]
-Audit = Annotated[Path | None, _option("The filled-in sheet, which narrows the counts.")]
+Counts = Annotated[Path | None, _option(help="Also write each class's number, with its interval.")]
+Sheet = Annotated[Path | None, _option(help="Write a random sample of NEW as a sheet to fill in.")]
+Size = Annotated[int, _option(help="The number of images on that sheet.", min=1)]
+Audit = Annotated[Path | None, _option(help="The filled-in sheet, which narrows the counts.")]
 Precision = Annotated[
     float | None,
-    _option("Mark the predictions that can go unchecked at this precision.", show_default="0.95"),
+    _option(
+        help="Mark the predictions that can go unchecked at this precision.", show_default="0.95"
+    ),
 ]
 Folders = Annotated[
-    Path | None, _option("Copy the images to accepted/CLASS and unsure/CLASS in this new folder.")
+    Path | None,
+    _option(help="Copy the images to accepted/CLASS and unsure/CLASS in this new folder."),
 ]
 
 
 def blank_sheet(images: ImageSet, size: int, seed: int) -> pd.DataFrame:
-    """It shows no prediction, which would sway the person who checks."""
+    """A random sample to label. It shows no prediction, which would sway the person who checks."""
     import numpy as np
     import pandas as pd
 
@@ -57,13 +60,11 @@ def copy_into_folders(images: ImageSet, results: pd.DataFrame, folder: Path) -> 
         name: re.sub(r'[<>:"/\\|?*\0-\x1f]|[. ]$|^$', "_", name) for name in results["prediction"]
     }
     with atomic_folder(folder) as scratch:
-        for source, name, row in zip(
-            images.sources, images.names, results.itertuples(), strict=True
-        ):
+        for source, name, row in zip(images.files, images.names, results.itertuples(), strict=True):
             parts = [part for part in Path(name).parts if part not in ("..", Path(name).anchor)]
             place = scratch.joinpath(
                 "accepted" if row.accepted else "unsure", classes[row.prediction], *parts
             )
             place.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, place)  # type: ignore[arg-type]
+            shutil.copyfile(source, place)
     typer.echo(f"Copied the images into {printable(folder)}")

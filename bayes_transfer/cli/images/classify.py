@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,13 +11,7 @@ import bayes_transfer as bt
 from bayes_transfer.cli import options
 from bayes_transfer.cli.images import audits, photos
 from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import (
-    BACKBONE_HELP,
-    fitting,
-    given,
-    load_fit,
-    read_prior,
-)
+from bayes_transfer.cli.options import BACKBONE_HELP, fitting, given, load_fit, read_prior
 from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, unused
 from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
@@ -25,7 +19,7 @@ from bayes_transfer.runtime.files import printable
 if TYPE_CHECKING:
     import pandas as pd
 
-    from bayes_transfer.data.images.finding import ImageSet
+    from bayes_transfer.fewshot.reading import Batch
 
 _KINDS = ["FewShotClassifier"]
 
@@ -130,9 +124,11 @@ def classify(
         images = listed.without(faults)
         if saved := labelled.is_file():
             refused = any((settings, unlabelled, environments, labels, groups))
-            classifier: Any = load_fit(labelled, _KINDS, refused).set_params(**shares)
+            classifier: bt.FewShotClassifier = load_fit(labelled, _KINDS, refused).set_params(
+                **shares
+            )
         else:
-            group = groups and photos.read_by_file(groups, reading)
+            group = photos.read_by_file(groups, reading) if groups else None
             examples = photos.read_labelled(labelled, labels, skip_unreadable, reading)
             pool = photos.find_all([unlabelled]) if unlabelled else None
             pool = pool.without(pool.faults()) if pool and skip_unreadable else pool
@@ -145,22 +141,24 @@ def classify(
             # One pass over both folders names every unreadable file at once, and fills the cache.
             reader = classifier._new_reader(examples)
             reader.read([*examples.sources, *images.sources])
-            _fit(classifier, examples, group, pool, environments)
+            environment = "subfolders" if environments else None
+            classifier.fit(examples, group=group, unlabelled=pool, environment=environment)
+            _show_findings(classifier, environments)
         if save:
             save_fit(classifier, save, keep_data)
 
-        found = classifier.count(images, checked, prob)
-        table = _table(classifier, images, prob)
+        batch = classifier._read_batch(images, checked, scored=True)
+        found, table = classifier.count(batch, prob=prob), _table(classifier, batch, prob)
         if precision is not None:
-            accepted = classifier.accept(images, precision, checked).to_numpy()
+            accepted = classifier.accept(batch, precision).to_numpy()
             table.insert(table.columns.get_loc("novelty") + 1, "accepted", accepted)
         write_table(photos.with_faults(listed, faults, table) if skip_unreadable else table, out)
         count = f"{len(images)} image{'s' * (len(images) != 1)}"
         typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
         numbers = found.to_dataframe().round(1).reset_index()
         audits.show_counts(numbers, prob, found.attrs["assumes"])
-        if checked is not None or images.labels is not None:
-            _show_accuracy(classifier, images, checked, prob)
+        if (batch.truth >= 0).any():
+            typer.echo(classifier._report(batch, prob).evidence().verdict()[1])
         if precision is not None:
             typer.echo(f"{accepted.sum()} can go unchecked at a precision of {precision:g}.")
         if counts:
@@ -171,26 +169,11 @@ def classify(
         if sort_into:
             audits.copy_into_folders(images, table, sort_into)
         if report:
-            classifier.report(
-                report, images, prob=prob, audit=checked, **given(precision=precision)
-            )
+            classifier.report(report, batch, prob=prob, **given(precision=precision))
             typer.echo(f"Wrote the report to {printable(report)}")
 
 
-def _show_accuracy(classifier: Any, images: ImageSet, audit: Any, prob: float) -> None:
-    from bayes_transfer.fewshot import reporting
-
-    batch = reporting.Batch.read(classifier, images, None, audit)
-    if (batch.truth >= 0).any():
-        probabilities = classifier.predict_proba(batch.table)
-        typer.echo(reporting.best_evidence(classifier, batch, probabilities, prob).verdict()[1])
-
-
-def _fit(
-    classifier: Any, examples: ImageSet, group: Any, pool: ImageSet | None, environments: bool
-) -> None:
-    environment = "subfolders" if environments else None
-    classifier.fit(examples, group=group, unlabelled=pool, environment=environment)
+def _show_findings(classifier: bt.FewShotClassifier, environments: bool) -> None:
     if environments:
         sizes = classifier.shortcuts_.sizes
         typer.echo(f"Found {sizes['shortcut']} shortcut(s) in {sizes['environment']} environments.")
@@ -198,30 +181,25 @@ def _fit(
         typer.echo(f"Check the label of {name}: it looks more like {row['suggested']}.")
 
 
-def _table(classifier: bt.FewShotClassifier, images: Any, prob: float) -> pd.DataFrame:
+def _table(classifier: bt.FewShotClassifier, batch: Batch, prob: float) -> pd.DataFrame:
     import numpy as np
     import pandas as pd
 
     from bayes_transfer.diagnostics.calibration import credible_sets
 
-    features = classifier._read(images)
-    interval = classifier.predict_interval(features, prob)
-    names, mean = classifier.classes_.astype(str), interval["mean"].to_numpy()
-    parts = {
-        "probability": mean,
-        "lower": interval["lower"].to_numpy(),
-        "upper": interval["upper"].to_numpy(),
-    }
+    interval = classifier.predict_interval(batch, prob).rename(mean="probability")
+    parts = {str(part): values.to_numpy() for part, values in interval.items()}
+    names, mean = classifier.classes_.astype(str), parts["probability"]
     best, order = mean.argmax(axis=1), np.argsort(-mean, axis=1, kind="stable")
     sizes = credible_sets(mean, prob).sum(axis=1)
     table = {
-        "image": interval["sample"].to_numpy(),
+        "image": batch.samples,
         "prediction": names[best],
         **{part: values[np.arange(len(best)), best] for part, values in parts.items()},
         "credible_set": [
             " | ".join(names[row[:size]]) for row, size in zip(order, sizes, strict=True)
         ],
-        "novelty": classifier.novelty_score(features).to_numpy(),
+        "novelty": classifier.novelty_score(batch).to_numpy(),
         **{
             f"{part}_{name}": values[:, i]
             for i, name in enumerate(names)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -49,11 +49,11 @@ def demo(
         typer.echo(f"Wrote the report to {printable(report)}")
 
 
-def _backbone() -> Any:
+def _backbone() -> object:
     """resnet18, or if it cannot be had, a network that passes the pixels through."""
     import torch
 
-    from bayes_transfer.fewshot.backbones import BackboneUnavailableError, load_backbone
+    from bayes_transfer.backbones.networks import BackboneUnavailableError, load_backbone
 
     try:
         load_backbone("resnet18")

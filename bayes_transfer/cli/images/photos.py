@@ -36,17 +36,17 @@ def find_all(paths: list[Path]) -> ImageSet:
 
     if len(paths) == 1:
         return _without_sorted_copies(find_images(paths[0]))
-    files: list[Any] = [source for path in paths for source in find_images(path).sources]
+    files = [file for path in paths for file in find_images(path).files]
     return _without_sorted_copies(find_images(each_once(files)))
 
 
 def _without_sorted_copies(images: ImageSet) -> ImageSet:
-    """Without the files that --sort-into wrote, wherever their originals are there too."""
-    from bayes_transfer.fewshot.feature_cache import content_key
+    """Leave out the files that --sort-into wrote, if their originals are among the images too."""
+    from bayes_transfer.backbones.cache import content_key
 
     if not (copies := {row for row, name in enumerate(images.names) if _SORTED.search(name)}):
         return images
-    files: Any = enumerate(images.sources)
+    files = enumerate(images.files)
     keys = {row: content_key(file) for row, file in files if os.access(file, os.R_OK)}
     originals = {key for row, key in keys.items() if row not in copies}
     if copies := {row for row in copies if keys.get(row) in originals}:
@@ -92,27 +92,25 @@ def read_labelled(
 ) -> ImageSet:
     """Images with their labels, from the table of --labels or else from their folders."""
     from bayes_transfer.data.images.finding import find_images
-    from bayes_transfer.data.validation import labels_of
-    from bayes_transfer.fewshot.reading import only_labelled
+    from bayes_transfer.fewshot.reading import labelled_images
 
     found = find_images(images, labelled=labels is None)
     if labels is not None:
         table = read_by_file(labels, reading)
         with naming(labels):
-            found, given = only_labelled(found, table)
-            found = replace(found, labels=labels_of(found, given))
+            found, names = labelled_images(found, table)
+        found = replace(found, labels=names)
     return found.without(found.faults()) if skip_unreadable else found
 
 
-def read_audit(path: Path, images: ImageSet, reading: dict[str, Any]) -> Any:
+def read_audit(path: Path, images: ImageSet, reading: dict[str, Any]) -> dict[Path, str | None]:
     """The class of each image that was checked, and None for the others."""
     from bayes_transfer.data.pairing import paired
 
     table = read_by_file(path, reading)
     with naming(path):
         classes = paired(table, images, "audit", optional=True, strict=True)
-    files: Any = images.sources
-    return {file.absolute(): name for file, name in zip(files, classes, strict=True)}
+    return {file.absolute(): name for file, name in zip(images.files, classes, strict=True)}
 
 
 def with_faults(images: ImageSet, faults: dict[int, str], results: pd.DataFrame) -> pd.DataFrame:

@@ -102,8 +102,8 @@ def eight_bits(values: np.ndarray, white: float | None = None) -> np.ndarray:
     return np.rint(scaled, out=scaled).astype(np.uint8)
 
 
-def _open(file: BinaryIO) -> Any:
-    """Pillow warns of sizes that phones reach, at half of the limit that it enforces."""
+def _open(file: BinaryIO) -> Image.Image:
+    """Open it without Pillow's warning about large images, which ordinary phones set off."""
     file.seek(0)
     with _OPENING, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -139,7 +139,7 @@ def _deep_tiff(file: BinaryIO) -> Image.Image | None:
         return image
 
 
-def _check_channels(tiff: Any) -> None:
+def _check_channels(tiff: tifffile.TiffFile) -> None:
     """Refuse a TIFF whose first picture, as grey or colour with alpha, lacks some of its channels.
 
     Grey pages of one size may be channels, unless the file says that they are times or slices.
@@ -150,7 +150,7 @@ def _check_channels(tiff: Any) -> None:
     declared = "C" in series.axes and series.size > page.size
     if declared or (stacked and {*series.axes}.isdisjoint("TZ")):
         raise ValueError("its pages are a stack of channels; merge them as RGB, or export one")
-    colours = {kinds.RGB: 3, kinds.YCBCR: 3, kinds.CIELAB: 3, kinds.SEPARATED: 4}
+    colours: dict[int, int] = {kinds.RGB: 3, kinds.YCBCR: 3, kinds.CIELAB: 3, kinds.SEPARATED: 4}
     if page.samplesperpixel > colours.get(page.photometric, 1) + any(page.extrasamples):
         raise ValueError(f"it has {page.samplesperpixel} channels; export it as greyscale or RGB")
 

@@ -8,7 +8,7 @@ import re
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from bayes_transfer.data.images.decoding import (
@@ -27,7 +29,13 @@ from bayes_transfer.data.images.decoding import (
     eight_bits,
     looks_like_image,
 )
-from bayes_transfer.runtime.files import printable
+from bayes_transfer.runtime.files import PathLike, printable
+from bayes_transfer.runtime.progress import progress
+
+# A folder, a pattern or a file; a stack or a list of images; or those that were found already.
+type ImagesLike = PathLike | Image.Image | Iterable[PathLike | ImageSource] | ImageSet
+# A value for each image or row: in their order, or by name as in `data.pairing.paired`.
+type PerSample = ArrayLike | pd.Series | pd.DataFrame | xr.DataArray | Mapping
 
 _CLUTTER = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir", ".gitkeep"}
 # A file with one of these suffixes is meant as a picture, so failing to read it is an error.
@@ -53,9 +61,9 @@ class ImageSet:
 
     Attributes
     ----------
-    names : never with a part above the folder that was given
+    names : paths that never show a folder above the one that was given, or else positions
     listed : whether the order is that of a folder's listing, and so not the user's
-    index : that of a Series of images
+    index : the index of the Series in which the images came, if they did
     """
 
     sources: Sequence[ImageSource]
@@ -74,19 +82,30 @@ class ImageSet:
         sources = [self.sources[row] for row in rows]
         return ImageSet(sources, self.names[rows], labels, self.listed, index)
 
-    def faults(self) -> dict[int, str]:
-        """Why each unreadable image cannot be read, by its position."""
+    def faults(
+        self, read: Callable[[int], None] | None = None, progressbar: bool = False
+    ) -> dict[int, str]:
+        """Why each unreadable image cannot be read, by its position.
 
-        def cause(source: ImageSource) -> str | None:
+        Threads call ``read`` with each position; by default they decode the image and discard it.
+        """
+
+        def cause(row: int) -> str | None:
             try:
-                decode(source, least_side=1)
+                read(row) if read else decode(self.sources[row], least_side=1)
             except UnreadableImageError as error:
                 return str(error)
             return None
 
         with ThreadPoolExecutor(max_workers=4) as pool:
-            causes = enumerate(pool.map(cause, self.sources))
-            return {row: text for row, text in causes if text is not None}
+            jobs = pool.map(cause, range(len(self)))
+            causes = progress(jobs, "Reading", "image", progressbar, total=len(self))
+            return {row: text for row, text in enumerate(causes) if text is not None}
+
+    @property
+    def files(self) -> list[Path]:
+        """Those of the sources that are files."""
+        return [source for source in self.sources if isinstance(source, Path)]
 
     def without(self, faults: Mapping[int, str]) -> ImageSet:
         """The images apart from those with ``faults``, which one warning names."""
@@ -157,7 +176,7 @@ def find_images(images: Any, *, labelled: bool = False, least_classes: int = 2) 
 
 
 def _short_names(paths: list[Path]) -> np.ndarray:
-    """Paths within the working folder as they are; of others, just enough to tell them apart."""
+    """Paths below the working folder stay. Others keep as many last parts as tell them apart."""
     if not any(path.is_absolute() or ".." in path.parts for path in paths):
         return np.array([printable(path.as_posix()) for path in paths])
     parts = [Path(os.path.abspath(path)).parts[1:] for path in paths]  # noqa: PTH100
@@ -178,7 +197,7 @@ def _stack(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _source(item: Any, index: int) -> ImageSource:
+def _source(item: object, index: int) -> ImageSource:
     if isinstance(item, str | os.PathLike):
         return Path(item).expanduser()
     if isinstance(item, Image.Image):
@@ -201,7 +220,7 @@ def _source(item: Any, index: int) -> ImageSource:
     return pixels
 
 
-def _is_pattern(source: Any) -> TypeGuard[Path]:
+def _is_pattern(source: object) -> TypeGuard[Path]:
     return isinstance(source, Path) and glob.has_magic(str(source)) and not source.exists()
 
 
@@ -227,7 +246,7 @@ def _pattern(pattern: Path, labelled: bool) -> ImageSet:
 
 
 def _splits(folders: Iterable[str]) -> list[str]:
-    """Those that are named like parts of a data set, if several are: one may be a class."""
+    """The folders with names such as train and test, if there are several. One may be a class."""
     names = sorted({name for name in folders if _SPLIT.fullmatch(name.lower())})
     return names if len(names) > 1 else []
 
@@ -281,7 +300,7 @@ def _in_folder(root: Path, paths: list[Path]) -> ImageSet:
 
 
 def _images_among(listings: Iterable[Iterable[Path]]) -> list[list[Path]]:
-    """The images of each listing, with `each_once`."""
+    """The images of each listing. One warning names all the files that are not images."""
     groups, skipped = [], []
     for listing in listings:
         verdicts = {path: _is_image(path) for path in listing}
@@ -292,7 +311,7 @@ def _images_among(listings: Iterable[Iterable[Path]]) -> list[list[Path]]:
 
 
 def each_once(images: list[Path]) -> list[Path]:
-    """Without the RAW files, previews and masks of photos that are there too."""
+    """Leave out the RAW files, previews and masks of photos that are in the list too."""
     twins = {p for p in images if RAW_SUFFIX.search(p.name) or p.suffix.lower() == ".thm"}
     photos = {path.stem.lower() for path in images if path not in twins}
     images = [p for p in images if p not in twins or p.stem.lower() not in photos]

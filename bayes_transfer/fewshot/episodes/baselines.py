@@ -6,9 +6,9 @@ import numpy as np
 from scipy import special
 from sklearn.linear_model import LogisticRegression
 
-from bayes_transfer.fewshot.embedding import unit_rows
+from bayes_transfer.fewshot.centres.embedding import unit_rows
 from bayes_transfer.fewshot.episodes.sampling import Episodes
-from bayes_transfer.fewshot.point_estimates import ridge_weights, span_coordinates
+from bayes_transfer.fewshot.weights.point_estimates import ridge_weights, span_coordinates
 
 # scikit-learn's C, over the range of the thesis's Figure 4.7.
 CANDIDATE_VARIANCES = np.logspace(-5, 1, 7)
@@ -29,7 +29,7 @@ def unregularised_logistic(X: np.ndarray, episodes: Episodes) -> np.ndarray:
 
 
 def cross_validated_logistic(X: np.ndarray, episodes: Episodes) -> np.ndarray:
-    """With the least variance whose held-out accuracy is the best. One shot cannot be held out."""
+    """`logistic` with the least variance of those that cross-validate best; NaN at one shot."""
     labelled, new = span_coordinates(*episodes.take(X))
     if episodes.shots == 1:
         return np.full((*new.shape[:2], episodes.ways), np.nan)

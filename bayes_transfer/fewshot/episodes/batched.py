@@ -1,4 +1,7 @@
-"""`FewShotClassifier` with ``inference="map"``, by its own functions, on many episodes."""
+"""`FewShotClassifier` with ``inference="map"``, by its own functions, on many episodes at once.
+
+Each method gives the probabilities under one kind of prior, from all rows as that prior sees them.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,12 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from bayes_transfer.fewshot import point_estimates, support
+from bayes_transfer.fewshot.centres import support
+from bayes_transfer.fewshot.centres.groups import Groups
 from bayes_transfer.fewshot.episodes.sampling import Episodes
-from bayes_transfer.fewshot.groups import Groups
-from bayes_transfer.fewshot.priors import Hyperprior
-from bayes_transfer.fewshot.temperature import Marginal
-from bayes_transfer.fewshot.weights import centres
+from bayes_transfer.fewshot.model.hyperpriors import Hyperprior
+from bayes_transfer.fewshot.model.temperature import Marginal
+from bayes_transfer.fewshot.weights import point_estimates, ridge
 
 
 def elliptical(whitened: np.ndarray, degrees: float, episodes: Episodes) -> np.ndarray:
@@ -34,8 +37,8 @@ def inferred_scale(whitened: np.ndarray, hyperprior: Hyperprior, episodes: Episo
     """Under any weight prior, given all rows times its factor."""
     labelled, new = point_estimates.span_coordinates(*episodes.take(whitened))
     groups = Groups.independent(episodes.labels, episodes.shots)
-    centre, scores = centres.held_out_fits(labelled, episodes.labels, groups)
-    geometry = centres.geometry(groups.shots(episodes.labels))
+    centre, scores = ridge.held_out_fits(labelled, episodes.labels, groups)
+    geometry = ridge.geometry(groups.shots(episodes.labels))
     return _tempered(new @ centre.mT, scores, hyperprior, geometry, episodes, groups)
 
 
@@ -44,10 +47,8 @@ def hierarchical(
 ) -> np.ndarray:
     """Under the default prior, given all rows after each step of a directional `Embedding`."""
     labels, width = episodes.labels, embedded.shape[1]
-    (labelled, new), groups = (
-        _in_span(embedded, episodes),
-        Groups.independent(labels, episodes.shots),
-    )
+    labelled, new = _in_span(embedded, episodes)
+    groups = Groups.independent(labels, episodes.shots)
     full, scores, _ = support.held_out_fits(labelled, labels, groups, True, width)
     middle = whole[episodes.labelled].mean(axis=(1, 2))
     kept = labelled.var(axis=1).sum(axis=1) / np.maximum(1 - np.vecdot(middle, middle), 1e-300)
@@ -70,9 +71,8 @@ def _tempered(
     groups: Groups,
 ) -> np.ndarray:
     prior = hyperprior.temperature(geometry, groups.held_out)
-    marginal = Marginal.of(
-        prior, scores, np.zeros(scores.shape[1:]), episodes.labels, groups.weight
-    )
+    offsets = np.zeros(scores.shape[1:])
+    marginal = Marginal.of(prior, scores, offsets, episodes.labels, groups.weight)
     return special.softmax(marginal.mode[:, None, None] * new, axis=2)
 
 

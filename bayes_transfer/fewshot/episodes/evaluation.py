@@ -5,44 +5,47 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 
+from bayes_transfer.backbones.features import extract_features
+from bayes_transfer.backbones.zoo import BackboneLike
 from bayes_transfer.data import validation
-from bayes_transfer.data.images.finding import find_images, is_images
+from bayes_transfer.data.images.finding import PerSample, is_images
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes import scoring
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
-from bayes_transfer.fewshot.features import extract_features
-from bayes_transfer.fewshot.reading import automatic_backbone, only_labelled
+from bayes_transfer.fewshot.reading import Samples, automatic_backbone, labelled_images
 from bayes_transfer.inference.compiling.small_models import blas_threads_for
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.sampling import method_named
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import Seed
 from bayes_transfer.runtime.workers import spread
 
+if TYPE_CHECKING:
+    from dask.distributed import Client
+
 MAX_EPISODES = 100_000
-_BATCH = 50
-_BATCH_ELEMENTS = 2**22
 
 
 def evaluate(
-    X: Any,
-    y: Any = None,
-    methods: Any = known.DEFAULT,
+    X: Samples,
+    y: PerSample | None = None,
+    methods: known.Methods = known.DEFAULT,
     *,
-    backbone: Any = "auto",
+    backbone: BackboneLike | None = "auto",
     ways: int = 5,
     shots: int | Sequence[int] = (1, 5),
     queries: int = 15,
     episodes: int = 600,
     inference: str = "map",
     prob: float = 0.9,
-    client: Any = None,
+    client: Client | None = None,
     progressbar: bool = True,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> xr.Dataset:
     """Score methods on the same random N-way k-shot episodes.
 
@@ -93,24 +96,23 @@ def evaluate(
     method_named(inference)
     prob, rng = validation.probability("prob", prob), validation.random_generator(random_state)
 
-    images = None
     if is_images(X):
-        images, y = only_labelled(find_images(X, labelled=y is None), y)
-    classes, labels = validation.read_classes(
-        validation.labels_of(images or validation.read_features(X), y)
-    )
+        given, names = labelled_images(X, y)
+    else:
+        names = validation.labels_of(table := validation.read_features(X), y)
+    classes, labels = validation.read_classes(names)
     check_sizes(classes, labels, ways, sizes[-1], queries)
-    if isinstance(backbone, str) and backbone == "auto":
+    if backbone == "auto":
         backbone = automatic_backbone(X, known.backbone_for(named))
-    if images is not None:
-        X = extract_features(images, backbone, progressbar=progressbar, client=client)
-    rows = validation.read_features(X).values.astype(float)
+    if is_images(X):
+        features = extract_features(given, backbone, progressbar=progressbar, client=client)
+        table = validation.read_features(features)
+    rows = table.values.astype(float)
     prepared = [known.prepare(method, rows, backbone, inference) for method in named.values()]
     drawn = Episodes.draw(labels, ways, sizes[-1], queries, episodes, rng)
 
-    step = int(
-        np.clip(_BATCH_ELEMENTS // (ways * (sizes[-1] + queries) * rows.shape[1]), 1, _BATCH)
-    )
+    # A batch has at most 50 episodes, and fewer if their rows would take over 32 MiB.
+    step = int(np.clip(2**22 // (ways * (sizes[-1] + queries) * rows.shape[1]), 1, 50))
     batches = [slice(start, start + step) for start in range(0, episodes, step)]
     jobs = ((m, drawn.part(batch, k)) for m, k, batch in product(range(len(named)), sizes, batches))
     tallies, missed = [], 0

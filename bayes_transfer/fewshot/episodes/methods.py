@@ -6,34 +6,30 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 
+from bayes_transfer.backbones import zoo
+from bayes_transfer.backbones.features import softmax_weights
+from bayes_transfer.backbones.zoo import BackboneLike
 from bayes_transfer.data.validation import one_of
-from bayes_transfer.fewshot import zoo
+from bayes_transfer.fewshot.centres.embedding import Embedding, unit_rows
+from bayes_transfer.fewshot.centres.groups import copy_distance, fold_order, squared_distances
 from bayes_transfer.fewshot.classifier import FewShotClassifier
-from bayes_transfer.fewshot.embedding import Embedding, unit_rows
 from bayes_transfer.fewshot.episodes import baselines, batched
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method
-from bayes_transfer.fewshot.features import softmax_weights
-from bayes_transfer.fewshot.groups import copy_distance, fold_order, squared_distances
-from bayes_transfer.fewshot.priors import shipped_priors
-from bayes_transfer.fewshot.weights import centres
-from bayes_transfer.fewshot.weights.base import WeightPrior
-from bayes_transfer.fewshot.weights.densities import Laplace
-from bayes_transfer.fewshot.weights.elliptical import Elliptical
+from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
 from bayes_transfer.inference.convergence import ConvergenceWarning
+from bayes_transfer.priors.base import WeightPrior
+from bayes_transfer.priors.densities import Elliptical, Laplace, times_factor
 
-DEFAULT: tuple[str, ...] = (
-    "hierarchical",
-    "logistic-cv",
-    "nearest-neighbour",
-    "prototypes",
-    "simpleshot",
-)
-_BASELINES: dict[str, Callable[[np.ndarray, Any], Method]] = {
+# A method's name, a weight prior or a classifier; and one or several of those.
+type MethodLike = str | BaseEstimator
+type Methods = MethodLike | Iterable[MethodLike] | Mapping[str, MethodLike]
+
+DEFAULT = ("hierarchical", "logistic-cv", "nearest-neighbour", "prototypes", "simpleshot")
+_BASELINES: dict[str, Callable[[np.ndarray, BackboneLike | None], Method]] = {
     "logistic-unregularised": lambda X, _: partial(baselines.unregularised_logistic, X),
     "logistic-variance": lambda X, backbone: partial(baselines.logistic, X, _variance(X, backbone)),
     "logistic-cv": lambda X, _: partial(baselines.cross_validated_logistic, X),
@@ -44,7 +40,7 @@ _BASELINES: dict[str, Callable[[np.ndarray, Any], Method]] = {
 NAMES = ("hierarchical", "hierarchical+unlabelled", "isotropic", *_BASELINES)
 
 
-def by_name(methods: Any) -> dict[str, Any]:
+def by_name(methods: Methods) -> dict[str, MethodLike]:
     """Check the user's methods, and name those that came without a name."""
     if isinstance(methods, str) or not isinstance(methods, Iterable) or hasattr(methods, "fit"):
         methods = [methods]
@@ -68,14 +64,16 @@ def by_name(methods: Any) -> dict[str, Any]:
     return dict(pairs)
 
 
-def backbone_for(methods: Mapping[str, Any]) -> str:
+def backbone_for(methods: Mapping[str, MethodLike]) -> str:
     """The default backbone, or one with softmax weights if any of the methods needs them."""
     priors = [getattr(method, "prior", method) for method in methods.values()]
     needed = (isinstance(p, WeightPrior) or p in ("isotropic", "logistic-variance") for p in priors)
     return zoo.WITH_SOFTMAX if any(needed) else zoo.DEFAULT
 
 
-def prepare(method: Any, X: np.ndarray, backbone: Any, inference: str) -> Method:
+def prepare(
+    method: MethodLike, X: np.ndarray, backbone: BackboneLike | None, inference: str
+) -> Method:
     """Do once, for all rows ``X``, whatever does not depend on the episode."""
     unlabelled = False
     if isinstance(method, str):
@@ -101,7 +99,7 @@ def prepare(method: Any, X: np.ndarray, backbone: Any, inference: str) -> Method
     if prior is not None and classifier.literal:
         density = prior._state.density
         if isinstance(density, Elliptical) and len(density.means) == 1:
-            return partial(batched.elliptical, density.times_factor(X), density.degrees)
+            return partial(batched.elliptical, times_factor(X, density.factors[0]), density.degrees)
         return partial(batched.laplace, X * density.scale) if isinstance(density, Laplace) else loop
     if not embedding.directional:
         return loop
@@ -109,7 +107,7 @@ def prepare(method: Any, X: np.ndarray, backbone: Any, inference: str) -> Method
     if prior is None:
         fast = partial(batched.hierarchical, whole, embedded, priors.embeddings)
     else:
-        whitened = centres.whitened(X, prior._state.density.factor)
+        whitened = times_factor(X, prior._state.density.factor)
         fast = partial(batched.inferred_scale, whitened, shipped_priors(None).linear)  # type: ignore[arg-type]
     return partial(_batched_if_plain, fast, loop, embedded, fold_order(embedded))
 
@@ -119,7 +117,7 @@ class _Loop:
     """Fit a clone of any classifier to each episode, perhaps with its queries as unlabelled."""
 
     X: np.ndarray
-    classifier: Any
+    classifier: BaseEstimator
     unlabelled: bool = False
 
     def __call__(self, episodes: Episodes) -> np.ndarray:
@@ -146,14 +144,13 @@ def run(method: Method, episodes: Episodes) -> tuple[np.ndarray, int]:
 def _batched_if_plain(
     fast: Method, loop: Method, embedded: np.ndarray, order: np.ndarray, episodes: Episodes
 ) -> np.ndarray:
-    """Episodes with near-copies or zeros among their labelled rows go singly."""
+    """Fit episodes at once, except those whose labelled rows hold near-copies or are zero."""
     episodes = batched.in_order(order, episodes)
     rows = embedded[episodes.labelled]
     limit = copy_distance(rows.reshape(len(rows), -1, rows.shape[-1]), episodes.labels)
     near = squared_distances(rows) <= limit[..., None, None]
-    plain = (near.sum(axis=(1, 2, 3)) == len(episodes.labels)) & order[episodes.labelled].all(
-        (1, 2)
-    )
+    no_copies = near.sum(axis=(1, 2, 3)) == len(episodes.labels)
+    plain = no_copies & order[episodes.labelled].all(axis=(1, 2))
     result = np.empty((len(plain), len(episodes.truth), episodes.ways))
     for method, own in ((fast, plain), (loop, ~plain)):
         if own.any():
@@ -161,7 +158,7 @@ def _batched_if_plain(
     return result
 
 
-def _variance(X: np.ndarray, backbone: Any) -> float:
+def _variance(X: np.ndarray, backbone: BackboneLike | None) -> float:
     weights = softmax_weights(backbone)
     if weights.shape[1] != X.shape[1]:
         raise ValueError(

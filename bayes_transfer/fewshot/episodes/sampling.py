@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Episodes:
-    """Positions of rows, (episode, class, row); and a seed for each episode's fit."""
+    """The positions (episode, class, row) of the labelled and new rows, and a seed for each fit."""
 
     labelled: np.ndarray
     new: np.ndarray
@@ -64,7 +64,7 @@ class Episodes:
         return rows[self.labelled.reshape(episodes, -1)], rows[self.new.reshape(episodes, -1)]
 
 
-# From episodes to the probabilities (episode, new row, class); NaN where it does not apply.
+# A method maps episodes to probabilities (episode, new row, class), or to NaN if it cannot apply.
 type Method = Callable[[Episodes], np.ndarray]
 
 

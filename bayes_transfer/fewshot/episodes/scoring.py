@@ -12,6 +12,7 @@ from bayes_transfer.diagnostics import calibration
 
 MEASURES = ("accuracy", "nll", "brier", "ece", "coverage", "set_size")
 _MEANS = tuple(name for name in MEASURES if name != "ece")
+# The usual number of bins for the calibration error, and the bootstrap's resamples and level.
 _BINS = 15
 _RESAMPLES = 500
 _LEVEL = 0.95

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayes_transfer.fewshot.discriminant import Discriminant
-from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
-from bayes_transfer.fewshot.support import Support
+from bayes_transfer.fewshot.centres.discriminant import Discriminant
+from bayes_transfer.fewshot.centres.scatter import group_means, ridge_regression, within
+from bayes_transfer.fewshot.centres.support import Support
 
 _RIDGE = 0.3
 _DAMPING = 0.01
@@ -107,11 +107,7 @@ class Adjustment:
 
 
 def _detectors(rows: np.ndarray, labels: np.ndarray, covariates: np.ndarray) -> np.ndarray:
-    """(feature, covariate): ridge regressions within classes."""
-    residuals, targets = within(rows, labels), within(covariates, labels)
-    wide = len(rows) < rows.shape[1]
-    gram = residuals @ residuals.T if wide else residuals.T @ residuals
-    gram += np.eye(len(gram)) * max(gram.trace() / len(rows), 1e-12)
-    if wide:
-        return residuals.T @ np.linalg.solve(gram, targets)
-    return np.linalg.solve(gram, residuals.T @ targets)
+    """Ridge regressions (feature, covariate) of the covariates on the rows, within classes."""
+    residuals = within(rows, labels)
+    penalty = np.maximum(np.square(residuals).sum() / len(rows), 1e-12)
+    return ridge_regression(residuals, within(covariates, labels), penalty)

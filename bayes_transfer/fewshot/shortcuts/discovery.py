@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from bayes_transfer.fewshot.embedding import unit_rows
+from bayes_transfer.fewshot.centres.embedding import unit_rows
+from bayes_transfer.fewshot.centres.scatter import group_means, within
+from bayes_transfer.fewshot.centres.support import Support
 from bayes_transfer.fewshot.shortcuts import evidence
 from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
 from bayes_transfer.fewshot.shortcuts.drift import find_drifts, side_effects
-from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
 from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates, find_traits
-from bayes_transfer.fewshot.support import Support
 
 MAX_SHORTCUTS = 32
 # Beyond one per class. With fewer examples than this, no trait can be told from chance.

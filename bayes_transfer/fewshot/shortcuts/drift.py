@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg
 
-from bayes_transfer.fewshot.shortcuts.scatter import Scatter, group_means, levelled, within
+from bayes_transfer.fewshot.centres.scatter import group_means, within
+from bayes_transfer.fewshot.shortcuts.search import Scatter, levelled
 
 _SIMULATIONS = 40
 # A direction must stand this many standard deviations above the largest that noise gives.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy import special, stats
 
-from bayes_transfer.fewshot import zoo
-from bayes_transfer.fewshot.shortcuts.scatter import group_means, within
+from bayes_transfer.backbones import zoo
+from bayes_transfer.fewshot.centres.scatter import group_means, within
 from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates
 
 _GAIN, _LEFT = 2, 4

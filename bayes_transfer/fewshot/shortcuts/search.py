@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from bayes_transfer.fewshot.embedding import unit_rows
-from bayes_transfer.fewshot.shortcuts.scatter import Scatter, group_means, levelled, within
+from bayes_transfer.fewshot.centres.embedding import unit_rows
+from bayes_transfer.fewshot.centres.scatter import group_means, principal_axes, within
 
 # A trait with this much `Candidates.gain` leaves no doubt about which rows have it.
 CLEAR = 0.6
@@ -36,6 +36,41 @@ class Candidates:
 
     presence: np.ndarray
     gain: np.ndarray
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The leading principal axes of the variation within classes.
+
+    Attributes
+    ----------
+    means : (class, feature), about their own mean
+    left, lengths, right : the singular value decomposition of the rows less their class means
+    unit : the mean squared length of those rows
+    """
+
+    means: np.ndarray
+    left: np.ndarray
+    lengths: np.ndarray
+    right: np.ndarray
+    unit: float
+
+    @classmethod
+    def of(cls, rows: np.ndarray, labels: np.ndarray) -> Scatter:
+        means, residuals = group_means(rows, labels), within(rows, labels)
+        lengths, right = principal_axes(residuals, 1e-10, most=512)
+        unit = np.square(residuals).sum() / len(rows)
+        return cls(means - means.mean(axis=0), residuals @ right / lengths, lengths, right, unit)
+
+
+def levelled(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Scale the columns towards equal variance within classes, and to a total variance of one.
+
+    A shortcut often excites a few features that are otherwise quiet.
+    """
+    variance = within(rows, labels).var(axis=0)
+    scale = variance + variance.mean()
+    return rows / np.sqrt(scale * np.sum(variance / scale))
 
 
 def find_traits(rows: np.ndarray, labels: np.ndarray, cues: np.ndarray) -> Candidates:

@@ -4,33 +4,34 @@ from __future__ import annotations
 
 import hashlib
 import math
-from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
+from bayes_transfer.backbones.trained import ARCHITECTURES, MEAN, SD, SIZES, BaseNetwork
 from bayes_transfer.data import validation
-from bayes_transfer.data.images.decoding import UnreadableImageError, decode
-from bayes_transfer.data.images.finding import ImageSet, find_images
-from bayes_transfer.fewshot.reading import only_labelled
-from bayes_transfer.fewshot.training.augmentation import augment
-from bayes_transfer.fewshot.training.networks import ARCHITECTURES, SIZES, BaseNetwork
+from bayes_transfer.data.images.decoding import decode
+from bayes_transfer.data.images.finding import ImageSet, ImagesLike, PerSample
+from bayes_transfer.fewshot.reading import labelled_images
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.tensors import choose_device, seeded
+from bayes_transfer.runtime.types import Seed
 from bayes_transfer.storage.checkpoints import Checkpoint
 
+# The usual settings of Adam and of SGD, with a warm-up over this share of the steps.
 _LEARNING_RATES = {"vgg": 1e-3, "resnet34": 0.1}
 _WEIGHT_DECAY = 5e-4
 _WARM_UP = 0.03
+# How far `augment` may scale brightness, contrast and saturation, and its noise on each channel.
+_JITTER, _LIGHTING = 0.25, 0.03
 
 
 def train_backbone(
-    images: Any,
-    y: Any = None,
+    images: ImagesLike,
+    y: PerSample | None = None,
     *,
     architecture: str = "vgg",
     size: int = 84,
@@ -40,7 +41,7 @@ def train_backbone(
     checkpoint: PathLike | None = None,
     device: str | None = None,
     progressbar: bool = True,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> BaseNetwork:
     """Train one of the thesis's networks from scratch on many images of the base classes.
 
@@ -73,11 +74,11 @@ def train_backbone(
     seed = int(random_state if isinstance(random_state, Integral) else rng.integers(2**31))
     seed = file.seed(seed, random_state)
 
-    found, y = only_labelled(find_images(images, labelled=y is None), y)
-    classes, labels = validation.read_classes(validation.labels_of(found, y))
+    found, names = labelled_images(images, y)
+    classes, labels = validation.read_classes(names)
     with seeded([seed, 0]):
         network = BaseNetwork(architecture, size, classes)
-        pixels = _read(found, network, progressbar)
+    pixels = _read(found, size, progressbar)
     network.to(target, memory_format=torch.channels_last)
     optimiser = _optimiser(network, rate)
     digest = hashlib.sha256(pixels.data)
@@ -106,22 +107,33 @@ def train_backbone(
     return network.cpu().eval()
 
 
-def _read(images: ImageSet, network: BaseNetwork, progressbar: bool) -> np.ndarray:
-    """uint8 (image, 3, side, side), each squeezed to a square."""
-    faults, side = {}, network.pretrained_cfg["input_size"][-1]
-    pixels = np.empty((len(images), *network.pretrained_cfg["input_size"]), np.uint8)
+def augment(pixels: torch.Tensor) -> torch.Tensor:
+    """Flip, shift and recolour images (image, 3, side, side) from 0 to 1, as in section B.2."""
+    n, _, side, _ = pixels.shape
+    device, margin = pixels.device, round(side * 8 / 84)
 
-    def read(index: int) -> None:
-        try:
-            image = decode(images.sources[index], least_side=side).resize((side, side))
-            pixels[index] = np.asarray(image).transpose(2, 0, 1)
-        except UnreadableImageError as error:
-            faults[index] = str(error)
+    places = torch.arange(side, device=device) + torch.randint(2 * margin + 1, (2, n, 1)).to(device)
+    flipped = torch.rand(n, 1).to(device) < 0.5
+    rows, columns = places[0], torch.where(flipped, places[1].flip(1), places[1])
+    framed = torch.nn.functional.pad(pixels, [margin] * 4, value=0.5).permute(0, 2, 3, 1)
+    each = torch.arange(n, device=device)[:, None, None]
+    pixels = framed[each, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
 
-    with ThreadPoolExecutor(max_workers=4) as pool:
-        jobs = pool.map(read, range(len(images)))
-        list(progress(jobs, "Reading", "image", progressbar, total=len(images)))
-    if faults:
+    brightness, contrast, saturation = 1 + _JITTER * (2 * torch.rand(3, n, 1, 1, 1).to(device) - 1)
+    pixels = torch.lerp(pixels.mean(dim=1, keepdim=True), pixels, saturation)
+    pixels = torch.lerp(pixels.mean(dim=(1, 2, 3), keepdim=True), pixels, contrast)
+    return (brightness * pixels + _LIGHTING * torch.randn(n, 3, 1, 1).to(device)).clamp_(0, 1)
+
+
+def _read(images: ImageSet, side: int, progressbar: bool) -> np.ndarray:
+    """The images as uint8 (image, 3, side, side), each squeezed to a square."""
+    pixels = np.empty((len(images), 3, side, side), np.uint8)
+
+    def read(row: int) -> None:
+        image = decode(images.sources[row], least_side=side).resize((side, side))
+        pixels[row] = np.asarray(image).transpose(2, 0, 1)
+
+    if faults := images.faults(read, progressbar):
         raise images.unreadable(faults)
     return pixels
 
@@ -144,13 +156,13 @@ def _epoch(
     bar: tqdm,
 ) -> dict[str, float]:
     """One pass over the images, in as many batches as there are learning ``rates``."""
-    device, settings = network.head.weight.device, network.pretrained_cfg
+    device = network.head.weight.device
     network.train()
     total, hits = 0.0, 0
     batches = np.array_split(torch.randperm(len(labels)).numpy(), len(rates))
     for rows, rate in zip(batches, rates, strict=True):
         batch, truth = (torch.from_numpy(array[rows]).to(device) for array in (pixels, labels))
-        logits = network((augment(batch / 255) - settings["mean"][0]) / settings["std"][0])
+        logits = network((augment(batch / 255) - MEAN) / SD)
         loss = torch.nn.functional.cross_entropy(logits, truth)
         if not loss.item() < 100 * math.log(len(network.classes_)):
             raise ValueError(

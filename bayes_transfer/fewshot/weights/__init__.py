@@ -1,1 +1,1 @@
-"""Priors over a class's softmax weights, learnt from those of the base classes (thesis 4.3.2)."""
+"""Classification under one of the priors in `bayes_transfer.priors` for each class's weights."""

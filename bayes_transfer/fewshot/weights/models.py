@@ -1,50 +1,65 @@
 """The reduced models of a few-shot task under each kind of weight prior.
 
 Each samples ``standard`` (class, coordinate): the deviations in the coordinates that the prior's
-`Density` chose, in which ``design`` (example, coordinate) gives the features. `fewshot.reduced`
+`Problem` chose, in which ``design`` (example, coordinate) gives the features. `model.reduced`
 describes the other data and ``terms``.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayes_transfer.fewshot import reduced
-from bayes_transfer.fewshot.temperature import transported
+from bayes_transfer.fewshot.model import reduced
+from bayes_transfer.fewshot.model.builder import Tensors
+from bayes_transfer.fewshot.model.reduced import Terms
+from bayes_transfer.fewshot.model.temperature import Array, transported
 from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.priors.densities import Density, add_rows
 
 DIMS = ("class", "coordinate")
-type Terms = tuple[str, ...]
 
 
 def reduced_model(
-    deviations: Callable[[Any, Any], Any], terms: Terms, arrays: Mapping[str, np.ndarray]
+    deviations: Callable[[Tensors], pt.TensorVariable],
+    terms: Terms,
+    arrays: Mapping[str, np.ndarray],
 ) -> pm.Model:
-    """``deviations(data, shape)`` adds ``standard`` to the model, and gives the deviations."""
+    """``deviations(data)`` adds ``standard`` to the model, and returns the deviations."""
     shape = len(arrays["offsets"]), arrays["design"].shape[1]
     with pm.Model(coords=dict(zip(DIMS, map(range, shape), strict=True)), model=None) as model:
         data = reduced.as_data(arrays)
-        reduced.observe(deviations(data, shape) @ data["design"].T, terms, data)
+        reduced.observe(deviations(data) @ data["design"].T, terms, data)
     return model
+
+
+@dataclass(frozen=True)
+class Unreduced:
+    """Builds the model under any ``density``. Equal builders share one compilation."""
+
+    density: Density
+
+    def __call__(self, terms: Terms, **arrays: np.ndarray) -> pm.Model:
+        return reduced_model(lambda _: add_rows("standard", self.density.row, DIMS), terms, arrays)
 
 
 def gaussian_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     """``standard ~ Normal(0, 1)``."""
-    return reduced_model(lambda *_: pm.Normal("standard", dims=DIMS), terms, arrays)
+    return reduced_model(lambda _: pm.Normal("standard", dims=DIMS), terms, arrays)
 
 
 def student_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     """Each class's ``standard`` is a spherical multivariate Student-t."""
 
-    def deviations(data: Any, shape: tuple[int, int]) -> Any:
+    def deviations(data: Tensors) -> pt.TensorVariable:
         standard, degrees = pm.Flat("standard", dims=DIMS), data["degrees"]
-        squares = pt.sqr(standard).sum(axis=1)
-        pm.Potential("student", -(degrees + shape[1]) / 2 * pt.log1p(squares / degrees))
+        squares, width = pt.sqr(standard).sum(axis=1), arrays["design"].shape[1]
+        pm.Potential("student", -(degrees + width) / 2 * pt.log1p(squares / degrees))
         return standard
 
     return reduced_model(deviations, terms, arrays)
@@ -53,7 +68,7 @@ def student_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
 def diagonal_student_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     """``standard ~ StudentT``, each element by itself."""
     return reduced_model(
-        lambda data, _: pm.StudentT("standard", data["degrees"], sigma=1, dims=DIMS), terms, arrays
+        lambda data: pm.StudentT("standard", data["degrees"], sigma=1, dims=DIMS), terms, arrays
     )
 
 
@@ -63,7 +78,7 @@ def laplace_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     NUTS is then spared the kink of the Laplace density in each of thousands of dimensions.
     """
 
-    def deviations(*_: Any) -> Any:
+    def deviations(_: Tensors) -> pt.TensorVariable:
         standard = pm.Normal("standard", dims=DIMS)
         sign = pt.switch(standard < 0, -1.0, 1.0)
         return -sign * pt.log(pt.erfc(sign * standard / np.sqrt(2)))
@@ -77,7 +92,7 @@ def mixture_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     ``factors`` are the Cholesky factors of their covariances, and ``whiteners`` their inverses.
     """
 
-    def deviations(data: Any, _: Any) -> Any:
+    def deviations(data: Tensors) -> pt.TensorVariable:
         standard = pm.Flat("standard", dims=DIMS)
         pm.Potential("mixture", pt.logsumexp(_assignments(standard, data, pt)[1], axis=1))
         return standard
@@ -85,7 +100,9 @@ def mixture_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
     return reduced_model(deviations, terms, arrays)
 
 
-def jump_between_modes(key: Any, position: Any, data: Mapping[str, Any], _: Any) -> jax.Array:
+def jump_between_modes(
+    key: jax.Array, position: jax.Array, data: Mapping[str, jax.Array], _: object
+) -> jax.Array:
     """A move between the modes of `mixture_model` that leaves its posterior unchanged.
 
     Draw each class's assignment given its weights, and hold the weights fixed in that Gaussian's
@@ -121,7 +138,7 @@ def jump_between_modes(key: Any, position: Any, data: Mapping[str, Any], _: Any)
     return jnp.append(places[classes, jnp.where(accepted, other, chosen)], rest)
 
 
-def _assignments(standard: Any, data: Mapping[str, Any], xp: Any) -> tuple[Any, Any]:
+def _assignments(standard: Array, data: Mapping[str, Array], xp: ModuleType) -> tuple[Array, Array]:
     """Each class in each Gaussian's standard coordinates, and the log odds of that Gaussian."""
     whiteners = data["whiteners"]
     white = (whiteners * (standard[:, None, None] - data["means"][:, None])).sum(axis=-1)

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import special
+from sklearn.base import BaseEstimator
 from sklearn.manifold import TSNE
 
 from bayes_transfer.data import validation
-from bayes_transfer.fewshot.embedding import unit_rows
-from bayes_transfer.fewshot.weights.base import WeightPrior
+from bayes_transfer.fewshot.centres.embedding import unit_rows
+from bayes_transfer.priors.base import WeightPrior
+from bayes_transfer.runtime.types import Seed, TableLike
 
 _REPLICATES = 20
 _MOST_ROWS = 1000
 _WAYS = 5
 
 
-def plot_prior_check(prior: WeightPrior, X: Any = None, *, random_state: Any = 0) -> Figure:
+def plot_prior_check(
+    prior: WeightPrior, X: TableLike | None = None, *, random_state: Seed = 0
+) -> Figure:
     """Predictive checks: the base weights beside sets of as many drawn from the fitted ``prior``.
 
     Given features ``X``, one more panel shows the prior predictive of a task: how confident five
@@ -62,7 +64,7 @@ def plot_prior_check(prior: WeightPrior, X: Any = None, *, random_state: Any = 0
     return figure
 
 
-def plot_weights(fitted: Any, *, ax: Axes | None = None, random_state: Any = 0) -> Axes:
+def plot_weights(fitted: BaseEstimator, *, ax: Axes | None = None, random_state: Seed = 0) -> Axes:
     """The t-SNE picture of a prior's base weights (the thesis's Figure 4.3), by their direction.
 
     Given a classifier that was fitted under the prior, its classes' posterior means are there
@@ -96,7 +98,7 @@ def plot_weights(fitted: Any, *, ax: Axes | None = None, random_state: Any = 0) 
     return ax
 
 
-def _prior_of(fitted: Any) -> WeightPrior:
+def _prior_of(fitted: BaseEstimator) -> WeightPrior:
     prior = fitted if isinstance(fitted, WeightPrior) else getattr(fitted, "prior_", None)
     if prior is None:
         raise TypeError(

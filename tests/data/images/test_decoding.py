@@ -6,8 +6,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageCms
 
+from bayes_transfer.backbones.framing import thumbnail
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
-from bayes_transfer.fewshot.framing import thumbnail
 from tests.samples import picture
 
 

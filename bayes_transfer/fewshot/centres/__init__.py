@@ -1,0 +1,1 @@
+"""From features to class centres: point estimates that are fixed before any sampling."""

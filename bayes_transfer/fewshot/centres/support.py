@@ -1,0 +1,150 @@
+"""What the labelled examples say before any sampling: class scores, held-out checks, geometry."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_transfer.fewshot.centres.discriminant import Discriminant
+from bayes_transfer.fewshot.centres.embedding import Embedding
+from bayes_transfer.fewshot.centres.groups import Groups
+from bayes_transfer.fewshot.centres.novelty import Strangeness
+
+
+@dataclass(frozen=True)
+class Support:
+    """The labelled examples, summarised.
+
+    Attributes
+    ----------
+    rows : (sample, feature), embedded and centred
+    scores : (sample, class), from a fit without the row's fold wherever it has one
+    held_out_strangeness : the strangeness of the rows that are held out, under the same fits
+    kept : the share of the rows' variance that removing the nuisance directions left
+    """
+
+    embedding: Embedding
+    discriminant: Discriminant
+    strangeness: Strangeness
+    labels: np.ndarray
+    rows: np.ndarray
+    groups: Groups
+    scores: np.ndarray
+    held_out_strangeness: np.ndarray
+    kept: float
+
+    @classmethod
+    def fit(
+        cls,
+        X: np.ndarray,
+        labels: np.ndarray,
+        embedding: Embedding,
+        named: np.ndarray | None = None,
+    ) -> Support:
+        """``named`` numbers the user's groups, as in `Groups.find`."""
+        whole, directional = embedding.whole(X), embedding.directional
+        rows = embedding.without_nuisance(whole)
+        groups = Groups.find(rows, labels, directional, named)
+        full, scores, others = held_out_fits(rows, labels, groups, directional)
+        strange, first = np.zeros(len(rows)), groups.first
+        for out, without in zip(groups.splits(), others, strict=True):
+            rest = Strangeness.fit(rows[~out], labels[~out], directional)
+            strange[out] = rest(rows[out], without)
+        variance = whole[first].var(axis=0).sum()
+        return cls(
+            embedding,
+            full,
+            Strangeness.fit(rows, labels, directional),
+            labels,
+            rows=full.centre(rows),
+            groups=groups,
+            scores=scores,
+            held_out_strangeness=strange[groups.fold >= 0],
+            kept=rows[first].var(axis=0).sum() / variance if variance else 1.0,
+        )
+
+    @property
+    def held_out(self) -> np.ndarray:
+        return self.groups.fold >= 0
+
+    def geometry(self, pooled: float = 0.0) -> np.ndarray:
+        rows, labels = self.rows[self.groups.first], self.labels[self.groups.first]
+        return geometry(rows, labels, self.discriminant, self.kept, rows.shape[1], pooled)
+
+    def strangeness_of(self, X: np.ndarray) -> np.ndarray:
+        return self.strangeness(self.embedding(X), self.discriminant)
+
+
+def held_out_fits(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    groups: Groups,
+    directional: bool,
+    width: int | None = None,
+) -> tuple[Discriminant, np.ndarray, list[Discriminant]]:
+    """The fit to all rows; each row's scores from the fit without its fold; and those fits."""
+    weight, others = groups.weight, []
+    full = Discriminant.fit(rows, labels, weight, directional, width)
+    scores = full.scores(rows)
+    for out in groups.splits():
+        rest = rows[..., ~out, :], labels[~out], weight[~out]
+        others.append(Discriminant.fit(*rest, directional, width))
+        scores[..., out, :] = others[-1].scores(rows[..., out, :])
+    return full, scores, others
+
+
+def geometry(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    discriminant: Discriminant,
+    kept: float | np.ndarray,
+    width: int,
+    pooled: float = 0.0,
+) -> np.ndarray:
+    """The covariates from which the temperature's prior is predicted, on the last axis.
+
+    ``pooled`` is the share of the scores that unlabelled examples have taken over.
+    """
+    counts, within = np.bincount(labels), discriminant.within
+    one_shot = np.isnan(within)
+    # The classes of an embedding look alike if they lie close together on its sphere.
+    spread = np.clip(discriminant.radius, 0.15, 1) if discriminant.directional else 1.0
+    covariates = np.broadcast_arrays(
+        1,
+        np.log(len(counts)),
+        np.mean(1 / counts),
+        np.log(_effective_dimension(rows, width)),
+        np.where(one_shot, 0, np.log(np.maximum(within, 1e-3))),
+        np.log(discriminant.gain),
+        one_shot,
+        np.log(kept),
+        np.log(spread) * one_shot,
+        np.log(spread) * ~one_shot,
+        pooled * one_shot,
+        pooled * ~one_shot,
+    )
+    return np.stack(covariates, axis=-1)
+
+
+def _effective_dimension(rows: np.ndarray, width: int) -> np.ndarray:
+    """``tr(S)^2 / tr(S^2)`` of the rows' covariance, drawn towards a usual value if they are few.
+
+    ``tr(S^2)`` is the mean square of the U-centred Gram matrix (Szekely and Rizzo, 2014).
+    """
+    n, usual, weight = rows.shape[-2], min(25, width), 3
+    if n < 4:
+        return np.array(usual)
+    centred = rows - rows.mean(axis=-2, keepdims=True)
+    lengths = np.vecdot(centred, centred)
+    total = lengths.sum(axis=-1)
+    gram = centred @ centred.mT if n < rows.shape[-1] else centred.mT @ centred
+    # Off the diagonal, row i of a centred Gram matrix sums to -lengths[i].
+    squares = np.square(gram).sum(axis=(-2, -1)) - np.vecdot(lengths, lengths) * n / (n - 2)
+    squares += total**2 / ((n - 1) * (n - 2))
+    degrees = n * (n - 3) / 2
+    variance = np.where(total > 0, total, 1) / (n - 1)
+    concentration = np.maximum(squares, 0) / (2 * degrees) / variance**2
+    return np.where(
+        total > 0, (degrees + weight) / (degrees * concentration + weight / usual), usual
+    )

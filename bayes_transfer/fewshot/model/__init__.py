@@ -1,0 +1,1 @@
+"""The PyMC model of the labels, its priors, its reduced form and its predictions."""

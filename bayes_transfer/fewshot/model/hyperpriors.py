@@ -1,0 +1,92 @@
+"""What is carried over from other classes: the hyperpriors and cues that the zoo's cards hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import xarray as xr
+
+from bayes_transfer import storage
+from bayes_transfer.fewshot.model.temperature import TemperaturePrior
+from bayes_transfer.runtime.files import MODELS, PathLike
+
+
+@dataclass(frozen=True)
+class Hyperprior:
+    """The top level of the hierarchical prior, fitted on episodes of other classes.
+
+    Attributes
+    ----------
+    median, sd : the log temperature is normal, with mean ``geometry @ median`` and deviation ``sd``
+    null : the prior probability that the features say nothing of the classes
+    deviation : the variance of a one-shot class's weights, divided by the temperature
+    strangeness_mean, strangeness_sd : the moments of `Strangeness` in a one-shot class's own images
+    """
+
+    median: np.ndarray
+    sd: float
+    null: float
+    deviation: float
+    strangeness_mean: float
+    strangeness_sd: float
+
+    def median_temperature(self, geometry: np.ndarray) -> np.ndarray:
+        return np.clip(np.exp(geometry @ self.median), 1.0, 300.0)
+
+    def temperature(self, geometry: np.ndarray, held_out: np.ndarray) -> TemperaturePrior:
+        """``held_out`` is each labelled row's weight if it was held out, and otherwise zero."""
+        location = np.log(self.median_temperature(geometry))
+        return TemperaturePrior(location, self.sd, self.null * testable(held_out))
+
+
+@dataclass(frozen=True)
+class Priors:
+    """All that is known of a backbone before a task. Without a card, there are only hyperpriors.
+
+    Attributes
+    ----------
+    embeddings, tables : the hyperpriors of the default model, for each kind of features
+    linear : the hyperprior under a weight prior whose scale is inferred
+    nuisance : see `Embedding`
+    base_weights : a softmax layer that was trained for a backbone that has none of its own
+    """
+
+    embeddings: Hyperprior
+    tables: Hyperprior | None = None
+    linear: Hyperprior | None = None
+    nuisance: np.ndarray | None = None
+    base_weights: np.ndarray | None = None
+
+    def hyperprior(self, directional: bool) -> Hyperprior:
+        return self.embeddings if directional or self.tables is None else self.tables
+
+    def save(self, path: PathLike) -> None:
+        storage.write(path, storage.Saved("FewShotPriors", {}, {"arrays": storage.pack(self)}))
+
+
+def testable(held_out: np.ndarray) -> float:
+    """The share of ``null`` that applies: fewer than ten held-out examples can hardly test it."""
+    return min(held_out.sum() / 10, 1)
+
+
+@cache
+def shipped_priors(card: str | None) -> Priors:
+    """The priors of a backbone in the zoo, or with ``None`` those for any other features."""
+    saved = storage.read(MODELS / (card or "generic") / "prior.nc", kinds=["FewShotPriors"])
+    return storage.unpack(Priors, saved.groups["arrays"])
+
+
+def save_cues(card: str, filters: np.ndarray) -> None:
+    """Cues (feature, cue) are the directions in which tints, frames or blur move embedded rows."""
+    group = xr.Dataset({"filters": (("feature", "cue"), filters.astype("f4"))})
+    storage.write(MODELS / card / "cues.nc", storage.Saved("ShortcutCues", {}, {"cues": group}))
+
+
+@cache
+def shipped_cues(card: str | None) -> np.ndarray | None:
+    """The cues of a backbone in the zoo, if it has any."""
+    if card is None or not (path := MODELS / card / "cues.nc").exists():
+        return None
+    return storage.read(path, ["ShortcutCues"]).groups["cues"]["filters"].to_numpy().astype(float)

@@ -1,0 +1,132 @@
+"""`softmax_model` in the form that is quickest to sample. Tests hold the two together.
+
+Logits lie class by class, the temperature is sampled through a map that makes its posterior nearly
+standard normal, and what the likelihood cannot see is drawn afterwards. The default model's arrays
+are padded to a few standard sizes, so that one more photo or class seldom needs a new compilation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayes_transfer.fewshot.model.builder import Rows, Task, Tensors
+from bayes_transfer.fewshot.model.environments import environment_term
+from bayes_transfer.fewshot.model.temperature import Marginal, log_prior, transported
+from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.inference.options import Recipe
+from bayes_transfer.labels.padding import pad, standard_size
+
+# The optional terms that a model has: "temperature", "environments" and "rivals".
+type Terms = tuple[str, ...]
+
+# The logit of a class that is only padding.
+_ABSENT = -1e4
+
+
+def gaussian_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
+    """The default model, whose deviations are Gaussian."""
+    with pm.Model(check_bounds=False) as model:
+        data = as_data(arrays)
+        sizes = {"component": arrays["design"].shape[1], "contrast": arrays["loadings"].shape[1]}
+        model.add_coords({dim: range(size) for dim, size in sizes.items()})
+        weights = data["loadings"] @ pm.Normal("deviation", dims=tuple(sizes)).T
+        observe(weights @ data["design"].T, terms, data)
+    return model
+
+
+def point_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
+    """The model whose deviations are averaged out, so that it has only a temperature."""
+    with pm.Model(check_bounds=False) as model:
+        observe(0, terms, as_data(arrays))
+    return model
+
+
+def redraw_temperature(
+    key: jax.Array, position: jax.Array, data: Mapping[str, jax.Array], log_density: Callable
+) -> jax.Array:
+    """A Gibbs step for `gaussian_model`'s temperature, on a grid that holds its present value.
+
+    With few or doubtful labels it has a second mode near zero, and trajectories seldom cross.
+    """
+    index = data["design"].shape[1] * data["loadings"].shape[1]
+    grid = (position[index] + jnp.arange(8) + 4) % 8 - 4
+    candidates = jnp.tile(position, (8, 1)).at[:, index].set(grid)
+    densities = jax.vmap(log_density, (0, None))(candidates, data)
+    chosen = candidates[jax.random.categorical(key, jnp.nan_to_num(densities, nan=-jnp.inf))]
+    return jnp.where(abs(position[index]) < 4, chosen, position)
+
+
+def as_data(arrays: Mapping[str, np.ndarray]) -> Tensors:
+    return {name: pm.Data(name, values) for name, values in arrays.items()}
+
+
+def observe(deviations: pt.TensorVariable, terms: Terms, data: Tensors) -> None:
+    """Add the other ``terms`` to the logits (class, example), and the likelihood to the model."""
+    from pytensor.gradient import disconnected_grad
+
+    logits = deviations + data["offsets"]
+    if "temperature" in terms:
+        log, slope = transported(pm.Flat("normal"), data["transport"], pt)
+        location, scale, null, null_location = (data["temperature_prior"][i] for i in range(4))
+        prior = log_prior(log, location, scale, null, null_location, pt)
+        pm.Potential("prior", prior + slope)
+        logits += pm.Deterministic("temperature", pt.exp(log)) * data["scores"]
+    if "environments" in terms:
+        logits += environment_term(data).T
+    if "rivals" in terms:
+        logits = pt.concatenate([logits, data["rivals"]])
+    logits -= disconnected_grad(logits.max(axis=0))
+    own = (logits * data["indicators"]).sum(axis=0) - pt.log(pt.exp(logits).sum(axis=0))
+    pm.modelcontext(None).add_coord("example", range(len(data["labels"].get_value())))
+    observed = {"observed": data["labels"], "dims": "example", "dtype": "int64"}
+    pm.CustomDist("label", data["weight"] * own, logp=lambda _, own: own, **observed)
+
+
+def recipe_of(
+    task: Task,
+    marginal: Marginal | None,
+    build: Callable[..., pm.Model],
+    extra: Rows | None = None,
+) -> Recipe:
+    """The task as the data of ``build``. ``extra`` are those that a weight prior adds."""
+    rows, terms = task.rows, []
+    (examples, classes), labels = rows["offsets"].shape, rows["labels"]
+    padded = extra is None and task.environments is None and "rivals" not in rows
+    sizes = (standard_size(classes), standard_size(examples)) if padded else (classes, examples)
+    outcomes = sizes[0] + (rows["rivals"].shape[1] if "rivals" in rows else 0)
+    data = {
+        "offsets": pad(rows["offsets"].T, *sizes, fill=_ABSENT),
+        "labels": pad(labels, sizes[1]),
+        "weight": pad(rows.get("weight", np.ones(examples)), sizes[1]),
+    }
+    data["offsets"][0, examples:] = 0
+    data["indicators"] = (data["labels"] == np.arange(outcomes)[:, None]).astype(float)
+    if task.temperature is not None and marginal is not None:
+        terms.append("temperature")
+        data["scores"] = pad(rows["scores"].T, *sizes)
+        data["temperature_prior"] = task.temperature.as_array()
+        data["transport"] = marginal.transport()
+    if task.loadings is not None:
+        width = rows["design"].shape[1]
+        width = min(components_for(*sizes), standard_size(width)) if padded else width
+        data["design"] = pad(rows["design"], sizes[1], width)
+        data["loadings"] = pad(task.loadings, sizes[0], sizes[0] - 1)
+    if task.environments is not None:
+        terms.append("environments")
+        data |= task.environments.data(rows)
+    if "rivals" in rows:
+        terms.append("rivals")
+        data["rivals"] = rows["rivals"].T
+    return Recipe(build, data | (extra or {}), {"terms": tuple(terms)})
+
+
+def components_for(classes: int, examples: int) -> int:
+    """How many of the labelled rows' principal directions the default model samples, at most.
+
+    The data say little about the others, which keep their prior. The centre uses every direction.
+    """
+    return min(standard_size(examples), max(2048 // (standard_size(classes) - 1), 4), 64)

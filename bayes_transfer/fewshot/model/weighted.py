@@ -1,0 +1,59 @@
+"""A likelihood in which an observation may count for less than one. Importing this loads PyMC."""
+
+from __future__ import annotations
+
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import _change_dist_size, change_dist_size, rv_size_is_none
+from pymc.logprob.abstract import _logprob
+from pytensor.tensor.random.utils import normalize_size_param
+
+
+class WeightedRV(pm.SymbolicRandomVariable):
+    extended_signature = "(),()->()"
+    _print_name = ("Weighted", "\\operatorname{Weighted}")
+
+    @classmethod
+    def rv_op(
+        cls, dist: pt.TensorVariable, weight: pt.TensorVariable, *, size: object = None
+    ) -> pt.TensorVariable:
+        size = normalize_size_param(size)
+        dist = dist if rv_size_is_none(size) else change_dist_size(dist, size)
+        inputs = [dist.type(), weight.type()]
+        return cls(inputs=inputs, outputs=[inputs[0].copy()])(dist, weight)
+
+
+class Weighted(pm.Distribution):
+    """Its draws are those of ``dist``, and its log likelihood is ``weight`` times that of ``dist``.
+
+    Near-copies repeat one observation, so they share one unit of weight. Each of them, taken by
+    itself, still follows ``dist``.
+    """
+
+    rv_type = WeightedRV
+    rv_op = WeightedRV.rv_op
+
+    @classmethod
+    def dist(
+        cls, dist: pt.TensorVariable, weight: pt.TensorVariable, **settings: object
+    ) -> pt.TensorVariable:
+        return super().dist([dist, pt.as_tensor(weight)], **settings)
+
+
+@_change_dist_size.register(WeightedRV)
+def _resized(
+    op: WeightedRV, variable: pt.TensorVariable, new_size: object, expand: bool = False
+) -> pt.TensorVariable:
+    dist, weight = variable.owner.inputs
+    return WeightedRV.rv_op(change_dist_size(dist, new_size, expand), weight)
+
+
+@_logprob.register(WeightedRV)
+def _weighted_logp(
+    op: WeightedRV,
+    values: list[pt.TensorVariable],
+    dist: pt.TensorVariable,
+    weight: pt.TensorVariable,
+    **_: object,
+) -> pt.TensorVariable:
+    return weight * pm.logp(dist, values[0], warn_rvs=False)

@@ -1,0 +1,87 @@
+"""The labelled examples under the fit: the groups that ArviZ checks, and held-out probabilities."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from bayes_transfer.fewshot import fitting
+from bayes_transfer.fewshot.fitted import Fitted
+from bayes_transfer.fewshot.model.builder import ROW_DIMS, Rows
+from bayes_transfer.fewshot.model.predictive import Head, Predictive
+from bayes_transfer.inference import forward
+from bayes_transfer.inference.deferred import pm
+from bayes_transfer.labels.categorical import choose
+
+# So many float32 numbers take half a GiB.
+_MAX_WHOLE = 2**27
+
+
+def whole_posterior(fitted: Fitted) -> xr.Dataset:
+    """The posterior with every draw's deviations on all features, if they fit in `_MAX_WHOLE`."""
+    posterior, kept = fitted.idata["posterior"].to_dataset(), fitted.arrays.deviations
+    runs = posterior.sizes["chain"], posterior.sizes["draw"]
+    if kept is None or fitted.prior is None or np.prod(runs) * kept[0].size > _MAX_WHOLE:
+        return posterior
+    standard = posterior["standard"].to_numpy().reshape(-1, *posterior["standard"].shape[2:])
+    rng = np.random.default_rng(fitted.seed)
+    whole = fitting.whole_deviations(fitted.arrays.task, fitted.prior, standard, False, rng)
+    whole[forward.evenly_spaced(len(whole), len(kept))] = kept
+    dims = ("chain", "draw", "class", "component")
+    return posterior.assign(deviation=(dims, whole.reshape(*runs, *kept.shape[1:])))
+
+
+def constant_data(fitted: Fitted) -> xr.Dataset:
+    task = fitted.arrays.task
+    data = {name: (ROW_DIMS[name], values) for name, values in task.rows.items()}
+    if task.loadings is not None:
+        data["loadings"] = ("class", "contrast"), task.loadings
+    return xr.Dataset(data, {dim: list(labels) for dim, labels in fitted.coords.items()})
+
+
+def replicate(
+    fitted: Fitted, posterior: xr.Dataset, model: pm.Model | None, rng: np.random.Generator
+) -> xr.Dataset:
+    """Replicate the training labels under every draw: by ``model``, or without one by `Head`."""
+    if fitted.arrays.deviations is not None and "deviation" not in posterior:
+        posterior = fitted.predictive_draws()
+    task, runs = fitted.arrays.task, (posterior.sizes["chain"], posterior.sizes["draw"])
+    if model is not None:
+        labels = forward.evaluate(model, posterior, ["label"], {}, rng)["label"].astype(np.int16)
+    else:
+        labels = np.empty((np.prod(runs), len(fitted.samples)), np.int16)
+        step = max(2**22 // task.rows["offsets"].size, 1)
+        for chain, start in np.ndindex(runs[0], -(-runs[1] // step)):
+            part = posterior.isel(chain=[chain], draw=slice(start * step, (start + 1) * step))
+            probabilities = Head.of(part, task.loadings)(task.rows)
+            first, uniform = chain * runs[1] + start * step, rng.random(probabilities[:, 0].shape)
+            labels[first : first + len(uniform)] = choose(probabilities, uniform)
+    return label_draws(labels.reshape(*runs, -1), fitted.samples)
+
+
+def held_out(fitted: Fitted, predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
+    """The labelled rows that were held out in turn, and their cross-validated probabilities.
+
+    The deviations were fitted to these rows' labels, so draws of the prior take their place.
+    """
+    rows = fitted.arrays.task.rows
+    if "scores" not in rows:
+        return np.zeros(0, int), np.zeros((0, len(fitted.classes)))
+
+    def inputs(positions: np.ndarray) -> Rows:
+        data = {"scores": rows["scores"][positions]}
+        if "unseen_design" in rows:
+            data["unseen_design"] = np.zeros_like(rows["unseen_design"][positions])
+            data["unseen_design"][:, -1] = np.linalg.norm(rows["design"][positions], axis=1)
+        return data
+
+    positions = np.flatnonzero(fitted.support.held_out)
+    return positions, replace(predictive, inputs=inputs).mean(positions)
+
+
+def label_draws(positions: np.ndarray, examples: np.ndarray) -> xr.Dataset:
+    chains, draws, _ = positions.shape
+    coords = {"chain": np.arange(chains), "draw": np.arange(draws), "example": examples}
+    return xr.Dataset({"label": (tuple(coords), positions)}, coords)
