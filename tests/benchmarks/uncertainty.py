@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import typer
 from PIL import Image
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import bayes_transfer as bt
@@ -84,28 +85,31 @@ def occasions(images: Path, backbone: str = DEFAULT, episodes: int = 15):
 
 
 @app.command()
-def domains(images: Path, backbone: str = DEFAULT, repeats: int = 3):
-    """PACS with one domain left out: accuracy without and with ``environment=``."""
+def domains(images: Path, backbone: str = DEFAULT, repeats: int = 5, ways: int = 7, shots: int = 5):
+    """PACS with one domain left out: accuracy without and with ``environment=``.
+
+    The features are a plain array, whose backbone is named in one run and unknown in the other.
+    """
     [data] = scoring_features(images, backbone, ["pacs"])
     cell = np.unique(np.char.add(data.labels, data.domains), return_inverse=True)[1]
-    for shots in (5, 15, 35):
-        rng, found = np.random.default_rng(0), []
-        for left_out in np.unique(data.domains).repeat(repeats if shots < 35 else 1):
-            rows = np.concatenate(
-                [rng.permutation(np.flatnonzero(cell == c))[:shots] for c in {*cell}]
+    for named in (backbone, None):
+        clf, rng, found = bt.FewShotClassifier(named, random_state=0), np.random.default_rng(0), []
+        for left_out in np.unique(data.domains).repeat(repeats):
+            used = np.isin(data.labels, rng.choice(np.unique(data.labels), ways, replace=False))
+            cells = np.unique(cell[used & (data.domains != left_out)])
+            rows = np.ravel([rng.permutation(np.flatnonzero(cell == c))[:shots] for c in cells])
+            test = used & (data.domains == left_out)
+            fits = (
+                clf.fit(data.X[rows], data.labels[rows], environment=e)
+                for e in (None, data.domains[rows])
             )
-            rows, test = rows[data.domains[rows] != left_out], data.domains == left_out
-            clf = bt.FewShotClassifier(backbone, inference="map")
-            found.append(
-                [
-                    clf.fit(data.X[rows], data.labels[rows], environment=given).score(
-                        data.X[test], data.labels[test]
-                    )
-                    for given in (None, data.domains[rows])
-                ]
-                + [clf.shortcuts_.sizes["shortcut"]]
-            )
-        print(f"{shots} of each class in each domain:", np.mean(found, axis=0).round(3), flush=True)
+            found.append([100 * fit.score(data.X[test], data.labels[test]) for fit in fits])
+        change = np.diff(found).ravel()
+        print(
+            f"backbone={named}: {np.mean(found, axis=0).round(1)}%, change {change.mean():+.2f}",
+            f"(standard error {stats.sem(change):.2f}, worst episode {change.min():+.1f})",
+            flush=True,
+        )
 
 
 @app.command()

@@ -43,3 +43,26 @@ def ridge_regression(rows: np.ndarray, targets: np.ndarray, penalty: np.ndarray)
     if wide:
         return rows.mT @ np.linalg.solve(gram, targets)
     return np.linalg.solve(gram, rows.mT @ targets)
+
+
+def effective_dimension(rows: np.ndarray, width: int) -> np.ndarray:
+    """``tr(S)^2 / tr(S^2)`` of the rows' covariance, drawn towards a usual value if they are few.
+
+    ``tr(S^2)`` is the mean square of the U-centred Gram matrix (Szekely and Rizzo, 2014).
+    """
+    n, usual, weight = rows.shape[-2], min(25, width), 3
+    if n < 4:
+        return np.array(usual)
+    centred = rows - rows.mean(axis=-2, keepdims=True)
+    lengths = np.vecdot(centred, centred)
+    total = lengths.sum(axis=-1)
+    gram = centred @ centred.mT if n < rows.shape[-1] else centred.mT @ centred
+    # Off the diagonal, row i of a centred Gram matrix sums to -lengths[i].
+    squares = np.square(gram).sum(axis=(-2, -1)) - np.vecdot(lengths, lengths) * n / (n - 2)
+    squares += total**2 / ((n - 1) * (n - 2))
+    degrees = n * (n - 3) / 2
+    variance = np.where(total > 0, total, 1) / (n - 1)
+    concentration = np.maximum(squares, 0) / (2 * degrees) / variance**2
+    return np.where(
+        total > 0, (degrees + weight) / (degrees * concentration + weight / usual), usual
+    )

@@ -10,6 +10,7 @@ from bayes_transfer.fewshot.centres.discriminant import Discriminant
 from bayes_transfer.fewshot.centres.embedding import Embedding
 from bayes_transfer.fewshot.centres.groups import Groups
 from bayes_transfer.fewshot.centres.novelty import Strangeness
+from bayes_transfer.fewshot.centres.scatter import effective_dimension
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def geometry(
         1,
         np.log(len(counts)),
         np.mean(1 / counts),
-        np.log(_effective_dimension(rows, width)),
+        np.log(effective_dimension(rows, width)),
         np.where(one_shot, 0, np.log(np.maximum(within, 1e-3))),
         np.log(discriminant.gain),
         one_shot,
@@ -125,26 +126,3 @@ def geometry(
         pooled * ~one_shot,
     )
     return np.stack(covariates, axis=-1)
-
-
-def _effective_dimension(rows: np.ndarray, width: int) -> np.ndarray:
-    """``tr(S)^2 / tr(S^2)`` of the rows' covariance, drawn towards a usual value if they are few.
-
-    ``tr(S^2)`` is the mean square of the U-centred Gram matrix (Szekely and Rizzo, 2014).
-    """
-    n, usual, weight = rows.shape[-2], min(25, width), 3
-    if n < 4:
-        return np.array(usual)
-    centred = rows - rows.mean(axis=-2, keepdims=True)
-    lengths = np.vecdot(centred, centred)
-    total = lengths.sum(axis=-1)
-    gram = centred @ centred.mT if n < rows.shape[-1] else centred.mT @ centred
-    # Off the diagonal, row i of a centred Gram matrix sums to -lengths[i].
-    squares = np.square(gram).sum(axis=(-2, -1)) - np.vecdot(lengths, lengths) * n / (n - 2)
-    squares += total**2 / ((n - 1) * (n - 2))
-    degrees = n * (n - 3) / 2
-    variance = np.where(total > 0, total, 1) / (n - 1)
-    concentration = np.maximum(squares, 0) / (2 * degrees) / variance**2
-    return np.where(
-        total > 0, (degrees + weight) / (degrees * concentration + weight / usual), usual
-    )

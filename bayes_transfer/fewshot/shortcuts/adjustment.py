@@ -10,8 +10,8 @@ from bayes_transfer.fewshot.centres.discriminant import Discriminant
 from bayes_transfer.fewshot.centres.scatter import group_means, ridge_regression, within
 from bayes_transfer.fewshot.centres.support import Support
 
-_RIDGE = 0.3
-_DAMPING = 0.01
+# The ridge penalties of the regression on the covariates, and of that on their detectors.
+_RIDGE, _DAMPING = 0.3, 0.01
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ class Adjustment:
         )
 
     def apply(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """The adjusted rows."""
         exceptions, leaning, gram = self._split(labels)
         effects = np.linalg.solve(gram, exceptions.T @ rows)
         return rows - (self.inside * exceptions + leaning[labels]) @ effects
@@ -101,6 +100,7 @@ class Adjustment:
         )
 
     def _split(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The covariates within classes and between them, and the Gram matrix of the former."""
         exceptions, means = within(self.covariates, labels), group_means(self.covariates, labels)
         gram = exceptions.T @ exceptions + _RIDGE * np.eye(len(self.between))
         return exceptions, self.between * (means - means.mean(axis=0)), gram

@@ -13,17 +13,18 @@ from bayes_transfer.fewshot.centres.scatter import group_means, within
 from bayes_transfer.fewshot.centres.support import Support
 from bayes_transfer.fewshot.shortcuts import evidence
 from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
-from bayes_transfer.fewshot.shortcuts.drift import find_drifts, side_effects
+from bayes_transfer.fewshot.shortcuts.drift import find_drifts
 from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates, find_traits
+from bayes_transfer.fewshot.shortcuts.styles import Styles
 
 MAX_SHORTCUTS = 32
-# Beyond one per class. With fewer examples than this, no trait can be told from chance.
+# With fewer examples than this, beyond one per class, no trait can be told from chance.
 _LEAST_EXAMPLES = 12
 # Keeping a shortcut costs more than dropping an innocent trait, so one is discounted in part from
 # the first of these probabilities, and in full from the second.
 _DOUBTFUL, _LIKELY = 0.2, 0.5
-# Of a blurred trait, some exceptions go unseen. Up to this much more of it is then taken off, which
-# evens the accuracy with and against it.
+# Some exceptions to a faint trait go unseen, so its effect is underestimated. Up to this share more
+# is then subtracted, which evens the accuracy on images that go with it and against it.
 _OVERSHOOT = 0.35
 _NOTHING_LEFT = (
     "All that tells the classes apart seems to change between the environments. Nothing would be "
@@ -58,11 +59,11 @@ def discount_shortcuts(
     presence, probability = rows[:, :0], np.zeros(0)
 
     even = _without(adjustment, rows, labels)
+    if styles := Styles.find(rows, even, labels, environment):
+        even -= styles.expected_interaction
     if environment.any() and _searchable(even, rows, labels):
-        harmless = side_effects(rows, even, labels, environment)
-        even -= harmless
         cues = even[:, :0] if filters is None else even @ filters
-        traits, chances = _likely_traits(even, labels, environment, cues)
+        traits, chances = _likely_traits(even, labels, environment, cues, styles)
         overshoot = 1 + _OVERSHOOT * np.clip(0.4 + 3 * (CLEAR - traits.gain), 0, 1)
         share = np.minimum(chances / _LIKELY, 1)
         if len(chances):
@@ -75,9 +76,13 @@ def discount_shortcuts(
             elif share.max() == 1:
                 warnings.warn(_NOTHING_LEFT, stacklevel=4)
 
-        drifts, reliability = find_drifts(_without(adjustment, rows, labels), labels, environment)
-        drifts, reliability = drifts[:, :MAX_SHORTCUTS], reliability[:MAX_SHORTCUTS]
-        if len(reliability) and not np.any(harmless):
+        # A drift is an interaction of class and environment, which styles would explain already.
+        drifts, reliability = rows[:, :0], np.zeros(0)
+        if styles is None:
+            even = _without(adjustment, rows, labels)
+            drifts, reliability = find_drifts(even, labels, environment)
+        if len(reliability):
+            drifts, reliability = drifts[:, :MAX_SHORTCUTS], reliability[:MAX_SHORTCUTS]
             drifts = drifts / within(drifts, labels).std(axis=0)
             further = adjustment.plus(drifts, 1 / np.maximum(reliability, 0.5))
             whole = further.support(X, plain)
@@ -102,19 +107,24 @@ def _searchable(even: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _likely_traits(
-    rows: np.ndarray, labels: np.ndarray, environment: np.ndarray, cues: np.ndarray
+    rows: np.ndarray,
+    labels: np.ndarray,
+    environment: np.ndarray,
+    cues: np.ndarray,
+    styles: Styles | None,
 ) -> tuple[Candidates, np.ndarray]:
     """The likeliest candidates, passing over any that those before it mostly explain."""
     found = find_traits(rows, labels, cues)
-    instability = evidence.instability(found.presence, labels, environment)
+    exceptions = within(found.presence, labels)
+    dispersion = styles.dispersion_beside(found.presence) if styles else 1.0
+    instability = evidence.instability(found.presence, labels, environment, dispersion)
     signs = evidence.signs(rows, labels, cues, found, instability)
-    probability = evidence.shortcut_probability(signs, instability)
-    # One that goes with the environment within classes is how those classes look to one camera.
+    probability = evidence.shortcut_probability(signs, instability, styles is not None)
+    # A candidate that mostly follows the environment is only how some classes look to one camera.
     cells = within(found.presence, labels * (environment.max() + 1) + environment)
-    probability *= cells.var(axis=0) > 0.5 * within(found.presence, labels).var(axis=0)
-    # What is new in each candidate: in which rows have it, and in what it does to them.
-    exceptions = within(found.presence, labels).T
-    patterns, effects = unit_rows(exceptions), unit_rows(exceptions @ rows)
+    probability *= cells.var(axis=0) > 0.5 * exceptions.var(axis=0)
+    # Gram-Schmidt leaves what is new in each candidate: in which rows have it, and in its effect.
+    patterns, effects = unit_rows(exceptions.T), unit_rows(exceptions.T @ rows)
     kept: list[int] = []
     for j in np.argsort(-probability, kind="stable"):
         new = patterns[j] @ patterns[j] > 0.6 and effects[j] @ effects[j] > 0.35

@@ -11,12 +11,13 @@ from scipy import linalg
 from bayes_transfer.fewshot.centres.scatter import group_means, within
 from bayes_transfer.fewshot.shortcuts.search import Scatter, levelled
 
-_SIMULATIONS = 40
-# A direction must stand this many standard deviations above the largest that noise gives.
-_THRESHOLD = 4.0
+# A direction must stand `_THRESHOLD` standard deviations above the largest that noise gives, in so
+# many simulations of the noise.
+_SIMULATIONS, _THRESHOLD = 40, 4.0
+# The ridge with which the within-class scatter is whitened, in units of its total variance.
 _RIDGE = 2.0
-_MAX_AXES = 256
-_MAX_CELLS = 400
+# These bound the time on large tasks.
+_MAX_AXES, _MAX_CELLS = 256, 400
 
 
 def find_drifts(
@@ -52,33 +53,10 @@ def find_drifts(
     return whitened @ directions[real].T, 1 - np.mean(chance**2) / sizes[real] ** 2
 
 
-def side_effects(
-    rows: np.ndarray, rest: np.ndarray, labels: np.ndarray, environment: np.ndarray
-) -> np.ndarray | float:
-    """What each environment does to each class, if it has a look of its own to match; else 0.
-
-    A camera with a look of its own also dims or sharpens what tells the classes apart, and that is
-    no shortcut but a random effect of class and environment, which pooling averages out. Its
-    variance may be a few times that of the look. ``rest`` is ``rows`` without that look.
-    """
-
-    def explained(values: np.ndarray, group: np.ndarray, degrees: int) -> tuple[np.ndarray, float]:
-        """The groups' effects, and their variance beyond noise."""
-        means = group_means(within(values, labels), group)[group]
-        noise = (within(values, labels) - means).var(axis=0).sum()
-        return means, means.var(axis=0).sum() - noise * degrees / len(values)
-
-    cell = np.unique(np.c_[labels, environment], axis=0, return_inverse=True)[1]
-    effects, particular = explained(rest, cell, cell.max() - labels.max() - environment.max())
-    # Four times the noise is taken off, so that the look must be plain to see.
-    common = explained(rows, environment, 4 * environment.max())[1]
-    return effects if common > max(particular / 4, 0) else 0.0
-
-
 def _interactions(
     labels: np.ndarray, environment: np.ndarray, cell: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:
-    """(contrast, cell): of cell means, free of class and environment effects, with unit variance.
+    """Contrasts (contrast, cell) of the cell means, free of main effects and of unit variance.
 
     Only the largest cells take part, if there are very many.
     """

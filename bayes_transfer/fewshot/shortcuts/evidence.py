@@ -9,24 +9,30 @@ from bayes_transfer.backbones import zoo
 from bayes_transfer.fewshot.centres.scatter import group_means, within
 from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates
 
+# The positions of two of the `signs`.
 _GAIN, _LEFT = 2, 4
-# How far each environment's tie between trait and class lies from the average, if they differ at
-# all. A tie is a difference of rates, so rates of 0.9 and 0.8 give ties that are 0.1 from it.
+# A trait's tie to the class is the difference between its rates in the classes. If ties differ
+# between environments, each is equally likely to lie this far from their mean.
 _DEVIATIONS = np.array([0.05, 0.1, 0.2, 0.3])
 # The prior log odds that a clear trait, foreign to the classes, is unstable.
 _SUSPICION = 3.0
 
 
-def shortcut_probability(signs: np.ndarray, instability: np.ndarray) -> np.ndarray:
-    """Per candidate: that it is a real trait, and that its tie to the class is unstable."""
-    # Wrong labels make the true class look like a blurred trait, without which little is left.
+def shortcut_probability(signs: np.ndarray, instability: np.ndarray, styled: bool) -> np.ndarray:
+    """Per candidate, the probability that it is a real trait whose tie to the class is unstable.
+
+    Where the environments are ``styled``, faint clusters within classes are to be expected. The
+    prior odds of instability then fall towards even as a trait's likelihood ratio falls.
+    """
+    # Wrong labels make the true class look like a faint trait, without which little is left.
     relabelled = (signs[:, _LEFT] < np.log(0.35)) & (signs[:, _GAIN] < CLEAR) & (instability < 3)
     # Logistic regressions: for features of any origin, and for a backbone that comes with cues.
     plain, with_cues = (zoo.constants()["shortcuts"][name] for name in ("odds", "odds_with_cues"))
     odds = signs[:, : len(plain)] @ plain - 3 * relabelled
     if signs.shape[1] > len(plain):  # A shortcut may be of a kind that the cues do not know.
         odds = np.maximum(signs @ with_cues, odds - 1)
-    return special.expit(odds) * special.expit(_SUSPICION + instability)
+    clarity = np.maximum(signs[:, _GAIN], 0) / CLEAR if styled else 1
+    return special.expit(odds) * special.expit(_SUSPICION * clarity + instability)
 
 
 def signs(
@@ -36,7 +42,7 @@ def signs(
     found: Candidates,
     instability: np.ndarray,
 ) -> np.ndarray:
-    """(candidate, sign): what tells a shortcut from other clusters. None depends on units."""
+    """The unit-free predictors (candidate, sign) that tell a shortcut from other clusters."""
     counts, residuals = np.bincount(labels), within(rows, labels)
     noise = np.square(residuals).sum() / (len(labels) - len(counts))
     exceptions, rates = within(found.presence, labels), group_means(found.presence, labels)
@@ -74,15 +80,21 @@ def signs(
     return np.stack(columns, axis=1)
 
 
-def instability(presence: np.ndarray, labels: np.ndarray, environment: np.ndarray) -> np.ndarray:
+def instability(
+    presence: np.ndarray,
+    labels: np.ndarray,
+    environment: np.ndarray,
+    dispersion: np.ndarray | float = 1.0,
+) -> np.ndarray:
     """Per trait, the log Bayes factor for a tie to the class that differs between environments.
 
     The tie is the slope of the trait on its classes' overall rates. The slopes' weighted sum of
-    squares is chi-squared if they are equal, and non-central if they are not.
+    squares is chi-squared if they are equal, and non-central if they are not. Their variances are
+    binomial, times the ``dispersion`` that the environments' styles bring.
     """
     rates = group_means(presence, labels)
     profile = within((rates / np.ptp(rates, axis=0))[labels], environment)
-    variance = group_means(within(presence, labels) ** 2, labels)[labels] + 0.01
+    variance = dispersion * (group_means(within(presence, labels) ** 2, labels)[labels] + 0.01)
     sums = np.bincount(environment)[:, None] * np.stack(
         [group_means(profile * v, environment) for v in (presence, profile, profile * variance)]
     )
@@ -93,7 +105,7 @@ def instability(presence: np.ndarray, labels: np.ndarray, environment: np.ndarra
     compared = (precision > 1e-9).sum(axis=0)
     degrees = np.maximum(compared - 1, 1)
     reach = (total - np.square(precision).sum(axis=0) / total) * compared / degrees
-    # Beyond these bounds the densities underflow, and the answer is long since plain.
+    # Beyond these bounds the densities underflow, and the Bayes factor is decisive anyway.
     shifts = np.clip(_DEVIATIONS[:, None] ** 2 * reach, 1e-9, 400 + 4 * degrees)
     squares = np.clip(squares, 0.1 * degrees, 400 + 4 * degrees)
     unequal = special.logsumexp(stats.ncx2.logpdf(squares, degrees, shifts), axis=0)

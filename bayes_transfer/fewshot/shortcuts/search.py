@@ -18,13 +18,15 @@ from bayes_transfer.fewshot.centres.scatter import group_means, principal_axes, 
 
 # A trait with this much `Candidates.gain` leaves no doubt about which rows have it.
 CLEAR = 0.6
+# The odds in ``models/generic/constants.toml`` are fitted to a search with the settings below.
 _ROUNDS = 20
 _RIDGE = 0.7
-# Classes may differ along a trait's direction for other reasons: this much of that is let pass.
+# Classes may differ along a trait's direction for other reasons, so this share of their difference
+# is not put down to the trait.
 _SLACK = 0.5
-_RAREST = 0.04
-# Exceptions are about as common in one class as in another: their rates are pooled by this much.
-_POOLING = 0.7
+# Exceptions to a class's usual look have at least the rate `_RAREST`. They are about as common in
+# one class as in another, so their rates are shrunk by `_POOLING` towards the mean.
+_RAREST, _POOLING = 0.04, 0.7
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from sklearn.linear_model import LogisticRegression
 import bayes_transfer as bt
 from bayes_transfer.fewshot import fitting
 from bayes_transfer.fewshot.centres.discriminant import solve_scatter
-from bayes_transfer.fewshot.centres.support import Support, _effective_dimension
+from bayes_transfer.fewshot.centres.scatter import effective_dimension
+from bayes_transfer.fewshot.centres.support import Support
 from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
 from bayes_transfer.fewshot.model.inputs import loadings_for
 from bayes_transfer.fewshot.model.temperature import NULL, Marginal, TemperaturePrior, transported
@@ -159,8 +160,8 @@ def test_effective_dimension_of_a_known_spectrum():
     variances = 1 / np.arange(1, 201)
     rows = 5 + np.random.default_rng(0).normal(size=(1000, 200)) * np.sqrt(variances)
     expected = variances.sum() ** 2 / np.square(variances).sum()
-    assert _effective_dimension(rows, 200) == pytest.approx(expected, rel=0.1)
-    assert _effective_dimension(rows[:150], 200) == pytest.approx(expected, rel=0.2)
+    assert effective_dimension(rows, 200) == pytest.approx(expected, rel=0.1)
+    assert effective_dimension(rows[:150], 200) == pytest.approx(expected, rel=0.2)
 
 
 def test_held_out_scores_know_nothing_of_random_labels_even_with_copies(fitted):

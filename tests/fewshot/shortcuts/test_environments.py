@@ -20,6 +20,7 @@ from bayes_transfer.fewshot.shortcuts import evidence
 from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
 from bayes_transfer.fewshot.shortcuts.drift import find_drifts
+from bayes_transfer.fewshot.shortcuts.styles import log_bayes_factor
 from tests.fewshot.shortcuts.worlds import World, tied
 from tests.samples import picture
 
@@ -105,6 +106,26 @@ def test_domains_that_change_every_class_in_its_own_way_cost_nothing():
     found, accuracies = centres(X[seen], y[seen], domain[seen])
     plain, ours = accuracies(X[~seen], y[~seen])
     assert not len(found.probability) and ours >= plain - 0.01
+
+
+def test_faint_styles_cost_under_half_a_point_at_five_examples_a_cell():
+    y, domain, row = np.mgrid[:4, :4, :60].reshape(3, -1)
+    seen, new, losses = (domain < 3) & (row < 5), domain == 3, []
+    for seed in range(8):
+        world = World(seed, classes=4, separation=0.6)
+        looks, own = (world.rng.normal(size=(*shape, 64)) for shape in ((4,), (4, 4)))
+        X = world.rows(y) + (0.4 * looks[domain] + 0.45 * own[y, domain]) * world.spectrum
+        found, accuracies = centres(X[seen], y[seen], domain[seen])
+        assert not np.isnan(found.probability).any()  # No interaction passes for a drift.
+        losses.append(-np.diff(accuracies(X[new], y[new])))
+    assert np.mean(losses) < 0.005
+
+
+def test_the_bayes_factor_for_styles_is_that_of_simulated_mean_squares():
+    rng = np.random.default_rng(0)
+    without = rng.f(20, 60, 10**6)
+    shares = [np.mean(abs(x - 1.5) < 0.02) for x in (without / rng.random(10**6), without)]
+    assert log_bayes_factor(1.5, 20, 60) == pytest.approx(np.log(shares[0] / shares[1]), abs=0.05)
 
 
 def test_adjusted_means_are_those_of_an_analysis_of_covariance():
