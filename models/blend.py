@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from bayes_transfer.fewshot.centres.embedding import Embedding
 from bayes_transfer.fewshot.centres.pool import Blend, Clusters, Neighbourhood
 from bayes_transfer.fewshot.centres.support import Support
-from bayes_transfer.fewshot.model.hyperpriors import Priors, shipped_priors
+from bayes_transfer.fewshot.model.hyperpriors import ShippedPriors, shipped_priors
 from models.build import fitting_features
 from models.fitting import FeatureSet
 from models.image_sets import STAMPS
@@ -58,7 +58,7 @@ class Episode:
         return np.split(rows, np.cumsum([len(self.labels), self.pool]))
 
 
-def draw(sets: list[FeatureSet], priors: Priors, rng: np.random.Generator) -> Episode:
+def draw(sets: list[FeatureSet], priors: ShippedPriors, rng: np.random.Generator) -> Episode:
     """A task whose pool may be small, uneven, or partly of other classes."""
     concentration = rng.choice([1e4, 1e4, 2, 0.5, 0.2])
     # Only large classes can fill most of a pool.

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 import bayes_transfer as bt
 from bayes_transfer.backbones import zoo
 from bayes_transfer.data.validation import one_of
-from bayes_transfer.fewshot.model.hyperpriors import Hyperprior, Priors
+from bayes_transfer.fewshot.model.hyperpriors import Hyperprior, ShippedPriors
 from bayes_transfer.runtime.files import MODELS
 from models.fitting import FeatureSet, episodes, fit_hyperprior, fit_nuisance, simulate
 from models.image_sets import STAMPS, fitting_sets
@@ -48,7 +48,9 @@ def fitting_features(backbone: str, images: Path, stamps: Path) -> dict[str, Fea
     }
 
 
-def _card(recipe: dict[str, Any], sets: dict[str, FeatureSet], rng: np.random.Generator) -> Priors:
+def _card(
+    recipe: dict[str, Any], sets: dict[str, FeatureSet], rng: np.random.Generator
+) -> ShippedPriors:
     one_occasion = [data for data in sets.values() if data.later is None]
     cases: list[Case] = []
     for data in sets.values():
@@ -69,12 +71,12 @@ def _card(recipe: dict[str, Any], sets: dict[str, FeatureSet], rng: np.random.Ge
     if head := recipe.get("softmax_head"):
         layer = LogisticRegression(alpha=1 / head["C"], fit_intercept=False, max_iter=2000)
         weights = layer.fit(sets[head["set"]].X, sets[head["set"]].labels).coef_.astype("f4")
-    return Priors(hyperprior, nuisance=nuisance.astype("f4"), base_weights=weights)
+    return ShippedPriors(hyperprior, nuisance=nuisance.astype("f4"), base_weights=weights)
 
 
 def _generic(
     recipe: dict[str, Any], sets: dict[str, dict[str, FeatureSet]], rng: np.random.Generator
-) -> Priors:
+) -> ShippedPriors:
     def simulated(kind: str) -> list[Case]:
         widths = recipe["simulated"][kind] * recipe["simulated"]["repeats"]
         return [(simulate(width, rng), None, 1) for width in widths]
@@ -82,7 +84,7 @@ def _generic(
     levels = [level for each in sets.values() for data in each.values() for level in data.levels()]
     real: list[Case] = [(level, None, recipe["repeats"]) for level in levels]
     linear = [episode for level in levels for episode in episodes(level, None, 2, rng, linear=True)]
-    return Priors(
+    return ShippedPriors(
         _with_pools(simulated("embeddings") + real, recipe["embeddings"], rng),
         _with_pools(simulated("tables"), recipe["tables"], rng),
         fit_hyperprior(linear, **recipe["linear"]),

@@ -10,7 +10,6 @@ import json
 import os
 import platform
 import sqlite3
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from PIL import Image
 from bayes_transfer.backbones import zoo
 from bayes_transfer.data.images.decoding import ImageSource, UnreadableImageError, decode
 from bayes_transfer.runtime.files import cache_directory, read_cached, write_cached
+from bayes_transfer.runtime.notices import warn
 
 # Raise this whenever a change to decoding would give the same file other features.
 _VERSION = 4
@@ -98,10 +98,9 @@ class FeatureCache:
                 self._path.unlink(missing_ok=True)
                 _transact(self._path, transaction)
         except (sqlite3.Error, OSError) as error:
-            warnings.warn(
+            warn(
                 f"Going on without the feature cache {self._path} ({error}). Delete that file, "
-                "or set BAYES_TRANSFER_CACHE to a folder that can be written.",
-                stacklevel=3,
+                "or set BAYES_TRANSFER_CACHE to a folder that can be written."
             )
             self._path = None
 

@@ -17,9 +17,10 @@ from bayes_transfer.backbones import zoo
 from bayes_transfer.backbones.cache import FeatureCache, Identity, content_key, recall, remember
 from bayes_transfer.backbones.framing import FRAMINGS
 from bayes_transfer.data.images.decoding import ImageSource, UnreadableImageError
-from bayes_transfer.data.images.finding import ImageSet, ImagesLike, find_images
+from bayes_transfer.data.images.finding import ImageSet, find_images
 from bayes_transfer.data.validation import one_of, positive_integer
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.types import ImagesLike
 from bayes_transfer.runtime.workers import spread
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def extract_features(
-    images: ImagesLike,
+    images: ImagesLike | ImageSet,
     backbone: zoo.BackboneLike = zoo.DEFAULT,
     *,
     framing: str = "whole",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, replace
 from typing import Self
 
 import numpy as np
@@ -21,22 +21,23 @@ from bayes_transfer.fewshot.centres.embedding import Embedding
 from bayes_transfer.fewshot.centres.novelty import NoveltyScale
 from bayes_transfer.fewshot.centres.support import Support
 from bayes_transfer.fewshot.estimator import SoftmaxEstimator
-from bayes_transfer.fewshot.model.hyperpriors import Priors, shipped_cues, shipped_priors
+from bayes_transfer.fewshot.model.hyperpriors import ShippedPriors, shipped_cues, shipped_priors
 from bayes_transfer.fewshot.model.inputs import LinearInputs
 from bayes_transfer.fewshot.reading import Batch, Labelled, Samples
 from bayes_transfer.fewshot.review import suggestions, tables
 from bayes_transfer.fewshot.review.report import Report
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
-from bayes_transfer.inference.changes import Changes
-from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.inference.changes import Changes, ModelChange, Priors
+from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
 from bayes_transfer.labels import audits, counts
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.priors.gaussian import GaussianPrior
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.types import Seed
 
 
-@dataclass(repr=False, eq=False)
+@with_constructor
 class FewShotClassifier(SoftmaxEstimator):
     """Bayesian softmax classification from a few examples per class.
 
@@ -231,8 +232,8 @@ class FewShotClassifier(SoftmaxEstimator):
         X: Samples,
         audit: PerSample | None = None,
         *,
-        priors: Mapping[str, pt.TensorVariable] | None = None,
-        model: Callable[[pm.Model], pm.Model] | None = None,
+        priors: Priors | None = None,
+        model: ModelChange | None = None,
     ) -> xr.DataTree:
         """The posterior of `count_model`, with the draws of ``count`` in ``predictions``.
 
@@ -241,7 +242,10 @@ class FewShotClassifier(SoftmaxEstimator):
         changes, batch = Changes.of(priors, model), self._read_batch(X, audit)
         batch_model, idata = self._batch_posterior(batch, changes)
         drawn = ("chain", "draw", "class"), batch_model.counts(idata, self._generator())[None]
-        attrs = {"assumes": audits.assumption(batch.audit), "audited": int(sum(batch.audit >= 0))}
+        attrs = {
+            "assumes": audits.assumption(batch.audit),
+            "audited": int((batch.audit >= 0).sum()),
+        }
         idata = idata.copy()
         idata["predictions"] = xr.Dataset({"count": drawn}, {"class": self.classes_}, attrs)
         return idata
@@ -260,10 +264,8 @@ class FewShotClassifier(SoftmaxEstimator):
         ``precision`` of them are right. If no set is that reliable, none is accepted. An audited
         sample is accepted if its prediction was right. ``audit`` is as in `count`.
         """
-        precision, batch = (
-            validation.probability("precision", precision),
-            self._read_batch(X, audit),
-        )
+        precision = validation.probability("precision", precision)
+        batch = self._read_batch(X, audit)
         batch_model, idata = self._batch_posterior(batch, Changes())
         guesses = self.predict_proba(batch).argmax(axis=1)
         accepted = batch_model.accepted(idata, guesses, precision, self._generator())
@@ -316,14 +318,9 @@ class FewShotClassifier(SoftmaxEstimator):
         return replace(posed, novelty=NoveltyScale.fit(support.held_out_strangeness, *strangeness))
 
     def _batch_model(self, batch: Batch) -> counts.BatchModel:
-        even, X = (
-            replace(self._predictive(), log_frequencies=np.zeros(len(self.classes_))),
-            batch.values,
-        )
-        error_sd = zoo.constants()["counts"]["error_sd"]
-        return counts.BatchModel.of(
-            even.mean(X), lambda rows: even.draws(X[rows]), error_sd, batch.audit
-        )
+        even = replace(self._predictive(), log_frequencies=np.zeros(len(self.classes_)))
+        X, sd = batch.values, zoo.constants()["counts"]["error_sd"]
+        return counts.BatchModel.of(even.mean(X), lambda rows: even.draws(X[rows]), sd, batch.audit)
 
     def _batch_posterior(
         self, batch: Batch, changes: Changes
@@ -379,7 +376,7 @@ class FewShotClassifier(SoftmaxEstimator):
 
     def _priors_for(
         self, backbone: zoo.BackboneLike | None, width: int
-    ) -> tuple[Priors, WeightPrior | None]:
+    ) -> tuple[ShippedPriors, WeightPrior | None]:
         """What the zoo knows of the backbone, and the fitted weight prior if there is to be one."""
         card = zoo.card_of(backbone)
         priors = shipped_priors(card)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,47 +27,43 @@ from bayes_transfer.diagnostics.calibration import credible_sets
 from bayes_transfer.diagnostics.report import write_classification_report
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.estimator.bayesian import BayesianEstimator
-from bayes_transfer.fewshot import fitting
-from bayes_transfer.fewshot.fitted import Arrays, Fitted, Source
+from bayes_transfer.fewshot import fitting, reading
+from bayes_transfer.fewshot.fitted import Arrays, Fitted
 from bayes_transfer.fewshot.model.builder import LARGE, with_weights
 from bayes_transfer.fewshot.model.inputs import EmbeddedInputs, LinearInputs
 from bayes_transfer.fewshot.model.predictive import Head, ModelHead, Predictive
 from bayes_transfer.fewshot.posing import Posed
-from bayes_transfer.fewshot.reading import (
-    Batch,
-    Labelled,
-    Reader,
-    Samples,
-    automatic_backbone,
-    source_of,
-)
+from bayes_transfer.fewshot.reading import Batch, Labelled, Reader, Samples
 from bayes_transfer.fewshot.review import checks
 from bayes_transfer.fewshot.review.report import Report
 from bayes_transfer.inference import forward
-from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.changes import Changes, ModelChange, Priors
 from bayes_transfer.inference.compiling.small_models import blas_threads_for
-from bayes_transfer.inference.deferred import pm, pt
+from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.sampling import check_of, method_named, method_of
 from bayes_transfer.labels.audits import read_audit
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.runtime import formats, memory
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.files import PathLike, writable_path
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import Seed
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
+@with_constructor
 class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     """A Bayesian softmax layer on frozen features. Subclasses pose the task.
 
     The fields are the constructor's parameters, which `FewShotClassifier` documents.
     """
 
+    _: KW_ONLY
     backbone: zoo.BackboneLike | None
     framing: str = "whole"
     prior: str | WeightPrior | None
     literal: bool = False
-    priors: Mapping[str, pt.TensorVariable] | None = None
-    model: Callable[[pm.Model], pm.Model] | None = None
+    priors: Priors | None = None
+    model: ModelChange | None = None
     inference: str = "auto"
     draws: int = 1000
     tune: int | None = None
@@ -135,10 +130,9 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         """
         prob, table = validation.probability("prob", prob), self._read(X)
         if not method_of(self._state.idata).spread:
-            warnings.warn(
+            warn(
                 "inference='map' keeps one set of weights, so its intervals have no width. "
-                "Fit with 'nuts' or 'laplace' to report uncertainty.",
-                stacklevel=2,
+                "Fit with 'nuts' or 'laplace' to report uncertainty."
             )
         parts = self._predictive(table.values).interval(table.values, prob)
         named = zip(("mean", "lower", "upper"), parts, strict=True)
@@ -318,9 +312,8 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _prior_predictive(self, labelled: Labelled, draws: int, random_state: Seed) -> xr.DataTree:
         with blas_threads_for(labelled.table.values.size):
             posed, coords = self._pose(labelled, point=False), labelled.coords
-        model = self._requested_changes().apply(
-            fitting.plain_model(posed.task, posed.prior, coords)
-        )
+        model = fitting.plain_model(posed.task, posed.prior, coords)
+        model = self._requested_changes().apply(model)
         seed = self.random_state if random_state is None else random_state
         drawn = forward.prior_predictive(model, draws, validation.random_generator(seed))
         return drawn.map_over_datasets(
@@ -373,12 +366,8 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return Predictive(head, fitted.inputs, rows, self._log_frequencies(X), fitted.old)
 
     def _new_reader(self, X: Samples) -> Reader:
-        backbone, tagged = self.backbone, source_of(X)
-        if backbone == "auto":
-            backbone = automatic_backbone(X, self._default_backbone())
-        source = (
-            tagged if tagged and backbone is None else Source(zoo.tag_of(backbone), self.framing)
-        )
+        default = self._default_backbone()
+        backbone, source = reading.choose_source(X, self.backbone, self.framing, default)
         return Reader(type(self).__name__, backbone, source, self.device, self.progressbar)
 
     @property
@@ -438,11 +427,8 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         fitted, method = self._state, method_of(self._state.idata)
         text = f"{len(fitted.samples)} labelled examples; {len(self.classes_)} classes."
         if check := check_of(fitted.idata):
-            text += (
-                f" {method.title} passed its convergence check."
-                if check.passed
-                else f" {check.advice()}"
-            )
+            passed = f"{method.title} passed its convergence check."
+            text += f" {passed if check.passed else check.advice()}"
         if self._changes.lost:
             return text, None
         return text, self.summary().dropna(axis="columns", how="all")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,13 +25,14 @@ from bayes_transfer.fewshot.model.inputs import LinearInputs, OldClasses
 from bayes_transfer.fewshot.reading import Labelled, Samples
 from bayes_transfer.priors.base import WeightPrior, read_weights
 from bayes_transfer.priors.gaussian import GaussianPrior
+from bayes_transfer.runtime.constructors import with_constructor
 from bayes_transfer.runtime.types import Seed, TableLike
 
 _BASE = ("base_weights", "base_bias", "base_classes")
 _MAX_OLD_CLASSES = 30_000
 
 
-@dataclass(repr=False, eq=False)
+@with_constructor
 class OnlineClassifier(SoftmaxEstimator):
     """Add classes to a pretrained softmax layer, from a few examples of each.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +16,6 @@ from bayes_transfer.data.columns import label
 from bayes_transfer.data.environments import read_environments, require_several
 from bayes_transfer.data.images.finding import (
     ImageSet,
-    ImagesLike,
     PerSample,
     find_images,
     is_images,
@@ -28,9 +26,10 @@ from bayes_transfer.fewshot.centres import pool
 from bayes_transfer.fewshot.fitted import Fitted, Source, model_coords
 from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
 from bayes_transfer.fewshot.model.inputs import OldClasses
-from bayes_transfer.runtime.types import TableLike
+from bayes_transfer.runtime.notices import warn
+from bayes_transfer.runtime.types import ImagesLike, TableLike
 
-type Samples = ImagesLike | TableLike | FeatureTable
+type Samples = ImagesLike | TableLike | ImageSet | FeatureTable
 
 MAX_CLASSES = 1000
 MAX_EXAMPLES = 10_000
@@ -120,16 +119,14 @@ class Labelled:
         if not partial:
             require_several(names, len(positions))
         if len(names) == 1:
-            warnings.warn(
+            warn(
                 f"All examples so far come from the environment {names[0]!r}, so no shortcut can "
-                "be found yet. Add examples from another.",
-                stacklevel=4,
+                "be found yet. Add examples from another."
             )
         elif np.unique([self.labels, positions], axis=1).shape[1] == len(self.classes):
-            warnings.warn(
+            warn(
                 "Each class comes from a single environment, so what belongs to a class cannot be "
-                "told from what belongs to its environment. Label each class in at least two.",
-                stacklevel=4,
+                "told from what belongs to its environment. Label each class in at least two."
             )
         return replace(self, environments=tuple(names), environment=positions)
 
@@ -241,25 +238,35 @@ def labelled_images(
     if not len(rows):
         raise ValueError("None of the images has a label. Fill in the labels of some of them.")
     if len(rows) < len(images):
-        warnings.warn(
+        warn(
             f"Only the {len(rows):,} of {len(images):,} images that have a label are used. Others, "
-            f"such as {np.delete(images.names, rows)[:3].tolist()}, have none.",
-            stacklevel=2,
+            f"such as {np.delete(images.names, rows)[:3].tolist()}, have none."
         )
     return images.take(rows.tolist()), validation.labels_of(rows, labels.array[rows])
 
 
-def automatic_backbone(X: Samples, default: str) -> str | None:
-    """What ``backbone="auto"`` means for ``X``: the one that made it, if that can be known.
+def choose_source(
+    X: Samples, backbone: BackboneLike | None, framing: str, default: str
+) -> tuple[BackboneLike | None, Source]:
+    """The backbone for a fit to ``X``, and the source that its features will be said to have.
 
-    Untagged features are taken for those of the ``default`` only if they have its width.
+    ``"auto"`` is the backbone that made ``X``, if that can be known. Untagged features are taken
+    for those of the ``default`` only if they have its width.
     """
-    if tagged := source_of(X):
-        return zoo.named_by(tagged.backbone)
-    if is_images(X):
-        return default
-    nuisance, features = shipped_priors(default).nuisance, validation.read_features(X).values
-    return default if nuisance is not None and nuisance.shape[1] == features.shape[1] else None
+    tagged = source_of(X)
+    if backbone == "auto" and tagged:
+        backbone = zoo.named_by(tagged.backbone)
+    elif backbone == "auto" and is_images(X):
+        backbone = default
+    elif backbone == "auto":
+        nuisance, width = (
+            shipped_priors(default).nuisance,
+            validation.read_features(X).values.shape[1],
+        )
+        backbone = default if nuisance is not None and nuisance.shape[1] == width else None
+    return backbone, tagged if tagged and backbone is None else Source(
+        zoo.tag_of(backbone), framing
+    )
 
 
 def source_of(X: Samples) -> Source | None:

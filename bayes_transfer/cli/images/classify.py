@@ -10,7 +10,6 @@ import typer
 import bayes_transfer as bt
 from bayes_transfer.cli import options
 from bayes_transfer.cli.images import audits, photos
-from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import BACKBONE_HELP, fitting, given, load_fit, read_prior
 from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, unused
 from bayes_transfer.runtime import formats
@@ -34,8 +33,6 @@ def classify(
     new: Annotated[
         list[Path], typer.Argument(help="The images to classify: a folder, a pattern or files.")
     ],
-    labels: photos.Labels = None,
-    skip_unreadable: photos.SkipUnreadable = False,
     out: options.Out = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report.")] = None,
     save: Annotated[
@@ -87,90 +84,83 @@ def classify(
             rich_help_panel="Fitting",
         ),
     ] = False,
-    encoding: options.Encoding = None,
-    separator: options.Separator = None,
-    sheet: options.Sheet = None,
+    *,
+    reading: photos.Reading,
 ) -> None:
     """Classify and count new images from a few labelled ones, with credible intervals."""
-    with plain_messages():
-        from bayes_transfer.data.table_files.writing import write_table
-        from bayes_transfer.data.validation import probability
+    from bayes_transfer.data.table_files.writing import write_table
+    from bayes_transfer.data.validation import probability
 
-        probability("--prob", prob)
-        if precision is not None or audit or sort_into:
-            precision = probability("--precision", 0.95 if precision is None else precision)
-        inputs = [labelled, *new, labels, backbone, prior, audit, groups]
-        outputs = {"--out": out, "--report": report, "--save": save}
-        outputs |= {"--counts": counts, "--audit-sheet": audit_sheet}
-        check_outputs(outputs, inputs, _KINDS, formats.PHOTO_PREDICTIONS)
-        if sort_into:
-            check_folder(
-                "--sort-into", sort_into, filter(None, [labelled, *new, unlabelled]), outputs
-            )
-        reading = given(encoding=encoding, separator=separator, sheet=sheet)
-        shares = given(
-            class_frequencies=class_frequencies and _parse_frequencies(class_frequencies)
-        )
-        settings = given(
-            backbone=backbone,
-            prior=prior and read_prior(prior),
-            inference=inference,
-            framing=framing,
-            draws=draws,
-            random_state=seed,
-        )
-        listed = photos.find_all(new)
-        faults = listed.faults() if skip_unreadable else {}
-        images = listed.without(faults)
-        if saved := labelled.is_file():
-            refused = any((settings, unlabelled, environments, labels, groups))
-            classifier: bt.FewShotClassifier = load_fit(labelled, _KINDS, refused).set_params(
-                **shares
-            )
-        else:
-            group = photos.read_by_file(groups, reading) if groups else None
-            examples = photos.read_labelled(labelled, labels, skip_unreadable, reading)
-            pool = photos.find_all([unlabelled]) if unlabelled else None
-            pool = pool.without(pool.faults()) if pool and skip_unreadable else pool
-            classifier = bt.FewShotClassifier(**{"random_state": 0, **settings, **shares})
-            classifier._check_parameters()
-        out = outputs["--out"] = out or unused(options.OUT, "--out")
-        check_outputs(outputs, [], _KINDS, formats.PHOTO_PREDICTIONS)
-        checked = None if audit is None else photos.read_audit(audit, images, reading)
-        if not saved:
-            # One pass over both folders names every unreadable file at once, and fills the cache.
-            reader = classifier._new_reader(examples)
-            reader.read([*examples.sources, *images.sources])
-            environment = "subfolders" if environments else None
-            classifier.fit(examples, group=group, unlabelled=pool, environment=environment)
-            _show_findings(classifier, environments)
-        if save:
-            save_fit(classifier, save, keep_data)
+    probability("--prob", prob)
+    if precision is not None or audit or sort_into:
+        precision = probability("--precision", 0.95 if precision is None else precision)
+    inputs = [labelled, *new, reading.labels, backbone, prior, audit, groups]
+    outputs = {"--out": out, "--report": report, "--save": save}
+    outputs |= {"--counts": counts, "--audit-sheet": audit_sheet}
+    check_outputs(outputs, inputs, _KINDS, formats.PHOTO_PREDICTIONS)
+    if sort_into:
+        check_folder("--sort-into", sort_into, filter(None, [labelled, *new, unlabelled]), outputs)
+    shares = given(class_frequencies=class_frequencies and _parse_frequencies(class_frequencies))
+    settings = given(
+        backbone=backbone,
+        prior=prior and read_prior(prior),
+        inference=inference,
+        framing=framing,
+        draws=draws,
+        random_state=seed,
+    )
+    listed = photos.find_all(new)
+    faults = reading.faults(listed)
+    images = listed.without(faults)
+    if saved := labelled.is_file():
+        refused = any((settings, unlabelled, environments, reading.labels, groups))
+        classifier = load_fit(labelled, _KINDS, refused).set_params(**shares)
+    else:
+        group = reading.table(groups) if groups else None
+        examples = reading.labelled(labelled)
+        pool = photos.find_all([unlabelled]) if unlabelled else None
+        pool = pool and pool.without(reading.faults(pool))
+        classifier = bt.FewShotClassifier(**{"random_state": 0, **settings, **shares})
+        classifier._check_parameters()
+    out = outputs["--out"] = out or unused(options.OUT, "--out")
+    check_outputs(outputs, [], _KINDS, formats.PHOTO_PREDICTIONS)
+    checked = None if audit is None else reading.audit(audit, images)
+    if not saved:
+        # One pass over both folders names every unreadable file at once, and fills the cache.
+        reader = classifier._new_reader(examples)
+        reader.read([*examples.sources, *images.sources])
+        environment = "subfolders" if environments else None
+        classifier.fit(examples, group=group, unlabelled=pool, environment=environment)
+        _show_findings(classifier, environments)
+    if save:
+        save_fit(classifier, save, keep_data)
 
-        batch = classifier._read_batch(images, checked, scored=True)
-        found, table = classifier.count(batch, prob=prob), _table(classifier, batch, prob)
-        if precision is not None:
-            accepted = classifier.accept(batch, precision).to_numpy()
-            table.insert(table.columns.get_loc("novelty") + 1, "accepted", accepted)
-        write_table(photos.with_faults(listed, faults, table) if skip_unreadable else table, out)
-        count = f"{len(images)} image{'s' * (len(images) != 1)}"
-        typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
-        numbers = found.to_dataframe().round(1).reset_index()
-        audits.show_counts(numbers, prob, found.attrs["assumes"])
-        if (batch.truth >= 0).any():
-            typer.echo(classifier._report(batch, prob).evidence().verdict()[1])
-        if precision is not None:
-            typer.echo(f"{accepted.sum()} can go unchecked at a precision of {precision:g}.")
-        if counts:
-            write_table(numbers, counts)
-        if audit_sheet:
-            write_table(audits.blank_sheet(images, audit_size, seed or 0), audit_sheet)
-            typer.echo(f"Fill in the labels of {printable(audit_sheet)}, and pass it as --audit.")
-        if sort_into:
-            audits.copy_into_folders(images, table, sort_into)
-        if report:
-            classifier.report(report, batch, prob=prob, **given(precision=precision))
-            typer.echo(f"Wrote the report to {printable(report)}")
+    batch = classifier._read_batch(images, checked, scored=True)
+    found, table = classifier.count(batch, prob=prob), _table(classifier, batch, prob)
+    if precision is not None:
+        accepted = classifier.accept(batch, precision).to_numpy()
+        table.insert(table.columns.get_loc("novelty") + 1, "accepted", accepted)
+    write_table(
+        photos.with_faults(listed, faults, table) if reading.skip_unreadable else table, out
+    )
+    count = f"{len(images)} image{'s' * (len(images) != 1)}"
+    typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
+    numbers = found.to_dataframe().round(1).reset_index()
+    audits.show_counts(numbers, prob, found.attrs["assumes"])
+    if (batch.truth >= 0).any():
+        typer.echo(classifier._report(batch, prob).evidence().verdict()[1])
+    if precision is not None:
+        typer.echo(f"{accepted.sum()} can go unchecked at a precision of {precision:g}.")
+    if counts:
+        write_table(numbers, counts)
+    if audit_sheet:
+        write_table(audits.blank_sheet(images, audit_size, seed or 0), audit_sheet)
+        typer.echo(f"Fill in the labels of {printable(audit_sheet)}, and pass it as --audit.")
+    if sort_into:
+        audits.copy_into_folders(images, table, sort_into)
+    if report:
+        classifier.report(report, batch, prob=prob, **given(precision=precision))
+        typer.echo(f"Wrote the report to {printable(report)}")
 
 
 def _show_findings(classifier: bt.FewShotClassifier, environments: bool) -> None:

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import options
 from bayes_transfer.cli.images import photos
-from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import BACKBONE_HELP, given, read_prior
+from bayes_transfer.cli.options import BACKBONE_HELP, read_prior
 from bayes_transfer.cli.outputs import check_outputs, save_plot
 from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
@@ -48,41 +46,36 @@ def evaluate(
     plot: Annotated[
         Path | None, typer.Option(help="Also draw them, in a .png, .svg or .pdf file.")
     ] = None,
-    labels: photos.Labels = None,
-    skip_unreadable: photos.SkipUnreadable = False,
-    encoding: options.Encoding = None,
-    separator: options.Separator = None,
-    sheet: options.Sheet = None,
+    *,
+    reading: photos.Reading,
 ) -> None:
     """Score few-shot methods on random episodes of your labelled images."""
-    with plain_messages():
-        inputs = [labelled, labels, backbone, *(method or [])]
-        check_outputs({"--out": out, "--plot": plot}, inputs, out=formats.EVALUATION)
-        reading = given(encoding=encoding, separator=separator, sheet=sheet)
-        chosen: dict[str, Any] = {"shots": shots} if shots else {}
-        if method:
-            chosen["methods"] = {name: read_prior(name) for name in method}
-        results = bt.fewshot.evaluate(
-            photos.read_labelled(labelled, labels, skip_unreadable, reading),
-            backbone=backbone,
-            ways=ways,
-            queries=queries,
-            episodes=episodes,
-            inference=inference,
-            prob=prob,
-            random_state=seed,
-            **chosen,
-        )
-        _print(results)
-        if out:
-            from bayes_transfer.data.table_files.writing import write_table
+    inputs = [labelled, reading.labels, backbone, *(method or [])]
+    check_outputs({"--out": out, "--plot": plot}, inputs, out=formats.EVALUATION)
+    chosen: dict[str, Any] = {"shots": shots} if shots else {}
+    if method:
+        chosen["methods"] = {name: read_prior(name) for name in method}
+    results = bt.fewshot.evaluate(
+        reading.labelled(labelled),
+        backbone=backbone,
+        ways=ways,
+        queries=queries,
+        episodes=episodes,
+        inference=inference,
+        prob=prob,
+        random_state=seed,
+        **chosen,
+    )
+    _print(results)
+    if out:
+        from bayes_transfer.data.table_files.writing import write_table
 
-            write_table(_table(results), out)
-            typer.echo(f"Wrote the figures to {printable(out)}")
-        if plot:
-            from matplotlib.figure import Figure
+        write_table(_table(results), out)
+        typer.echo(f"Wrote the figures to {printable(out)}")
+    if plot:
+        from matplotlib.figure import Figure
 
-            save_plot(bt.fewshot.plot_evaluation(results, Figure()), plot)
+        save_plot(bt.fewshot.plot_evaluation(results, Figure()), plot)
 
 
 def _table(results: xr.Dataset) -> pd.DataFrame:
@@ -105,14 +98,11 @@ def _print(results: xr.Dataset) -> None:
 
     def cell(values: xr.DataArray, form: str, scale: int = 1) -> str:
         mean, lower, upper = scale * values.to_numpy()
-        return (
-            "n/a" if values.isnull().any() else f"{mean:{form}} ±{(upper - lower) / 2:{form[-3:]}}"
-        )
+        spread = (upper - lower) / 2
+        return "n/a" if values.isnull().any() else f"{mean:{form}} ±{spread:{form[-3:]}}"
 
-    attrs, headers = (
-        results.attrs,
-        ("Accuracy, %", "vs first", "NLL", "Brier", "ECE", "Coverage, %"),
-    )
+    attrs = results.attrs
+    headers = ("Accuracy, %", "vs first", "NLL", "Brier", "ECE", "Coverage, %")
     for shots in results["shots"].values:
         title = f"{attrs['ways']}-way {shots}-shot, {attrs['episodes']} episodes, 95% intervals"
         table = Table("Method", *headers, title=title, box=box.SIMPLE_HEAD, pad_edge=False)

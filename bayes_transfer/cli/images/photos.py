@@ -4,30 +4,90 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from bayes_transfer.cli.options import Encoding, Separator, Sheet
 from bayes_transfer.runtime.files import printable
+from bayes_transfer.runtime.notices import warn
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from bayes_transfer.data.images.finding import ImageSet
 
-Labels = Annotated[
-    Path | None,
-    typer.Option(help="A table of file and label, for images that are not sorted into folders."),
-]
 SkipUnreadable = Annotated[
     bool, typer.Option("--skip-unreadable", help="Go on past files that cannot be read.")
 ]
 _SORTED = re.compile(r"(^|/)(accepted|unsure)/[^/]+/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The options that say how to read images, and the tables that describe them."""
+
+    labels: Annotated[
+        Path | None,
+        typer.Option(
+            help="A table of file and label, for images that are not sorted into folders."
+        ),
+    ] = None
+    skip_unreadable: SkipUnreadable = False
+    encoding: Encoding = None
+    separator: Separator = None
+    sheet: Sheet = None
+
+    def table(self, path: Path) -> pd.DataFrame:
+        """A table that says something of each file. Its cells stay text, so "007" is not 7.
+
+        Its columns may lack names or share them, since its first line need not be a header.
+        """
+        from bayes_transfer.data.table_files.reading import TableFile
+
+        file = TableFile.open(
+            path, encoding=self.encoding, separator=self.separator, sheet=self.sheet
+        )
+        if file.encoding:
+            typer.echo(f"Read {printable(path)} as {file.encoding} text.")
+        if len(header := file.cells.columns) < 2:
+            raise ValueError(
+                f"{path} has one column, but needs one of file names and one that describes them. "
+                "If it has those, name its separator with --separator."
+            )
+        names = [f"{name} ({place})" for place, name in enumerate(header, 1)]
+        numbered = replace(file, cells=file.cells.set_axis(names, axis="columns"))
+        return numbered.table(names, text=names).set_axis(header, axis="columns")
+
+    def labelled(self, folder: Path) -> ImageSet:
+        """Images with their labels, from the table of --labels or else from their folders."""
+        from bayes_transfer.data.images.finding import find_images
+        from bayes_transfer.fewshot.reading import labelled_images
+
+        found = find_images(folder, labelled=self.labels is None)
+        if self.labels is not None:
+            table = self.table(self.labels)
+            with _naming(self.labels):
+                found, names = labelled_images(found, table)
+            found = replace(found, labels=names)
+        return found.without(self.faults(found))
+
+    def audit(self, path: Path, images: ImageSet) -> dict[Path, str | None]:
+        """The class of each image that was checked, and None for the others."""
+        from bayes_transfer.data.pairing import paired
+
+        table = self.table(path)
+        with _naming(path):
+            classes = paired(table, images, "audit", optional=True, strict=True)
+        return {file.absolute(): name for file, name in zip(images.files, classes, strict=True)}
+
+    def faults(self, images: ImageSet) -> dict[int, str]:
+        """The images to skip, with the cause of each."""
+        return images.faults() if self.skip_unreadable else {}
 
 
 def find_all(paths: list[Path]) -> ImageSet:
@@ -50,67 +110,20 @@ def _without_sorted_copies(images: ImageSet) -> ImageSet:
     keys = {row: content_key(file) for row, file in files if os.access(file, os.R_OK)}
     originals = {key for row, key in keys.items() if row not in copies}
     if copies := {row for row in copies if keys.get(row) in originals}:
-        warnings.warn(
+        warn(
             f"Skipped {len(copies):,} copies that --sort-into made, such as "
-            f"{images.names[min(copies)]}.",
-            stacklevel=2,
+            f"{images.names[min(copies)]}."
         )
     return images.take([row for row in range(len(images)) if row not in copies])
 
 
-def read_by_file(path: Path, reading: dict[str, Any]) -> pd.DataFrame:
-    """A table that says something of each file. Its cells stay text, so "007" is not 7.
-
-    Its columns may lack names or share them, since its first line need not be a header.
-    """
-    from bayes_transfer.data.table_files.reading import TableFile
-
-    file = TableFile.open(path, **reading)
-    if file.encoding:
-        typer.echo(f"Read {printable(path)} as {file.encoding} text.")
-    if len(header := file.cells.columns) < 2:
-        raise ValueError(
-            f"{path} has one column, but needs one of file names and one that describes them. If "
-            "it has those, name its separator with --separator."
-        )
-    names = [f"{name} ({place})" for place, name in enumerate(header, 1)]
-    numbered = replace(file, cells=file.cells.set_axis(names, axis="columns"))
-    return numbered.table(names, text=names).set_axis(header, axis="columns")
-
-
 @contextmanager
-def naming(path: Path | None) -> Iterator[None]:
+def _naming(path: Path) -> Iterator[None]:
     """Say which file a fault in a table of labels lies in."""
     try:
         yield
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
-
-
-def read_labelled(
-    images: Path, labels: Path | None, skip_unreadable: bool, reading: dict[str, Any]
-) -> ImageSet:
-    """Images with their labels, from the table of --labels or else from their folders."""
-    from bayes_transfer.data.images.finding import find_images
-    from bayes_transfer.fewshot.reading import labelled_images
-
-    found = find_images(images, labelled=labels is None)
-    if labels is not None:
-        table = read_by_file(labels, reading)
-        with naming(labels):
-            found, names = labelled_images(found, table)
-        found = replace(found, labels=names)
-    return found.without(found.faults()) if skip_unreadable else found
-
-
-def read_audit(path: Path, images: ImageSet, reading: dict[str, Any]) -> dict[Path, str | None]:
-    """The class of each image that was checked, and None for the others."""
-    from bayes_transfer.data.pairing import paired
-
-    table = read_by_file(path, reading)
-    with naming(path):
-        classes = paired(table, images, "audit", optional=True, strict=True)
-    return {file.absolute(): name for file, name in zip(images.files, classes, strict=True)}
 
 
 def with_faults(images: ImageSet, faults: dict[int, str], results: pd.DataFrame) -> pd.DataFrame:

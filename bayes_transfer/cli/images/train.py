@@ -8,10 +8,7 @@ from typing import Annotated
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli import options
 from bayes_transfer.cli.images import photos
-from bayes_transfer.cli.messages import plain_messages
-from bayes_transfer.cli.options import given
 from bayes_transfer.cli.outputs import check_outputs
 from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
@@ -26,27 +23,22 @@ def train(
     size: Annotated[int, typer.Option(help="The side that images are resized to: 32 or 84.")] = 84,
     epochs: Annotated[int, typer.Option(help="Passes over the images.")] = 60,
     seed: Annotated[int, typer.Option(help="The random seed.")] = 0,
-    labels: photos.Labels = None,
-    skip_unreadable: photos.SkipUnreadable = False,
-    encoding: options.Encoding = None,
-    separator: options.Separator = None,
-    sheet: options.Sheet = None,
+    *,
+    reading: photos.Reading,
 ) -> None:
     """Train a base network from scratch, to use as --backbone. Run it again to resume."""
-    with plain_messages():
-        if out.suffix.lower() != ".nc":
-            raise ValueError(f"--out {out} must end in .nc, by which --backbone knows a file.")
-        check_outputs({"--out": out}, [labels], ["BaseNetwork"], formats.FIT)
-        reading = given(encoding=encoding, separator=separator, sheet=sheet)
-        network = bt.fewshot.train_backbone(
-            photos.read_labelled(labelled, labels, skip_unreadable, reading),
-            architecture=architecture,
-            size=size,
-            epochs=epochs,
-            checkpoint=out,
-            random_state=seed,
-        )
-        typer.echo(
-            f"Trained on {len(network.classes_)} classes, to a training accuracy of "
-            f"{network.history_[-1]['accuracy']:.1%}. Use it with --backbone {printable(out)}"
-        )
+    if out.suffix.lower() != ".nc":
+        raise ValueError(f"--out {out} must end in .nc, by which --backbone knows a file.")
+    check_outputs({"--out": out}, [reading.labels], ["BaseNetwork"], formats.FIT)
+    network = bt.fewshot.train_backbone(
+        reading.labelled(labelled),
+        architecture=architecture,
+        size=size,
+        epochs=epochs,
+        checkpoint=out,
+        random_state=seed,
+    )
+    typer.echo(
+        f"Trained on {len(network.classes_)} classes, to a training accuracy of "
+        f"{network.history_[-1]['accuracy']:.1%}. Use it with --backbone {printable(out)}"
+    )

@@ -6,7 +6,6 @@ import glob
 import os
 import re
 import unicodedata
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,11 +28,10 @@ from bayes_transfer.data.images.decoding import (
     eight_bits,
     looks_like_image,
 )
-from bayes_transfer.runtime.files import PathLike, printable
+from bayes_transfer.runtime.files import printable
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.progress import progress
 
-# A folder, a pattern or a file; a stack or a list of images; or those that were found already.
-type ImagesLike = PathLike | Image.Image | Iterable[PathLike | ImageSource] | ImageSet
 # A value for each image or row: in their order, or by name as in `data.pairing.paired`.
 type PerSample = ArrayLike | pd.Series | pd.DataFrame | xr.DataArray | Mapping
 
@@ -335,7 +333,7 @@ def _is_mask(path: Path) -> bool:
 
 def _warn(text: str, files: Sequence[Path | str]) -> None:
     if files:
-        warnings.warn(f"{text}: {_listed(files)}.", stacklevel=3)
+        warn(f"{text}: {_listed(files)}.")
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:

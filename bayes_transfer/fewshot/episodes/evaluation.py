@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from itertools import product
 from typing import TYPE_CHECKING
@@ -17,10 +16,11 @@ from bayes_transfer.data.images.finding import PerSample, is_images
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes import scoring
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
-from bayes_transfer.fewshot.reading import Samples, automatic_backbone, labelled_images
+from bayes_transfer.fewshot.reading import Samples, choose_source, labelled_images
 from bayes_transfer.inference.compiling.small_models import blas_threads_for
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.sampling import method_named
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.types import Seed
 from bayes_transfer.runtime.workers import spread
@@ -102,8 +102,7 @@ def evaluate(
         names = validation.labels_of(table := validation.read_features(X), y)
     classes, labels = validation.read_classes(names)
     check_sizes(classes, labels, ways, sizes[-1], queries)
-    if backbone == "auto":
-        backbone = automatic_backbone(X, known.backbone_for(named))
+    backbone, _ = choose_source(X, backbone, "whole", known.backbone_for(named))
     if is_images(X):
         features = extract_features(given, backbone, progressbar=progressbar, client=client)
         table = validation.read_features(features)
@@ -123,11 +122,10 @@ def evaluate(
             missed += warned
             bar.update(len(tally))
     if missed:
-        warnings.warn(
+        warn(
             f"{missed} of {total} fits did not pass their convergence check, and were scored all "
             "the same. Fit one episode by itself to see why.",
             ConvergenceWarning,
-            stacklevel=2,
         )
     stacked = np.concatenate(tallies).reshape(len(named), len(sizes), episodes, -1)
     results = scoring.summarise(stacked, list(named), sizes, rng)

@@ -42,7 +42,7 @@ class Hyperprior:
 
 
 @dataclass(frozen=True)
-class Priors:
+class ShippedPriors:
     """All that is known of a backbone before a task. Without a card, there are only hyperpriors.
 
     Attributes
@@ -72,10 +72,10 @@ def testable(held_out: np.ndarray) -> float:
 
 
 @cache
-def shipped_priors(card: str | None) -> Priors:
+def shipped_priors(card: str | None) -> ShippedPriors:
     """The priors of a backbone in the zoo, or with ``None`` those for any other features."""
     saved = storage.read(MODELS / (card or "generic") / "prior.nc", kinds=["FewShotPriors"])
-    return storage.unpack(Priors, saved.groups["arrays"])
+    return storage.unpack(ShippedPriors, saved.groups["arrays"])
 
 
 def save_cues(card: str, filters: np.ndarray) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import pymc as pm
-import pytensor.tensor as pt
 from pymc.distributions.shape_utils import _change_dist_size, change_dist_size, rv_size_is_none
 from pymc.logprob.abstract import _logprob
+from pytensor.tensor import TensorVariable, as_tensor
 from pytensor.tensor.random.utils import normalize_size_param
 
 
@@ -15,8 +15,8 @@ class WeightedRV(pm.SymbolicRandomVariable):
 
     @classmethod
     def rv_op(
-        cls, dist: pt.TensorVariable, weight: pt.TensorVariable, *, size: object = None
-    ) -> pt.TensorVariable:
+        cls, dist: TensorVariable, weight: TensorVariable, *, size: object = None
+    ) -> TensorVariable:
         size = normalize_size_param(size)
         dist = dist if rv_size_is_none(size) else change_dist_size(dist, size)
         inputs = [dist.type(), weight.type()]
@@ -35,15 +35,15 @@ class Weighted(pm.Distribution):
 
     @classmethod
     def dist(
-        cls, dist: pt.TensorVariable, weight: pt.TensorVariable, **settings: object
-    ) -> pt.TensorVariable:
-        return super().dist([dist, pt.as_tensor(weight)], **settings)
+        cls, dist: TensorVariable, weight: TensorVariable, **settings: object
+    ) -> TensorVariable:
+        return super().dist([dist, as_tensor(weight)], **settings)
 
 
 @_change_dist_size.register(WeightedRV)
 def _resized(
-    op: WeightedRV, variable: pt.TensorVariable, new_size: object, expand: bool = False
-) -> pt.TensorVariable:
+    op: WeightedRV, variable: TensorVariable, new_size: object, expand: bool = False
+) -> TensorVariable:
     dist, weight = variable.owner.inputs
     return WeightedRV.rv_op(change_dist_size(dist, new_size, expand), weight)
 
@@ -51,9 +51,9 @@ def _resized(
 @_logprob.register(WeightedRV)
 def _weighted_logp(
     op: WeightedRV,
-    values: list[pt.TensorVariable],
-    dist: pt.TensorVariable,
-    weight: pt.TensorVariable,
+    values: list[TensorVariable],
+    dist: TensorVariable,
+    weight: TensorVariable,
     **_: object,
-) -> pt.TensorVariable:
+) -> TensorVariable:
     return weight * pm.logp(dist, values[0], warn_rvs=False)

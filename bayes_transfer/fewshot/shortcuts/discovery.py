@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +15,7 @@ from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
 from bayes_transfer.fewshot.shortcuts.drift import find_drifts
 from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates, find_traits
 from bayes_transfer.fewshot.shortcuts.styles import Styles
+from bayes_transfer.runtime.notices import warn
 
 MAX_SHORTCUTS = 32
 # With fewer examples than this, beyond one per class, no trait can be told from chance.
@@ -74,7 +74,7 @@ def discount_shortcuts(
                 support = whole if share.min() == 1 else adjustment.support(X, plain)
                 presence, probability = traits.presence, chances
             elif share.max() == 1:
-                warnings.warn(_NOTHING_LEFT, stacklevel=4)
+                warn(_NOTHING_LEFT)
 
         # A drift is an interaction of class and environment, which styles would explain already.
         drifts, reliability = rows[:, :0], np.zeros(0)
@@ -87,7 +87,7 @@ def discount_shortcuts(
             further = adjustment.plus(drifts, 1 / np.maximum(reliability, 0.5))
             whole = further.support(X, plain)
             if _skill(whole) <= max(_chance(support), 0.25 * _skill(support)):
-                warnings.warn(_NOTHING_LEFT, stacklevel=4)
+                warn(_NOTHING_LEFT)
             else:
                 adjustment, support = further, whole
                 presence = np.c_[presence, special.expit(drifts)]

@@ -13,12 +13,12 @@ from tqdm import tqdm
 from bayes_transfer.backbones.trained import ARCHITECTURES, MEAN, SD, SIZES, BaseNetwork
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.decoding import decode
-from bayes_transfer.data.images.finding import ImageSet, ImagesLike, PerSample
+from bayes_transfer.data.images.finding import ImageSet, PerSample
 from bayes_transfer.fewshot.reading import labelled_images
 from bayes_transfer.runtime.files import PathLike
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.tensors import choose_device, seeded
-from bayes_transfer.runtime.types import Seed
+from bayes_transfer.runtime.types import ImagesLike, Seed
 from bayes_transfer.storage.checkpoints import Checkpoint
 
 # The usual settings of Adam and of SGD, with a warm-up over this share of the steps.
@@ -30,7 +30,7 @@ _JITTER, _LIGHTING = 0.25, 0.03
 
 
 def train_backbone(
-    images: ImagesLike,
+    images: ImagesLike | ImageSet,
     y: PerSample | None = None,
     *,
     architecture: str = "vgg",

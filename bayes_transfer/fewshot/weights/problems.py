@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +21,7 @@ from bayes_transfer.priors.densities import (
     Laplace,
     times_factor,
 )
+from bayes_transfer.runtime.notices import warn
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,9 @@ def _by_quantiles(density: Laplace, rows: Rows, point: bool) -> Problem:
     offsets, classes = _with_rivals(data["offsets"], rows)[None], len(data["offsets"])
     mode = lasso_weights(data["design"][None], rows["labels"], offsets, classes).ravel()
     if not mode.any() and np.ptp(data["offsets"] - data["offsets"][0], axis=1).max() < 1e-9:
-        warnings.warn(
+        warn(
             "The examples are too few to move any weight off the Laplace prior's peak, so MAP "
-            "cannot tell the classes apart. Use inference='nuts', or a Gaussian prior.",
-            stacklevel=7,
+            "cannot tell the classes apart. Use inference='nuts', or a Gaussian prior."
         )
     standard = np.copysign(special.ndtri_exp(-np.abs(mode) - np.log(2)), mode)
     return Problem(models.laplace_model, data, weights, mode=standard)
