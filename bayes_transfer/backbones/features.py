@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import batched, chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -204,7 +204,7 @@ def embed_images(
     return table, known.signature
 
 
-def _embed(network: tuple[Backbone, str | None, str], pixels: list[Any]) -> np.ndarray:
+def _embed(network: tuple[Backbone, str | None, str], pixels: list[np.ndarray]) -> np.ndarray:
     from bayes_transfer.runtime.tensors import choose_device
 
     backbone, device, precision = network

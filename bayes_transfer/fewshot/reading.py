@@ -14,12 +14,7 @@ from bayes_transfer.backbones.zoo import BackboneLike
 from bayes_transfer.data import validation
 from bayes_transfer.data.columns import label
 from bayes_transfer.data.environments import read_environments, require_several
-from bayes_transfer.data.images.finding import (
-    ImageSet,
-    PerSample,
-    find_images,
-    is_images,
-)
+from bayes_transfer.data.images.finding import ImageSet, PerSample, find_images, is_images
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.fewshot.centres import pool

@@ -88,7 +88,7 @@ def maximum_likelihood(
 
 
 def describe(means: np.ndarray, factors: np.ndarray, covariance: str) -> xr.Dataset:
-    """The parameters of several Gaussians, labelled. Of a Student-t, ``sd`` is the scale."""
+    """The parameters of several Gaussians, labelled. For a Student-t, ``sd`` is its scale."""
     dims = ("gaussian", "feature")
     parameters = xr.Dataset({"mean": (dims, means)})
     if covariance == "full":

@@ -87,10 +87,7 @@ def observe(deviations: pt.TensorVariable, terms: Terms, data: Tensors) -> None:
 
 
 def recipe_of(
-    task: Task,
-    marginal: Marginal | None,
-    build: Callable[..., pm.Model],
-    extra: Rows | None = None,
+    task: Task, marginal: Marginal | None, build: Callable[..., pm.Model], extra: Rows | None = None
 ) -> Recipe:
     """The task as the data of ``build``. ``extra`` are those that a weight prior adds."""
     rows, terms = task.rows, []

@@ -117,7 +117,7 @@ class Marginal:
         return np.exp(np.take_along_axis(self.grid, top, -1) + shift * spacing)[..., 0]
 
     def widened(self, prior: TemperaturePrior) -> Marginal:
-        """With a fifth of the prior mixed in, so that `transport` makes room for both its modes."""
+        """Mix in a fifth of the prior, so that `transport` makes room for both of its modes."""
         ends = [*self.grid[[0, -1]], prior.null_location - 3, prior.location + 3 * prior.scale]
         grid = np.linspace(min(ends), max(ends), 200)
         own = special.softmax(np.interp(grid, self.grid, self.log_density, -np.inf, -np.inf))

@@ -33,7 +33,7 @@ class Adjustment:
 
     @classmethod
     def for_environments(cls, labels: np.ndarray, environment: np.ndarray) -> Adjustment:
-        """An environment's own look is a shortcut as far as the classes are unevenly spread."""
+        """An environment's main effect confounds the classes as far as they are unevenly spread."""
         indicators = np.eye(environment.max() + 1)[environment]
         unevenness = np.ptp(group_means(indicators, labels), axis=0)
         return cls(indicators, np.ones(len(unevenness)), np.minimum(2 * unevenness, 1))
@@ -89,7 +89,7 @@ class Adjustment:
         middle = group_means(detected, labels).mean(axis=0)
         weights, bias = full.weights - (detectors @ response).T, full.bias + middle @ response
         scores -= (detected - middle) @ response
-        # An embedding's strangeness has its best score taken off.
+        # An embedding's `Strangeness` includes its best score, which the adjustment has changed.
         lost = (plain.scores.max(axis=1) - scores.max(axis=1)) * plain.embedding.directional
         return replace(
             plain,

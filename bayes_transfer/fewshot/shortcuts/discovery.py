@@ -68,7 +68,7 @@ def discount_shortcuts(
         share = np.minimum(chances / _LIKELY, 1)
         if len(chances):
             whole = adjustment.plus(traits.presence, overshoot).support(X, plain)
-            # Little is left if the labels have errors and the trait is the true class.
+            # If labels have errors, the trait may be the true class; then little skill is left.
             if _skill(whole) > (0.3 if chances.max() > 0.9 else 0.5) * _skill(support):
                 adjustment = adjustment.plus(traits.presence, overshoot * share)
                 support = whole if share.min() == 1 else adjustment.support(X, plain)
@@ -97,6 +97,7 @@ def discount_shortcuts(
 
 
 def _without(adjustment: Adjustment, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The rows with the whole of each covariate's effect removed."""
     whole = np.ones(len(adjustment.between))
     return replace(adjustment, between=whole, inside=whole).apply(rows, labels)
 

@@ -99,9 +99,9 @@ def find_traits(rows: np.ndarray, labels: np.ndarray, cues: np.ndarray) -> Candi
 
 
 def _starts(scatter: Scatter, labels: np.ndarray, cues: int) -> np.ndarray:
-    """Guesses that some classes have a trait, except in the rows that look most like the others.
+    """Random starts for EM: some classes have the trait, but for their rows that look unlike them.
 
-    They are drawn in the features' space, so neither the rows' order nor the classes' names count.
+    They are drawn in the features' space, so the rows' order and the classes' names do not matter.
     """
     classes, width = scatter.means.shape
     rng, count = np.random.default_rng(0), min(64 * classes, 320)
@@ -125,7 +125,7 @@ def _starts(scatter: Scatter, labels: np.ndarray, cues: int) -> np.ndarray:
 def _split(
     scores: np.ndarray, class_scores: np.ndarray, presence: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One step of a mixture of two normals, on each candidate's scores within and of classes."""
+    """One EM step for a mixture of two normals, on the scores of the rows and of their classes."""
     counts = np.bincount(labels)[:, None]
     shares, rates = counts / len(labels), group_means(presence, labels)
     overall = presence.mean(axis=0)
@@ -149,6 +149,7 @@ def _split(
 
 
 def _distinct(presence: np.ndarray, gain: np.ndarray, labels: np.ndarray) -> Candidates:
+    """The best of the candidates that go with the class and have exceptions, without repeats."""
     rates, exceptions = group_means(presence, labels), within(presence, labels)
     usable = (np.ptp(rates, axis=0) > 0.3) & (np.square(exceptions).sum(axis=0) > 1)
     patterns = unit_rows(exceptions.T)

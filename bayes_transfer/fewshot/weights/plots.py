@@ -15,9 +15,8 @@ from bayes_transfer.fewshot.centres.embedding import unit_rows
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.runtime.types import Seed, TableLike
 
-_REPLICATES = 20
-_MOST_ROWS = 1000
-_WAYS = 5
+# The sets of weights that a check draws, the rows that it shows, and the classes of its task.
+_REPLICATES, _MOST_ROWS, _WAYS = 20, 1000, 5
 
 
 def plot_prior_check(
@@ -43,12 +42,8 @@ def plot_prior_check(
         edges = np.linspace(every.min(), every.max(), min(60, 5 + int(len(values) ** 0.5)))
         for i, replicate in enumerate(drawn):
             label = None if i else "drawn from the prior"
-            ax.stairs(
-                np.histogram(replicate[name], edges)[0], edges, color="C0", alpha=0.3, label=label
-            )
-        ax.stairs(
-            np.histogram(values, edges)[0], edges, color="black", lw=1.5, label="base weights"
-        )
+            ax.stairs(*np.histogram(replicate[name], edges), color="C0", alpha=0.3, label=label)
+        ax.stairs(*np.histogram(values, edges), color="black", lw=1.5, label="base weights")
         ax.set(xlabel=name, ylabel="Count")
     axes[0].set_yscale("log")
     if X is not None:

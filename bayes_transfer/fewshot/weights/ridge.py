@@ -1,4 +1,4 @@
-"""The direction in which each class's examples draw its weights away from a weight prior.
+"""The ridge regression by which a class's examples move its weights away from a weight prior.
 
 A prior that is fitted to a network's own softmax weights is far too narrow for a few examples to
 move, and widening it adds as much noise as signal. So the weights get a further term: a ridge

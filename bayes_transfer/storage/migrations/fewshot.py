@@ -149,7 +149,9 @@ def _weight_prior(old: Arrays, data: xr.Dataset) -> Arrays:
     return new | _moved(old, "old.", "linear.old.") | _moved(rows, "", "task.rows.")
 
 
-def _shares(frequencies: Any, classes: list[Any], labels: np.ndarray) -> np.ndarray:
+def _shares(
+    frequencies: str | list[tuple[object, float]], classes: list[object], labels: np.ndarray
+) -> np.ndarray:
     if isinstance(frequencies, str):
         shares = np.bincount(labels) ** float(frequencies == "observed")
     else:
