@@ -179,7 +179,7 @@ def embed_images(
         prepare = partial(attempt, partial(network.prepare, framing=framing))
         prepared = _read_ahead(prepare, ([index_of[key] for key in batch] for batch in batches))
         # After one unreadable image, the rest are only decoded, so that the error names them all.
-        wanted = (pixels for pixels in prepared if not faults)
+        wanted = ([x for x in pixels if x is not None] for pixels in prepared if not faults)
         results = spread(_embed, (network, device, precision), wanted, client)
         # Small arrays that outlive their batches would fragment the heap, by 0.5 MB an image.
         block = np.empty((len(missing), len(known.signature)), np.float32)

@@ -33,7 +33,7 @@ from bayes_transfer.inference.options import Options
 from bayes_transfer.labels import audits, counts
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.priors.gaussian import GaussianPrior
-from bayes_transfer.runtime.constructors import with_constructor
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.types import Seed
 
 

@@ -44,7 +44,7 @@ from bayes_transfer.inference.sampling import check_of, method_named, method_of
 from bayes_transfer.labels.audits import read_audit
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.runtime import formats, memory
-from bayes_transfer.runtime.constructors import with_constructor
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.files import PathLike, writable_path
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import Seed

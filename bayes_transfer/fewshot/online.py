@@ -25,7 +25,7 @@ from bayes_transfer.fewshot.model.inputs import LinearInputs, OldClasses
 from bayes_transfer.fewshot.reading import Labelled, Samples
 from bayes_transfer.priors.base import WeightPrior, read_weights
 from bayes_transfer.priors.gaussian import GaussianPrior
-from bayes_transfer.runtime.constructors import with_constructor
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.types import Seed, TableLike
 
 _BASE = ("base_weights", "base_bias", "base_classes")
