@@ -45,6 +45,8 @@ if TYPE_CHECKING:
 
 # A member of the stack before it is sampled: its name, its weight and its approximate fit.
 type Candidate = tuple[str, float, Approximation]
+# The keywords that a method takes as ``**per_row`` or as ``**sizes``.
+_COLUMNS = {"per_row": PerRow, "sizes": Sizes}
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,9 +116,7 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         for method in filter(inspect.isfunction, vars(cls).values()):
             signature = inspect.signature(method)
             *others, last = signature.parameters.values()
-            if kind := last.kind == last.VAR_KEYWORD and {"per_row": PerRow, "sizes": Sizes}.get(
-                last.name
-            ):
+            if last.kind == last.VAR_KEYWORD and (kind := _COLUMNS.get(last.name)):
                 keyword = partial(inspect.Parameter, kind=last.KEYWORD_ONLY, default=None)
                 others += [keyword(name, annotation="ColumnLike") for name in kind.__annotations__]
                 setattr(method, "__signature__", signature.replace(parameters=others))  # noqa: B010

@@ -116,7 +116,7 @@ def as_numbers(
 def _exposure(fitted: Fitted[object], new: NewRows, given: dict[str, ColumnLike]) -> np.ndarray:
     """Each row's exposure or, for successes, its trials."""
     name = "trials" if fitted.family.trials else "exposure"
-    for other in given.keys() & {"exposure", "trials"}:
+    for other in given:
         if not (fitted.exposed and other == name):
             raise ValueError(f"The fit had no `{other}`. Pass it to fit too, or leave it out here.")
     if (size := given.get(name)) is None and fitted.named.get(name) in new.frame.columns:
