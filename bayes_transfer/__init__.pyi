@@ -7,7 +7,7 @@ from . import multitask as multitask
 from .backbones.features import extract_features as extract_features
 from .data.columns import ExtrapolationWarning as ExtrapolationWarning
 from .data.columns import SuspectDataWarning as SuspectDataWarning
-from .diagnostics.validation import validation_model as validation_model
+from .diagnostics.calibration import validation_model as validation_model
 from .fewshot.classifier import FewShotClassifier as FewShotClassifier
 from .inference.changes import replace_distribution as replace_distribution
 from .inference.convergence import ConvergenceWarning as ConvergenceWarning

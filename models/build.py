@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 import bayes_transfer as bt
+from bayes_transfer import storage
 from bayes_transfer.backbones import zoo
 from bayes_transfer.data.validation import one_of
 from bayes_transfer.fewshot.model.hyperpriors import Hyperprior, ShippedPriors
@@ -32,7 +33,8 @@ def build(name: str, images: Path, stamps: Path = STAMPS) -> None:
     }
     with threadpool_limits(1):
         priors = _card(recipe, sets[name], rng) if name in sets else _generic(recipe, sets, rng)
-    priors.save(MODELS / name / "prior.nc")
+    saved = storage.Saved("FewShotPriors", {}, {"arrays": storage.pack(priors)})
+    storage.write(MODELS / name / "prior.nc", saved)
     print(priors.embeddings, priors.tables, priors.linear, sep="\n")
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from scipy import optimize, special
 from sklearn.utils.extmath import randomized_svd
 
+from bayes_transfer.fewshot.centres import ridge
 from bayes_transfer.fewshot.centres.embedding import Embedding
 from bayes_transfer.fewshot.centres.pool import with_pool
 from bayes_transfer.fewshot.centres.support import Support
 from bayes_transfer.fewshot.model.hyperpriors import Hyperprior, testable
 from bayes_transfer.fewshot.model.temperature import NULL, log_prior
-from bayes_transfer.fewshot.weights import ridge
 
 # Examples per class of the episodes. One-shot tasks come twice: there the prior is all there is.
 DESIGNS = (

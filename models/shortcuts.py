@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 import typer
+import xarray as xr
 from scipy import linalg
 from sklearn.linear_model import LogisticRegression
 
 import bayes_transfer as bt
+from bayes_transfer import storage
 from bayes_transfer.backbones.networks import load_backbone
 from bayes_transfer.fewshot.centres.embedding import Embedding, unit_rows
 from bayes_transfer.fewshot.centres.scatter import within
-from bayes_transfer.fewshot.model.hyperpriors import save_cues, shipped_priors
+from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
 from bayes_transfer.fewshot.shortcuts import evidence, search
+from bayes_transfer.runtime.files import MODELS
 from models import effects
 from models.image_sets import STAMPS, fitting_sets
 
@@ -32,7 +35,9 @@ type Embed = Callable[[list[np.ndarray]], np.ndarray]
 @app.command("cues")
 def build_cues(images: Path, backbone: str = "dinov2-small", stamps: Path = STAMPS) -> None:
     """Write models/BACKBONE/cues.nc."""
-    save_cues(backbone, fit_filters(embedder(backbone, backbone), images, stamps, 300))
+    filters = fit_filters(embedder(backbone, backbone), images, stamps, 300)
+    cues = xr.Dataset({"filters": (("feature", "cue"), filters.astype("f4"))})
+    storage.write(MODELS / backbone / "cues.nc", storage.Saved("ShortcutCues", {}, {"cues": cues}))
 
 
 @app.command("odds")

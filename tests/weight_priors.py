@@ -10,7 +10,7 @@ from scipy import special, stats
 import bayes_transfer as bt
 from bayes_transfer.fewshot import fitting
 from bayes_transfer.fewshot.model.builder import Task
-from bayes_transfer.fewshot.posing import Posed
+from bayes_transfer.fewshot.model.posing import Posed
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.options import Options
 

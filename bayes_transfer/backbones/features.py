@@ -86,15 +86,7 @@ def extract_features(
     listed = find_images(images)
     faults = listed.faults() if skip else {}
     features, _ = embed_images(
-        listed.without(faults),
-        backbone,
-        framing,
-        device,
-        progressbar,
-        None,
-        batch_size,
-        cache,
-        client,
+        listed.without(faults), backbone, framing, device, progressbar, batch_size, cache, client
     )
     if not faults:
         return features
@@ -127,10 +119,10 @@ def embed_images(
     framing: str,
     device: str | None,
     progressbar: bool,
-    expected: np.ndarray | None,
     batch_size: int | None = None,
     cache: bool = True,
     client: Client | None = None,
+    expected: np.ndarray | None = None,
 ) -> tuple[xr.DataArray, np.ndarray]:
     """`extract_features` for listed images, and the backbone's signature.
 

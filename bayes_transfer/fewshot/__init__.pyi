@@ -1,7 +1,7 @@
 from .episodes.evaluation import evaluate as evaluate
 from .episodes.plots import plot_evaluation as plot_evaluation
 from .online import OnlineClassifier as OnlineClassifier
-from .training.trainer import train_backbone as train_backbone
+from .training import train_backbone as train_backbone
 from .weights.plots import plot_prior_check as plot_prior_check
 from .weights.plots import plot_weights as plot_weights
 from .weights.public import CustomPrior as CustomPrior

@@ -16,15 +16,14 @@ from bayes_transfer.backbones import zoo
 from bayes_transfer.backbones.features import softmax_weights
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import PerSample
-from bayes_transfer.fewshot import posing
 from bayes_transfer.fewshot.centres.embedding import Embedding
-from bayes_transfer.fewshot.centres.novelty import NoveltyScale
-from bayes_transfer.fewshot.centres.support import Support
+from bayes_transfer.fewshot.centres.support import NoveltyScale, Support
 from bayes_transfer.fewshot.estimator import SoftmaxEstimator
+from bayes_transfer.fewshot.model import posing
 from bayes_transfer.fewshot.model.hyperpriors import ShippedPriors, shipped_cues, shipped_priors
-from bayes_transfer.fewshot.model.inputs import LinearInputs
+from bayes_transfer.fewshot.model.posing import LinearInputs
 from bayes_transfer.fewshot.reading import Batch, Labelled, Samples
-from bayes_transfer.fewshot.review import suggestions, tables
+from bayes_transfer.fewshot.review import checks, mistakes, suggestions
 from bayes_transfer.fewshot.review.report import Report
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
 from bayes_transfer.inference.changes import Changes, ModelChange, Priors
@@ -167,7 +166,7 @@ class FewShotClassifier(SoftmaxEstimator):
         ``rate`` (shortcut, environment, class) is its mean. ``probability`` is the chance that it
         is a real shortcut; it is NaN for one that comes in degrees, which passed a test instead.
         """
-        return tables.shortcuts(self._state)
+        return checks.shortcuts(self._state)
 
     def novelty_score(self, X: Samples) -> xr.DataArray:
         """From 0 to 1 over ``sample``: high for images that belong to none of the classes.
@@ -202,7 +201,7 @@ class FewShotClassifier(SoftmaxEstimator):
         only example. ``flagged`` says if it is above 0.2, and ``suggested`` is the likeliest
         other class. The fit itself takes every label as given.
         """
-        return tables.labels(self._state)
+        return mistakes.table(self._state)
 
     def summary(self) -> pd.DataFrame:
         """Per class: its examples, its assumed frequency, and how its examples fare when held out.
@@ -210,7 +209,7 @@ class FewShotClassifier(SoftmaxEstimator):
         The held-out columns are empty for a class with one independent example.
         """
         shares = self._shares(self._state.classes, self._state.arrays.labels)
-        return tables.classes(self._state, self._predictive(), shares)
+        return checks.by_class(self._state, self._predictive(), shares)
 
     def count(self, X: Samples, audit: PerSample | None = None, prob: float = 0.9) -> xr.Dataset:
         """How many samples of ``X`` belong to each class: ``mean``, ``lower`` and ``upper``.
@@ -335,12 +334,13 @@ class FewShotClassifier(SoftmaxEstimator):
             self._cache["batch"] = None if changes else digest.digest(), model, idata
         return self._cache["batch"][1:]
 
-    def _tally(self, report: Report, precision: float) -> tuple[xr.Dataset | None, int | None]:
+    def _tally(self, report: Report, precision: float) -> xr.Dataset | None:
         if report.batch is None:
-            return None, None
+            return None
         predicted = np.bincount(report.probabilities.argmax(axis=1), None, len(self.classes_))
         found = self.count(report.batch, prob=report.prob).assign(predicted=("class", predicted))
-        return found, int(self.accept(report.batch, precision).sum())
+        accepted = int(self.accept(report.batch, precision).sum())
+        return found.assign_attrs(accepted=accepted, precision=precision)
 
     def _log_frequencies(self, X: np.ndarray | None) -> np.ndarray:
         shares = self._shares(self.classes_, self._state.arrays.labels)
@@ -356,9 +356,6 @@ class FewShotClassifier(SoftmaxEstimator):
             if given == "batch":
                 return None
         return validation.read_frequencies(given, classes, np.bincount(labels))
-
-    def _default_backbone(self) -> str:
-        return zoo.DEFAULT if self.prior == "hierarchical" else zoo.WITH_SOFTMAX
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

@@ -22,17 +22,14 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import ImageSet, PerSample, find_images, is_images
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.validation import FeatureTable
-from bayes_transfer.diagnostics import validation as quality
-from bayes_transfer.diagnostics.calibration import credible_sets
-from bayes_transfer.diagnostics.report import write_classification_report
+from bayes_transfer.diagnostics.calibration import credible_sets, validate
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.estimator.bayesian import BayesianEstimator
 from bayes_transfer.fewshot import fitting, reading
 from bayes_transfer.fewshot.fitted import Arrays, Fitted
-from bayes_transfer.fewshot.model.builder import LARGE, with_weights
-from bayes_transfer.fewshot.model.inputs import EmbeddedInputs, LinearInputs
+from bayes_transfer.fewshot.model.builder import LARGE, softmax_model, with_weights
+from bayes_transfer.fewshot.model.posing import EmbeddedInputs, LinearInputs, Posed
 from bayes_transfer.fewshot.model.predictive import Head, ModelHead, Predictive
-from bayes_transfer.fewshot.posing import Posed
 from bayes_transfer.fewshot.reading import Batch, Labelled, Reader, Samples
 from bayes_transfer.fewshot.review import checks
 from bayes_transfer.fewshot.review.report import Report
@@ -179,7 +176,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
                 f"the classes {self.classes_[:30].tolist()}. Rename them, or leave them out."
             )
         probabilities = self.predict_proba(given)
-        return quality.validate(probabilities, truth, self.classes_, prob, self._generator())
+        return validate(probabilities, truth, self.classes_, prob, self._generator())
 
     def sample_posterior_predictive(
         self, X: Samples | None = None, *, random_state: Seed = None
@@ -232,18 +229,8 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             raise ValueError("An OnlineClassifier takes no audit. Pass test labels as y.")
         batch = None if X is None else self._read_batch(X, audit, y, scored=True)
         report = self._report(batch, prob)
-        counts, accepted = self._tally(report, precision)
-        write_classification_report(
-            path,
-            title="Few-shot classification",
-            facts=report.facts(str(self.prior), self._changes),
-            idata=fitted.idata,
-            evidence=report.evidence(),
-            counts=counts,
-            accepted=None if accepted is None else (accepted, len(report.features), precision),
-            galleries=report.galleries(),
-            examples=self.summary().filter(["examples", "independent"]),
-        )
+        facts = report.facts(str(self.prior), self._changes)
+        report.write(path, facts, self._tally(report, precision), self.summary())
 
     def _report(self, batch: Batch | None, prob: float) -> Report:
         predictive, own = self._predictive(batch.values if batch else None), self._predictive()
@@ -253,17 +240,14 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         """Encode the examples as the model's data, for a ``point`` estimate or for sampling."""
         raise NotImplementedError
 
-    def _tally(self, report: Report, precision: float) -> tuple[xr.Dataset | None, int | None]:
+    def _tally(self, report: Report, precision: float) -> xr.Dataset | None:
         """The counts of a report's batch and the number accepted, if this estimator can count."""
-        return None, None
+        return None
 
     def _check_parameters(self) -> None:
         self._options()
         validation.flag("literal", self.literal)
         validation.one_of("framing", self.framing, FRAMINGS)
-
-    def _default_backbone(self) -> str:
-        raise NotImplementedError
 
     def _log_frequencies(self, X: np.ndarray | None) -> np.ndarray:
         """What the classes' shares among the new rows ``X`` add to their logits."""
@@ -312,8 +296,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _prior_predictive(self, labelled: Labelled, draws: int, random_state: Seed) -> xr.DataTree:
         with blas_threads_for(labelled.table.values.size):
             posed, coords = self._pose(labelled, point=False), labelled.coords
-        model = fitting.plain_model(posed.task, posed.prior, coords)
-        model = self._requested_changes().apply(model)
+        model = self._requested_changes().apply(softmax_model(posed.task, coords, posed.prior))
         seed = self.random_state if random_state is None else random_state
         drawn = forward.prior_predictive(model, draws, validation.random_generator(seed))
         return drawn.map_over_datasets(
@@ -327,7 +310,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return super()._adopt(fitted, changes)
 
     def _default_model(self, fitted: Fitted) -> pm.Model:
-        return fitting.plain_model(fitted.arrays.task, self._prior_as_given(), fitted.coords)
+        return softmax_model(fitted.arrays.task, fitted.coords, self._prior_as_given())
 
     def _new_model(self) -> pm.Model:
         return with_weights(super()._new_model())
@@ -366,7 +349,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return Predictive(head, fitted.inputs, rows, self._log_frequencies(X), fitted.old)
 
     def _new_reader(self, X: Samples) -> Reader:
-        default = self._default_backbone()
+        default = zoo.DEFAULT if self.prior == "hierarchical" else zoo.WITH_SOFTMAX
         backbone, source = reading.choose_source(X, self.backbone, self.framing, default)
         return Reader(type(self).__name__, backbone, source, self.device, self.progressbar)
 

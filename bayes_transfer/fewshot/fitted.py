@@ -11,10 +11,9 @@ import xarray as xr
 
 from bayes_transfer import storage
 from bayes_transfer.estimator.base import Contents
-from bayes_transfer.fewshot.centres.novelty import NoveltyScale
-from bayes_transfer.fewshot.centres.support import Support
+from bayes_transfer.fewshot.centres.support import NoveltyScale, Support
 from bayes_transfer.fewshot.model.builder import Task
-from bayes_transfer.fewshot.model.inputs import EmbeddedInputs, LinearInputs, OldClasses
+from bayes_transfer.fewshot.model.posing import EmbeddedInputs, LinearInputs, OldClasses
 from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
 from bayes_transfer.inference import forward
 from bayes_transfer.labels.categorical import PREDICTIVE_DRAWS
@@ -113,8 +112,9 @@ class Fitted:
     def novelty_score(self, X: np.ndarray) -> np.ndarray:
         assert self.arrays.novelty is not None
         parts = np.array_split(X, 1 + X.size // 2**20)  # Each is copied to float64 in turn.
-        strangeness = [self.support.strangeness_of(part.astype(float)) for part in parts]
-        return self.arrays.novelty(np.concatenate(strangeness))
+        embedded = (self.support.embedding(part.astype(float)) for part in parts)
+        strange = [self.support.strangeness(rows, self.support.discriminant) for rows in embedded]
+        return self.arrays.novelty(np.concatenate(strange))
 
     def contents(self, data: bool) -> Contents:
         """Without ``data``, thumbnails are left out and the examples are numbered."""

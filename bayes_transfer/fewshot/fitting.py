@@ -10,13 +10,12 @@ import xarray as xr
 from scipy import optimize
 
 from bayes_transfer.fewshot.model import reduced
-from bayes_transfer.fewshot.model.builder import Task, softmax_model, with_weights
+from bayes_transfer.fewshot.model.builder import softmax_model, with_weights
+from bayes_transfer.fewshot.model.posing import Posed
 from bayes_transfer.fewshot.model.temperature import transported
-from bayes_transfer.fewshot.posing import Posed
-from bayes_transfer.fewshot.weights.problems import problem_for
+from bayes_transfer.fewshot.weights.problems import Completion, problem_for
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes
-from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
 from bayes_transfer.inference.sampling import infer, method_named
 from bayes_transfer.labels.categorical import PREDICTIVE_DRAWS
@@ -31,13 +30,6 @@ _FEW = 23
 MAX_SAMPLED = 2**17
 
 
-def plain_model(
-    task: Task, prior: WeightPrior | None, coords: Mapping[str, np.ndarray]
-) -> pm.Model:
-    """The task's model as the user sees it."""
-    return softmax_model(task, coords, prior._state.density if prior else None)
-
-
 def fit(
     posed: Posed,
     coords: Mapping[str, np.ndarray],
@@ -48,7 +40,7 @@ def fit(
     """The posterior; and if it holds only a projection of the deviations, some whole draws."""
     task, deviations = posed.task, None
     if changes:
-        model = changes.apply(plain_model(task, posed.prior, coords), needs=["label"])
+        model = changes.apply(softmax_model(task, coords, posed.prior), needs=["label"])
         idata = infer(with_weights(model), options, rng, coords)
     elif posed.prior is not None and "design" in task.rows:
         idata, deviations = _under_weight_prior(posed, posed.prior, coords, options, rng)
@@ -62,11 +54,10 @@ def fit(
 
 
 def whole_deviations(
-    task: Task, prior: WeightPrior, standard: np.ndarray, point: bool, rng: np.random.Generator
+    complete: Completion, standard: np.ndarray, width: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Complete draws of the sampled coordinates to float32 deviations (draw, class, feature)."""
-    complete = problem_for(prior._state.density, task.rows, point).weights
-    size = len(standard) * standard.shape[1] * task.rows["design"].shape[1]
+    size = len(standard) * standard.shape[1] * width
     parts = np.array_split(standard, min(len(standard), 1 + size // 2**23))
     return np.concatenate([complete(part, rng).astype("f4") for part in parts])
 
@@ -77,7 +68,7 @@ def _with_gaussian_deviations(
     task, marginal = posed.task, posed.marginal
     assert marginal is not None
     if task.loadings is None:
-        recipe = reduced.recipe_of(task, marginal, reduced.point_model)
+        recipe = reduced.recipe_of(task, marginal)
         if "presence" in task.rows:  # The shortcuts' pulls are to be found too.
             return infer(recipe, options, rng, coords)
         coefficients, peak = recipe.data["transport"], np.log(marginal.mode)
@@ -88,8 +79,7 @@ def _with_gaussian_deviations(
         independent = task.rows.get("weight", np.ones(len(task.rows["labels"]))).sum()
         if independent <= _FEW or marginal.grid[0] < prior.location - 6 * prior.scale:
             marginal, jump = marginal.widened(prior), reduced.redraw_temperature
-    recipe = reduced.recipe_of(task, marginal, reduced.gaussian_model)
-    recipe = replace(recipe, standardised=True, jump=jump)
+    recipe = replace(reduced.recipe_of(task, marginal), standardised=True, jump=jump)
     sizes = {"component": task.rows["design"].shape[1], "contrast": task.loadings.shape[1]}
     idata = infer(recipe, options, rng, {**coords, **{k: np.arange(n) for k, n in sizes.items()}})
     *runs, _, contrasts = idata["posterior"]["deviation"].shape
@@ -108,16 +98,14 @@ def _under_weight_prior(
     rng: np.random.Generator,
 ) -> tuple[xr.DataTree, np.ndarray]:
     task, method = posed.task, method_named(options.inference)
-    problem = problem_for(prior._state.density, task.rows, point=not method.spread)
+    own, complete = problem_for(prior._state.density, task.rows, point=not method.spread)
     classes, width = task.rows["offsets"].shape[1], task.rows["design"].shape[1]
-    if method.chains and (sampled := problem.data["design"].shape[1] * classes) > MAX_SAMPLED:
+    if method.chains and (sampled := own.data["design"].shape[1] * classes) > MAX_SAMPLED:
         raise ValueError(
             f"Under this prior NUTS would sample {sampled:,} weights; the limit is "
             f"{MAX_SAMPLED:,}. Use inference='map', or the default prior."
         )
-    recipe = reduced.recipe_of(task, posed.marginal, problem.build, problem.data)
-    recipe = replace(recipe, jump=problem.jump, starts=problem.starts, mode=problem.mode)
-    idata = infer(recipe, options, rng, coords)
+    idata = infer(reduced.recipe_of(task, posed.marginal, own), options, rng, coords)
     kept = min(PREDICTIVE_DRAWS, max(_MAX_WEIGHTS // (classes * width), 100))
     standard = forward.thinned(idata["posterior"].to_dataset(), kept)["standard"].to_numpy()[0]
-    return idata, whole_deviations(task, prior, standard, not method.spread, rng)
+    return idata, whole_deviations(complete, standard, width, rng)

@@ -15,13 +15,13 @@ from bayes_transfer.backbones import zoo
 from bayes_transfer.backbones.features import softmax_layer
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import PerSample
-from bayes_transfer.fewshot import posing
 from bayes_transfer.fewshot.centres.discriminant import solve_scatter
 from bayes_transfer.fewshot.centres.embedding import unit_rows
 from bayes_transfer.fewshot.centres.scatter import group_means
 from bayes_transfer.fewshot.estimator import SoftmaxEstimator
 from bayes_transfer.fewshot.fitted import Fitted
-from bayes_transfer.fewshot.model.inputs import LinearInputs, OldClasses
+from bayes_transfer.fewshot.model import posing
+from bayes_transfer.fewshot.model.posing import LinearInputs, OldClasses
 from bayes_transfer.fewshot.reading import Labelled, Samples
 from bayes_transfer.priors.base import WeightPrior, read_weights
 from bayes_transfer.priors.gaussian import GaussianPrior
@@ -113,9 +113,6 @@ class OnlineClassifier(SoftmaxEstimator):
         examples = np.bincount(self._state.arrays.labels, minlength=len(self.classes_))
         table = {"examples": examples, "new": self._state.is_new}
         return pd.DataFrame(table, pd.Index(self.classes_, name="class"))[examples > 0]
-
-    def _default_backbone(self) -> str:
-        return zoo.WITH_SOFTMAX
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

@@ -20,7 +20,7 @@ from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.fewshot.centres import pool
 from bayes_transfer.fewshot.fitted import Fitted, Source, model_coords
 from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
-from bayes_transfer.fewshot.model.inputs import OldClasses
+from bayes_transfer.fewshot.model.posing import OldClasses
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ImagesLike, TableLike
 
@@ -202,7 +202,7 @@ class Reader:
                 self.source.framing,
                 self.device,
                 self.progressbar,
-                signature,
+                expected=signature,
             )
         elif (tagged := source_of(X)) and self.source.backbone and tagged != self.source:
             raise ValueError(
@@ -254,14 +254,12 @@ def choose_source(
     elif backbone == "auto" and is_images(X):
         backbone = default
     elif backbone == "auto":
-        nuisance, width = (
-            shipped_priors(default).nuisance,
-            validation.read_features(X).values.shape[1],
-        )
+        nuisance = shipped_priors(default).nuisance
+        width = validation.read_features(X).values.shape[1]
         backbone = default if nuisance is not None and nuisance.shape[1] == width else None
-    return backbone, tagged if tagged and backbone is None else Source(
-        zoo.tag_of(backbone), framing
-    )
+    if tagged and backbone is None:
+        return None, tagged
+    return backbone, Source(zoo.tag_of(backbone), framing)
 
 
 def source_of(X: Samples) -> Source | None:

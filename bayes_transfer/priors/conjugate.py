@@ -48,11 +48,6 @@ class Conjugate:
             return self.degrees + (count + 1) * width + 2
         return self.degrees + count + (2 * width + 1 if covariance == "full" else 3)
 
-    def predictive(self, count: float, width: int, covariance: str) -> tuple[float, float]:
-        """A new row's Student-t: its degrees of freedom, and the divisor of its scale matrix."""
-        degrees = self.degrees + count * (width if covariance == "isotropic" else 1)
-        return degrees, degrees / (1 + 1 / (self.mean_weight + count))
-
 
 def block_scatter(rows: np.ndarray, covariance: str) -> np.ndarray:
     """Sums of squares and products: a matrix if it is full, else one number per feature."""

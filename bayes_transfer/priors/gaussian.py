@@ -71,7 +71,7 @@ class GaussianPrior(base.WeightPrior):
         return base.Learnt(density, parameters, hyperprior)
 
     def _observe(self, learnt: base.Learnt) -> None:
-        mean, factor = learnt.parameters["mean"].to_numpy(), factor_in(learnt.parameters)
+        mean, factor = learnt.parameters["mean"].to_numpy(), learnt.density.factor
         row = conjugate.gaussian(learnt.hyperprior, self.covariance, mean, factor)
         add_rows("weights", row, base.DIMS, learnt.weights)
 
@@ -99,20 +99,15 @@ def describe(means: np.ndarray, factors: np.ndarray, covariance: str) -> xr.Data
     )
 
 
-def factor_in(parameters: xr.Dataset) -> np.ndarray:
-    """The inverse of `describe`, for one Gaussian."""
-    if "covariance" in parameters:
-        return np.linalg.cholesky(parameters["covariance"].to_numpy())
-    return parameters["sd"].broadcast_like(parameters["mean"]).to_numpy()
-
-
 def _degrees_and_divisor(
     hyperprior: Conjugate, count: int, covariance: str, estimate: str
 ) -> tuple[float, float]:
+    """A new row's degrees of freedom, and what divides the scatter to give its scale matrix."""
     width = len(hyperprior.centre)
     if estimate == "map":
         return np.inf, hyperprior.mode_divisor(count, width, covariance)
-    return hyperprior.predictive(count, width, covariance)
+    degrees = hyperprior.degrees + count * (width if covariance == "isotropic" else 1)
+    return degrees, degrees / (1 + 1 / (hyperprior.mean_weight + count))
 
 
 def _cross_validate(weights: np.ndarray, covariance: str, estimate: str) -> Conjugate:

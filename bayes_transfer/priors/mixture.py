@@ -13,6 +13,7 @@ from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.priors import base, conjugate, gaussian
 from bayes_transfer.priors.conjugate import Conjugate
 from bayes_transfer.priors.densities import Elliptical
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.types import Seed
 
 # The hyperprior's degrees of freedom are chosen from this grid, by cross-validation.
@@ -21,6 +22,7 @@ _FOLDS = 3
 _MAX_ITERATIONS = 300
 
 
+@with_constructor
 class MixturePrior(base.WeightPrior):
     """Every class's weights come from one of several Gaussians: equation (4.13).
 
@@ -39,17 +41,10 @@ class MixturePrior(base.WeightPrior):
         Seeds the k-means clustering that EM starts from.
     """
 
-    def __init__(
-        self,
-        components: int | str = 3,
-        covariance: str = "isotropic",
-        estimate: str = "map",
-        random_state: Seed = 0,
-    ) -> None:
-        self.components = components
-        self.covariance = covariance
-        self.estimate = estimate
-        self.random_state = random_state
+    components: int | str = 3
+    covariance: str = "isotropic"
+    estimate: str = "map"
+    random_state: Seed = 0
 
     def responsibilities(self, weights: ArrayLike) -> np.ndarray:
         """The probability of each Gaussian, in place of the last axis of ``weights``.
@@ -107,11 +102,12 @@ class MixturePrior(base.WeightPrior):
         return KMeans(components, n_init=5, random_state=seed).fit_predict(weights)
 
     def _observe(self, learnt: base.Learnt) -> None:
-        rows = []
-        for k in range(learnt.parameters.sizes["gaussian"]):
-            own = learnt.parameters.isel(gaussian=k)
-            start = own["mean"].to_numpy(), gaussian.factor_in(own)
-            rows.append(conjugate.gaussian(learnt.hyperprior, self.covariance, *start, f"_{k}"))
+        density = learnt.density
+        assert isinstance(density, Elliptical)
+        rows = [
+            conjugate.gaussian(learnt.hyperprior, self.covariance, mean, factor, f"_{k}")
+            for k, (mean, factor) in enumerate(zip(density.means, density.factors, strict=True))
+        ]
         joint = pt.stack([pm.logp(row, learnt.weights) for row in rows])
         joint = joint if joint.ndim == 2 else joint.sum(axis=-1)
         if len(rows) > 1:

@@ -7,7 +7,7 @@ from sklearn import metrics
 from sklearn.base import clone
 
 import bayes_transfer as bt
-from bayes_transfer.diagnostics.validation import validation_model
+from bayes_transfer.diagnostics.calibration import validation_model
 from tests.samples import embeddings, image_folder, tiny_network
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+import shutil
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,18 +12,34 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli import options
-from bayes_transfer.cli.images import audits, photos
+from bayes_transfer.cli.images import photos
 from bayes_transfer.cli.options import BACKBONE_HELP, fitting, given, load_fit, read_prior
 from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, unused
 from bayes_transfer.runtime import formats
-from bayes_transfer.runtime.files import printable
+from bayes_transfer.runtime.files import atomic_folder, printable
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from bayes_transfer.data.images.finding import ImageSet
     from bayes_transfer.fewshot.reading import Batch
 
 _KINDS = ["FewShotClassifier"]
+_option = partial(typer.Option, rich_help_panel="Counts and audits")
+Counts = Annotated[Path | None, _option(help="Also write each class's number, with its interval.")]
+Sheet = Annotated[Path | None, _option(help="Write a random sample of NEW as a sheet to fill in.")]
+Size = Annotated[int, _option(help="The number of images on that sheet.", min=1)]
+Audit = Annotated[Path | None, _option(help="The filled-in sheet, which narrows the counts.")]
+Precision = Annotated[
+    float | None,
+    _option(
+        help="Mark the predictions that can go unchecked at this precision.", show_default="0.95"
+    ),
+]
+Folders = Annotated[
+    Path | None,
+    _option(help="Copy the images to accepted/CLASS and unsure/CLASS in this new folder."),
+]
 
 
 def classify(
@@ -54,12 +73,12 @@ def classify(
             show_default="uniform",
         ),
     ] = None,
-    counts: audits.Counts = None,
-    audit_sheet: audits.Sheet = None,
-    audit_size: audits.Size = 40,
-    audit: audits.Audit = None,
-    precision: audits.Precision = None,
-    sort_into: audits.Folders = None,
+    counts: Counts = None,
+    audit_sheet: Sheet = None,
+    audit_size: Size = 40,
+    audit: Audit = None,
+    precision: Precision = None,
+    sort_into: Folders = None,
     backbone: Annotated[str | None, fitting(BACKBONE_HELP, "dinov2-small")] = None,
     framing: Annotated[str | None, fitting("whole, or crop for the centre alone.", "whole")] = None,
     groups: Annotated[
@@ -146,7 +165,7 @@ def classify(
     count = f"{len(images)} image{'s' * (len(images) != 1)}"
     typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
     numbers = found.to_dataframe().round(1).reset_index()
-    audits.show_counts(numbers, prob, found.attrs["assumes"])
+    _show_counts(numbers, prob, found.attrs["assumes"])
     if (batch.truth >= 0).any():
         typer.echo(classifier._report(batch, prob).evidence().verdict()[1])
     if precision is not None:
@@ -154,10 +173,10 @@ def classify(
     if counts:
         write_table(numbers, counts)
     if audit_sheet:
-        write_table(audits.blank_sheet(images, audit_size, seed or 0), audit_sheet)
+        write_table(_blank_sheet(images, audit_size, seed or 0), audit_sheet)
         typer.echo(f"Fill in the labels of {printable(audit_sheet)}, and pass it as --audit.")
     if sort_into:
-        audits.copy_into_folders(images, table, sort_into)
+        _copy_into_folders(images, table, sort_into)
     if report:
         classifier.report(report, batch, prob=prob, **given(precision=precision))
         typer.echo(f"Wrote the report to {printable(report)}")
@@ -215,3 +234,36 @@ def _parse_frequencies(text: str) -> str | dict[str, float]:
                 "decimal point in its number, as in cat=0.9,dog=0.1."
             ) from None
     return frequencies
+
+
+def _blank_sheet(images: ImageSet, size: int, seed: int) -> pd.DataFrame:
+    """A random sample to label. It shows no prediction, which would sway the person who checks."""
+    import numpy as np
+    import pandas as pd
+
+    rows = np.sort(np.random.default_rng(seed).permutation(len(images))[:size])
+    return pd.DataFrame({"image": images.names[rows], "label": None})
+
+
+def _show_counts(counts: pd.DataFrame, prob: float, assumes: str) -> None:
+    width = max(len(printable(name)) for name in counts["class"])
+    typer.echo(f"Estimated numbers, with {100 * prob:g}% intervals:")
+    for name, mean, lower, upper in counts.itertuples(index=False):
+        typer.echo(f"  {printable(name):{width}}  {mean:6.0f}  ({lower} to {upper})")
+    typer.echo(assumes)
+
+
+def _copy_into_folders(images: ImageSet, results: pd.DataFrame, folder: Path) -> None:
+    """A copy keeps its subfolders, so that no two share a name."""
+    classes = {
+        name: re.sub(r'[<>:"/\\|?*\0-\x1f]|[. ]$|^$', "_", name) for name in results["prediction"]
+    }
+    with atomic_folder(folder) as scratch:
+        for source, name, row in zip(images.files, images.names, results.itertuples(), strict=True):
+            parts = [part for part in Path(name).parts if part not in ("..", Path(name).anchor)]
+            place = scratch.joinpath(
+                "accepted" if row.accepted else "unsure", classes[row.prediction], *parts
+            )
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, place)
+    typer.echo(f"Copied the images into {printable(folder)}")

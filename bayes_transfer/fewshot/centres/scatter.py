@@ -6,9 +6,9 @@ import numpy as np
 from scipy import linalg, sparse
 
 
-def group_means(values: np.ndarray, group: np.ndarray, groups: int = 0) -> np.ndarray:
+def group_means(values: np.ndarray, group: np.ndarray) -> np.ndarray:
     """The means (group, column), which are zero for a group without rows."""
-    counts = np.bincount(group, minlength=groups)
+    counts = np.bincount(group)
     places = (group, np.arange(len(group)))
     return sparse.csr_array((1 / counts[group], places), (len(counts), len(group))) @ values
 

@@ -15,10 +15,11 @@ CANDIDATE_VARIANCES = np.logspace(-5, 1, 7)
 _FOLDS = 5
 
 
-def logistic(X: np.ndarray, variance: float, episodes: Episodes) -> np.ndarray:
-    """Logistic regression without an intercept, with Normal(0, ``variance``) weights."""
+def logistic(X: np.ndarray, degrees: float, episodes: Episodes) -> np.ndarray:
+    """Logistic regression without an intercept, under standard normal or Student-t weights."""
     labelled, new = span_coordinates(*episodes.take(X))
-    return special.softmax(_logits(labelled, episodes.labels, new, variance), axis=2)
+    weights = ridge_weights(labelled, episodes.labels, degrees, X.shape[1])
+    return special.softmax(new @ weights.mT, axis=2)
 
 
 def unregularised_logistic(X: np.ndarray, episodes: Episodes) -> np.ndarray:

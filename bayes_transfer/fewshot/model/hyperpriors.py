@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-import xarray as xr
 
 from bayes_transfer import storage
 from bayes_transfer.fewshot.model.temperature import TemperaturePrior
-from bayes_transfer.runtime.files import MODELS, PathLike
+from bayes_transfer.runtime.files import MODELS
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,6 @@ class ShippedPriors:
     def hyperprior(self, directional: bool) -> Hyperprior:
         return self.embeddings if directional or self.tables is None else self.tables
 
-    def save(self, path: PathLike) -> None:
-        storage.write(path, storage.Saved("FewShotPriors", {}, {"arrays": storage.pack(self)}))
-
 
 def testable(held_out: np.ndarray) -> float:
     """The share of ``null`` that applies: fewer than ten held-out examples can hardly test it."""
@@ -78,15 +74,9 @@ def shipped_priors(card: str | None) -> ShippedPriors:
     return storage.unpack(ShippedPriors, saved.groups["arrays"])
 
 
-def save_cues(card: str, filters: np.ndarray) -> None:
-    """Cues (feature, cue) are the directions in which tints, frames or blur move embedded rows."""
-    group = xr.Dataset({"filters": (("feature", "cue"), filters.astype("f4"))})
-    storage.write(MODELS / card / "cues.nc", storage.Saved("ShortcutCues", {}, {"cues": group}))
-
-
 @cache
 def shipped_cues(card: str | None) -> np.ndarray | None:
-    """The cues of a backbone in the zoo, if it has any."""
+    """The directions (feature, cue) in which tints, frames or blur move embedded rows, if known."""
     if card is None or not (path := MODELS / card / "cues.nc").exists():
         return None
     return storage.read(path, ["ShortcutCues"]).groups["cues"]["filters"].to_numpy().astype(float)

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.fewshot.model.builder import Rows
-from bayes_transfer.fewshot.model.inputs import OldClasses
+from bayes_transfer.fewshot.model.posing import OldClasses
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.compiling.small_models import blas_threads_for
 from bayes_transfer.inference.deferred import pm, pt
@@ -129,23 +129,16 @@ class Predictive:
 
     def mean(self, X: np.ndarray) -> np.ndarray:
         """The mean probabilities (sample, class): equation (4.7) of the thesis."""
-        result = np.empty((len(X), self.classes))
-
-        def fill(rows: slice, draws: np.ndarray) -> None:
-            result[rows] = self._per_class(X[rows], _mean(draws)[None])[0].T
-
-        self._each_chunk(X, fill)
-        return result
+        return self._summarised(X, lambda draws: _mean(draws)[None], 1, float)[0]
 
     def interval(self, X: np.ndarray, prob: float) -> np.ndarray:
         """The mean and the ends of the equal-tailed interval, as (3, sample, class).
 
         The ends are order statistics, since sorting float32 is much quicker than ``np.quantile``.
         """
-        result = np.empty((3, len(X), self.classes))
         tail = int((1 - prob) / 2 * self.head.draws)
 
-        def fill(rows: slice, draws: np.ndarray) -> None:
+        def summarise(draws: np.ndarray) -> np.ndarray:
             parts = np.stack([_mean(draws)] * 3)
             for outcome in range(draws.shape[1]):
                 ordered = np.ascontiguousarray(draws[:, outcome].T)
@@ -153,20 +146,13 @@ class Predictive:
                 parts[1:, outcome] = ordered[:, tail], ordered[:, -1 - tail]
             # A very skewed posterior can have its mean beyond a quantile.
             parts[1], parts[2] = np.minimum(parts[1], parts[0]), np.maximum(parts[2], parts[0])
-            result[:, rows] = self._per_class(X[rows], parts).mT
+            return parts
 
-        self._each_chunk(X, fill)
-        return result
+        return self._summarised(X, summarise, 3, float)
 
     def draws(self, X: np.ndarray) -> np.ndarray:
         """The probabilities themselves, as float32 (draw, sample, class)."""
-        result = np.empty((self.head.draws, len(X), self.classes), np.float32)
-
-        def fill(rows: slice, draws: np.ndarray) -> None:
-            result[:, rows] = self._per_class(X[rows], draws).mT
-
-        self._each_chunk(X, fill)
-        return result
+        return self._summarised(X, lambda draws: draws, self.head.draws, np.float32)
 
     def labels(self, X: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Simulated classes (draw, sample), as positions."""
@@ -175,6 +161,18 @@ class Predictive:
         def fill(rows: slice, draws: np.ndarray) -> None:
             uniform = np.random.default_rng([seed, rows.start]).random(draws[:, 0].shape, "f4")
             result[:, rows] = choose(self._per_class(X[rows], draws), uniform)
+
+        self._each_chunk(X, fill)
+        return result
+
+    def _summarised(
+        self, X: np.ndarray, summarise: Callable[[np.ndarray], np.ndarray], parts: int, dtype: type
+    ) -> np.ndarray:
+        """(part, sample, class), where ``summarise`` turns each chunk's draws into the parts."""
+        result: np.ndarray = np.empty((parts, len(X), self.classes), dtype)
+
+        def fill(rows: slice, draws: np.ndarray) -> None:
+            result[:, rows] = self._per_class(X[rows], summarise(draws)).mT
 
         self._each_chunk(X, fill)
         return result

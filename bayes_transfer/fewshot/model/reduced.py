@@ -8,47 +8,39 @@ are padded to a few standard sizes, so that one more photo or class seldom needs
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayes_transfer.fewshot.model.builder import Rows, Task, Tensors
-from bayes_transfer.fewshot.model.environments import environment_term
+from bayes_transfer.fewshot.model.builder import Task, Tensors, environment_term
 from bayes_transfer.fewshot.model.temperature import Marginal, log_prior, transported
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.inference.options import Recipe
 from bayes_transfer.labels.padding import pad, standard_size
 
-# The optional terms that a model has: "temperature", "environments" and "rivals".
-type Terms = tuple[str, ...]
-
 # The logit of a class that is only padding.
 _ABSENT = -1e4
 
 
-def gaussian_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
-    """The default model, whose deviations are Gaussian."""
+def default_model(**arrays: np.ndarray) -> pm.Model:
+    """The model whose deviations are Gaussian or, if there are no ``loadings``, averaged out."""
     with pm.Model(check_bounds=False) as model:
-        data = as_data(arrays)
-        sizes = {"component": arrays["design"].shape[1], "contrast": arrays["loadings"].shape[1]}
-        model.add_coords({dim: range(size) for dim, size in sizes.items()})
-        weights = data["loadings"] @ pm.Normal("deviation", dims=tuple(sizes)).T
-        observe(weights @ data["design"].T, terms, data)
-    return model
-
-
-def point_model(terms: Terms, **arrays: np.ndarray) -> pm.Model:
-    """The model whose deviations are averaged out, so that it has only a temperature."""
-    with pm.Model(check_bounds=False) as model:
-        observe(0, terms, as_data(arrays))
+        data, deviations = as_data(arrays), 0
+        if "loadings" in data:
+            model.add_coord("component", range(arrays["design"].shape[1]))
+            model.add_coord("contrast", range(arrays["loadings"].shape[1]))
+            weights = data["loadings"] @ pm.Normal("deviation", dims=("component", "contrast")).T
+            deviations = weights @ data["design"].T
+        observe(deviations, data)
     return model
 
 
 def redraw_temperature(
     key: jax.Array, position: jax.Array, data: Mapping[str, jax.Array], log_density: Callable
 ) -> jax.Array:
-    """A Gibbs step for `gaussian_model`'s temperature, on a grid that holds its present value.
+    """A Gibbs step for `default_model`'s temperature, on a grid that holds its present value.
 
     With few or doubtful labels it has a second mode near zero, and trajectories seldom cross.
     """
@@ -64,20 +56,20 @@ def as_data(arrays: Mapping[str, np.ndarray]) -> Tensors:
     return {name: pm.Data(name, values) for name, values in arrays.items()}
 
 
-def observe(deviations: pt.TensorVariable, terms: Terms, data: Tensors) -> None:
-    """Add the other ``terms`` to the logits (class, example), and the likelihood to the model."""
+def observe(deviations: pt.TensorVariable, data: Tensors) -> None:
+    """Add the likelihood, whose logits (class, example) get each further term that has ``data``."""
     from pytensor.gradient import disconnected_grad
 
     logits = deviations + data["offsets"]
-    if "temperature" in terms:
+    if "transport" in data:
         log, slope = transported(pm.Flat("normal"), data["transport"], pt)
         location, scale, null, null_location = (data["temperature_prior"][i] for i in range(4))
         prior = log_prior(log, location, scale, null, null_location, pt)
         pm.Potential("prior", prior + slope)
         logits += pm.Deterministic("temperature", pt.exp(log)) * data["scores"]
-    if "environments" in terms:
+    if "membership" in data:
         logits += environment_term(data).T
-    if "rivals" in terms:
+    if "rivals" in data:
         logits = pt.concatenate([logits, data["rivals"]])
     logits -= disconnected_grad(logits.max(axis=0))
     own = (logits * data["indicators"]).sum(axis=0) - pt.log(pt.exp(logits).sum(axis=0))
@@ -86,13 +78,11 @@ def observe(deviations: pt.TensorVariable, terms: Terms, data: Tensors) -> None:
     pm.CustomDist("label", data["weight"] * own, logp=lambda _, own: own, **observed)
 
 
-def recipe_of(
-    task: Task, marginal: Marginal | None, build: Callable[..., pm.Model], extra: Rows | None = None
-) -> Recipe:
-    """The task as the data of ``build``. ``extra`` are those that a weight prior adds."""
-    rows, terms = task.rows, []
+def recipe_of(task: Task, marginal: Marginal | None, own: Recipe | None = None) -> Recipe:
+    """Add the task's data to a weight prior's ``own`` recipe, or give them to `default_model`."""
+    rows = task.rows
     (examples, classes), labels = rows["offsets"].shape, rows["labels"]
-    padded = extra is None and task.environments is None and "rivals" not in rows
+    padded = own is None and task.environments is None and "rivals" not in rows
     sizes = (standard_size(classes), standard_size(examples)) if padded else (classes, examples)
     outcomes = sizes[0] + (rows["rivals"].shape[1] if "rivals" in rows else 0)
     data = {
@@ -103,7 +93,6 @@ def recipe_of(
     data["offsets"][0, examples:] = 0
     data["indicators"] = (data["labels"] == np.arange(outcomes)[:, None]).astype(float)
     if task.temperature is not None and marginal is not None:
-        terms.append("temperature")
         data["scores"] = pad(rows["scores"].T, *sizes)
         data["temperature_prior"] = task.temperature.as_array()
         data["transport"] = marginal.transport()
@@ -113,12 +102,10 @@ def recipe_of(
         data["design"] = pad(rows["design"], sizes[1], width)
         data["loadings"] = pad(task.loadings, sizes[0], sizes[0] - 1)
     if task.environments is not None:
-        terms.append("environments")
         data |= task.environments.data(rows)
     if "rivals" in rows:
-        terms.append("rivals")
         data["rivals"] = rows["rivals"].T
-    return Recipe(build, data | (extra or {}), {"terms": tuple(terms)})
+    return replace(own, data={**data, **own.data}) if own else Recipe(default_model, data)
 
 
 def components_for(classes: int, examples: int) -> int:

@@ -1,16 +1,19 @@
-"""The labelled examples under the fit: the groups that ArviZ checks, and held-out probabilities."""
+"""The labelled examples under the fit: ArviZ's groups, held-out predictions, and shortcuts."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayes_transfer.fewshot import fitting
 from bayes_transfer.fewshot.fitted import Fitted
 from bayes_transfer.fewshot.model.builder import ROW_DIMS, Rows
 from bayes_transfer.fewshot.model.predictive import Head, Predictive
+from bayes_transfer.fewshot.weights.problems import problem_for
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.labels.categorical import choose
@@ -27,7 +30,8 @@ def whole_posterior(fitted: Fitted) -> xr.Dataset:
         return posterior
     standard = posterior["standard"].to_numpy().reshape(-1, *posterior["standard"].shape[2:])
     rng = np.random.default_rng(fitted.seed)
-    whole = fitting.whole_deviations(fitted.arrays.task, fitted.prior, standard, False, rng)
+    _, complete = problem_for(fitted.prior._state.density, fitted.arrays.task.rows, point=False)
+    whole = fitting.whole_deviations(complete, standard, kept.shape[2], rng)
     whole[forward.evenly_spaced(len(whole), len(kept))] = kept
     dims = ("chain", "draw", "class", "component")
     return posterior.assign(deviation=(dims, whole.reshape(*runs, *kept.shape[1:])))
@@ -51,13 +55,11 @@ def replicate(
     if model is not None:
         labels = forward.evaluate(model, posterior, ["label"], {}, rng)["label"].astype(np.int16)
     else:
-        labels = np.empty((np.prod(runs), len(fitted.samples)), np.int16)
         step = max(2**22 // task.rows["offsets"].size, 1)
-        for chain, start in np.ndindex(runs[0], -(-runs[1] // step)):
-            part = posterior.isel(chain=[chain], draw=slice(start * step, (start + 1) * step))
-            probabilities = Head.of(part, task.loadings)(task.rows)
-            first, uniform = chain * runs[1] + start * step, rng.random(probabilities[:, 0].shape)
-            labels[first : first + len(uniform)] = choose(probabilities, uniform)
+        starts = product(range(runs[0]), range(0, runs[1], step))
+        parts = (posterior.isel(chain=[chain], draw=slice(i, i + step)) for chain, i in starts)
+        drawn = (Head.of(part, task.loadings)(task.rows) for part in parts)
+        labels = np.concatenate([choose(each, rng.random(each[:, 0].shape)) for each in drawn])
     return label_draws(labels.reshape(*runs, -1), fitted.samples)
 
 
@@ -79,6 +81,45 @@ def held_out(fitted: Fitted, predictive: Predictive) -> tuple[np.ndarray, np.nda
 
     positions = np.flatnonzero(fitted.support.held_out)
     return positions, replace(predictive, inputs=inputs).mean(positions)
+
+
+def by_class(fitted: Fitted, predictive: Predictive, shares: np.ndarray | None) -> pd.DataFrame:
+    """See `FewShotClassifier.summary`."""
+    labels, (rows, probabilities) = fitted.arrays.labels, held_out(fitted, predictive)
+    counts = {
+        "examples": np.bincount(labels),
+        "independent": fitted.support.groups.shots(labels).astype(int),
+        "frequency": np.nan if shares is None else shares,
+    }
+    measured = {
+        "held_out_accuracy": probabilities.argmax(axis=1) == labels[rows],
+        "held_out_probability": probabilities[np.arange(len(rows)), labels[rows]],
+    }
+    means = pd.DataFrame(measured, dtype=float).groupby(labels[rows]).mean()
+    return pd.DataFrame(counts).join(means).set_axis(pd.Index(fitted.classes, name="class"))
+
+
+def shortcuts(fitted: Fitted) -> xr.Dataset:
+    """See `FewShotClassifier.shortcuts_`."""
+    found, shape = fitted.arrays.shortcuts, (len(fitted.environments), len(fitted.classes))
+    if found is None:
+        raise AttributeError("Only a fit with `environment` looks for shortcuts. Pass one to fit.")
+    cell = np.ravel_multi_index((found.environment, fitted.arrays.labels), shape)
+    means = pd.DataFrame(found.presence).groupby(cell).mean()
+    rates = np.array(means.reindex(range(np.prod(shape))))  # NaN where a cell has no example.
+    return xr.Dataset(
+        {
+            "probability": ("shortcut", found.probability.copy()),
+            "rate": (("shortcut", "environment", "class"), rates.T.reshape(len(rates.T), *shape)),
+            "presence": (("shortcut", "sample"), found.presence.T.copy()),
+        },
+        {
+            "shortcut": np.arange(len(found.probability)),
+            "environment": list(fitted.environments),
+            "class": fitted.classes,
+            "sample": fitted.samples,
+        },
+    )
 
 
 def label_draws(positions: np.ndarray, examples: np.ndarray) -> xr.Dataset:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
+import pandas as pd
 from scipy import special, stats
 
-from bayes_transfer.fewshot.centres.support import Support
+from bayes_transfer.fewshot.fitted import Fitted
 
 # A second look costs less than a wrong label, so the bar is well below a half.
 THRESHOLD = 0.2
@@ -14,13 +15,22 @@ _TEMPERATURES = 12 * np.exp(0.5 * stats.norm.ppf((np.arange(24) + 0.5) / 24))
 _ERROR_RATES = stats.beta.ppf((np.arange(16) + 0.5) / 16, 1, 19)
 
 
-def find(support: Support) -> tuple[np.ndarray, np.ndarray]:
-    """Per example, the probability of a wrong label (NaN if unknown), and the best other class."""
-    rows, labels = support.held_out, support.labels
-    mistake, others = np.full(len(labels), np.nan), support.scores.copy()
-    mistake[rows] = mistake_probabilities(support.scores[rows], labels[rows])
+def table(fitted: Fitted) -> pd.DataFrame:
+    """See `FewShotClassifier.check_labels`."""
+    rows, labels, scores = fitted.support.held_out, fitted.support.labels, fitted.support.scores
+    mistake, others = np.full(len(labels), np.nan), scores.copy()
+    mistake[rows] = mistake_probabilities(scores[rows], labels[rows])
     others[np.arange(len(labels)), labels] = -np.inf
-    return mistake, others.argmax(axis=1)
+    suggested = pd.Series(fitted.classes[others.argmax(axis=1)], dtype=object)
+    columns = {
+        "position": np.arange(len(labels)),
+        "label": fitted.classes[labels],
+        "suggested": suggested.where(mistake >= 0).values,
+        "mistake": mistake,
+        "flagged": mistake > THRESHOLD,
+    }
+    found = pd.DataFrame(columns, pd.Index(fitted.samples, name="sample"))
+    return found.sort_values("mistake", ascending=False, kind="stable")
 
 
 def mistake_probabilities(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The content of a few-shot fit's report: its facts, its evidence and its galleries of images."""
+"""The HTML report of a few-shot fit: its facts, its evidence and its galleries of images."""
 
 from __future__ import annotations
 
@@ -7,24 +7,87 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayes_transfer.backbones import zoo
 from bayes_transfer.backbones.framing import thumbnail
 from bayes_transfer.data.images.finding import ImageSet
-from bayes_transfer.diagnostics.calibration import credible_sets
-from bayes_transfer.diagnostics.report import Card, Estimate, Evidence, Gallery
-from bayes_transfer.diagnostics.validation import validate
+from bayes_transfer.diagnostics.calibration import (
+    bins_for,
+    credible_sets,
+    describe,
+    reliability,
+    validate,
+)
+from bayes_transfer.diagnostics.pages import png, write_page
 from bayes_transfer.fewshot.fitted import Fitted
 from bayes_transfer.fewshot.model.predictive import Predictive
 from bayes_transfer.fewshot.reading import Batch, Labelled
-from bayes_transfer.fewshot.review import checks, tables
+from bayes_transfer.fewshot.review import checks, mistakes
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.sampling import method_of
+from bayes_transfer.runtime.files import PathLike
 
 # A novelty score is one minus a p-value, so this is the usual 5% level.
 NOVELTY_THRESHOLD = 0.95
 # A gallery has at most this many images.
 _SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Card:
+    """One sample: a JPEG if it is an image, and some classes' probabilities with their bounds."""
+
+    title: str
+    jpeg: bytes | None
+    estimates: dict[str, np.ndarray]
+    note: str
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    text: str
+    cards: list[Card]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Predictions with known classes, and the ``quality`` that `validate` finds in them.
+
+    ``source`` describes the samples in words. ``fair`` says that they were held out of the fit.
+    """
+
+    probabilities: np.ndarray
+    truth: np.ndarray
+    quality: xr.Dataset
+    source: str
+    fair: bool
+
+    def verdict(self) -> tuple[bool, str]:
+        """Whether the classifier can be relied on, and why, in plain words."""
+        if not self.fair:
+            return False, (
+                "How often this classifier is right is unknown: no example could be held out. "
+                "Give the report labelled test images or an audit, or label more examples."
+            )
+        mean, lower, upper = self.quality["accuracy"].to_numpy()
+        chance = np.bincount(self.truth).max() / len(self.truth)
+        chance = chance if chance < 1 else 1 / self.probabilities.shape[1]
+        found = (
+            f"It is right about {mean:.0%} of the time ({100 * self.quality.attrs['prob']:g}% "
+            f"interval {lower:.0%} to {upper:.0%}), on {self.source}. Always naming one class "
+            f"would be right {chance:.0%} of the time."
+        )
+        if lower <= chance:
+            return False, f"Nothing shows that this classifier does better than guessing. {found}"
+        excess, least, _ = self.quality["overconfidence"].to_numpy()
+        if least > 0.02:
+            return False, (
+                f"This classifier is too sure of itself: its confidence exceeds its accuracy by "
+                f"{100 * excess:.0f} points. {found}"
+            )
+        return True, f"This classifier tells the classes apart. {found}"
 
 
 @dataclass(frozen=True)
@@ -49,6 +112,30 @@ class Report:
     @cached_property
     def probabilities(self) -> np.ndarray:
         return self.predictive.mean(self.features)
+
+    def write(
+        self, path: PathLike, facts: dict[str, str], counts: xr.Dataset | None, table: pd.DataFrame
+    ) -> None:
+        """``table`` is the estimator's summary of its classes."""
+        evidence, examples = self.evidence(), table.filter(["examples", "independent"])
+        tested = evidence.quality["counts"].sum("predicted").to_series().rename("tested")
+        classes = pd.concat([examples, tested[tested > 0]], axis=1).fillna(0).astype(int)
+        for name in ("recall", "precision") if evidence.fair else ():
+            estimates = evidence.quality[name].to_pandas().loc[classes.index]
+            classes[name] = estimates.apply(_with_interval, axis=1)
+        write_page(
+            path,
+            "classification.html",
+            self.fitted.idata,
+            title="Few-shot classification",
+            facts=facts,
+            evidence=evidence,
+            counts=counts,
+            measures=describe(evidence.probabilities, evidence.truth, self.prob),
+            diagram=_reliability_png(evidence),
+            galleries=self._galleries(),
+            classes=classes,
+        )
 
     def facts(self, prior: str, changes: Changes) -> dict[str, str]:
         fitted, arrays, tag = self.fitted, self.fitted.arrays, self.fitted.source.backbone
@@ -85,7 +172,7 @@ class Report:
         quality = validate(probabilities, truth, self.fitted.classes, self.prob, self.rng)
         return Evidence(probabilities, truth, quality, source, fair)
 
-    def galleries(self) -> list[Gallery]:
+    def _galleries(self) -> list[Gallery]:
         bars = f"; bars are their {100 * self.prob:g}% credible intervals"
         legend = f"Dots are probabilities{bars * method_of(self.fitted.idata).spread}."
         doubtful = self._cards(self._least_certain())
@@ -140,7 +227,7 @@ class Report:
             note = f"{size} class{'es' * (size > 1)} in the {100 * self.prob:g}% set"
             note += f"; labelled {names[truth[row]]}" if truth[row] >= 0 else ""
             top = np.argsort(-parts[0], kind="stable")[:3]
-            estimates = [Estimate(names[c], *parts[:, c]) for c in top]
+            estimates = {names[c]: parts[:, c] for c in top}
             cards.append(Card(_title(samples[row]), self._picture(row, batch), estimates, note))
         return cards
 
@@ -149,7 +236,7 @@ class Report:
             Card(
                 _title(name),
                 self._picture(row["position"], None),
-                [],
+                {},
                 f"Labelled {row['label']}, but more like {row['suggested']}. "
                 f"Chance of a mistake: {row['mistake']:.0%}.",
             )
@@ -173,7 +260,7 @@ class Report:
         """The labelled rows that are flagged, the likeliest mistakes first."""
         if self.fitted.old is not None:
             return pd.DataFrame({"position": []})
-        return tables.labels(self.fitted).query("flagged").head(_SHOWN)
+        return mistakes.table(self.fitted).query("flagged").head(_SHOWN)
 
     def _least_certain(self) -> np.ndarray:
         return np.argsort(self.probabilities.max(axis=1), kind="stable")[:_SHOWN]
@@ -181,3 +268,30 @@ class Report:
 
 def _title(name: object) -> str:
     return name if isinstance(name, str) else f"sample {name}"
+
+
+def _with_interval(estimate: pd.Series) -> str:
+    return "none" if estimate.isna().any() else "{:.2f} ({:.2f} to {:.2f})".format(*estimate)
+
+
+def _reliability_png(evidence: Evidence) -> bytes:
+    """Accuracy against confidence. A calibrated classifier follows the diagonal."""
+    # Every fit imports this module, and most draw nothing, so Matplotlib is imported late.
+    from bayes_transfer.diagnostics.figures import BLUE, new_axes
+
+    table = reliability(evidence.probabilities, evidence.truth, bins_for(len(evidence.truth)))
+    ax, confidence = new_axes(4.2, 4.2, shown=False), table["confidence"]
+    ax.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="perfect calibration")
+    ax.vlines(confidence, table["lower"], table["upper"], BLUE, alpha=0.45, label="90% interval")
+    ax.plot(confidence, table["accuracy"], "o", color=BLUE, label="observed (count)")
+    for count, x, y in zip(table["count"], confidence, table["accuracy"], strict=True):
+        ax.annotate(count, (x, y), (5, -9), textcoords="offset points", fontsize=8, color="0.3")
+    ax.set(
+        xlim=(0, 1.04),
+        ylim=(-0.04, 1.04),
+        xlabel="Probability given to the predicted class",
+        ylabel="Share of predictions that were right",
+        aspect="equal",
+    )
+    ax.legend(loc="upper left", frameon=False, fontsize=8)
+    return png(ax.figure)

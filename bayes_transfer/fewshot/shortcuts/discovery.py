@@ -12,9 +12,8 @@ from bayes_transfer.fewshot.centres.scatter import group_means, within
 from bayes_transfer.fewshot.centres.support import Support
 from bayes_transfer.fewshot.shortcuts import evidence
 from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
-from bayes_transfer.fewshot.shortcuts.drift import find_drifts
-from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates, find_traits
-from bayes_transfer.fewshot.shortcuts.styles import Styles
+from bayes_transfer.fewshot.shortcuts.evidence import Styles
+from bayes_transfer.fewshot.shortcuts.search import CLEAR, Candidates, find_drifts, find_traits
 from bayes_transfer.runtime.notices import warn
 
 MAX_SHORTCUTS = 32

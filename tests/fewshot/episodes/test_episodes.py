@@ -14,7 +14,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import bayes_transfer as bt
 from bayes_transfer.diagnostics.calibration import measures
 from bayes_transfer.fewshot import GaussianPrior, LaplacePrior, evaluate
-from bayes_transfer.fewshot.episodes import baselines, methods, scoring
+from bayes_transfer.fewshot.episodes import baselines, evaluation, methods
 from bayes_transfer.fewshot.episodes.sampling import Episodes
 from tests.samples import embeddings, image_folder, tiny_network
 from tests.weight_priors import base_weights
@@ -95,7 +95,9 @@ def test_logistic_regression_matches_scikit_learn(width):
     drawn, rows = episodes(5, count=2), X[:, :width]
     peer = LogisticRegression(alpha=1 / 0.7, fit_intercept=False, tol=1e-9, max_iter=1000)
     np.testing.assert_allclose(
-        baselines.logistic(rows, 0.7, drawn), one_by_one(peer, drawn, rows), atol=1e-4
+        baselines.logistic(np.sqrt(0.7) * rows, np.inf, drawn),
+        one_by_one(peer, drawn, rows),
+        atol=1e-4,
     )
     grid = {"alpha": 1 / baselines.CANDIDATE_VARIANCES}
     search = GridSearchCV(peer, grid, scoring="accuracy", cv=PredefinedSplit(np.arange(25) % 5))
@@ -113,8 +115,8 @@ def test_unregularised_logistic_regression_is_scikit_learns_on_all_features():
 def test_measures_are_those_of_the_pooled_predictions():
     drawn = episodes(5, count=40)
     probabilities = batch("hierarchical", drawn)
-    tallies = scoring.tally(probabilities, drawn.truth, 0.8)[None, None]
-    found = scoring.summarise(tallies, ["m"], [5], np.random.default_rng(0)).sel(estimate="mean")
+    tallies = evaluation.tally(probabilities, drawn.truth, 0.8)[None, None]
+    found = evaluation.summarise(tallies, ["m"], [5], np.random.default_rng(0)).sel(estimate="mean")
     pooled, truth = probabilities.reshape(-1, 5), np.tile(drawn.truth, 40)
     expected = measures(pooled, truth, 0.8)
     assert expected["nll"] == pytest.approx(log_loss(truth, pooled))

@@ -19,9 +19,8 @@ from bayes_transfer.fewshot.centres.discriminant import solve_scatter
 from bayes_transfer.fewshot.centres.scatter import effective_dimension
 from bayes_transfer.fewshot.centres.support import Support
 from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
-from bayes_transfer.fewshot.model.inputs import loadings_for
+from bayes_transfer.fewshot.model.posing import Posed, loadings_for
 from bayes_transfer.fewshot.model.temperature import NULL, Marginal, TemperaturePrior, transported
-from bayes_transfer.fewshot.posing import Posed
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.options import Options
 from tests.reference import fast_logits, plain_logits, plain_model

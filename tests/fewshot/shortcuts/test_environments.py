@@ -14,13 +14,13 @@ import bayes_transfer as bt
 from bayes_transfer.cli import app
 from bayes_transfer.fewshot.centres.embedding import Embedding
 from bayes_transfer.fewshot.centres.support import Support
-from bayes_transfer.fewshot.model.environments import Environments, environment_term
+from bayes_transfer.fewshot.model.builder import Environments, environment_term
 from bayes_transfer.fewshot.model.hyperpriors import shipped_cues, shipped_priors
 from bayes_transfer.fewshot.shortcuts import evidence
 from bayes_transfer.fewshot.shortcuts.adjustment import Adjustment
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
-from bayes_transfer.fewshot.shortcuts.drift import find_drifts
-from bayes_transfer.fewshot.shortcuts.styles import log_bayes_factor
+from bayes_transfer.fewshot.shortcuts.evidence import log_bayes_factor
+from bayes_transfer.fewshot.shortcuts.search import find_drifts
 from tests.fewshot.shortcuts.worlds import World, tied
 from tests.samples import picture
 

@@ -9,7 +9,7 @@ import torch
 import bayes_transfer as bt
 from bayes_transfer.backbones.trained import BaseNetwork
 from bayes_transfer.fewshot import train_backbone
-from bayes_transfer.fewshot.training.trainer import augment
+from bayes_transfer.fewshot.training import augment
 from tests.benchmarks import thesis
 from tests.samples import image_folder, picture
 
@@ -17,9 +17,9 @@ SMALL = {"size": 32, "batch_size": 6, "device": "cpu", "progressbar": False}
 # Kills itself in the second epoch, with no chance to clean up.
 KILLED = """
 import os, signal, sys, bayes_transfer as bt
-from bayes_transfer.fewshot.training import trainer
-calls, augment = iter(range(4, -1, -1)), trainer.augment
-trainer.augment = lambda x: augment(x) if next(calls) else os.kill(os.getpid(), signal.SIGKILL)
+from bayes_transfer.fewshot import training
+calls, augment = iter(range(4, -1, -1)), training.augment
+training.augment = lambda x: augment(x) if next(calls) else os.kill(os.getpid(), signal.SIGKILL)
 settings = {"size": 32, "batch_size": 6, "epochs": 3, "device": "cpu", "random_state": 0}
 bt.fewshot.train_backbone(sys.argv[1], checkpoint=sys.argv[2], **settings)
 """

@@ -1,1 +1,0 @@
-"""Training a base network: the first phase of the thesis's method."""
