@@ -10,7 +10,7 @@ import pandas as pd
 from bayes_transfer.data import columns
 from bayes_transfer.data.images.finding import ImageSet, PerSample
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables.grouped import MAX_GROUPS
+from bayes_transfer.data.tables.sites import MAX_SITES
 
 
 def read_environments(
@@ -39,9 +39,9 @@ def read_environments(
             f"number {codes.argmin() - len(earlier)}. Fill it in or remove those samples. If one "
             "is called 'NA', read the file with keep_default_na=False."
         )
-    if len(names) > MAX_GROUPS:
+    if len(names) > MAX_SITES:
         raise ValueError(
-            f"There are {len(names):,} environments; the limit is {MAX_GROUPS}. Check that "
+            f"There are {len(names):,} environments; the limit is {MAX_SITES}. Check that "
             "`environment` names a camera or site rather than a measurement, or merge some."
         )
     return names, codes

@@ -60,9 +60,8 @@ class Predictions:
             if mean.ndim == 2:
                 chances = np.take_along_axis(mean, y.astype(int), 1)[:, 0]
                 ahead = (mean * (mean > chances[:, None])).sum(axis=1)
-                parts.append(
-                    (mean, chances, chances, ((prob - ahead) / (chances + 1e-300)).clip(0, 1))
-                )
+                in_set = ((prob - ahead) / (chances + 1e-300)).clip(0, 1)
+                parts.append((mean, chances, chances, in_set))
             else:
                 ranks = (outcome < y).mean(axis=1), (outcome <= y).mean(axis=1)
                 parts.append((mean, *interval(outcome, prob, axis=1)[1:], covered(*ranks, prob)))
@@ -136,17 +135,15 @@ def validate_sites(
         own = found[rows]
         units = np.arange(len(rows)) if group is None else pd.factorize(group[rows])[0]
         replicates = max(min(_REPLICATES, 4_000_000 // len(rows)), 60)
-        weights = np.r_[
-            np.ones((1, len(rows))), rng.exponential(size=(replicates, len(rows)))[:, units]
-        ]
+        resampled = rng.exponential(size=(replicates, len(rows)))[:, units]
+        weights = np.r_[np.ones((1, len(rows))), resampled]
         weights /= weights.sum(axis=1, keepdims=True)
         record: dict[str, float] = {"rows": len(rows)}
         with np.errstate(all="ignore"):
-            drawn = (
-                _classified(own, weights, classes)
-                if classes
-                else _regressed(own, weights, positive)
-            )
+            if classes:
+                drawn = _classified(own, weights, classes)
+            else:
+                drawn = _regressed(own, weights, positive)
         drawn["coverage"] = weights @ own.covered
         for measure, values in drawn.items():
             lower, upper = interval(values[1:], prob)[1:] if units.max() else (np.nan, np.nan)
@@ -197,12 +194,9 @@ def _classified(
     events = [1] if len(classes) == 2 else range(len(classes))
     pairs = [(found.target == c, found.mean[:, c]) for c in events]
     mixed = [(y, chance) for y, chance in pairs if 0 < y.sum() < len(y)]
-    drawn = {
-        name: np.mean(
-            [measure(*pair, weights) for pair in mixed] or [weights[:, 0] * np.nan], axis=0
-        )
-        for name, measure in (("auc", _auc), ("calibration_slope", _logistic_slope))
-    }
+    drawn, undefined = {}, [weights[:, 0] * np.nan]
+    for name, measure in (("auc", _auc), ("calibration_slope", _logistic_slope)):
+        drawn[name] = np.mean([measure(*pair, weights) for pair in mixed] or undefined, axis=0)
     drawn["log_loss"] = weights @ -np.log(np.maximum(found.lower, 1e-15))
     for c, (y, chance) in zip(events, pairs, strict=True):
         name = "observed_over_expected" + f"[{classes[c]}]" * (len(classes) > 2)
@@ -225,9 +219,8 @@ def _logistic_slope(y: np.ndarray, chance: np.ndarray, weights: np.ndarray) -> n
         fitted = special.expit(line @ x.T)
         curvature = (weights * fitted * (1 - fitted)) @ (x[:, :, None] * x[:, None]).reshape(-1, 4)
         gradient = (weights * (y - fitted)) @ x - ridge * line
-        line += np.linalg.solve(
-            curvature.reshape(-1, 2, 2) + ridge * np.eye(2), gradient[..., None]
-        )[..., 0]
+        curvature = curvature.reshape(-1, 2, 2) + ridge * np.eye(2)
+        line += np.linalg.solve(curvature, gradient[..., None])[..., 0]
     return line[:, 1]
 
 

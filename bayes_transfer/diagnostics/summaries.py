@@ -26,21 +26,18 @@ class Explanation(str):
         paragraphs: list[str],
         table: pd.DataFrame,
         number: Callable[[float], str],
-        more: Mapping[str, pd.DataFrame] | None = None,
+        more: Mapping[str, pd.DataFrame],
     ) -> Self:
         """``number`` formats the table's floats. ``more`` tables follow, each under its heading."""
         text = [textwrap.fill(paragraph, 88, break_on_hyphens=False) for paragraph in paragraphs]
-        text.append(table.to_string(float_format=number, na_rep="", index_names=False))
         page = [f"<p>{html.escape(paragraph)}</p>" for paragraph in paragraphs]
+        text.append(table.to_string(float_format=number, na_rep="", index_names=False))
         page.append(table.to_html(float_format=number, na_rep=""))
-        for heading, other in (more or {}).items():
-            text.append(
-                f"{heading}\n{other.to_string(float_format=figure, na_rep='', index_names=False)}"
-            )
-            page += [
-                f"<p>{html.escape(heading)}</p>",
-                other.to_html(float_format=figure, na_rep=""),
-            ]
+        for heading, other in more.items():
+            plain = other.to_string(float_format=figure, na_rep="", index_names=False)
+            text.append(f"{heading}\n{plain}")
+            page.append(f"<p>{html.escape(heading)}</p>")
+            page.append(other.to_html(float_format=figure, na_rep=""))
         explanation = cls("\n\n".join(text))
         explanation.paragraphs, explanation._page = paragraphs, "".join(page)
         return explanation

@@ -129,11 +129,3 @@ class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
         restored, changes = super()._restore(saved), Changes.from_json(saved.settings["changes"])
         restored._fitted_changes, restored.priors = changes, dict(changes.priors) or None
         return restored
-
-
-def interval(draws: xr.DataArray, prob: float) -> xr.Dataset:
-    """``mean``, and the equal-tailed ``lower`` and ``upper``, over the dimension ``draw``."""
-    ends = draws.quantile([(1 - prob) / 2, (1 + prob) / 2], "draw", skipna=False)
-    lower, upper = (ends.isel(quantile=end, drop=True) for end in (0, 1))
-    parts = {"mean": draws.mean("draw", skipna=False), "lower": lower, "upper": upper}
-    return xr.Dataset(parts, attrs={"prob": prob})

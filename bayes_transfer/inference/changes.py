@@ -100,9 +100,9 @@ class Changes:
         """Restore what a file lost from these arguments, as far as they have it."""
         changes = self
         if "model" in self.lost and function is not None:
-            changes = replace(changes, function=function, lost=_without(changes.lost, "model"))
+            changes = replace(changes, function=function, lost=tuple({*changes.lost} - {"model"}))
         if "priors" in self.lost and priors and set(priors) > set(self.priors):
-            changes = replace(changes, priors=priors, lost=_without(changes.lost, "priors"))
+            changes = replace(changes, priors=priors, lost=tuple({*changes.lost} - {"priors"}))
         return changes
 
     def to_json(self) -> dict[str, Any]:
@@ -233,7 +233,3 @@ def _value(variable: pt.TensorVariable) -> np.ndarray:
 def _brief(parameter: list | float) -> str:
     low, high = np.min(parameter), np.max(parameter)
     return f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
-
-
-def _without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
-    return tuple(other for other in names if other != name)

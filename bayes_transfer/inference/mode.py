@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import numpy as np
@@ -79,8 +78,9 @@ def covariance_factor(compiled: CompiledModel, position: np.ndarray) -> np.ndarr
     """``F`` with ``F @ F.T`` the inverse curvature, or None if ``position`` is no maximum."""
     size = len(position)
     step = min(size, _DIRECTIONS_PER_CALL)
-    multiply = partial(compiled.run, _curvature_times, position, compiled.data)
-    blocks = [multiply(np.eye(step, size, start)) for start in range(0, size, step)]
+    multiply = compiled.program(_curvature_times, position, compiled.data, np.eye(step, size))
+    directions = (np.eye(step, size, start) for start in range(0, size, step))
+    blocks = [multiply(position, compiled.data, block) for block in directions]
     try:
         upper = linalg.cholesky(np.concatenate(blocks)[:size], overwrite_a=True)
     except (linalg.LinAlgError, ValueError):
@@ -96,14 +96,12 @@ def marginal_scales(compiled: CompiledModel, position: np.ndarray) -> np.ndarray
     """
     size, groups = len(position), 2 * _DIRECTIONS_PER_CALL
     probes = np.zeros((groups, size))
-    probes[np.arange(size) % groups, np.arange(size)] = np.random.default_rng(0).choice(
-        [-1, 1], size
-    )
-    multiply = partial(compiled.run, _curvature_times, position, compiled.data)
-    diagonal = sum(
-        (block * np.asarray(multiply(block))).sum(axis=0) for block in np.split(probes, 2)
-    )
-    diagonal = np.abs(np.asarray(diagonal))
+    signs = np.random.default_rng(0).choice([-1, 1], size)
+    probes[np.arange(size) % groups, np.arange(size)] = signs
+    blocks = np.split(probes, 2)
+    multiply = compiled.program(_curvature_times, position, compiled.data, blocks[0])
+    products = [np.asarray(multiply(position, compiled.data, block)) for block in blocks]
+    diagonal = np.abs((np.array(blocks) * products).sum(axis=1).sum(axis=0))
     usable = np.isfinite(diagonal) & (diagonal > 0)
     if not usable.any():
         return np.ones(size)

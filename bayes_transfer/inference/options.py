@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from bayes_transfer.data.validation import positive_integer, probability
+from bayes_transfer.inference.deferred import pm
 
 if TYPE_CHECKING:
     import jax
-    import pymc as pm
+
+
+type Guide = Mapping[str, np.ndarray] | Transport
 
 
 class Transport(NamedTuple):
@@ -46,7 +49,7 @@ class Options:
     device: str | None = None
     progressbar: bool = True
     omit: tuple[str, ...] = ()
-    guide: Mapping[str, np.ndarray] | Transport | None = None
+    guide: Guide | None = None
     patient: bool = True
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -60,8 +60,8 @@ def _by_pymc(model: pm.Model | Recipe, options: Options, rng: np.random.Generato
 
 
 METHODS = {
-    "nuts": Method(chains.nuts, "NUTS", chains=True),
-    "hmc": Method(chains.hmc, "Hamiltonian Monte Carlo", chains=True),
+    "nuts": Method(chains.sample, "NUTS", chains=True),
+    "hmc": Method(chains.sample, "Hamiltonian Monte Carlo", chains=True),
     "pymc": Method(_by_pymc, "pm.sample", chains=True),
     "laplace": Method(mode.laplace, "a Laplace approximation"),
     "map": Method(mode.point, "a MAP estimate", spread=False),
@@ -148,7 +148,7 @@ def infer(
         name = "hmc" if isinstance(model, Recipe) and model.standardised else "nuts"
     run = method_named(name).run
     assert run is not None
-    idata = run(model, options, rng)
+    idata = run(model, replace(options, inference=name), rng)
     idata["posterior"].attrs |= {"inference_library": "bayes-transfer", "inference": name}
     if (check := check_of(idata)) and not check.passed:
         convergence.warn(check.advice())
@@ -160,9 +160,8 @@ def infer(
         cut = group.isel({dim: slice(len(labels)) for dim, labels in own.items()})
         return cut.assign_coords(own)
 
-    return xr.DataTree.from_dict(
-        {k: label(node.to_dataset()) for k, node in idata.children.items()}
-    )
+    groups = {name: label(node.to_dataset()) for name, node in idata.children.items()}
+    return xr.DataTree.from_dict(groups)
 
 
 def method_named(name: str) -> Method:

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.diagnostics.site_validation import covered
-from bayes_transfer.regression.members import ModelOf
 from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.results.prediction import Mixture
 from bayes_transfer.runtime.memory import joined
 
 _DRAWS, _ROWS, _BINS = 600, 5000, 8
@@ -32,13 +32,13 @@ class Checks:
     observed: np.ndarray
 
     @classmethod
-    def of(cls, fitted: Fitted[object], model_of: ModelOf | None) -> Checks:
-        mixture = fitted.mixture(model_of, _DRAWS)
+    def of(cls, fitted: Fitted[object]) -> Checks:
+        predictors = fitted.mixture(_DRAWS).predictors
         rows, found = fitted.training_rows("The checks").thinned(_ROWS), []
         for e in range(fitted.new_site):
             own = rows[rows.site == e].at(fitted.new_site)
-            chunks = mixture.without_site(e).chunks(own, fitted.seed + 2)
-            expected, outcome = joined(chunks, len(own))
+            mixture = Mixture([predictor.without_site(e) for predictor in predictors])
+            expected, outcome = joined(mixture.chunks(own, fitted.seed + 2), len(own))
             found.append(_check(own.target, expected.mean(axis=1), outcome))
         return cls(*map(np.array, zip(*found, strict=True)))
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 class InvariantEstimator(TableEstimator[Findings, Checks]):
     """The base of `InvariantRegressor` and `InvariantClassifier`, which document it."""
 
-    _role, _variation, _findings = "environment", "sites", Findings
+    _role, _findings = "environment", Findings
 
     def fit(
         self, X: TableLike, y: ColumnLike, environment: ColumnLike = None, **per_row: Unpack[PerRow]
@@ -135,9 +135,8 @@ class InvariantEstimator(TableEstimator[Findings, Checks]):
         **per_row: Unpack[PerRow],
     ) -> xr.DataTree:
         """Draws of the parameters and of ``y`` from the priors that `fit` would use."""
-        return self._prior_predictive(
-            self._prepare(X, y, environment, per_row), draws, random_state
-        )
+        prepared = self._prepare(X, y, environment, per_row)
+        return self._prior_predictive(prepared, draws, random_state)
 
     def sample_posterior_predictive(
         self, X: TableLike | None = None, *, random_state: Seed = None, **sizes: Unpack[Sizes]
@@ -194,11 +193,8 @@ class InvariantEstimator(TableEstimator[Findings, Checks]):
     ) -> tuple[list[Candidate], Findings]:
         search = Search(prepared.problem, prepared.full, rng, self.progressbar)
         # Priors are on the scale of the link, so with them all members keep to it.
-        return stack(
-            search,
-            search.run(),
-            self.family == "auto" and not (self.priors or self.model or prepared.table.exposed),
-        )
+        keep_link = self.family != "auto" or self.priors or self.model or prepared.table.exposed
+        return stack(search, search.run(), least_squares=not keep_link)
 
     def _query(self, X: TableLike, sizes: Sizes, task: ColumnLike = None) -> Query:
         query, fitted = super()._query(X, sizes), self._state
@@ -230,7 +226,8 @@ class InvariantEstimator(TableEstimator[Findings, Checks]):
         return self
 
     def _overview(self) -> tuple[str, pd.DataFrame]:
-        return summary.overview(self._state)
+        leading = summary.leading(summary.roles(self._state))
+        return summary.describe_verdict(self._state), leading.round(2)
 
 
 class InvariantRegressor(InvariantEstimator, Regressor):

@@ -8,14 +8,18 @@ residual sum of squares.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import stats
+from scipy import linalg, special, stats
 from scipy.special import gammaln
 
 from bayes_transfer.data.tables.moments import Moments
+from bayes_transfer.regression.design.terms import PRODUCT
+from bayes_transfer.regression.model.families import Normal
+from bayes_transfer.regression.variational.approximation import Approximation, Problem
+from bayes_transfer.regression.variational.expansion import Block
 
 MAX_ENUMERATED = 20
 PRIOR_DEGREES = 2
@@ -44,8 +48,11 @@ class Check:
 
 
 @dataclass(frozen=True)
-class _Swept:
-    """A `sets.Evidence` whose two kinds are each a stack of matrices and a `Score`."""
+class Evidence:
+    """Log marginal likelihoods of the target given a set, which is a mask over the predictors.
+
+    The two kinds, `shared` and `separate`, are each a stack of matrices and a `Score`.
+    """
 
     moments: Moments
     parents: np.ndarray
@@ -56,18 +63,18 @@ class _Swept:
 
     @property
     def enumerable(self) -> bool:
+        """Whether `everything` is affordable."""
         affordable = len(self.moments.count) << self.predictors <= 2**26
         return self.predictors <= MAX_ENUMERATED and affordable
 
     def shared(self, chosen: np.ndarray) -> float:
-        matrices, score = self._kinds[0]
-        return score_subset(matrices, columns_of(chosen, self.parents), score)
+        return score_subset(*self._kinds[0], columns_of(chosen, self.parents))
 
     def separate(self, chosen: np.ndarray) -> float:
-        matrices, score = self._kinds[1]
-        return score_subset(matrices, columns_of(chosen, self.parents), score)
+        return score_subset(*self._kinds[1], columns_of(chosen, self.parents))
 
     def everything(self) -> tuple[np.ndarray, np.ndarray]:
+        """Both for all sets. Predictor ``j`` is in set ``i`` if bit ``j`` of ``i`` is set."""
         shared, separate = (score_all_subsets(x, self.parents, score) for x, score in self._kinds)
         return shared, separate
 
@@ -77,7 +84,7 @@ class _Swept:
 
 
 @dataclass(frozen=True)
-class GaussianEvidence(_Swept):
+class GaussianEvidence(Evidence):
     """The evidence of `sets`, under these priors for ``z = [1, X, y]``.
 
     Separate: each environment has a normal-inverse-Wishart prior whose parameters, as a matrix of
@@ -113,7 +120,7 @@ class GaussianEvidence(_Swept):
 
 
 @dataclass(frozen=True)
-class UnitNoiseEvidence(_Swept):
+class UnitNoiseEvidence(Evidence):
     """The evidence if the noise is one, and each coefficient ~ Normal(0, scale).
 
     That is Laplace's approximation for all sets at once, about the fit that gave the response.
@@ -124,9 +131,8 @@ class UnitNoiseEvidence(_Swept):
     @cached_property
     def _kinds(self) -> list[tuple[np.ndarray, Score]]:
         def score(log_det: np.ndarray, residual: np.ndarray, terms: np.ndarray) -> np.ndarray:
-            return -(log_det + residual).sum(axis=0) / 2 - len(residual) * (1 + terms) * np.log(
-                self.scale
-            )
+            of_prior = len(residual) * (1 + terms) * np.log(self.scale)
+            return -(log_det + residual).sum(axis=0) / 2 - of_prior
 
         prior = np.eye(self.moments.gram.shape[1]) / self.scale**2
         return [(x.gram + prior, score) for x in (self.moments.pooled(), self.moments)]
@@ -156,7 +162,7 @@ class SetFits:
     parents: np.ndarray
     unit_noise: bool = False
 
-    def evidence(self, rows: float = np.inf, strict: bool = False) -> _Swept:
+    def evidence(self, rows: float = np.inf, strict: bool = False) -> Evidence:
         """The evidence, had no environment many more rows than ``rows``."""
         moments = self.moments.scaled(1 / (1 + self.moments.count / rows))
         if self.unit_noise:
@@ -236,9 +242,8 @@ def score_all_subsets(matrices: np.ndarray, parents: np.ndarray, score: Score) -
             walk(*without, depth + 1)
             walk(*within, depth + 1)
         else:
-            state, log_det, size, subset = (
-                np.concatenate(pair, axis=-1) for pair in zip(without, within, strict=True)
-            )
+            joined = (np.concatenate(pair, axis=-1) for pair in zip(without, within, strict=True))
+            state, log_det, size, subset = joined
             walk(state, log_det, size, subset, depth + 1)
 
     stack = matrices[:, columns][:, :, columns].transpose(1, 2, 0)[..., None]
@@ -252,7 +257,7 @@ def columns_of(chosen: np.ndarray, parents: np.ndarray) -> np.ndarray:
     return np.append(chosen, True)[parents].all(axis=1)
 
 
-def score_subset(matrices: np.ndarray, columns: np.ndarray, score: Score) -> float:
+def score_subset(matrices: np.ndarray, score: Score, columns: np.ndarray) -> float:
     """The same score for one subset, given as a mask over the columns of ``X``."""
     kept = np.flatnonzero(np.r_[True, columns, True])
     roots = np.linalg.cholesky(matrices[:, kept[:, None], kept]).diagonal(axis1=1, axis2=2)
@@ -270,3 +275,81 @@ def _sweep(state: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray]
         log_det += used * np.log(state[0, 0])
         state = state[1:, 1:] - state[1:, :1] * (state[:1, 1:] * (used / state[0, 0]))
     return state, log_det
+
+
+def set_columns(
+    problem: Problem, full: Approximation, searched: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The design of the ``searched`` predictors, and its columns' parents as positions among them.
+
+    Each interaction is one column: the function that the fit on all predictors found. A factor is
+    coded by orthonormal contrasts, so that its reference level does not matter.
+    """
+    terms, x = problem.design.terms, full.batch.x
+    coefficients = full.common[: full.regression.n_linear].reshape(-1, x.shape[1])
+    columns, parents = [x[:, : terms.n_main].copy()], terms.parents[: terms.n_main - 1]
+    for j in np.unique(terms.encoding.source[terms.encoding.level >= 0]):
+        own = 1 + np.flatnonzero(terms.encoding.source == j)
+        columns[0][:, own] = terms.margin(x[:, 1:], j, PRODUCT) @ linalg.helmert(len(own) + 1).T
+    pairs = terms.interactions
+    for pair in pairs:
+        own = 1 + np.flatnonzero((terms.parents == pair).all(axis=1))
+        function = x[:, own] @ np.linalg.svd(coefficients[:, own])[2][0]
+        columns.append(function[:, None] / (function.std() or 1))
+    parents = np.r_[parents, pairs]
+    kept = np.isin(parents, searched).all(axis=1)
+    return np.hstack(columns)[:, np.r_[True, kept]], np.searchsorted(searched, parents[kept])
+
+
+def set_fits(near: Approximation, x: np.ndarray, parents: np.ndarray, used: np.ndarray) -> SetFits:
+    """The cross-products of the ``used`` rows of ``x`` and a working response ``near`` a fit.
+
+    A continuous target is replaced by its fitted value plus one of `_residuals`. Any other
+    gets the working response of iteratively reweighted least squares. Repeated measures are
+    decorrelated.
+    """
+    regression, expansion, estimate = near.regression, near.expansion, near.estimate
+    family, outputs, rows = regression.family, regression.outputs, near.batch.rows
+    weights = expansion.information[:, :outputs, :outputs] * used[:, None, None]
+    linear = np.transpose(expansion.local.linear) - np.eye(outputs)[0] * family.centre
+    count = np.bincount(rows.site, used, len(estimate.mean) - 1)
+    groups = estimate.groups and replace(estimate.groups, mean=0 * estimate.groups.mean)
+    expansion = replace(expansion, estimate=replace(estimate, groups=groups), information=weights)
+    if family.continuous:
+        residual = _residuals(near)
+        z = np.c_[x, (linear[:, 0] + residual) / family.scale]
+        expansion = replace(expansion, gradient=0 * linear, blocks=[Block(0, z, 0)])
+        gram = expansion.quadratic()[0].information[:-1]
+        gram *= np.exp(2 * estimate.mean[:-1, regression.n_linear, None, None])
+        return SetFits(Moments(gram[count > 0], count[count > 0]).settled(), parents)
+
+    pull = np.matvec(weights, linear) + expansion.gradient[:, :outputs] * used[:, None]
+    blocks = [Block(j, x * family.scale, j * x.shape[1]) for j in range(outputs)]
+    quadratic = replace(expansion, gradient=pull, blocks=blocks).quadratic()[0]
+    xx, xy = quadratic.information[:-1], quadratic.gradient[:-1]
+    yy = np.vecdot(xy, np.matvec(np.linalg.pinv(xx, 1e-12, hermitian=True), xy)) + count
+    gram = np.block([[xx, xy[..., None]], [xy[:, None], yy[:, None, None]]])
+    parents = np.tile(np.r_[[[-1, -1]], parents], (outputs, 1))[1:]
+    return SetFits(Moments(gram[count > 0], count[count > 0]).settled(), parents, unit_noise=True)
+
+
+def _residuals(near: Approximation) -> np.ndarray:
+    """Residuals whose sites' variances differ by chance no more than those of normal noise do.
+
+    The normal family winsorises its own at three standard deviations, and draws its sites' log
+    variances together by Box's correction for kurtosis. Other families get their normal scores.
+    """
+    family, local, rows = near.regression.family, near.expansion.local, near.batch.rows
+    roots = np.sqrt(near.expansion.information[:, 0, 0])
+    if not isinstance(family, Normal):
+        ranks = family.cdf(rows.target, *family.parameters(local))
+        return special.ndtri(ranks.clip(1e-9, 1 - 1e-9)) / roots
+    scores = (rows.target - local.linear[0]) * roots
+    for _ in range(5):
+        scores = scores.clip(-3 * scores.std(), 3 * scores.std())
+    residuals = (scores - scores.mean()) / (scores.std() + 1e-300) / roots
+    noise = np.exp(near.estimate.mean[rows.site, near.regression.n_linear])
+    squares = (residuals * roots * noise) ** 2 + (1e-9 * family.scale) ** 2
+    own = (np.bincount(rows.site, squares) / np.bincount(rows.site).clip(1))[rows.site]
+    kurtosis = max(np.mean((squares / own) ** 2), 3)
+    return residuals * (squares.mean() / own) ** ((1 - np.sqrt(2 / (kurtosis - 1))) / 2)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from bayes_transfer.diagnostics import environment_plots as plots
-from bayes_transfer.diagnostics.figures import new_axes, short_label
+from bayes_transfer.diagnostics.figures import BLUE, GREY, ORANGE, new_axes, short_label
 from bayes_transfer.diagnostics.pages import png
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.invariance import summary
@@ -22,9 +23,14 @@ _SETS_SHOWN = 5
 def plot_inclusion(fitted: Fitted[Findings], ax: Axes | None, shown: bool = True) -> Axes:
     table = summary.leading(summary.roles(fitted))
     ax = ax or new_axes(6, 1.2 + 0.28 * len(table), shown=shown)
-    plots.plot_shares(ax, table)
+    places, left = np.arange(len(table)), np.zeros(len(table))
+    for (role, shares), colour in zip(table.items(), (BLUE, GREY, ORANGE), strict=True):
+        ax.barh(places, shares, left=left, color=colour, label=role)
+        left = left + shares.to_numpy()
+    ax.set_yticks(places, [short_label(name) for name in table.index])
+    ax.set(xlim=(0, 1), ylim=(len(table) - 0.5, -0.5), ylabel="Predictor")
+    plots.legend_above(ax, 3)
     ax.set_xlabel("Probability" + ", tolerating small differences" * (not fitted.findings.exact))
-    ax.set_ylabel("Predictor")
     return ax
 
 
@@ -32,9 +38,8 @@ def plot_coverage(
     fitted: Fitted[Findings], checks: Checks, ax: Axes | None, shown: bool = True
 ) -> Axes:
     ax, classes = ax or new_axes(6, 4.2, shown=shown), fitted.classes
-    curves = dict(
-        zip(fitted.labels.sites, zip(checks.stated, checks.observed, strict=True), strict=True)
-    )
+    named = zip(fitted.labels.sites, checks.stated, checks.observed, strict=True)
+    curves = {site: (stated, observed) for site, stated, observed in named}
     plots.plot_calibration_curves(ax, curves, points=classes is not None, legend="Left out")
     if classes is None:
         ax.set(xlabel="Probability of the interval", ylabel="Share of rows that it covered")
@@ -50,13 +55,13 @@ def write_report(
     sets = summary.sets(fitted).head(_SETS_SHOWN).itertuples(index=False)
     shared.write_report(
         path,
-        "invariance.html",
         fitted,
         drawn,
         prob,
+        template="invariance.html",
         title=f"Invariant {'regression' if fitted.classes is None else 'classification'}",
         favourable=fitted.findings.verdict == "invariant",
-        paragraphs=summary.paragraphs(fitted, drawn and drawn[0]),
+        paragraphs=summary.summarise(fitted, drawn and drawn[0]).paragraphs,
         sets=[(listed(names) or "no predictor", chance) for names, chance in sets],
         checks=checks.table(fitted, prob),
         inclusion=png(plot_inclusion(fitted, None, shown=False).figure),

@@ -14,7 +14,7 @@ from bayes_transfer.invariance.verdict import Findings, Search
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.estimator import Candidate
 from bayes_transfer.regression.model.families import Normal
-from bayes_transfer.regression.model.hierarchy import LEVEL, NONE
+from bayes_transfer.regression.model.hierarchy import LEVEL
 from bayes_transfer.regression.model.specification import PRIORS
 from bayes_transfer.regression.selection.family import with_family
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
@@ -62,20 +62,19 @@ def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Ca
     holds = found.exact and not (search.uninformative or beaten)
     others, weights = {ALL: search.full}, {SETS: 1.0, ALL: 0.0}
     if not (holds and np.median(counts) >= _FIRM_ROWS):
-        pooled = plain = replace(problem, weights="equal")
+        pooled = plain = replace(problem, weights="equal", variation="none")
         if least_squares and problem.family.link == "log":
             plain = with_family(pooled, Normal)
         columns = terms.columns(np.ones(len(terms.kept), bool))
-        others[POOLED] = pooled.fit(columns, "none")
+        others[POOLED] = pooled.fit(columns)
         if plain is not pooled or (terms.block[columns] >= 0).any():
-            others[STRAIGHT] = plain.fit(columns[terms.block[columns] < 0], "none")
+            others[STRAIGHT] = plain.fit(columns[terms.block[columns] < 0])
         residuals += [_residuals(problem, fit, rows) for fit in [*others.values()][1:]]
         products = _products(residuals, rows)
         tested = len(counts) > 2 and np.median(counts) >= _CLEAR_ROWS
         favoured = holds and (search.conflict or (tested and found.check.p_value > _CLEAR_P_VALUE))
-        prior = np.array(
-            [(_PRIOR_FOR_SETS if favoured else _PRIOR)[name] for name in (SETS, *others)]
-        )
+        priors = _PRIOR_FOR_SETS if favoured else _PRIOR
+        prior = np.array([priors[name] for name in (SETS, *others)])
         shares = posterior_weights(products, prior, counts[counts > 0])
         weights = dict(zip((SETS, *others), shares.tolist(), strict=True))
         alone, stacked = _log_errors(products, np.array([np.eye(len(shares))[0], shares]))
@@ -88,9 +87,8 @@ def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Ca
         if fit is search.full:
             weights[ALL] += weights[SETS] * chance
         else:
-            members.append(
-                (f"{SETS}: {listed(names[chosen]) or 'no predictor'}", weights[SETS] * chance, fit)
-            )
+            name = f"{SETS}: {listed(names[chosen]) or 'no predictor'}"
+            members.append((name, weights[SETS] * chance, fit))
     for name in others.keys() - {ALL}:
         others[name] = _with_new_level(others[name])
     members = [(name, weights[name], fit) for name, fit in others.items()] + members
@@ -138,9 +136,7 @@ def _with_new_level(pooled: Approximation) -> Approximation:
     loadings = np.zeros((len(moved), len(levels), moved.shape[1]))
     loadings[-1] = np.eye(moved.shape[1])[levels]
     names = [f"(intercept){f', {name}' * (len(levels) > 1)}" for name in regression.family.outputs]
-    scales = (hierarchy.places("intercept_spread"), NONE)
-    hierarchy = hierarchy.with_components(names, loadings, LEVEL, scales)
-    return pooled.refined(replace(regression, hierarchy=hierarchy))
+    return pooled.refined(hierarchy.with_components(names, loadings, LEVEL, "intercept_spread"))
 
 
 def _residuals(problem: Problem, fit: Approximation, rows: Observations) -> np.ndarray:
@@ -148,10 +144,8 @@ def _residuals(problem: Problem, fit: Approximation, rows: Observations) -> np.n
     regression, estimate = fit.regression, fit.estimate
     mean = estimate.mean[-1] + fit.conditional.without_each_site()
     new = Estimate(mean, np.broadcast_to(estimate.covariance[-1], estimate.covariance.shape))
-    batch = replace(
-        problem.design.batch(rows.at(problem.design.sites), regression.columns), rows=rows
-    )
-    local, covariance = locate(regression, batch, new)
+    batch = problem.design.batch(rows.at(problem.design.sites), regression.columns)
+    local, covariance = locate(regression, replace(batch, rows=rows), new)
     if estimate.groups is not None:
         covariance += estimate.groups.spread**2 * np.eye(regression.outputs)
     expected = regression.family.mean(widened(local, covariance))

@@ -36,26 +36,16 @@ class Summary(Explanation):
 
 
 def summarise(fitted: Fitted[Findings], effects: Effects | None) -> Summary:
-    table, text = reporting.coefficients(fitted, effects), paragraphs(fitted, effects)
-    summary = Summary.of(
-        text, leading(roles(fitted)), "{:.2f}".format, reporting.brief_effects(table)
-    )
-    summary.predictors, summary.coefficients = roles(fitted), table
+    """The verdict, the model, the predictions, the data, the effects and what to be wary of."""
+    predictors, table = roles(fitted), reporting.coefficients(fitted, effects)
+    unstable = list(predictors.index[predictors["unstable"] > 0.5])
+    text = [describe_verdict(fitted), reporting.describe_model(fitted), _predictions(fitted)]
+    text += reporting.describe_data(fitted)
+    text += [reporting.describe_effects(fitted, effects, unstable), _cautions(fitted)]
+    summary = Summary.of(text, leading(predictors), "{:.2f}".format, reporting.brief_effects(table))
+    summary.predictors, summary.coefficients = predictors, table
     summary.weights = pd.Series(fitted.weights, name="weight", dtype=float)
     return summary
-
-
-def paragraphs(fitted: Fitted[Findings], found: Effects | None) -> list[str]:
-    """The verdict, the model, the predictions, the data and what to be wary of."""
-    table = roles(fitted)
-    effects = reporting.describe_effects(fitted, found, list(table.index[table["unstable"] > 0.5]))
-    opening = [_verdict(fitted), reporting.describe_model(fitted), _predictions(fitted)]
-    return [*opening, *reporting.describe_data(fitted), effects, _cautions(fitted)]
-
-
-def overview(fitted: Fitted[Findings]) -> tuple[str, pd.DataFrame]:
-    """The verdict, and the leading predictors' roles."""
-    return _verdict(fitted), leading(roles(fitted)).round(2)
 
 
 def roles(fitted: Fitted[Findings]) -> pd.DataFrame:
@@ -79,7 +69,7 @@ def sets(fitted: Fitted[Findings]) -> pd.DataFrame:
     return pd.DataFrame({"predictors": members, "probability": posterior.probability})
 
 
-def _verdict(fitted: Fitted[Findings]) -> str:
+def describe_verdict(fitted: Fitted[Findings]) -> str:
     table, best = roles(fitted), sets(fitted).iloc[0]
     names, check = listed(best["predictors"]), fitted.findings.check
     count = len(fitted.labels.sites)
@@ -124,7 +114,7 @@ def _cautions(fitted: Fitted[Findings]) -> str:
             "The probabilities of sets and predictors are those of approximate invariance: they "
             f"overlook differences that {TOLERANCE_ROWS} rows per environment would not show."
         )
-    if fitted.findings.verdict == "none" and not found.exact:
+    if found.verdict == "none" and not found.exact:
         notes.append(
             "They take for granted that some set holds, so here they show only the closest."
         )

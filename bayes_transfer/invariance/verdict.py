@@ -7,11 +7,21 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayes_transfer.inference.convergence import warn
-from bayes_transfer.invariance.evidence import Check, SetFits, slope_conflict
+from bayes_transfer.invariance.evidence import (
+    Check,
+    Evidence,
+    SetFits,
+    set_columns,
+    set_fits,
+    slope_conflict,
+)
 from bayes_transfer.invariance.extrapolation import Extrapolation
-from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
-from bayes_transfer.invariance.sets import Evidence, SetPosterior, enumerate_sets
-from bayes_transfer.invariance.working import set_columns, set_fits
+from bayes_transfer.invariance.sets import (
+    MAX_DISAGREEMENT,
+    SetPosterior,
+    enumerate_sets,
+    search_sets,
+)
 from bayes_transfer.regression.selection import screening
 from bayes_transfer.regression.selection.family import may_weigh_sites
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
@@ -39,7 +49,7 @@ class Findings:
     searched : the positions in the schema of the predictors that ``sets`` covers
     check : of the most probable set
     exact : whether ``sets`` is the posterior of exact invariance, and not of approximate
-    extrapolation : how rows far from those of training are read. Frozen fits have none.
+    extrapolation : how rows far from those of training are read, once `stack` has learnt it
     """
 
     searched: np.ndarray

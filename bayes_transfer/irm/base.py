@@ -16,7 +16,7 @@ from bayes_transfer.data.environments import read_environments, require_several
 from bayes_transfer.data.images.decoding import UnreadableImageError, decode
 from bayes_transfer.data.images.finding import ImageSet, find_images, is_images
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.sites import SiteTable
 from bayes_transfer.data.validation import read_target
 from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.regression.design import disclosure
@@ -86,12 +86,12 @@ def has_pixels(X: object) -> bool:
 def read_table(
     X: TableLike, y: ColumnLike, environment: ColumnLike, categorical: bool = False
 ) -> Examples:
-    table = GroupedTable.read(X, y, environment, categorical=categorical)
-    require_several(table.groups, table.counts.sum())
+    table = SiteTable.read(X, y, environment, categorical=categorical)
+    require_several(table.sites, table.counts.sum())
     _check_size(table.counts.sum(), len(table.schema.names))
     joined = table.sample(whole=True)
     joined = joined[np.argsort(joined.extras.index)]
-    values, target, group = joined.values, joined.target, joined.group
+    values, target, site = joined.values, joined.target, joined.site
     classes = None
     if table.classes is not None:
         classes = validation.read_labels(table.classes, len(table.classes))
@@ -104,7 +104,7 @@ def read_table(
     layout = Layout(kept, _shareable_encoding(values[:, kept], table.schema.select(kept)))
     rows = layout.from_values(values[:, kept])
     schema = disclosure.with_rounded_ranges(table.schema, (~np.isnan(values)).sum(axis=0))
-    return Examples(rows, target, group, table.groups, classes, schema, layout)
+    return Examples(rows, target, site, table.sites, classes, schema, layout)
 
 
 def _shareable_encoding(values: np.ndarray, schema: Schema) -> Encoding:
@@ -113,9 +113,9 @@ def _shareable_encoding(values: np.ndarray, schema: Schema) -> Encoding:
     encoding = Encoding.learn(values, schema)
     _check_size(len(values), len(encoding.source))
     encoding = encoding.with_gaps(values)
-    moments = disclosure.SiteMoments.of_rows(
-        encoding, schema, encoding.moments[None], [values], np.array([len(values)])
-    )
+    counts = len(values), (~np.isnan(values)).sum(axis=0), disclosure.unusual_rows(values)
+    as_one_site = (np.array([part]) for part in (encoding.moments, *counts))
+    moments = disclosure.SiteMoments.of(encoding, schema, *as_one_site)
     return encoding.with_moments(moments.shareable(False)[0]) if moments.exposes_rows else encoding
 
 

@@ -13,7 +13,7 @@ from bayes_transfer.diagnostics.site_validation import covered
 from bayes_transfer.invariance.checks import LEVELS
 from bayes_transfer.multitask.sharing import Sets
 from bayes_transfer.regression.design.matrix import Batch
-from bayes_transfer.regression.members import ModelOf, flat_draws
+from bayes_transfer.regression.members import flat_draws
 from bayes_transfer.regression.results import pointwise
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.variational.approximation import Approximation
@@ -54,7 +54,7 @@ class Checks:
         return cls._by_task(batch, parts, weights, len(fits[0].estimate.mean) - 1)
 
     @classmethod
-    def by_reweighting(cls, fitted: Fitted[object], model_of: ModelOf | None) -> Checks:
+    def by_reweighting(cls, fitted: Fitted[object]) -> Checks:
         """Leave rows out of a model that the user has changed, by importance sampling."""
         rows, parts = fitted.shown_rows("The checks"), []
         members = [member for member in fitted.members if member.weight]
@@ -63,15 +63,9 @@ class Checks:
             shares = np.minimum(special.softmax(-logs, axis=1), _DRAWS**-0.5)
             shares /= shares.sum(axis=1, keepdims=True)
             generators = [np.random.default_rng(fitted.seed)] * len(rows)
-            expected, outcome = fitted.predictor(member, _DRAWS, model_of).simulated(
-                rows, generators
-            )
-            drawn = (
-                expected,
-                np.exp(logs),
-                outcome < rows.target[:, None],
-                outcome <= rows.target[:, None],
-            )
+            expected, outcome = fitted.predictor(member, _DRAWS).simulated(rows, generators)
+            y = rows.target[:, None]
+            drawn = expected, np.exp(logs), outcome < y, outcome <= y
             parts.append(_LeftOut(*(np.einsum("rd,rd...->r...", shares, x) for x in drawn)))
         weights = np.array([member.weight for member in members])
         return cls._by_task(fitted.design.batch(rows), parts, weights, fitted.new_site)
@@ -80,14 +74,12 @@ class Checks:
     def _by_task(
         cls, batch: Batch, parts: list[_LeftOut], weights: np.ndarray, tasks: int
     ) -> Checks:
-        expected, density, below, at_most = (
-            np.tensordot(weights, x, 1) for x in zip(*parts, strict=True)
-        )
+        stacked = (np.tensordot(weights, x, 1) for x in zip(*parts, strict=True))
+        expected, density, below, at_most = stacked
         y, expected = batch.rows.target[:, None], expected.reshape(len(density), -1)
         if (classes := expected.shape[1]) > 1:
-            y, expected = (
-                x[:, int(classes == 2) :] for x in (1.0 * (y == np.arange(classes)), expected)
-            )
+            events = np.arange(classes)[int(classes == 2) :]
+            y, expected = 1.0 * (y == events), expected[:, events]
         found, curves = np.full((4, tasks), np.nan), np.full((tasks, len(LEVELS)), np.nan)
         rank = np.random.default_rng(0).uniform(below, np.maximum(at_most, below))
         for k, rows in batch.sites:

@@ -19,7 +19,7 @@ from bayes_transfer.multitask.sharing import stack
 from bayes_transfer.regression.design.observations import PerRow, Sizes
 from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
 from bayes_transfer.regression.preparation import Prepared
-from bayes_transfer.regression.results import effects
+from bayes_transfer.regression.results.effects import Drawn, table
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.withholding import blanked
 from bayes_transfer.runtime.estimators import with_constructor
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 class MultiTaskEstimator(TableEstimator[Findings, Checks]):
     """The base of `MultiTaskRegressor` and `MultiTaskClassifier`, which document it."""
 
-    _role, _variation, _findings = "task", "tasks", Findings
+    _role, _findings = "task", Findings
 
     _: KW_ONLY
     invariant: Collection[Hashable] | None = None
@@ -128,9 +128,8 @@ class MultiTaskEstimator(TableEstimator[Findings, Checks]):
         if (name := str(task)) not in self.tasks_:
             raise ValueError(f"task must be one of {self.tasks_[:30]}; got {task!r}.")
         own = self._profiles().by_site[self.tasks_.index(name)]
-        return effects.table(
-            self._state, self._effects(), validation.probability("prob", prob), own
-        )
+        prob = validation.probability("prob", prob)
+        return table(self._state, self._effects(), prob, own)
 
     def impute(
         self,
@@ -245,9 +244,7 @@ class MultiTaskEstimator(TableEstimator[Findings, Checks]):
                 "other tasks alone, with intervals that allow for how tasks differ.",
             )
         if empty := np.array(schema.names, object)[~prepared.facts.measured.any(axis=0)].tolist():
-            warn(
-                f"The column(s) {empty[:10]} are empty in every task, so they are not used.",
-            )
+            warn(f"The column(s) {empty[:10]} are empty in every task, so they are not used.")
         members, sets = stack(problem, prepared.full, prepared.facts, given)
         weighted = [(fit.shaped(), weight) for _, weight, fit in members if weight]
         fits, weights = zip(*weighted, strict=True)
@@ -258,8 +255,10 @@ class MultiTaskEstimator(TableEstimator[Findings, Checks]):
             return self._stored("checks", Checks, Checks.by_reweighting)
         return self._state.findings.checks
 
-    def _shareable_findings(self, findings: Findings, withheld: np.ndarray) -> Findings:
-        return replace(findings, checks=blanked(findings.checks, withheld))
+    def _without_rows(self, saving: bool = False) -> tuple[Fitted[Findings], Checks, Drawn | None]:
+        fitted, checks, drawn = super()._without_rows(saving)
+        default = blanked(fitted.findings.checks, fitted.facts.withheld)
+        return replace(fitted, findings=Findings(fitted.findings.sets, default)), checks, drawn
 
     def _saved_parameters(self) -> dict[str, object]:
         invariant = None if self.invariant is None else list(self.invariant)
@@ -271,7 +270,8 @@ class MultiTaskEstimator(TableEstimator[Findings, Checks]):
         return self
 
     def _overview(self) -> tuple[str, pd.DataFrame]:
-        return summary.overview(self._state, self._site_checks())
+        gains = self.check_tasks()[["labelled", "error", "own_error", "gain"]]
+        return summary.describe_sharing(self._state), summary.smallest(gains)
 
 
 class MultiTaskRegressor(MultiTaskEstimator, Regressor):

@@ -30,7 +30,7 @@ def impute(query: Query, prob: float, draws: int, rng: np.random.Generator) -> x
     )
     unused = np.setdiff1d(np.arange(len(schema.names)), design.kept)
     values[:, unused] = schema.select(unused).values(query.given.frame)
-    predictors, parts = query.fitted.mixture(None, draws).predictors, []
+    predictors, parts = query.fitted.mixture(draws).predictors, []
     for chunk in query.rows.chunks(max(2**22 // (terms.shape[1] * max(draws, terms.shape[1])), 1)):
         parts.append(np.concatenate([_gaps(each, chunk, rng) for each in predictors], axis=2))
     means, drawn = np.concatenate(parts, axis=1)
@@ -123,9 +123,8 @@ def _evidence(drawn: Predictor, rows: Observations) -> np.ndarray:
 
     logs = [[log_density(j, x) for j in range(regression.outputs)] for x in (-step, 0, step)]
     below, here, above = np.array(logs)
-    return np.array(
-        [(above - below) / (2 * step), np.maximum(2 * here - above - below, 0) / step**2]
-    )
+    curvature = np.maximum(2 * here - above - below, 0) / step**2
+    return np.array([(above - below) / (2 * step), curvature])
 
 
 def _levels(

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from bayes_transfer.diagnostics.environment_plots import plot_calibration_curves
+from bayes_transfer.diagnostics.environment_plots import legend_above, plot_calibration_curves
 from bayes_transfer.diagnostics.figures import BLUE, ORANGE, new_axes, short_label
 from bayes_transfer.diagnostics.pages import png
 from bayes_transfer.diagnostics.summaries import listed
@@ -34,8 +34,7 @@ def plot_gain(errors: pd.DataFrame, ax: Axes | None, shown: bool = True) -> Axes
     ax.autoscale_view()
     ax.set(xlabel="Leave-one-out error (root mean square)", ylabel="Task (labelled rows)")
     ax.set(xlim=(0, None), ylim=(len(table) - 0.5, -0.5))
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    legend_above(ax, 2)
     return ax
 
 
@@ -57,10 +56,10 @@ def write_report(
     explained = summary.summarise(fitted, checks, drawn and drawn[0])
     shared.write_report(
         path,
-        "multitask.html",
         fitted,
         drawn,
         prob,
+        template="multitask.html",
         title=f"Multi-task {'regression' if fitted.classes is None else 'classification'}",
         favourable=not summary.smallest(checked.dropna(subset="gain"))["gain"].head(1).lt(0).any(),
         paragraphs=explained.paragraphs,

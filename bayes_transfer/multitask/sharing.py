@@ -22,14 +22,13 @@ from scipy.special import expit, softmax
 
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.diagnostics.summaries import listed
-from bayes_transfer.invariance.evidence import GaussianEvidence
+from bayes_transfer.invariance.evidence import GaussianEvidence, set_columns, set_fits
 from bayes_transfer.invariance.sets import masks
-from bayes_transfer.invariance.working import set_columns, set_fits
 from bayes_transfer.regression.estimator import Candidate
 from bayes_transfer.regression.model.families import Normal
 from bayes_transfer.regression.model.families.additive import Additive
-from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
-from bayes_transfer.regression.model.specification import ROWS_PER_SLOPE
+from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, Hierarchy
+from bayes_transfer.regression.model.specification import ROWS_PER_SLOPE, with_site_noise
 from bayes_transfer.regression.preparation import Facts
 from bayes_transfer.regression.variational.approximation import ROUGH, Approximation, Problem
 from bayes_transfer.regression.variational.marginal import Conditional, Marginal
@@ -107,11 +106,9 @@ def _weigh_sets(
     additive = isinstance(problem.family, Normal | Additive) and problem.family.continuous
     additive = additive and problem.design.terms.n_main <= _MAX_COLUMNS
     everything = np.ones(len(problem.design.terms.kept), bool)
-    proposed = (
-        [given]
-        if given is not None
-        else [everything, *(_propose(problem, full) if additive else ())]
-    )
+    proposed = [everything if given is None else given]
+    if given is None and additive:
+        proposed += _propose(problem, full)
     found = []
     for chosen in {chosen.tobytes(): chosen for chosen in proposed}.values():
         hierarchy, evidence, shared = full.regression.hierarchy, full.conditional.value[0], full
@@ -129,7 +126,7 @@ def _weigh_sets(
     kept = [i for i in np.argsort(-chances, kind="stable") if chances[i] >= _LEAST_PROBABILITY]
     members, drifts, hierarchies, _ = zip(*(found[i] for i in kept), strict=True)
     fits = [
-        full if chosen.all() else full.refined(replace(full.regression, hierarchy=hierarchy))
+        full if chosen.all() else full.refined(hierarchy)
         for chosen, hierarchy in zip(members, hierarchies, strict=True)
     ]
     chances = chances[kept] / chances[kept].sum()
@@ -200,16 +197,14 @@ def _tied(
 
     error = left * np.minimum(np.sqrt(2 / (np.maximum(labelled - main, 0) + 2)), 1 - left)
     unsure = error[:, None, None] * (shared.conditional.common[0, : len(own)] @ picks)
-    hierarchy = hierarchy.with_components(["(share)"], unsure, ALL_SLOPES, (NONE, NONE))
+    hierarchy = hierarchy.with_components(["(share)"], unsure, ALL_SLOPES)
     if len(free := np.setdiff1d(1 + np.flatnonzero(terms.encoding.level < 0), own)):
         precision = np.linalg.inv(grams + _RIDGE * np.eye(main))[:, free[:, None], free]
         precision *= explained * np.maximum(grams[:, :1, :1] - main, 1) / len(free)
         private = np.linalg.cholesky(precision).mT @ np.eye(size)[free]
         hierarchy = hierarchy.with_variable("private_scale", _PRIVATE_SCALE)
-        scales = (hierarchy.places("private_scale"), NONE)
-        hierarchy = hierarchy.with_components(
-            ["(private)"] * len(free), private, ALL_SLOPES, scales
-        )
+        names = ["(private)"] * len(free)
+        hierarchy = hierarchy.with_components(names, private, ALL_SLOPES, "private_scale")
     first = Marginal(hierarchy, quadratic).mode(np.zeros(len(hierarchy.name)), tolerance=0.01)
 
     # Condition on the tasks' regressions implying the shared one, up to ``slack``.
@@ -239,10 +234,9 @@ def _with_roots(before: Hierarchy, mapping: np.ndarray, roots: np.ndarray) -> Hi
             tied = tied.with_variable(name, prior, before.label[places].tolist())
     tied = replace(tied.with_variable("drift_scale", _DRIFT_SCALE), shrunk_by=before.shrunk_by)
     names = [f"direction {i + 1}" for i in range(roots.shape[1])]
-    tied = tied.with_components(names, roots, ALL_SLOPES, (tied.places("drift_scale"), NONE))
-    noise, scales = before.loadings[:, ~before.distant], (tied.places("noise_spread"), NONE)
-    if noise.size:
-        tied = tied.with_components(["(noise)"], noise, LEVEL, scales, False)
+    tied = tied.with_components(names, roots, ALL_SLOPES, "drift_scale")
+    if (noise := before.loadings[:, ~before.distant]).size:
+        tied = with_site_noise(tied, noise)
     return replace(tied, mapping=mapping)
 
 

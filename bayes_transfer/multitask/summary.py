@@ -45,18 +45,13 @@ def summarise(fitted: Fitted[Findings], checks: Checks, effects: Effects | None)
     """Explain what is shared, what that gained, and what to be wary of."""
     checked = checks.table(fitted, 0.9)
     table = _tasks(fitted, checked)
-    paragraphs = [_sharing(fitted), *_gain(table), reporting.describe_model(fitted)]
+    paragraphs = [describe_sharing(fitted), *_gain(table), reporting.describe_model(fitted)]
     paragraphs += [*_cautions(table, checked), *reporting.describe_data(fitted)]
     paragraphs.append(reporting.describe_effects(fitted, effects))
     found = reporting.coefficients(fitted, effects)
     summary = Summary.of(paragraphs, smallest(table), figure, reporting.brief_effects(found))
     summary.tasks, summary.coefficients = table, found
     return summary
-
-
-def overview(fitted: Fitted[Findings], checks: Checks) -> tuple[str, pd.DataFrame]:
-    """What is shared, and what that gained in the smallest tasks."""
-    return _sharing(fitted), smallest(checks.table(fitted, 0.9).iloc[:, :4])
 
 
 def smallest(table: pd.DataFrame) -> pd.DataFrame:
@@ -69,9 +64,8 @@ def sets(fitted: Fitted[Findings]) -> pd.DataFrame:
     found = fitted.findings.sets
     names = np.array(fitted.schema.names, dtype=object)[fitted.design.terms.kept]
     members = [tuple(names[chosen]) for chosen in found.members]
-    return pd.DataFrame(
-        {"predictors": members, "probability": found.probability, "drift": found.drift}
-    )
+    columns = {"predictors": members, "probability": found.probability, "drift": found.drift}
+    return pd.DataFrame(columns)
 
 
 def _tasks(fitted: Fitted[Findings], checks: pd.DataFrame) -> pd.DataFrame:
@@ -82,17 +76,15 @@ def _tasks(fitted: Fitted[Findings], checks: pd.DataFrame) -> pd.DataFrame:
         unlabelled=facts.counts[:, 1],
         missing=1 - facts.measured[:, fitted.design.terms.kept].mean(axis=1),
     )
-    for name, variable, least in (
-        ("noise", "task_noise", 0),
-        ("distance", "departure", LEAST_DISTANCE),
-    ):
-        if variable in posterior:
-            table[name] = least + posterior[variable].median(["chain", "draw"]).to_numpy()[:tasks]
-    table["distance"] = table.get("distance", np.nan)
+    typical = posterior[posterior.keys() & {"task_noise", "departure"}].median(["chain", "draw"])
+    if "task_noise" in typical:
+        table["noise"] = typical["task_noise"].to_numpy()[:tasks]
+    departures = typical["departure"].to_numpy()[:tasks] if "departure" in typical else np.nan
+    table["distance"] = LEAST_DISTANCE + departures
     return table.join(checks[["error", "own_error", "gain"]])
 
 
-def _sharing(fitted: Fitted[Findings]) -> str:
+def describe_sharing(fitted: Fitted[Findings]) -> str:
     best, everything = sets(fitted).iloc[0], fitted.findings.sets.members[0].all()
     names = "all the predictors" if everything else listed(best["predictors"])
     how = "given" if fitted.findings.sets.given else f"probability {best['probability']:.2f}"

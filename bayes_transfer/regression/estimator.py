@@ -24,13 +24,12 @@ from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes, ModelChange, Priors, describe
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.regression.design.observations import PerRow, Sizes, Table
-from bayes_transfer.regression.members import EXACT, METHODS, Member, ModelOf, Sampler, unsampled
+from bayes_transfer.regression.members import EXACT, METHODS, Member, Sampler, unsampled
 from bayes_transfer.regression.model.builder import with_mean
-from bayes_transfer.regression.model.specification import Variation
 from bayes_transfer.regression.preparation import Interactions, Prepared, completed, prepare
-from bayes_transfer.regression.results import effects, pointwise, saving, subgroups, withholding
+from bayes_transfer.regression.results import effects, pointwise, withholding
 from bayes_transfer.regression.results.effects import Drawn, Effects, Profiles
-from bayes_transfer.regression.results.fitted import SHOWN_ROWS, Fitted
+from bayes_transfer.regression.results.fitted import SHOWN_ROWS, Fitted, fitted_from
 from bayes_transfer.regression.results.queries import Query, as_numbers
 from bayes_transfer.regression.variational.approximation import Approximation
 from bayes_transfer.regression.variational.priors import are_conjugate
@@ -90,7 +89,6 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
     """`InvariantRegressor` documents the parameters. A subject supplies `_candidates`."""
 
     _role: ClassVar[str]
-    _variation: ClassVar[Variation]
     _findings: ClassVar[type]
     _methods = METHODS
 
@@ -151,12 +149,12 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         def public(member: Member) -> StackMember:
             def idata() -> xr.DataTree:
                 groups = {name: node.to_dataset() for name, node in member.idata.children.items()}
-                return xr.DataTree.from_dict(groups | self._member_groups(member))
+                return xr.DataTree.from_dict(
+                    groups | pointwise.row_groups(self._predicting, member)
+                )
 
-            family = member.regression.family.name
-            return StackMember(
-                member.name, member.weight, family, lambda: self._model(member), idata
-            )
+            family, model = member.regression.family.name, partial(self._model, member)
+            return StackMember(member.name, member.weight, family, model, idata)
 
         return self._cached("members", lambda fitted: [*map(public, fitted.members)])
 
@@ -184,16 +182,14 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         if by is None:
             return effects.table(self._state, self._effects(), prob)
         split = self._cached(f"split by {by}", lambda _: self._split(by))
-        return subgroups.table(split._state, split._model_of, by, prob)
+        return effects.table_by_level(split._predicting, by, prob)
 
     def _split(self, by: Hashable) -> Self:
         """A copy whose only member is the model with all predictors, with products with ``by``."""
         fitted = self._state
-        problem, fit = subgroups.with_products(fitted, by, self._variation)
-        sampler = Sampler(
-            problem, fitted.classes, self._options(), self._changes, self._generator()
-        )
-        member = sampler.member(f"products with {by}", 1.0, completed(problem, fit), True)
+        problem, fit = effects.with_products(fitted, by)
+        sampler = Sampler(problem, self._options(), self._changes, self._generator())
+        member = sampler.member(f"products with {by}", 1.0, completed(problem, fit))
         split = replace(fitted, design=problem.design, members=[member], stored={})
         return copy(self)._adopt(split, self._changes)
 
@@ -202,9 +198,8 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         from bayes_transfer.regression.results import plots
 
         prob = validation.probability("prob", prob)
-        return plots.plot_effect(
-            self._state, self._effects(), self._profiles(), predictor, prob, ax
-        )
+        drawn = self._effects(), self._profiles()
+        return plots.plot_effect(self._state, drawn, predictor, prob, ax)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -221,48 +216,46 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         """The subject's predictive checks, through `_stored`."""
         raise NotImplementedError
 
-    def _shareable_findings(self, findings: Findings, withheld: np.ndarray) -> Findings:
-        """The findings, with nothing of the sites that are ``withheld``."""
-        return findings
+    @property
+    def _reading(self) -> dict[str, Any]:
+        """The options of `SiteTable.read`."""
+        return {
+            "role": self._role,
+            "categorical": is_classifier(self),
+            "keep_unlabelled": self._role == "task",
+            "missing_values": self.missing_values,
+            "screen": self.screen,
+            "predictor_codes": False,
+        }
 
     def _prepare(self, X: TableLike, y: ColumnLike, site: ColumnLike, per_row: PerRow) -> Prepared:
         if not isinstance(self.nonlinear, bool | np.bool_) and self.nonlinear != "auto":
             raise ValueError(f"nonlinear must be 'auto', True or False; got {self.nonlinear!r}.")
         if per_row.get("trials") is not None and is_classifier(self):
             raise ValueError("`trials` is for a target that counts successes. Use the regressor.")
-        reading = {
-            "categorical": is_classifier(self),
-            "keep_unlabelled": self._variation == "tasks",
-            "missing_values": self.missing_values,
-            "screen": self.screen,
-            "predictor_codes": False,
-        }
-        table = Table.read(X, y, site, per_row, self._role, **reading)
-        if len(sites := table.grouped.groups) < 2:
+        table = Table.of(X, y, site, per_row, **self._reading)
+        if len(sites := table.sites) < 2:
             raise ValueError(
                 f"The model compares {self._role}s, so at least two are needed, but the rows "
-                f"(n_samples={table.grouped.counts.sum()}) come from {sites}. Fit to all rows "
+                f"(n_samples={table.counts.sum()}) come from {sites}. Fit to all rows "
                 f"together, with `{self._role}` telling the sites or periods apart."
             )
         if self.inference in EXACT or self.model is not None or not are_conjugate(self.priors):
             table = replace(table, whole=True)
-        settings = self.family, self.nonlinear, self.interactions, self.screen
-        return prepare(table, *settings, self._variation)
+        return prepare(table, self.family, self.nonlinear, self.interactions, self.screen)
 
     def _fit(self, X: TableLike, y: ColumnLike, site: ColumnLike, per_row: PerRow) -> Self:
         options, changes = self._options(), self._requested_changes()
         rng = validation.random_generator(self.random_state)
         prepared = self._prepare(X, y, site, per_row)
         candidates, findings = self._candidates(prepared, rng)
-        problem, table = prepared.problem, prepared.table
-        sampler, members = Sampler(problem, table.grouped.classes, options, changes, rng), []
+        problem, table, members = prepared.problem, prepared.table, []
         for number, (name, weight, fit) in enumerate(candidates):
-            total = prepared.total(fit.regression)
-            fit = completed(problem, fit, total)
-            members.append(sampler.member(name, float(weight), fit, not number, total))
+            fit = completed(problem, fit, prepared.total(fit.regression))
+            sampler = Sampler(problem, options, changes, rng, first=not number)
+            members.append(sampler.member(name, float(weight), fit))
         fitted = Fitted(
             problem.labels,
-            table.grouped.classes,
             table.named,
             table.exposed,
             problem.design,
@@ -276,14 +269,13 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         return self._adopt(fitted, changes)
 
     def _prior_predictive(self, prepared: Prepared, draws: int, seed: Seed) -> xr.DataTree:
-        changes = Changes.of(self.priors, self.model)
-        problem, classes = prepared.problem, prepared.table.grouped.classes
+        problem, changes = prepared.problem, Changes.of(self.priors, self.model)
         member = unsampled("", 1.0, completed(problem, prepared.full))
         rows = problem.rows.thinned(SHOWN_ROWS)
         size = 8 * validation.positive_integer("draws", draws) * len(rows)
-        size *= 1 + len(classes or [0])
+        size *= 1 + len(problem.labels.classes or [0])
         memory.check_size(size, f"{draws:,} draws for {len(rows):,} rows", "Ask for fewer draws.")
-        model = member.model(problem.design, problem.labels, rows, classes, changes, True)
+        model = member.model(problem.design, problem.labels, rows, changes, first=True)
         rng = validation.random_generator(self.random_state if seed is None else seed)
         drawn = forward.prior_predictive(model, draws, rng)
         coords = pointwise.row_coords(problem.labels, rows[np.argsort(rows.position)])
@@ -297,29 +289,27 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         return self
 
     def _query(self, X: TableLike, sizes: Sizes, task: ColumnLike = None) -> Query:
-        fitted, model_of = self._state.for_new_rows, self._model_of
+        fitted = self._predicting.for_new_rows
         codes = missing.named_codes(self.missing_values, fitted.schema.names, fitted.named.get("y"))
         new = NewRows.read(fitted.schema, X, type(self).__name__, codes[1])
         site = np.full(len(new.frame), fitted.new_site)
-        if self._variation == "tasks":
+        if self._role == "task":
             site = new.tasks(task, fitted.labels.sites, fitted.named.get("site"))
-        mixture = self._cached("mixture", lambda _: fitted.mixture(model_of))
+        mixture = self._cached("mixture", lambda _: fitted.mixture())
         return Query(fitted, mixture, new, as_numbers(fitted, new, site, sizes))
 
     @property
-    def _model_of(self) -> ModelOf | None:
-        """What makes a member's model, if predictions must come from it."""
+    def _predicting(self) -> Fitted[Findings]:
+        """The fit, with the members' models if predictions must come from those."""
         if not self._changes.structural:
-            return None
+            return self._state
         self._changes.check_whole()
 
         def model_of(member: Member) -> pm.Model:
-            classes = member.regression.family.classes
-            return self._cached(
-                f"model of {member.name}", lambda _: with_mean(self._model(member), classes)
-            )
+            name, classes = f"model of {member.name}", member.regression.family.classes
+            return self._cached(name, lambda _: with_mean(self._model(member), classes))
 
-        return model_of
+        return replace(self._state, model_of=model_of)
 
     def _model(self, member: Member) -> pm.Model:
         return self._state.model(member, self._changes)
@@ -330,19 +320,15 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
     def _tables(self) -> list[pd.DataFrame]:
         return [describe(super().model_)] if self._has_model else []
 
-    def _member_groups(self, member: Member) -> dict[str, xr.Dataset]:
-        groups = pointwise.row_groups(self._state, member, self._model_of)
-        return {name: group.copy() for name, group in groups.items()}
-
     def _row_groups(self, fitted: Fitted[Findings]) -> dict[str, xr.Dataset]:
-        return self._member_groups(fitted.members[0])
+        return pointwise.row_groups(self._predicting, fitted.members[0])
 
     def _simulate(self, query: Query | None, random_state: Seed) -> xr.DataTree:
-        fitted = self._state if query is None else query.fitted
+        fitted = self._predicting if query is None else query.fitted
         seed = int(self._generator(random_state).integers(2**62))
         sizes = fitted.idata["posterior"].sizes
         first = fitted.members[0]
-        mixture = fitted.mixture(self._model_of, sizes["chain"] * sizes["draw"])
+        mixture = fitted.mixture(sizes["chain"] * sizes["draw"])
         if query is None:
             return xr.DataTree.from_dict(pointwise.replicated(fitted, mixture, first, seed))
         memory.check_draws(len(query.rows), 8 * len(mixture.names))
@@ -351,15 +337,11 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         drawn = pointwise.by_draw(fitted, first, outcome, query.rows)
         return xr.DataTree.from_dict({"posterior_predictive": drawn})
 
-    def _stored[T](self, name: str, kind: type[T], make: Callable[..., T]) -> T:
+    def _stored[T](self, name: str, kind: type[T], make: Callable[[Fitted[Findings]], T]) -> T:
         """A result that needs the rows: from the file, or else made once."""
-
-        def find(fitted: Fitted[Findings]) -> T:
-            if name in fitted.stored:
-                return storage.unpack(kind, fitted.stored[name])
-            return make(fitted, self._model_of)
-
-        return self._cached(name, find)
+        if name in self._state.stored:
+            return self._cached(name, lambda fitted: storage.unpack(kind, fitted.stored[name]))
+        return self._cached(name, lambda _: make(self._predicting))
 
     def _effects(self) -> Effects:
         return self._stored("effects", Effects, effects.effects)
@@ -374,12 +356,8 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         """The fit, its checks and its effects, as a report or a file without rows holds them."""
         fitted, drawn = self._state.rounded(self._drawn(), saving)
         fitted = withholding.without_rows(fitted)
-        withheld = fitted.facts.withheld
-        return (
-            replace(fitted, findings=self._shareable_findings(fitted.findings, withheld)),
-            withholding.blanked(self._site_checks(), withheld),
-            withholding.unlinked(drawn),
-        )
+        checks = withholding.blanked(self._site_checks(), fitted.facts.withheld)
+        return fitted, checks, withholding.unlinked(drawn)
 
     def _contents(self, data: bool) -> Contents:
         fitted, checks, drawn = self._state, self._site_checks(), self._drawn()
@@ -388,11 +366,11 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         elif not fitted.has_rows:
             fitted.training_rows("data=True")
         results = dict(zip(("effects", "profiles"), drawn or (), strict=False))
-        return saving.contents(fitted, results | {"checks": checks})
+        return fitted.contents(results | {"checks": checks})
 
     @classmethod
     def _fitted_from(cls, saved: storage.Saved) -> Fitted[Findings]:
-        return saving.fitted_from(saved, cls._findings)
+        return fitted_from(saved, cls._findings)
 
     @classmethod
     def _parameters_from(cls, saved: storage.Saved) -> dict[str, Any]:

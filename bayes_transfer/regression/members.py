@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -13,13 +13,12 @@ from bayes_transfer.inference import convergence
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.mcmc.chains import AMPLE_DRAWS, Stalled
-from bayes_transfer.inference.options import Options, Transport
+from bayes_transfer.inference.options import Guide, Options
 from bayes_transfer.inference.sampling import check_of, infer
 from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.model import builder
 from bayes_transfer.regression.model.builder import Centring
-from bayes_transfer.regression.model.families.base import NUMPY
 from bayes_transfer.regression.model.specification import Labels, Regression
 from bayes_transfer.regression.variational import reduced
 from bayes_transfer.regression.variational.approximation import Approximation, Problem, Total
@@ -56,13 +55,7 @@ class Member:
     idata: xr.DataTree
 
     def model(
-        self,
-        design: Design,
-        labels: Labels,
-        rows: Observations,
-        classes: Sequence[Hashable] | None,
-        changes: Changes,
-        first: bool,
+        self, design: Design, labels: Labels, rows: Observations, changes: Changes, first: bool
     ) -> pm.Model:
         """Build the member's PyMC model with the user's ``changes``, on ``rows`` in their order.
 
@@ -70,7 +63,7 @@ class Member:
         """
         regression, rows = self.regression, rows[np.argsort(rows.position)]
         coords = builder.coordinates(regression, design.terms, labels)
-        coords |= {"class": classes} if classes else {}
+        coords |= {"class": labels.classes} if labels.classes else {}
         coords |= {"group": range(regression.groups)} if regression.groups else {}
         batch = design.batch(rows, regression.columns)
         data = builder.model_data(regression, batch, len(design.terms.block))
@@ -83,74 +76,58 @@ class Member:
     ) -> np.ndarray:
         """Site x draw x coefficient, from draws of the free variables."""
         count = len(self.held_out) - 1
-        common, departures = builder.site_coefficients(
-            self.regression, self.centring, draws, count, NUMPY
-        )
+        common, departures = builder.site_coefficients(self.regression, self.centring, draws, count)
         return self.regression.hierarchy.by_site(common, departures[sites], sites)
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Turns the approximate fits of one problem into members."""
+    """Turns a fit into a member. Only the ``first`` must have all variables that priors name."""
 
     problem: Problem
-    classes: Sequence[Hashable] | None
     options: Options
     changes: Changes
     rng: np.random.Generator
+    first: bool = True
 
-    def member(
-        self, name: str, weight: float, fit: Approximation, first: bool, total: Total | None = None
-    ) -> Member:
-        """Only the ``first`` must have all the variables that ``priors`` names.
-
-        ``total`` reaches all rows of a table of which the problem holds a sample.
-        """
-        if first and fit.regression.family.classes:
+    def member(self, name: str, weight: float, fit: Approximation) -> Member:
+        if self.first and fit.regression.family.classes:
             _check_separation(fit)
         member, inference, changed = unsampled(name, weight, fit), self.options.inference, None
         if not self.changes.structural:
-            changed = with_priors(fit, self.changes.priors, self._terms(member), first, total)
+            changed = with_priors(fit, self.changes.priors, self._terms(member), self.first)
         if changed is None and inference == "variational":
             raise ValueError(
                 "inference='variational' takes no model=, and only normal priors for coefficients. "
                 "Leave `inference` at 'auto', which samples such a model by NUTS."
             )
         if changed is None or inference in EXACT:
-            return self._from_model(member, changed or fit, first, self.options)
+            return self._from_model(member, changed or fit, self.options)
         mode = changed.conditional.marginal.mode(changed.conditional.positions[0])
         member = replace(member, held_out=mode.without_each_site())
         if inference in _AT_MODE:
             drawn = _AT_MODE[inference](mode, self.options, self.rng)
             return replace(member, idata=self._labelled(member, changed, drawn, inference))
+        return self._checked(member, changed, mode)
 
-        return self._checked(member, changed, mode, first, total)
-
-    def _checked(
-        self,
-        member: Member,
-        fit: Approximation,
-        mode: Conditional,
-        first: bool,
-        total: Total | None,
-    ) -> Member:
+    def _checked(self, member: Member, fit: Approximation, mode: Conditional) -> Member:
         """The variational posterior if it passes its check, and otherwise NUTS where possible."""
-        options, slack = self.options, 1 if first else _SLACK
-        positions, idata = self._variational(member, fit, mode, first)
-        found = check(fit, mode.marginal, positions, self.rng, total, slack)
+        options, slack = self.options, 1 if self.first else _SLACK
+        positions, idata = self._variational(member, fit, mode)
+        found = check(fit, positions, self.rng, slack)
         chains = check_of(idata)
         doubtful = not found.passed or (chains and not chains.passed and _has_ample_draws(idata))
-        if doubtful and options.inference == "auto" and total is None:
+        if doubtful and options.inference == "auto" and fit.total is None:
             with suppress(Stalled):
                 exact = replace(options, inference="nuts", patient=False)
-                member = self._from_model(member, fit, first, exact)
+                member = self._from_model(member, fit, exact)
                 member.idata["posterior"].attrs |= {"approximation": "missed"}
                 return member
         if chains and not found.passed:
             # Chains can wander to where the quadratic likelihood is far too high. A Gaussian at the
             # mode cannot, so it takes their place if it is nearer to the exact posterior.
             drawn = reduced.laplace(mode, options, self.rng)
-            other = check(fit, mode.marginal, drawn.positions, self.rng, total, slack)
+            other = check(fit, drawn.positions, self.rng, slack)
             if other.shift + other.width < found.shift + found.width:
                 found = other
                 chains = None
@@ -161,21 +138,21 @@ class Sampler:
                 f"The variational fit of the model with {member.name} missed its check against the "
                 f"exact density: a mean is off by {found.shift:.2g} standard deviations, and a "
                 f"standard deviation by a factor of {np.exp(min(found.width, 100)):.3g}. It is "
-                "kept, since " + _why_kept(options.inference, total)
+                "kept, since " + _why_kept(options.inference, fit.total)
             )
         if chains and not chains.passed:
             convergence.warn(f"In the model with {member.name}: {chains.advice()}")
         return replace(member, idata=idata)
 
     def _variational(
-        self, member: Member, fit: Approximation, mode: Conditional, first: bool
+        self, member: Member, fit: Approximation, mode: Conditional
     ) -> tuple[np.ndarray, xr.DataTree]:
         """The hyperparameters' positions, and all draws.
 
         Quick chains that miss their convergence check run again, with smaller steps.
         """
         options = self.options
-        if not reduced.needs_chains(mode, 1 if first else _SHARE) or _nearly_separated(fit):
+        if not reduced.needs_chains(mode, 1 if self.first else _SHARE) or _nearly_separated(fit):
             drawn = reduced.laplace(mode, options, self.rng)
             return drawn.positions, self._labelled(member, fit, drawn, "variational")
         automatic = options.tune is None and options.target_accept is None
@@ -193,20 +170,15 @@ class Sampler:
         terms, labels = self.problem.design.terms, self.problem.labels
         return builder.term_priors(self.changes.priors, member.regression, terms, labels)
 
-    def _from_model(
-        self, member: Member, fit: Approximation, first: bool, options: Options
-    ) -> Member:
+    def _from_model(self, member: Member, fit: Approximation, options: Options) -> Member:
         """Sample the PyMC model itself, guided by the approximation."""
         problem, role = self.problem, self.problem.labels.role
-        model = member.model(
-            problem.design, problem.labels, problem.rows, self.classes, self.changes, first
-        )
-        guide: Mapping[str, np.ndarray] | Transport
+        model = member.model(problem.design, problem.labels, problem.rows, self.changes, self.first)
+        guide: Guide
         if self.changes:
             rough = reduced.laplace(fit.conditional, Options("laplace", _GUIDING_DRAWS), self.rng)
-            guide = flat_draws(
-                self._labelled(member, fit, rough, "laplace")["posterior"].to_dataset()
-            )
+            labelled = self._labelled(member, fit, rough, "laplace")
+            guide = flat_draws(labelled["posterior"].to_dataset())
         else:
             guide = transport(fit, member.centring)
         derived = [f"{role}_{name}" for name in ("intercept", "slope", "noise")]
@@ -245,9 +217,8 @@ class Sampler:
             scale = np.exp(logs.reshape(len(common), -1) @ hierarchy.incidence[1].T)
             offsets = np.empty(departures.shape, np.float32)
             for part in (slice(i, i + 100) for i in range(0, len(common), 100)):
-                offsets[part] = (
-                    departures[part] / member.centring.split(scale[part], len(labels.sites))[1]
-                )
+                factor = member.centring.split(scale[part], len(labels.sites))[1]
+                offsets[part] = departures[part] / factor
             offsets = offsets.reshape(drawn.departures.shape)
             variables["offset"] = (*lead, labels.role, "component"), offsets
         coords |= {dim: range(size) for dim, size in zip(lead, shape, strict=True)}
@@ -255,9 +226,8 @@ class Sampler:
         posterior.attrs = {"inference_library": "bayes-transfer", "inference": method}
         groups = {"posterior": posterior}
         if drawn.statistics:
-            groups["sample_stats"] = _dataset(
-                {k: (lead, v) for k, v in drawn.statistics.items()}, coords
-            )
+            statistics = {name: (lead, values) for name, values in drawn.statistics.items()}
+            groups["sample_stats"] = _dataset(statistics, coords)
             posterior.attrs |= convergence.check(xr.DataTree.from_dict(groups)).as_attrs()
         if (effects := fit.estimate.groups) is not None:
             spread = 0.0 if method == "map" else 1.0
@@ -329,6 +299,3 @@ def _why_kept(inference: str, total: Total | None) -> str:
 def _dataset(variables: Mapping[str, tuple], coords: Mapping[str, Sequence]) -> xr.Dataset:
     used = {dim for dims, _ in variables.values() for dim in dims}
     return xr.Dataset(variables, {dim: list(coords[dim]) for dim in coords if dim in used})
-
-
-type ModelOf = Callable[[Member], pm.Model]

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from bayes_transfer.data.columns import Schema, SuspectDataWarning
+from bayes_transfer.data.tables.partitions import Rows
 from bayes_transfer.diagnostics.summaries import listed
-from bayes_transfer.regression.design import disclosure, estimability, far
+from bayes_transfer.regression.design import disclosure, far
 from bayes_transfer.regression.design.encoding import informative
 from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.design.observations import Observations, Table
-from bayes_transfer.regression.design.site_means import SiteMeans
-from bayes_transfer.regression.design.terms import MEAN, Terms
+from bayes_transfer.regression.design.terms import MEAN, SiteMeans, Terms, estimability
 from bayes_transfer.regression.model.specification import (
+    VARIATIONS,
     Labels,
     Regression,
-    Variation,
     with_unseen_means,
 )
 from bayes_transfer.regression.selection import family as families
@@ -80,36 +79,41 @@ class Prepared:
     named: list[str]
 
     def total(self, regression: Regression) -> Total | None:
-        """The way to all rows, if the problem does not hold them."""
+        """The way to all rows, if the problem holds only a sample of them."""
         if not self.sampled:
             return None
+        design = self.problem.design
         low, high = (f.reduce(self.problem.rows.values) for f in (np.fmin, np.fmax))
-        limits = np.array([low - (high - low), high + (high - low)])
-        of_rows = partial(_of_rows, self.problem.design, regression, limits)
-        return lambda statistic: self.table.total(partial(of_rows, statistic))
+
+        def batch(chunk: Rows) -> Batch:
+            """A value far beyond the sample's is like none in it, and cannot earn its leverage."""
+            rows = Observations.from_rows(chunk)
+            rows = design.terms.far.applied(rows[regression.family.in_support(rows.target)])
+            unlike = (rows.values < low - (high - low)) | (rows.values > high + (high - low))
+            rows = replace(rows, values=np.where(unlike, np.nan, rows.values))
+            return design.batch(rows, regression.columns)
+
+        return lambda statistic: self.table.total(lambda chunk: statistic(batch(chunk)))
 
 
 def completed(problem: Problem, fit: Approximation, total: Total | None = None) -> Approximation:
-    """A member's fit as it is sampled."""
+    """A member's fit as it is sampled: with a new site's means, on all rows, and `shaped`."""
     if MEAN in fit.regression.kinds and problem.variation == "sites":
         terms, root = problem.design.terms, fit.conditional.root[0]
-        fit = fit.refined(
-            with_unseen_means(fit.regression, terms, fit.batch, fit.common, root.T @ root)
-        )
-    return (fit.refined(tolerance=0.1, total=total) if total else fit).shaped()
+        hierarchy = with_unseen_means(fit.regression, terms, fit.batch, fit.common, root.T @ root)
+        fit = fit.refined(hierarchy)
+    if total:
+        fit = replace(fit, total=total).refined(fit.regression.hierarchy, tolerance=0.1)
+    return fit.shaped()
 
 
 def prepare(
-    table: Table,
-    family: str,
-    nonlinear: bool | str,
-    interactions: Interactions,
-    screen: bool,
-    variation: Variation,
+    table: Table, family: str, nonlinear: bool | str, interactions: Interactions, screen: bool
 ) -> Prepared:
     """The arguments after the first are an estimator's parameters."""
-    schema, sites, classes = table.grouped.schema, table.grouped.groups, table.grouped.classes
-    given, counts = table.sample(), table.grouped.strata.sum(axis=0)
+    variation = VARIATIONS[table.role]
+    schema, sites, classes = table.schema, table.sites, table.classes
+    given, counts = table.observations(), table.strata.sum(axis=0)
     _check_target(given.labelled.target, classes)
     kind = families.first_family(family, given.labelled, table)
 
@@ -117,7 +121,10 @@ def prepare(
     ordinary = replace(given, values=far.without(given.values, suspects))
     varied = disclosure.usable(ordinary.values)
     named = _named_pairs(interactions, schema, varied)
-    kept = _predictors(ordinary.labelled, schema, varied, variation, named or ())
+    if not len(kept := np.flatnonzero(varied)):
+        raise ValueError("Every predictor is constant or empty. Pass at least one that varies.")
+    if variation != "tasks":
+        kept = _screened(ordinary.labelled, schema, kept, named or ())
     _check_size(sum(len(schema.levels[j] or "01") - 1 for j in kept), len(sites), table.role)
     far_values = far.FarValues()
     if screen:
@@ -130,7 +137,8 @@ def prepare(
     pairs = named and [(int(a), int(b)) for a, b in np.searchsorted(kept, named)]
     straight = Terms.straight(disclosure.with_rare_values_rounded(rows.values), schema, kept)
     design = Design.learn(replace(straight, far=far_values), rows, len(sites))
-    labels = Labels(disclosure.with_rounded_ranges(schema, measured.sum(axis=0)), sites, table.role)
+    shareable = disclosure.with_rounded_ranges(schema, measured.sum(axis=0))
+    labels = Labels(shareable, sites, table.role, classes)
     labelled, groups = rows.labelled, int(given.group.max()) + 1
     start = kind.of(labelled.target, labelled.exposure, len(classes or ()))
     problem = Problem(start, design, labels, labelled, "sites", groups, weights="sites")
@@ -148,12 +156,10 @@ def prepare(
         design = replace(design, terms=with_bends(design.terms, rough))
     if screen and problem.family.link == "log":
         design = replace(design, terms=replace(design.terms, far=far_values.bounded(rows.values)))
-    moments = disclosure.SiteMoments.of_rows(
-        design.terms.encoding,
-        schema.select(kept),
-        design.joint.moments[:-1],
-        [values[:, kept] for values in by_site],
-        rows.individuals(len(sites)),
+    sizes, encoding = rows.individuals(len(sites)), design.terms.encoding
+    unusual = np.array([disclosure.unusual_rows(values[:, kept]) for values in by_site])
+    moments = disclosure.SiteMoments.of(
+        encoding, schema.select(kept), design.joint.moments[:-1], sizes, measured[:, kept], unusual
     )
     design = design.with_shareable(moments, by_site=variation == "tasks")
     problem, full = families.weigh_rows(replace(problem, design=design, variation=variation))
@@ -173,42 +179,20 @@ def prepare(
     return Prepared(table, problem, full, facts, len(rows) < counts.sum(), far_rows + strange)
 
 
-def _of_rows[T](
-    design: Design,
-    regression: Regression,
-    limits: np.ndarray,
-    statistic: Callable[[Batch], T],
-    rows: Observations,
-) -> T:
-    """A value beyond the ``limits`` is like none in the sample, and cannot earn its leverage."""
-    rows = design.terms.far.applied(rows[regression.family.in_support(rows.target)])
-    unlike = (rows.values < limits[0]) | (rows.values > limits[1])
-    rows = replace(rows, values=np.where(unlike, np.nan, rows.values))
-    return statistic(design.batch(rows, regression.columns))
-
-
 def _with_site_means(design: Design, rows: Observations, classes: bool) -> Design:
     """Add the sites' means of those terms that have a slope within sites."""
     terms = design.terms
-    owner, notes = terms.encoding.owner, estimability.notes(terms, rows, classes)
-    among = np.r_[
-        False, notes == "", ~np.isin(owner, terms.encoding.source[notes != ""])[len(notes) :]
-    ]
+    owner, notes = terms.encoding.owner, estimability(terms, rows, classes)
+    curves = ~np.isin(owner, terms.encoding.source[notes != ""])[len(notes) :]
+    among = np.r_[False, notes == "", curves]
     means = SiteMeans.learn(design.batch(rows, np.arange(terms.n_main)).x, rows.site, among)
     return replace(design, terms=replace(terms, means=means))
 
 
-def _predictors(
-    rows: Observations,
-    schema: Schema,
-    varied: np.ndarray,
-    variation: Variation,
-    named: Sequence[tuple[int, int]],
+def _screened(
+    rows: Observations, schema: Schema, kept: np.ndarray, named: Sequence[tuple[int, int]]
 ) -> np.ndarray:
-    if not varied.any():
-        raise ValueError("Every predictor is constant or empty. Pass at least one that varies.")
-    kept = np.flatnonzero(varied)
-    if variation == "tasks" or len(kept) <= max(min(_UNSCREENED, len(rows) / 2), _FEW):
+    if len(kept) <= max(min(_UNSCREENED, len(rows) / 2), _FEW):
         return kept
     among = kept[informative(rows.values[:, kept])]
     return np.union1d(screening.screen(rows, schema, among), np.array(named, int))
@@ -253,9 +237,8 @@ def _named_pairs(
     usable = {str(name): j for j, name in enumerate(schema.names) if varied[j]}
     pairs = []
     for pair in given:
-        names = [
-            *map(str, pair.split(":") if isinstance(pair, str) else np.array(pair, object, ndmin=1))
-        ]
+        parts = pair.split(":") if isinstance(pair, str) else np.array(pair, object, ndmin=1)
+        names = [*map(str, parts)]
         if len(set(names)) != 2 or len(names) != 2 or not usable.keys() >= set(names):
             raise ValueError(
                 f"interactions holds {pair!r}, which is no pair of different predictors. Choose "
@@ -295,9 +278,8 @@ def _check_size(terms: int, sites: int, role: str) -> None:
 
 def _name_far(values: far.FarValues, rows: Observations, schema: Schema) -> list[str]:
     named = []
-    for j, rare, found in zip(
-        values.predictor, values.rare, values.found(rows.values).T, strict=True
-    ):
+    clusters = values.found(rows.values).T
+    for j, rare, found in zip(values.predictor, values.rare, clusters, strict=True):
         where = f"row {listed(rows.label[found])}" if rare else f"{found.sum():,} rows"
         numbers = listed(f"{x:.10g}" for x in np.unique(rows.values[found, j]))
         named.append(f"{schema.names[j]!r} is {numbers} in {where}")

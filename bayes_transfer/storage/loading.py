@@ -20,7 +20,7 @@ def load(path: PathLike) -> Any:
     with storage.complete(path):
         restored = kind._restore(saved)
         if "frozen" in saved.groups or saved.settings.get("fit", {}).get("rounded") is False:
-            from bayes_transfer.storage import earlier
+            from bayes_transfer.storage.earlier.fits import as_saved
 
-            restored._fitted = earlier.as_saved(restored._fitted, saved)
+            restored._fitted = as_saved(restored._fitted, saved)
     return restored

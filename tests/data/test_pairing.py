@@ -12,7 +12,7 @@ from bayes_transfer.data import validation
 from bayes_transfer.data.environments import read_environments
 from bayes_transfer.data.images.finding import find_images
 from bayes_transfer.data.pairing import paired
-from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.sites import SiteTable
 from bayes_transfer.data.validation import read_groups
 from tests.samples import picture
 
@@ -158,22 +158,22 @@ def table(index):
 def assert_paired(read):
     rows = read.sample()
     np.testing.assert_allclose(rows.target, 2 * rows.values[:, 0])
-    assert len(rows.group) == 12 and (rows.group == (rows.target <= 0)).all()
+    assert len(rows.site) == 12 and (rows.site == (rows.target <= 0)).all()
 
 
 def test_series_are_paired_by_index():
     rows = table(list("abcdefghijkl"))
-    assert_paired(GroupedTable.read(rows[["x"]], rows["y"][::-1], rows["site"].sort_values()))
-    assert_paired(GroupedTable.read(rows[["x"]].reset_index(drop=True), rows["y"], rows["site"]))
+    assert_paired(SiteTable.read(rows[["x"]], rows["y"][::-1], rows["site"].sort_values()))
+    assert_paired(SiteTable.read(rows[["x"]].reset_index(drop=True), rows["y"], rows["site"]))
     shuffled = table(np.arange(12)[::-1])
-    assert_paired(GroupedTable.read(shuffled[["x"]].to_numpy(), shuffled["y"], shuffled["site"]))
+    assert_paired(SiteTable.read(shuffled[["x"]].to_numpy(), shuffled["y"], shuffled["site"]))
 
 
 @pytest.mark.parametrize("index", [range(12), [1, 2, 3] * 4])
 def test_an_index_that_may_not_be_names_is_refused_in_another_order(index):
     rows = table(index)
     with pytest.raises(ValueError, match=r"y.loc\[X.index\]"):
-        GroupedTable.read(rows[["x"]], rows["y"].sort_values(), rows["site"])
+        SiteTable.read(rows[["x"]], rows["y"].sort_values(), rows["site"])
 
 
 def test_dask_series_whose_index_repeats_in_each_file(tmp_path):
@@ -181,19 +181,19 @@ def test_dask_series_whose_index_repeats_in_each_file(tmp_path):
     for i in range(3):
         rows[4 * i : 4 * i + 4].to_csv(tmp_path / f"{i}.csv", index=False)
     first, second = (dd.read_csv(tmp_path / "*.csv") for _ in range(2))
-    assert_paired(GroupedTable.read(first[["x"]], second["y"], first["site"]))
+    assert_paired(SiteTable.read(first[["x"]], second["y"], first["site"]))
     with pytest.raises(ValueError, match="same rows"):
-        GroupedTable.read(first[["x"]], second["y"][second["y"] > 0], first["site"])
+        SiteTable.read(first[["x"]], second["y"][second["y"] > 0], first["site"])
 
 
 def test_one_rule_says_which_sites_are_the_same():
     sites = [7, "7", "A", "A ", "Basel", "BASEL", 7.0, "a"]
     with pytest.warns(UserWarning, match="spellings"):
-        grouped = GroupedTable.read(np.arange(8.0)[:, None], np.arange(8), sites)
+        table = SiteTable.read(np.arange(8.0)[:, None], np.arange(8), sites)
         names, codes = read_environments(sites, 8)
         classical = read_groups("site", sites, 8)[0]
-    assert grouped.groups == names == ["7", "A", "Basel", "a"]
-    assert grouped.counts.tolist() == [[3, 2, 2, 1]]
+    assert table.sites == names == ["7", "A", "Basel", "a"]
+    assert table.counts.tolist() == [[3, 2, 2, 1]]
     assert codes.tolist() == classical.tolist() == [0, 0, 1, 1, 2, 2, 0, 3]
 
 
@@ -205,7 +205,7 @@ def test_new_labels_take_the_spelling_of_known_classes():
 def test_declared_categories_keep_their_order_and_their_spellings():
     health = pd.Categorical(["well", "ill"] * 2, ["well", "unused", "ill"], ordered=True)
     X = pd.DataFrame({"health": health, "type": pd.Categorical(["AABB", "aabb"] * 2)})
-    read = GroupedTable.read(X, health, list("aabb"), categorical=True)
+    read = SiteTable.read(X, health, list("aabb"), categorical=True)
     assert read.ordered and read.classes == ["well", "ill"]
     assert read.schema.levels == [["well", "ill"], ["AABB", "aabb"]]
     assert read.sample().target.tolist() == [0, 1, 0, 1]

@@ -6,7 +6,6 @@ import pytest
 from distributed import Client, LocalCluster
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables import grouped
 from tests.invariance.simulations import clinic, quick
 
 
@@ -27,7 +26,7 @@ def test_parquet_on_a_cluster(kind, cluster, tmp_path, monkeypatch):
     dd.from_pandas(X.assign(y=y, site=site), npartitions=3).to_parquet(tmp_path)
     table = dd.read_parquet(tmp_path)
 
-    monkeypatch.setattr(grouped, "SAMPLE_ROWS", 1500)
+    monkeypatch.setattr("bayes_transfer.data.tables.sites.SAMPLE_ROWS", 1500)
     in_memory = quick(X, y, site, estimator)
     columns = (table, "y", "site") if kind == "normal" else (table[[*X]], table["y"], table["site"])
     spread = quick(*columns, estimator)

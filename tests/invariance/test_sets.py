@@ -12,10 +12,14 @@ from scipy.special import log_expit, logsumexp
 
 import bayes_transfer as bt
 from bayes_transfer.data.tables.moments import Moments
-from bayes_transfer.invariance.evidence import PRIOR_DEGREES, GaussianEvidence, SetFits, columns_of
-from bayes_transfer.invariance.search import MAX_DISAGREEMENT, search_sets
-from bayes_transfer.invariance.sets import enumerate_sets, masks
-from bayes_transfer.invariance.working import set_fits
+from bayes_transfer.invariance.evidence import (
+    PRIOR_DEGREES,
+    GaussianEvidence,
+    SetFits,
+    columns_of,
+    set_fits,
+)
+from bayes_transfer.invariance.sets import MAX_DISAGREEMENT, enumerate_sets, masks, search_sets
 from tests.invariance.simulations import own, roles_from_the_prior
 
 

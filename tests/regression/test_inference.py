@@ -6,7 +6,6 @@ import pytest
 from scipy.special import expit
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables import grouped
 from bayes_transfer.inference.mcmc.chains import Stalled
 from bayes_transfer.regression import members
 from tests.regression.simulations import OUTCOMES, estimator, sites
@@ -78,7 +77,7 @@ def test_a_fit_ends_even_if_nuts_stalls(monkeypatch):
 
 
 def test_a_large_table_is_checked_on_all_rows_and_keeps_its_approximation(monkeypatch):
-    monkeypatch.setattr(grouped, "SAMPLE_ROWS", 300)
+    monkeypatch.setattr("bayes_transfer.data.tables.sites.SAMPLE_ROWS", 300)
     X, y, site, _ = sites("normal", count=4, rows=400)
     fit = first("normal", X, y, site, "auto")
     assert attrs(fit)["approximation"] == "passed" and len(fit.model_["target"].get_value()) == 300
@@ -92,7 +91,7 @@ def test_a_large_table_is_checked_on_all_rows_and_keeps_its_approximation(monkey
 @pytest.mark.filterwarnings("ignore:The chains did not pass")
 @pytest.mark.parametrize("inference", ["pymc", "hmc"])
 def test_the_other_samplers_take_all_rows(inference, monkeypatch):
-    monkeypatch.setattr(grouped, "SAMPLE_ROWS", 50)
+    monkeypatch.setattr("bayes_transfer.data.tables.sites.SAMPLE_ROWS", 50)
     X, y, site, _ = sites("normal", count=3, rows=40)
     X, settings = X[["large"]], {"draws": 150, "tune": 150, "chains": 2}
     fit = first("normal", X, y, site, inference, **settings)

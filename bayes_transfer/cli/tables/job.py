@@ -26,7 +26,7 @@ from bayes_transfer.cli.tables.options import Options, Reading, per_row, split_n
 from bayes_transfer.data import columns
 from bayes_transfer.data.table_files.reading import TableFile
 from bayes_transfer.data.table_files.writing import rounded, write_table
-from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.sites import SiteTable
 from bayes_transfer.data.validation import probability
 from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import printable
@@ -167,14 +167,14 @@ class Job:
             data = data.assign(**{target: _ordered(data[target], split_names(options.ordered))})
         screening: dict[str, Any] = {"missing_values": file.missing or None, "screen": self.screen}
         X = data.drop(columns=[*self.per_row.values()])
-        read = partial(GroupedTable.read, X, target, site, role=self.role, **screening)
+        read = partial(SiteTable.read, X, target, site, role=self.role, **screening)
         if classes is None:
             counted = per_row(self.per_row, "sizes")
             classes = not counted and _has_classes(data[target], options.family, read)
         table = read(
             categorical=classes, keep_unlabelled=self.role == "task", predictor_codes=False
         )
-        self.schema, self.sites, self.training = table.schema, table.groups, (data, target)
+        self.schema, self.sites, self.training = table.schema, table.sites, (data, target)
         kind = getattr(bt, self.kinds[classes])
         self.estimator = kind(**{"random_state": 0, **settings, **screening})
         roles = {"target": target, self.role: site, **self.per_row}
@@ -205,7 +205,7 @@ class Job:
         )
 
 
-def _has_classes(target: pd.Series, family: str | None, read: Callable[..., GroupedTable]) -> bool:
+def _has_classes(target: pd.Series, family: str | None, read: Callable[..., SiteTable]) -> bool:
     """Whether the family is one for classes, or else the target is text or has two values.
 
     The values are counted after screening, so that a total or a missing-value code is not a third.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from datetime import date
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -47,7 +46,11 @@ def blank_parts(
 ) -> tuple[list[Partition], pd.DataFrame]:
     """The partitions and the ``example`` of their dtypes, with gaps for the codes."""
     numeric = _numeric(map_parts(lambda part: _words(part.X, codes), parts))
-    parts = change_parts(partial(_blank_part, codes, numeric, target), parts)
+
+    def blanked(part: Part) -> Part:
+        return Part(blank(part.X, codes, numeric), columns.without(part.y, target), part.site)
+
+    parts = change_parts(blanked, parts)
     return parts, parts[0].X if isinstance(parts[0], Part) else blank(example, codes, numeric)
 
 
@@ -89,9 +92,3 @@ def _words(X: pd.DataFrame, codes: Codes) -> dict[Hashable, np.ndarray]:
 def _numeric(words: Sequence[Mapping[Hashable, np.ndarray]]) -> set[Hashable]:
     before, after = ({name for piece in words for name in piece if piece[name][k]} for k in (0, 1))
     return before - after
-
-
-def _blank_part(
-    codes: Codes, numeric: Collection[Hashable], target: Sequence[str], part: Part
-) -> Part:
-    return Part(blank(part.X, codes, numeric), columns.without(part.y, target), part.group)

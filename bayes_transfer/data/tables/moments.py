@@ -1,4 +1,4 @@
-"""Sums and cross-products by group, which are all that a linear model needs of the rows."""
+"""Sums and cross-products by site, which are all that a linear model needs of the rows."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ RANK_TOLERANCE = 1e-6
 
 @dataclass(frozen=True)
 class Moments:
-    """``gram[g]`` is the sum over group g of ``z z'``, where ``z = [1, terms, y]``."""
+    """``gram[k]`` is the sum over site k of ``z z'``, where ``z = [1, terms, y]``."""
 
     gram: np.ndarray
     count: np.ndarray
 
     @classmethod
-    def of(cls, design: np.ndarray, target: np.ndarray, group: np.ndarray, groups: int) -> Moments:
+    def of(cls, design: np.ndarray, target: np.ndarray, site: np.ndarray, sites: int) -> Moments:
         """The moments of some rows; those of other rows can be added with ``+``."""
-        count = np.bincount(group, minlength=groups)
-        return cls(gram_by(group, np.c_[design, target], groups), count.astype(float))
+        count = np.bincount(site, minlength=sites)
+        return cls(gram_by(site, np.c_[design, target], sites), count.astype(float))
 
     def __add__(self, other: Moments) -> Moments:
         return Moments(self.gram + other.gram, self.count + other.count)
@@ -41,20 +41,20 @@ class Moments:
         return Moments(self.gram[:, kept[:, None], kept], self.count)
 
     def scaled(self, factor: np.ndarray | float) -> Moments:
-        """The moments as they would be if each group had ``factor`` times its rows."""
+        """The moments as they would be if each site had ``factor`` times its rows."""
         return Moments(self.gram * np.reshape(factor, (-1, 1, 1)), self.count * factor)
 
     def pooled(self) -> Moments:
-        """All groups as one."""
+        """All sites as one."""
         return Moments(self.gram.sum(axis=0, keepdims=True), self.count.sum(keepdims=True))
 
     def centred(self) -> Moments:
-        """About each group's own means. The intercept's row and column are dropped."""
+        """About each site's own means. The intercept's row and column are dropped."""
         sums = self.gram[:, 1:, :1]
         return Moments(self.gram[:, 1:, 1:] - sums * sums.mT / self.gram[:, :1, :1], self.count)
 
     def least_squares(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each group's residual sum of squares, and the rank of its design."""
+        """Each site's residual sum of squares, and the rank of its design."""
         values, vectors = np.linalg.eigh(self.gram[:, :-1, :-1])
         real = values > RANK_TOLERANCE * self.count[:, None]
         explained = np.einsum("gij,gi->gj", vectors, self.gram[:, :-1, -1]) ** 2

@@ -1,8 +1,9 @@
-"""A pandas or Dask table, its target and its groups, as a list of partitions."""
+"""A pandas or Dask table, its target and its sites, as a list of partitions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -27,22 +28,39 @@ class Part(NamedTuple):
 
     X: pd.DataFrame
     y: pd.Series
-    group: pd.Series
+    site: pd.Series
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows as numbers: the predictors' `Schema.values`, the target, and the site's position.
+
+    ``extras`` is indexed by each row's position in the table. It holds the row's ``label`` in the
+    user's index, and any further columns that a fit takes, such as the exposure.
+    """
+
+    values: np.ndarray
+    target: np.ndarray
+    site: np.ndarray
+    extras: pd.DataFrame
+
+    def __getitem__(self, rows: np.ndarray) -> Rows:
+        return Rows(self.values[rows], self.target[rows], self.site[rows], self.extras.iloc[rows])
 
 
 def split(
-    X: TableLike, y: ColumnLike, group: ColumnLike, role: str
+    X: TableLike, y: ColumnLike, site: ColumnLike, role: str
 ) -> tuple[list[Partition], pd.DataFrame, bool]:
     """The partitions, a frame with the predictors' dtypes, and whether they have names."""
     if y is None:
         raise ValueError("fit requires y to be passed, but the target y is None.")
-    if group is None:
+    if site is None:
         raise ValueError(
             f"`{role}` is needed: it says where each row comes from. Pass one label per row, or "
             f"the name of a column of X, as in fit(X, y, {role}=table['site'])."
         )
     frame, named = columns.as_frame(X._meta if is_dask(X) else X)
-    given = {"y": y, role: group}
+    given = {"y": y, role: site}
     taken = [value for value in given.values() if isinstance(value, str)]
     if unknown := [name for name in taken if name not in frame.columns]:
         raise ValueError(
@@ -78,11 +96,11 @@ def _dask_parts(X: dd.DataFrame | dd.Series, given: dict[str, Any]) -> list[Part
 
 def _part(piece: pd.DataFrame, given: dict[str, str | pd.Series]) -> Part:
     taken = [value for value in given.values() if isinstance(value, str)]
-    y, group = (
+    y, site = (
         piece[value] if isinstance(value, str) else by_index(value, piece.index, name, strict=True)
         for name, value in given.items()
     )
-    return Part(piece.drop(columns=taken), per_row(piece, y, "y"), group)
+    return Part(piece.drop(columns=taken), per_row(piece, y, "y"), site)
 
 
 def per_row(X: pd.DataFrame, value: ColumnLike, name: str) -> pd.Series:
@@ -114,7 +132,7 @@ def whole_column(X: TableLike, value: ColumnLike, name: str) -> pd.Series:
 
 
 def change_parts(
-    function: Callable[..., Part], parts: Sequence[Partition], *more: Sequence[object]
+    function: Callable[..., Any], parts: Sequence[Partition], *more: Sequence[object]
 ) -> list[Partition]:
     """As `map_parts`, but the results are new partitions, which stay with Dask's workers."""
     if not isinstance(parts[0], Part):
@@ -128,9 +146,9 @@ def map_parts[T](
     function: Callable[..., T], parts: Sequence[Partition], *more: Sequence[object]
 ) -> list[T]:
     """``function`` of each partition and its items of ``more``, computed where it lies."""
-    calls = list(zip(parts, *more, strict=True))
+    results: list[Any] = change_parts(function, parts, *more)
     if isinstance(parts[0], Part):
-        return [function(*arguments) for arguments in calls]
+        return results
     import dask
 
-    return list(dask.compute(*(dask.delayed(function)(*arguments) for arguments in calls)))
+    return list(dask.compute(*results))

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.columns import FEWEST_ROWS
+from bayes_transfer.data.tables.partitions import Rows
 
 # Codes for missing values that surveys use, such as 77, 888, 998 and -999.
 _DIGITS = [
@@ -38,24 +39,24 @@ _PERSON = re.compile(
 )
 
 
-def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+def summary_rows(values: np.ndarray, site: np.ndarray) -> np.ndarray:
     """The positions of rows whose numbers are statistics of other rows.
 
-    ``values`` are the numeric columns, and ``group`` is each row's group or -1. A row that stands
-    out is compared with groups and blocks of rows. The foot is cut off where the rows below are
-    likeliest to be statistics of those above. A row in a group of some size needs more evidence.
+    ``values`` are the numeric columns, and ``site`` is each row's site or -1. A row that stands
+    out is compared with sites and blocks of rows. The foot is cut off where the rows below are
+    likeliest to be statistics of those above. A row in a site of some size needs more evidence.
     """
     values, rows = values[:, -_MOST_COLUMNS:], np.arange(len(values))
     if len(rows) < 4 or not values.size:
         return rows[:0]
-    sizes = np.bincount(group + 1)
-    apart = (group < 0) | (sizes[group + 1] <= np.clip(np.median(sizes) / 4, 1, len(sizes)))
+    sizes = np.bincount(site + 1)
+    apart = (site < 0) | (sizes[site + 1] <= np.clip(np.median(sizes) / 4, 1, len(sizes)))
     prior, found = np.where(apart, -1.5, -7.5), np.zeros(len(rows), bool)
-    for others, suspects in _comparisons(values, group, apart):
+    for others, suspects in _comparisons(values, site, apart):
         evidence = _evidence(values[suspects], values[others[~found[others]]])
         found[suspects] |= evidence + prior[suspects] > np.log(10 * _ODDS * len(sizes))
     rows, best, foot = rows[~found], np.log(_ODDS), rows[:0]
-    # Rows apart from the groups are the more surprising at the foot, the fewer lie above it.
+    # Rows apart from the sites are the more surprising at the foot, the fewer lie above it.
     marked = int(np.argmin(apart[rows][::-1]))
     prior[apart] += min(np.log(len(rows) / (1 + apart[rows].sum() - marked)), 3) * (marked > 0)
     # For the sake of time, a large table's foot is searched less deeply where nothing marks it.
@@ -72,16 +73,16 @@ def summary_rows(values: np.ndarray, group: np.ndarray) -> np.ndarray:
     return np.union1d(np.flatnonzero(found), foot)
 
 
-def _comparisons(values: np.ndarray, group: np.ndarray, apart: np.ndarray) -> Iterator[tuple]:
+def _comparisons(values: np.ndarray, site: np.ndarray, apart: np.ndarray) -> Iterator[tuple]:
     """Sets of rows, each with the rows that may be its totals: those ``apart``, and large ones."""
     rows, size = np.arange(len(values)), np.nan_to_num(np.abs(values))
-    most = 2 * group.max() + 30
+    most = 2 * site.max() + 30
     usual = np.quantile(size[:: 1 + len(size) // 10**4], max(0.95 - most / len(size), 0.6), axis=0)
     excess = np.sort(size / np.where(usual > 0, usual, np.inf), axis=1)[:, -2:][:, 0]
     large = excess >= max(2.5, np.sort(excess)[-most:][0])
     if not len(odd := rows[apart | large]):
         return
-    for own in pd.Series(rows).groupby(np.where(apart, np.nan, group)).indices.values():
+    for own in pd.Series(rows).groupby(np.where(apart, np.nan, site)).indices.values():
         own = own[:-1] if large[own[-1]] else own
         near = np.abs(odd[:, None] - [own[0], own[-1], len(rows)]).min(axis=1) <= 12
         yield own, np.setdiff1d(odd[near], own)
@@ -197,17 +198,10 @@ class Extent:
         return [min(values), max(values)] if values else None
 
 
-def fault(
-    name: Hashable,
-    column: np.ndarray,
-    factor: bool,
-    target: np.ndarray,
-    group: np.ndarray,
-    role: str,
-) -> str | None:
+def fault(name: Hashable, column: np.ndarray, factor: bool, rows: Rows, role: str) -> str | None:
     """What a column is, if it is no predictor. ``name`` is None for a column of an array."""
-    groups, present = len(np.unique(group)), ~np.isnan(column)
-    column, target, group = column[present], target[present], group[present]
+    sites, present = len(np.unique(rows.site)), ~np.isnan(column)
+    column, target, site = column[present], rows.target[present], rows.site[present]
     distinct = np.unique(column)
     if len(column) < _LEAST_ROWS or len(distinct) < 2:
         return None
@@ -217,8 +211,8 @@ def fault(
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", str(name or "")).lower().strip()
     called_so = bool(_IDENTIFIER.search(words))
     consecutive = distinct[-1] - distinct[0] < 1.1 * len(distinct)
-    if whole and len(distinct) == groups <= len(column) / 2 and _one_to_one(column, group):
-        if factor or called_so or groups <= 5 or (consecutive and not _TIME.search(words)):
+    if whole and len(distinct) == sites <= len(column) / 2 and _one_to_one(column, site):
+        if factor or called_so or sites <= 5 or (consecutive and not _TIME.search(words)):
             return f"the {role}'s own code"
         return None
     unique = len(distinct) == len(column)

@@ -15,13 +15,12 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.inference.compiling import small_models
-from bayes_transfer.inference.compiling.devices import choose_device, gpus
+from bayes_transfer.inference.compiling.devices import choose_device
 from bayes_transfer.inference.compiling.programs import Program, TraceCache
+from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options, Recipe, Transport
 
 if TYPE_CHECKING:
-    import pymc as pm
-
     from bayes_transfer.inference.compiling.translation import Translation
 
 type Data = Mapping[str, np.ndarray | jax.Array]
@@ -105,22 +104,21 @@ class CompiledModel:
     small : whether it is compiled as `small_models` describes
     """
 
-    def __init__(
-        self,
-        source: Source,
-        recipe: Recipe | None,
-        data: Data,
-        device: jax.Device,
-        options: Options,
-    ) -> None:
-        self.source, self.recipe, self.device, self._omit = source, recipe, device, options.omit
+    def __init__(self, model: pm.Model | Recipe, options: Options) -> None:
+        self.source = source = Source.of(model)
+        self.recipe = recipe = model if isinstance(model, Recipe) else None
+        given = recipe.data if recipe else source.translation.data
+        data = {name: np.array(given[name], kind) for name, kind in source.dtypes.items()}
+        size = sum(values.size for values in data.values())
+        large = len(source.start) >= _LARGE_PARAMETERS or size >= _LARGE_DATA
+        self.device, self._omit = choose_device(options.device, large), options.omit
         self.transport = options.guide if isinstance(options.guide, Transport) else None
         self.start, self._given = source.start, data
         if self.transport:
             data = {**data, **{f"transport/{k}": x for k, x in self.transport.arrays.items()}}
-        self.data = jax.device_put(data, device)
+        self.data = jax.device_put(data, self.device)
         self.jump = recipe.jump if recipe else None
-        self.small = device.platform == "cpu" and small_models.is_small(len(self.start), data)
+        self.small = self.device.platform == "cpu" and small_models.is_small(len(self.start), data)
         self._form = (jax.config.jax_enable_x64, self.small)
 
     def log_density(self, position: jax.Array, data: Data) -> jax.Array:
@@ -145,10 +143,6 @@ class CompiledModel:
         batch = 2 ** int(np.log2(max(1, min(len(rows), room // largest))))
         return jax.lax.map(function, rows, batch_size=batch)
 
-    def run(self, function: Callable, *arguments: object) -> Any:
-        """``function(self, *arguments)``, through its `program`."""
-        return self.program(function, *arguments)(*arguments)
-
     def program(self, function: Callable, *arguments: object, **static: object) -> Program:
         """``function(self, ..., **static)``, compiled once for such arguments."""
         name = f"{function.__module__}.{function.__qualname__} {static}"
@@ -162,14 +156,11 @@ class CompiledModel:
         """The labelled variables at ``positions`` (chain, draw, ...), as ArviZ takes them."""
         flat, groups = positions.reshape(-1, positions.shape[-1]), None
         step = 1 if len(flat) == 1 else 512 if self.small else 128
-        evaluate = self.program(
-            _outputs, np.zeros((step, len(self.start))), self.data, omit=self._omit
-        )
+        example = np.zeros((step, len(self.start)))
+        evaluate = self.program(_outputs, example, self.data, omit=self._omit)
         for first in range(0, len(flat), step):
             rows = flat[first : first + step]
-            block, observed = evaluate(
-                np.resize(rows.astype(float), (step, flat.shape[1])), self.data
-            )
+            block, observed = evaluate(np.resize(rows.astype(float), example.shape), self.data)
             if groups is None:
                 groups = jax.tree.map(lambda x: np.empty((len(flat), *x.shape[1:]), x.dtype), block)
             for whole, part in zip(*map(jax.tree.leaves, (groups, block)), strict=True):
@@ -178,9 +169,8 @@ class CompiledModel:
         drawn["sample_stats"] = statistics
         fixed = {"observed_data": jax.tree.map(np.array, observed), "constant_data": self._given}
         nodes = {name: self._dataset(v, ("chain", "draw")) for name, v in drawn.items() if v}
-        return xr.DataTree.from_dict(
-            nodes | {k: self._dataset(v, ()) for k, v in fixed.items() if v}
-        )
+        nodes |= {name: self._dataset(v, ()) for name, v in fixed.items() if v}
+        return xr.DataTree.from_dict(nodes)
 
     def _dataset(self, variables: Data, leading: tuple[str, ...]) -> xr.Dataset:
         named = {}
@@ -206,29 +196,14 @@ class CompiledModel:
 def compiled(
     model: pm.Model | Recipe, options: Options, *, single: bool = False
 ) -> Iterator[CompiledModel]:
-    """The model on its device. Within the block JAX works there, in float64 unless ``single``."""
-    source, recipe = Source.of(model), model if isinstance(model, Recipe) else None
-    given = recipe.data if recipe else source.translation.data
-    data = {name: np.array(given[name], kind) for name, kind in source.dtypes.items()}
-    device = _device(source, data, options)
-    with jax.enable_x64(not single), jax.default_device(device):
-        yield CompiledModel(source, recipe, data, device, options)
+    """The model on its device, where JAX works within the block.
 
-
-def device_for(model: pm.Model | Recipe, options: Options) -> jax.Device:
-    """The device that `compiled` would choose."""
-    if not gpus():
-        return choose_device(options.device, False)
-    source = Source.of(model)
-    return _device(
-        source, model.data if isinstance(model, Recipe) else source.translation.data, options
-    )
-
-
-def _device(source: Source, data: Data, options: Options) -> jax.Device:
-    size = sum(np.size(values) for values in data.values())
-    large = len(source.start) >= _LARGE_PARAMETERS or size >= _LARGE_DATA
-    return choose_device(options.device, large)
+    It does so in float64, unless ``single`` precision is allowed and the recipe is standardised.
+    """
+    with jax.enable_x64(not (single and isinstance(model, Recipe) and model.standardised)):
+        target = CompiledModel(model, options)
+        with jax.default_device(target.device):
+            yield target
 
 
 def _outputs(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from functools import cache
 
 import jax
@@ -18,8 +17,8 @@ def gpus() -> tuple[jax.Device, ...]:
     unset = _PREALLOCATE not in os.environ
     os.environ.setdefault(_PREALLOCATE, "false")
     try:
-        with suppress(RuntimeError):
-            return tuple(jax.devices("gpu"))
+        return tuple(jax.devices("gpu"))
+    except RuntimeError:
         return ()
     finally:
         if unset:

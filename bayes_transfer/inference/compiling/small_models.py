@@ -18,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 # Up to here, on two cores, one kernel beats a matrix library.
 _MAX_PARAMETERS = 256
 MAX_ARRAY_SIZE = 4096
+_thread_pools = cache(ThreadpoolController)
 
 
 def is_small(parameters: int, data: Mapping[str, np.ndarray]) -> bool:
@@ -29,8 +30,3 @@ def is_small(parameters: int, data: Mapping[str, np.ndarray]) -> bool:
 def blas_threads_for(size: int) -> AbstractContextManager[object]:
     """Keep BLAS to one thread around arrays this small: idle ones spin on the chains' cores."""
     return _thread_pools().limit(limits=1, user_api="blas") if size <= 2**18 else nullcontext()
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()

@@ -1,4 +1,10 @@
-"""Markov chains: warm-up, sampling in blocks, and a second run if the first misses the check."""
+"""Markov chains: warm-up, sampling in blocks, and a second run if the first misses the check.
+
+The kernels are BlackJAX's, for a posterior that is nearly white noise. Their integrator follows a
+standard normal's orbits exactly, and corrects for the rest of the density (Shahbaba et al., 2014).
+Its steps are then limited by how far the posterior is from that normal, and not by the number of
+parameters as the leapfrog's are: three often make a draw.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +22,16 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.inference import convergence
-from bayes_transfer.inference.compiling.compiled import CompiledModel, Data, compiled, device_for
-from bayes_transfer.inference.mcmc import kernels
+from bayes_transfer.inference.compiling.compiled import CompiledModel, Data, compiled
+from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.mcmc.whitening import Whitening, guided, initial_guess
 from bayes_transfer.inference.options import Options, Recipe
 from bayes_transfer.runtime.progress import progress
 
 if TYPE_CHECKING:
-    import pymc as pm
-    from blackjax.mcmc.hmc import HMCState
+    from blackjax.mcmc.hmc import HMCInfo, HMCState
+    from blackjax.mcmc.integrators import IntegratorState
+    from blackjax.mcmc.nuts import NUTSInfo
     from tqdm import tqdm
 
 # With fewer draws than this in all, a healthy sampler may miss the check for want of them alone.
@@ -36,42 +44,33 @@ _TRANSPORTED_WINDOWS = 3
 # Impatient chains give up if, well into warm-up, a draw takes more steps than the first of these.
 # Above the second they do not run again.
 _STALLED_STEPS, _SLOW_STEPS = 300, 50
+type Density = Callable[[jax.Array], jax.Array]
+# The new state, and its statistics by ArviZ's names.
+type Moved = tuple[HMCState, dict[str, jax.Array]]
+
+_MAX_DOUBLINGS = 10
 
 
 class Stalled(RuntimeError):
     """The chains take such small steps that they would not end in any reasonable time."""
 
 
-def nuts(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
-    """Chains of the no-U-turn sampler, four by default."""
-    return _sample(model, options, rng, "nuts", options.chains or 4, options.draws)
+def sample(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
+    """Chains with the kernel that ``options.inference`` names, four by default.
 
-
-def hmc(model: pm.Model | Recipe, options: Options, rng: np.random.Generator) -> xr.DataTree:
-    """Trajectories of a fixed length, which suits a posterior that is nearly Gaussian.
-
-    On a GPU, 32 short chains share the draws that four would make. They advance together, so that
-    their gradients are one matrix product.
+    On a GPU, 32 short chains of `hmc` share the draws that four would make. They advance together,
+    so that their gradients are one matrix product.
     """
-    if options.chains or device_for(model, options).platform == "cpu":
-        return _sample(model, options, rng, "hmc", options.chains or 4, options.draws)
-    return _sample(model, options, rng, "hmc", 32, max(-(-options.draws // 8), 10))
+    with compiled(model, options, single=True) as target:
+        if options.inference == "hmc" and not options.chains and target.device.platform != "cpu":
+            options = replace(options, chains=32, draws=max(-(-options.draws // 8), 10))
+        return _checked(target, options, rng)
 
 
-def _sample(
-    model: pm.Model | Recipe,
-    options: Options,
-    rng: np.random.Generator,
-    kernel: str,
-    count: int,
-    draws: int,
-) -> xr.DataTree:
-    single = isinstance(model, Recipe) and model.standardised
-    with (
-        compiled(model, options, single=single) as target,
-        progress(None, "Sampling", "draw", options.progressbar, total=count * draws) as bar,
-    ):
-        chains = _Chains(target, kernel, count, rng, bar, options)
+def _checked(target: CompiledModel, options: Options, rng: np.random.Generator) -> xr.DataTree:
+    count, draws = options.chains or 4, options.draws
+    with progress(None, "Sampling", "draw", options.progressbar, total=count * draws) as bar:
+        chains = _Chains(target, options, rng, bar)
         chains.warm_up(options.tune, options.target_accept or (0.9 if options.guide else 0.8))
         check = convergence.check(idata := target.result(*chains.draw(draws)))
         automatic = options.tune is None and options.target_accept is None
@@ -98,15 +97,10 @@ class _Chains:
     """The chains' state. They move in batches, each in a thread and with its own step size."""
 
     def __init__(
-        self,
-        target: CompiledModel,
-        kernel: str,
-        count: int,
-        rng: np.random.Generator,
-        bar: tqdm,
-        options: Options,
+        self, target: CompiledModel, options: Options, rng: np.random.Generator, bar: tqdm
     ) -> None:
         self.target, self.rng, self.bar, self.patient = target, rng, bar, options.patient
+        count, kernel = options.chains or 4, options.inference
         nested = count % convergence.SUPERCHAINS == 0
         distinct = convergence.SUPERCHAINS if nested else count
         if options.guide:
@@ -116,9 +110,8 @@ class _Chains:
         self.white = self.whitening.white(starts).repeat(count // len(starts), axis=0)
         # On a GPU all chains are one batch. NUTS's have paths of their own, so on a CPU none waits.
         batches = count if kernel == "nuts" or not nested else convergence.SUPERCHAINS
-        self.batches = np.arange(count).reshape(
-            batches if target.device.platform == "cpu" else 1, -1
-        )
+        batches = batches if target.device.platform == "cpu" else 1
+        self.batches = np.arange(count).reshape(batches, -1)
         self.log_step = np.full(len(self.batches), np.log(0.5))
         # Blocks let one compilation serve any number of draws, and a long run be interrupted.
         self.block = int(np.clip(2**19 // self.white[self.batches[0]].size, 16, 512))
@@ -191,17 +184,13 @@ class _Chains:
             finally:
                 stopped.set()
 
-        def join(pick: Callable[[tuple], np.ndarray]) -> np.ndarray:
-            return np.concatenate(
-                [np.concatenate(list(map(pick, run))).swapaxes(0, 1) for run in runs]
-            )
+        def join(*pieces: np.ndarray) -> np.ndarray:
+            return np.concatenate(pieces).swapaxes(0, 1)
 
-        def statistic(name: str) -> np.ndarray:
-            return join(lambda block: block[1][name])
-
-        statistics = {name: statistic(name) for name in runs[0][0][1]}
+        batches = [jax.tree.map(join, *(block[:2] for block in run)) for run in runs]
+        white, statistics = jax.tree.map(lambda *pieces: np.concatenate(pieces), *batches)
         sums = [sum(block[2][i] for run in runs for block in run) for i in range(2)]
-        return join(lambda block: block[0]), statistics, sums
+        return white, statistics, sums
 
     def _averaging(self, batch: int) -> np.ndarray:
         """The five numbers with which BlackJAX's dual averaging starts from the present step."""
@@ -243,15 +232,13 @@ def _advance(
     def log_density(white: jax.Array) -> jax.Array:
         return target.log_density(whitening.position(white), data)
 
-    def move(
-        shared_key: jax.Array, step: jax.Array, key: jax.Array, state: HMCState
-    ) -> kernels.Moved:
+    def move(shared_key: jax.Array, step: jax.Array, key: jax.Array, state: HMCState) -> Moved:
         if target.jump is not None:  # Such a model's whitening is diagonal.
             key, jump_key = jax.random.split(key)
             position = whitening.position(state.position)
             landed = target.jump(jump_key, position, data, target.log_density)
             state = blackjax.hmc.init(whitening.white(landed), log_density)
-        return getattr(kernels, kernel)(key, shared_key, state, log_density, step)
+        return (nuts if kernel == "nuts" else hmc)(key, shared_key, state, log_density, step)
 
     def transition(
         key: jax.Array, state: HMCState, tuning: step_size.DualAveragingAdaptationState
@@ -278,11 +265,74 @@ def _advance(
         step_size.DualAveragingAdaptationState(*averaging),
     )
     transition = jax.jit(transition)  # Traced once, for its shapes and for the loop.
-    empty = jax.tree.map(
-        lambda x: jnp.zeros((block, *x.shape), x.dtype), jax.eval_shape(transition, *first)[1]
-    )
-    (key, state, tuning), (drawn, gradients, statistics) = jax.lax.fori_loop(
-        0, length, iterate, (first, empty)
-    )
+    _, row = jax.eval_shape(transition, *first)
+    empty = jax.tree.map(lambda x: jnp.zeros((block, *x.shape), x.dtype), row)
+    last = jax.lax.fori_loop(0, length, iterate, (first, empty))
+    (key, state, tuning), (drawn, gradients, statistics) = last
     sums = whitening.sums(*(rows.reshape(-1, white.shape[1]) for rows in (drawn, gradients)))
     return jax.random.key_data(key), state.position, jnp.stack(tuning), drawn, statistics, sums
+
+
+def nuts(
+    key: jax.Array, shared_key: jax.Array, state: HMCState, log_density: Density, step: jax.Array
+) -> Moved:
+    """The no-U-turn sampler."""
+    import blackjax  # Only tracing needs it, and it is slow to import.
+
+    step = _off_resonance(step) * jax.random.uniform(shared_key, minval=0.95, maxval=1.05)
+    kernel = blackjax.nuts.build_kernel(_split_integrator)
+    state, info = kernel(key, state, log_density, step, jnp.ones_like(state[0]), _MAX_DOUBLINGS)
+    return state, _statistics(state, info, step) | {"tree_depth": info.num_trajectory_expansions}
+
+
+def hmc(
+    key: jax.Array, shared_key: jax.Array, state: HMCState, log_density: Density, step: jax.Array
+) -> Moved:
+    """A trajectory of about a quarter of an orbit, after which a normal's draws are independent.
+
+    Its length is random, but follows from ``shared_key``, so that many chains move in lockstep.
+    """
+    import blackjax
+
+    length = jnp.pi / 2 * jax.random.uniform(shared_key, minval=0.8, maxval=1.4)
+    steps = jnp.minimum(jnp.ceil(length / step), 2**_MAX_DOUBLINGS).astype(jnp.int32)
+    step = jnp.minimum(step, length / steps)
+    kernel = blackjax.hmc.build_kernel(_split_integrator)
+    state, info = kernel(key, state, log_density, step, jnp.ones_like(state[0]), steps)
+    return state, _statistics(state, info, step)
+
+
+def _statistics(state: HMCState, info: HMCInfo | NUTSInfo, step: jax.Array) -> dict[str, jax.Array]:
+    return {
+        "lp": state.logdensity,
+        "energy": info.energy,
+        "diverging": info.is_divergent,
+        "acceptance_rate": info.acceptance_rate,
+        "n_steps": jnp.asarray(info.num_integration_steps),
+        "step_size": step,
+    }
+
+
+def _split_integrator(log_density: Density, kinetic_energy: Callable) -> Callable:
+    value_and_gradient = jax.value_and_grad(log_density)
+
+    def one_step(state: IntegratorState, step: jax.Array) -> IntegratorState:
+        position, momentum, _, gradient = state
+        momentum += step / 2 * (gradient + position)
+        cos, sin = jnp.cos(step), jnp.sin(step)
+        position, momentum = cos * position + sin * momentum, cos * momentum - sin * position
+        value, gradient = value_and_gradient(position)
+        return type(state)(position, momentum + step / 2 * (gradient + position), value, gradient)
+
+    return one_step
+
+
+def _off_resonance(step: jax.Array) -> jax.Array:
+    """The nearby step size at which a trajectory ends well inside a standard normal's U-turn.
+
+    Trajectories have 2^k - 1 steps, and look turned only between half an orbit (pi) and a whole
+    one. If one falls just short of half, every doubling falls just past a whole number of orbits,
+    and the sampler runs to its maximum depth. Smaller steps mean a posterior without such orbits.
+    """
+    steps = 2 ** jnp.maximum(jnp.ceil(jnp.log2(1.1 * jnp.pi / step + 1)), 2) - 1
+    return jnp.where(steps > 31, step, jnp.clip(step * steps, 1.1 * jnp.pi, 1.25 * jnp.pi) / steps)

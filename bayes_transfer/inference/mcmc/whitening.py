@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from scipy import linalg
 
 from bayes_transfer.inference import mode
 from bayes_transfer.inference.compiling.compiled import CompiledModel
-from bayes_transfer.inference.options import Transport
+from bayes_transfer.inference.options import Guide, Transport
 
 # Above this many parameters a dense whitening costs more per step than it saves in steps.
 _MAX_DENSE_SIZE = 256
@@ -26,9 +25,8 @@ class Whitening(NamedTuple):
 
     def position(self, white: jax.Array) -> jax.Array:
         """The position that each row of ``white`` stands for."""
-        return self.centre + (
-            white * self.factor if self.factor.ndim == 1 else white @ self.factor.T
-        )
+        offsets = white * self.factor if self.factor.ndim == 1 else white @ self.factor.T
+        return self.centre + offsets
 
     def white(self, positions: np.ndarray) -> np.ndarray:
         """The inverse of `position`."""
@@ -90,9 +88,8 @@ def initial_guess(
         if factor is not None:
             whitening = Whitening(best.position, factor)
             # A peak far lower than the best holds none of the posterior, and would trap a chain.
-            near = [
-                p if not p.failure and p.energy < best.energy + 10 + size else best for p in peaks
-            ]
+            limit = best.energy + 10 + size
+            near = [peak if not peak.failure and peak.energy < limit else best for peak in peaks]
             offsets = whitening.position(noise) - best.position
             for shrink in (1, 0.3, 0.1):
                 positions = np.array([peak.position for peak in near]) + shrink * offsets
@@ -104,10 +101,7 @@ def initial_guess(
 
 
 def guided(
-    target: CompiledModel,
-    guide: Mapping[str, np.ndarray] | Transport,
-    starts: int,
-    rng: np.random.Generator,
+    target: CompiledModel, guide: Guide, starts: int, rng: np.random.Generator
 ) -> tuple[Whitening, np.ndarray]:
     """`initial_guess` from a guide. What rough draws lack starts as in the model."""
     if isinstance(guide, Transport):

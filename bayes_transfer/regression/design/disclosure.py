@@ -115,20 +115,6 @@ class SiteMoments:
         factor = np.array([bool(names) for names in schema.levels])
         return cls(encoding, moments, sizes, np.where(factor, measured, unusual), levels)
 
-    @classmethod
-    def of_rows(
-        cls,
-        encoding: Encoding,
-        schema: Schema,
-        moments: np.ndarray,
-        by_site: list[np.ndarray],
-        sizes: np.ndarray,
-    ) -> SiteMoments:
-        """``by_site`` holds each site's values of the encoding's predictors."""
-        measured = np.array([(~np.isnan(values)).sum(axis=0) for values in by_site])
-        unusual = np.array([*map(unusual_rows, by_site)])
-        return cls.of(encoding, schema, moments, sizes, measured, unusual)
-
     def pooled(self, unit: np.ndarray) -> SiteMoments:
         """Pool the sites of each ``unit``, and leave out those of unit -1."""
 

@@ -139,11 +139,8 @@ def weigh(
     for (j, places, _, step, margin), falls_short in zip(found, short, strict=True):
         values = rows.values[places, j]
         exact = len(places) < FEWEST_ROWS or not np.ptp(values)
-        ends.append(
-            (values.min(), values.max())
-            if exact
-            else _outwards(np.add.outer(values, [-margin, margin]), margin)
-        )
+        widened = _outwards(np.add.outer(values, [-margin, margin]), margin)
+        ends.append((values.min(), values.max()) if exact else widened)
         if falls_short:
             side = int(values[0] > np.nanmedian(rest[:, j]))
             reach[side, j] = _outwards(rest[:, j], step)[side]
@@ -175,9 +172,8 @@ def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, b
     spike |= (values[:-1] <= 0) & (values[1:] > 0)
     spike &= (kinds <= 3) & (above >= FEWEST_ROWS)
     # Many values can be far only if they are few rows, and most rows only if they are very far.
-    most = np.where(
-        kinds > 3, max(total / 10, 3), np.where(distance > 3 * _DISTANCE, total, total / 2)
-    )
+    most = np.where(distance > 3 * _DISTANCE, total, total / 2)
+    most = np.where(kinds > 3, max(total / 10, 3), most)
     apart = (gaps > _GAP * deviation) & (gaps * (distinct - 1) > 1.5 * shifted[:-1])
     apart &= (above <= most) & ((distance > _DISTANCE) | (spike & (above <= total / 3)))
     # What the line is drawn through must be more than one value and a few exceptions.
@@ -195,12 +191,8 @@ def _above(column: np.ndarray, site: np.ndarray) -> Iterator[tuple[np.ndarray, b
             in_tail &= shifted[last + 1] - mean[cut] < 3 * (shifted[last] - mean[cut])
             room = min(gaps[last], shifted[top] - mean[cut]) / 8 if top - last > 3 else 0
             step, margin = 2 ** np.floor(np.log2([deviation[cut] / 2, room or deviation[cut] / 8]))
-            yield (
-                np.flatnonzero((column > values[last]) & (column <= values[top])),
-                in_tail,
-                step,
-                margin,
-            )
+            rows = np.flatnonzero((column > values[last]) & (column <= values[top]))
+            yield rows, in_tail, step, margin
         return
 
 

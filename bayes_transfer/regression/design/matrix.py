@@ -118,9 +118,8 @@ class Design:
 
     @property
     def for_new_rows(self) -> Design:
-        return Design(
-            replace(self.terms, far=self.terms.far.shareable), self.shareable or self.joint
-        )
+        terms = replace(self.terms, far=self.terms.far.shareable)
+        return Design(terms, self.shareable or self.joint)
 
     @property
     def sites(self) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from operator import add
 from typing import Any, TypedDict
 
@@ -11,10 +11,9 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data import columns
-from bayes_transfer.data.tables import grouped
-from bayes_transfer.data.tables.grouped import GroupedTable
-from bayes_transfer.data.tables.partitions import whole_column
+from bayes_transfer.data.tables.partitions import Rows, whole_column
 from bayes_transfer.data.tables.screening import INDIVIDUALS
+from bayes_transfer.data.tables.sites import SiteTable, sample_ranks
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike, TableLike
 
@@ -72,6 +71,15 @@ class Observations:
         }
         return cls(values, site=np.full(count, site), **defaults | given)
 
+    @classmethod
+    def from_rows(cls, rows: Rows) -> Observations:
+        """Some rows of a `Table`, with their exposure checked."""
+        extras = rows.extras.rename(columns={"trials": "exposure"}).reset_index(names="position")
+        arrays = {name: values.to_numpy() for name, values in extras.items()}
+        found = cls.of(rows.values, rows.site, target=rows.target, **arrays)
+        check_exposure(found.exposure, found.label)
+        return found
+
     def __len__(self) -> int:
         return len(self.site)
 
@@ -98,7 +106,7 @@ class Observations:
         sizes = np.bincount(self.site)
         if len(self) <= limit:
             return self
-        ranks = grouped.sample_ranks(sizes, limit)
+        ranks = sample_ranks(sizes, limit)
         return self[np.concatenate([*map(add, sizes.cumsum() - sizes, ranks)])]
 
     def spaced(self, limit: int) -> Observations:
@@ -112,28 +120,20 @@ class Observations:
 
 
 @dataclass(frozen=True)
-class Table:
+class Table(SiteTable):
     """The arguments of ``fit``, read and checked. A table that is needed ``whole`` is not sampled.
 
     ``named`` says which column gave ``y``, the site, the exposure or the trials, where one did.
     """
 
-    grouped: GroupedTable
-    role: str
-    named: dict[str, str]
-    whole: bool
+    named: dict[str, str] = field(default_factory=dict)
+    whole: bool = False
 
     @classmethod
-    def read(
-        cls,
-        X: TableLike,
-        y: ColumnLike,
-        site: ColumnLike,
-        per_row: PerRow,
-        role: str,
-        **reading: Any,
+    def of(
+        cls, X: TableLike, y: ColumnLike, site: ColumnLike, per_row: PerRow, **reading: Any
     ) -> Table:
-        """``reading`` are the options of `GroupedTable.read`."""
+        """``reading`` are the options of `SiteTable.read`."""
         given = given_columns(per_row, PerRow)
         if "trials" in given and "exposure" in given:
             raise ValueError("Pass `trials` for successes or `exposure` for a rate, but not both.")
@@ -141,7 +141,7 @@ class Table:
         frame: pd.DataFrame = X if columns.is_dask(X) else columns.as_frame(X)[0]
         if taken := [value for value in given.values() if isinstance(value, str)]:
             X = frame.drop(columns=taken)
-        table = GroupedTable.read(X, y, site, role=role, **reading)
+        table = cls.read(X, y, site, **reading)
         repeated = [name for name, fault in table.schema.left_out.items() if fault == INDIVIDUALS]
         if repeated and "group" not in given:
             column = frame[repeated[0]]
@@ -162,28 +162,28 @@ class Table:
             _check_measured_with_target(table)
         names = {"y": y if isinstance(y, str) else getattr(y, "name", None), "site": site, **given}
         named = {k: v for k, v in names.items() if isinstance(v, str) and k != "group"}
-        return cls(table.with_extras(extras), role, named, whole="group" in extras)
+        pieces = [
+            piece.assign(**{name: values[piece.index] for name, values in extras.items()})
+            for piece in table.extras
+        ]
+        return replace(table, extras=pieces, named=named, whole="group" in extras)
 
     def has(self, *names: str) -> bool:
         """Whether any of these columns of `PerRow` was given."""
-        return any(name in self.grouped.extras[0] for name in names)
+        return any(name in self.extras[0] for name in names)
 
     @property
     def exposed(self) -> bool:
         return self.has("exposure", "trials")
 
-    def sample(self) -> Observations:
+    def observations(self) -> Observations:
         """All rows or a fixed sample, ordered by site."""
-        rows = _observations(self.grouped.sample(self.whole))
+        rows = Observations.from_rows(self.sample(self.whole))
         # Within a site they are ordered by target, so that subsamples ignore the table's order.
         rows = rows[np.lexsort([rows.target, rows.site])]
         if self.has("trials"):
             check_trials(rows.exposure, rows.label, rows.target)
         return replace(rows, group=_nested_groups(rows)) if self.has("group") else rows
-
-    def total[T](self, statistic: Callable[[Observations], T]) -> T:
-        """The sum of ``statistic`` over chunks of all labelled rows, computed where they lie."""
-        return self.grouped.total(lambda rows: statistic(_observations(rows)))
 
 
 def given_columns(keywords: Mapping[str, object], kind: type) -> dict[str, ColumnLike]:
@@ -212,15 +212,7 @@ def check_trials(trials: np.ndarray, labels: np.ndarray, successes: np.ndarray |
         )
 
 
-def _observations(rows: grouped.Rows) -> Observations:
-    extras = rows.extras.rename(columns={"trials": "exposure"}).reset_index(names="position")
-    arrays = {name: values.to_numpy() for name, values in extras.items()}
-    found = Observations.of(rows.values, rows.group, target=rows.target, **arrays)
-    check_exposure(found.exposure, found.label)
-    return found
-
-
-def _check_measured_with_target(table: GroupedTable) -> None:
+def _check_measured_with_target(table: SiteTable) -> None:
     """Exports of repeated measures often have a person's own values on a row without a target."""
     seen = table.measured()
     if names := seen.index[seen["all"].gt(0) & seen["labelled"].eq(0)].tolist():

@@ -1,24 +1,70 @@
-"""The columns of the regression: an intercept, straight terms, curves and interactions."""
+"""The columns of the regression, and which of their effects can be estimated within sites."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
 
 from bayes_transfer.data.columns import FEWEST_ROWS, Schema
+from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.disclosure import rounded, rounded_distance
 from bayes_transfer.regression.design.encoding import Encoding, spline, spline_table
 from bayes_transfer.regression.design.far import FarValues
-from bayes_transfer.regression.design.site_means import SiteMeans
+from bayes_transfer.regression.design.observations import Observations
 
+# Differences between sites can bias a slope by at most half the root of the number of sites times
+# the ratio of its information between and within them, in standard errors. This much is tolerated.
+_BIAS = 0.15
 PRODUCT, SURFACE, BEND = 0, 1, 2
 # What a column is, if it is in no curve or interaction.
 STRAIGHT, FAR, MEAN, ERROR = -1, -2, -3, -4
 # A surface has this many functions of each of two numbers, and at most so many columns.
 _SURFACE_SIDE, _MAX_COLUMNS = 4, 100
+# The notes on an effect that the rows can tell only between sites, or not at all.
+BETWEEN, NOT_ESTIMABLE = "between sites", "not estimable"
+
+
+@dataclass(frozen=True)
+class SiteMeans:
+    """Each site's means of some terms, as terms of their own (Mundlak, 1978).
+
+    They take up whatever differs between sites along with a predictor, so that the predictor's own
+    slope is the one within sites.
+
+    Attributes
+    ----------
+    columns : the main columns of the design whose means are terms
+    error, spread : for each, the standard error of its slope within sites if the noise is one, and
+        the standard deviation of its means
+    weights : the regression of a site's means on one row's main columns. It stands in for the
+        means of a new site, which the other rows that are predicted must not inform.
+    """
+
+    columns: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    error: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    spread: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    weights: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+
+    @classmethod
+    def learn(cls, x: np.ndarray, site: np.ndarray, among: np.ndarray) -> SiteMeans:
+        """Choose among the main columns ``x`` that the mask ``among`` allows. They have no gaps."""
+        sites, centred, identity = len(np.unique(site)), within(x, site), np.eye(x.shape[1])
+        between = (means := x - centred).var(axis=0) * len(x)
+        variance = np.linalg.inv(centred.T @ centred + 1e-6 * identity).diagonal()
+        columns = np.flatnonzero(among & (np.sqrt(sites * between * variance) / 2 > _BIAS))
+        weights = np.linalg.solve(x.T @ x + identity, x.T @ means[:, columns])
+        error, spread = rounded_distance(np.sqrt([variance, between / len(x)])[:, columns])
+        # Rounded, so that no small site's total can be solved for.
+        return cls(columns, error, spread, rounded(weights, max(1 / 64, 1 / len(x))))
+
+    def values(self, x: np.ndarray, site: np.ndarray, moments: np.ndarray) -> np.ndarray:
+        """The means for rows with the main columns ``x``. The last ``moments`` mark a new site."""
+        means = moments[:, 0]
+        new = (means == means[-1]).all(axis=1)
+        return np.where(new[site, None], x @ self.weights, means[:, self.columns][site])
 
 
 @dataclass(frozen=True)
@@ -65,9 +111,8 @@ class Terms:
         reach = np.array([low - (high - low) / 4, high + (high - low) / 4])
         return cls(kept, encoding, rounded_distance(reach))
 
-    def with_curves(self, values: np.ndarray, predictors: Iterable[int] | None = None) -> Terms:
-        chosen = None if predictors is None else set(predictors)
-        return replace(self, encoding=self.encoding.with_curves(values[:, self.kept], chosen))
+    def with_curves(self, values: np.ndarray, predictors: Collection[int] | None = None) -> Terms:
+        return replace(self, encoding=self.encoding.with_curves(values[:, self.kept], predictors))
 
     def with_margins(self, values: np.ndarray) -> Terms:
         """Learn the spline bases that surfaces and bends are made of."""
@@ -163,7 +208,8 @@ class Terms:
         """Row x column, with NaN wherever a predictor is missing or its value does not suffice."""
         main = self.encoding.terms(values[:, self.kept])
         last = np.full((len(main), len(self._last)), np.nan)
-        design = np.hstack([np.ones((len(main), 1)), main, *self._interactions(main), last])
+        products = [self.interaction(main, *pair) for pair in self.pairs.tolist()]
+        design = np.hstack([np.ones((len(main), 1)), main, *products, last])
         design[:, self.n_main : self.n_main + len(self.centre)] -= self.centre
         return design
 
@@ -193,5 +239,31 @@ class Terms:
             return main[:, own].clip(*self.reach[:, own])
         return np.c_[-main[:, own].sum(axis=1), main[:, own]]
 
-    def _interactions(self, main: np.ndarray) -> list[np.ndarray]:
-        return [self.interaction(main, *pair) for pair in self.pairs.tolist()]
+
+def estimability(terms: Terms, rows: Observations, classes: bool) -> np.ndarray:
+    """For each straight term: "" if the rows tell its effect within sites, or else a note."""
+    x = terms.encoding.terms(rows.values[:, terms.kept])[:, : terms.n_straight - 1]
+    measured, outcomes = ~np.isnan(x), len(np.unique(rows.target)) if classes else 2
+    unseen = [len(np.unique(rows.target[known])) < outcomes for known in measured.T]
+    site, between = rows.site, np.zeros(x.shape[1], bool)
+    for j, known in enumerate(measured.T):
+        between[j] = known.any() and np.ptp(within(x[known, j, None], site[known])) < 1e-9
+    aliased = np.zeros_like(between)
+    # Few complete rows have linear relations by chance, and so do more predictors than rows.
+    complete = measured.all(axis=1)
+    if enough := complete.sum() > max(2 * x.shape[1] + len(np.unique(site)), len(x) / 4):
+        x, site = x[complete], site[complete]
+        varies = np.ptp(x, axis=0) > 0
+        aliased = _aliased(x - x.mean(axis=0)) & varies
+        between |= _aliased(within(x, site)) & varies & complete.all()
+    if enough and between.any():
+        # If they leave no two sites to compare, they cannot be told from the sites' own levels.
+        lost = np.linalg.matrix_rank(x - x.mean(axis=0)) - np.linalg.matrix_rank(within(x, site))
+        aliased |= between & (lost >= len(np.unique(site)) - 1)
+    return np.where(aliased | unseen, NOT_ESTIMABLE, np.where(between, BETWEEN, ""))
+
+
+def _aliased(x: np.ndarray) -> np.ndarray:
+    """Which columns are linear combinations of the others."""
+    values, vectors = np.linalg.eigh(x.T @ x)
+    return (vectors[:, values < 1e-10 * len(x)] ** 2).sum(axis=1) > 1e-6

@@ -14,12 +14,17 @@ from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.observations import NEW_GROUP
 from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, STRAIGHT, Terms
-from bayes_transfer.regression.model.families.base import NUMPY, Local, Namespace, Tensor
+from bayes_transfer.regression.model.families.base import Local, Tensor, namespace
 from bayes_transfer.regression.model.hierarchy import LEAST_DISTANCE, NONE
 from bayes_transfer.regression.model.specification import NEW_SITE, Labels, Regression
 
 # The dimension of each hyperparameter that has several elements.
 _DIMENSIONS = {"relative_spread": "predictor", "basis_scale": "block"}
+# The dimensions of those of the model's data that have a value for each row.
+_DATA_DIMS = {
+    "terms": ("row", "column"),
+    **dict.fromkeys(("target", "exposure", "row_site", "row_pattern", "row_group"), ("row",)),
+}
 # The variables that hold the other coefficients of a linear predictor, and their dimensions.
 _SLOPES = {
     STRAIGHT: ("slope", "term"),
@@ -96,7 +101,7 @@ def coordinates(regression: Regression, terms: Terms, labels: Labels) -> dict[st
         "column": names,
         **{dim: own[regression.kinds[1:] == kind] for kind, (_, dim) in _SLOPES.items()},
         "component": hierarchy.component,
-        "output": regression.family.outputs * (regression.outputs > 1),
+        "output": regression.family.outputs if regression.outputs > 1 else [],
         **{dim: hierarchy.label[hierarchy.places(name)] for name, dim in _DIMENSIONS.items()},
     }
     return {dim: [*map(str, values)] for dim, values in coords.items() if len(values)}
@@ -130,35 +135,30 @@ def term_priors(
 
 
 def site_coefficients(
-    regression: Regression,
-    centring: Centring,
-    draws: Mapping[str, Tensor],
-    sites: int,
-    xp: Namespace,
+    regression: Regression, centring: Centring, draws: Mapping[str, Tensor], sites: int
 ) -> tuple[Tensor, Tensor]:
     """The common coefficients, and the sites' scaled offsets, as `Hierarchy.by_site` takes them.
 
     Each of ``draws`` is one of the model's free variables with a leading axis.
     """
     variables, hierarchy = common_variables(regression), regression.hierarchy
-    parts = [_linked(draws[v.name], v.link, xp).reshape((-1, v.places.size)) for v in variables]
+    parts = [_linked(draws[v.name], v.link).reshape((-1, v.places.size)) for v in variables]
     order = np.argsort(np.concatenate([variable.places.ravel() for variable in variables]))
-    common = xp.concatenate(parts, axis=1)[:, order]
+    common = namespace(*parts).concatenate(parts, axis=1)[:, order]
     if not len(hierarchy.component):
         return common, np.zeros((sites + 1, 1, 0))
-    factor = centring.split(_products(regression, draws, hierarchy.scaled_by, xp), sites)[1]
+    factor = centring.split(_products(regression, draws, hierarchy.scaled_by), sites)[1]
     return common, (factor * draws["offset"]).transpose(1, 0, 2)
 
 
 def site_variables(
-    regression: Regression, coefficients: Tensor, role: str, xp: Namespace
+    regression: Regression, coefficients: Tensor, role: str
 ) -> dict[str, tuple[tuple[str, ...], Tensor]]:
     """Each site's own intercept, slopes and noise with their dimensions, from (..., site, all)."""
     found = {}
     for name, places, dims, link in common_variables(regression):
         if len(regression.hierarchy.component) and name in ("intercept", "slope", "noise"):
-            values = coefficients[..., places]
-            found[f"{role}_{name}"] = ((role, *dims), xp.exp(values) if link == "log" else values)
+            found[f"{role}_{name}"] = (role, *dims), unlinked(coefficients[..., places], link)
     return found
 
 
@@ -212,7 +212,7 @@ def build_model(
     hierarchy, family, sites = regression.hierarchy, regression.family, len(coords[role]) - 1
     with pm.Model(coords=coords) as model:
         model.add_coord("row", length=len(data["terms"]))
-        given = {name: pm.Data(name, x, dims=_data_dims(name)) for name, x in data.items()}
+        given = {name: pm.Data(name, x, dims=_DATA_DIMS.get(name)) for name, x in data.items()}
         draws = {}
         for name, places in hierarchy.variables.items():
             prior = np.log(hierarchy.median[places[0]]), hierarchy.width[places[0]]
@@ -221,7 +221,7 @@ def build_model(
         for name, places, dims, link in common_variables(regression):
             deviation = hierarchy.deviation[places]
             if (shrunk_by := hierarchy.shrunk_by[places]).max() != NONE:
-                factor = _products(regression, draws, shrunk_by.reshape(-1, 1), pt)
+                factor = _products(regression, draws, shrunk_by.reshape(-1, 1))
                 deviation = deviation * factor.reshape(places.shape)
             share = partial(pm.LogitNormal, default_transform=pm.distributions.transforms.logodds)
             kind = {"identity": pm.Normal, "log": pm.LogNormal, "logit": share}[link]
@@ -230,24 +230,23 @@ def build_model(
             else:
                 draws[name] = kind(name, hierarchy.mean[places], deviation, dims=dims or None)[None]
         if len(hierarchy.component):
-            scale = _products(regression, draws, hierarchy.scaled_by, pt)
+            scale = _products(regression, draws, hierarchy.scaled_by)
             deviation = centring.split(scale, sites)[0][0]
             if "departure" in draws:
                 distance = LEAST_DISTANCE + model["departure"][:, None]
                 deviation *= distance ** (1.0 * hierarchy.distant)
             draws["offset"] = pm.Normal("offset", 0, deviation, dims=(role, "component"))[None]
-        common, departures = site_coefficients(regression, centring, draws, sites, pt)
+        common, departures = site_coefficients(regression, centring, draws, sites)
         if len(hierarchy.component):
             coefficients = hierarchy.by_site(common, departures)[:, 0]
         else:
             coefficients = pt.repeat(common, sites + 1, axis=0)
-        for name, (dims, values) in site_variables(regression, coefficients, role, pt).items():
+        for name, (dims, values) in site_variables(regression, coefficients, role).items():
             pm.Deterministic(name, values, dims=dims)
 
         local = _local(regression, coefficients, given, len(coords["column"]))
-        pm.Deterministic(
-            "expected", family.mean(local), dims=("row", "class") if family.classes else "row"
-        )
+        by_row = ("row", "class") if family.classes else "row"
+        pm.Deterministic("expected", family.mean(local), dims=by_row)
         likelihood = family.distribution(*family.parameters(local))
         model.register_rv(likelihood, "y", observed=given["target"], dims=("row",))
     for term in term_priors.values():
@@ -291,9 +290,8 @@ def _local(
     if regression.family.noisy:
         trend = coefficients[-1, regression.n_linear + 1] * regression.trend(x, pt)
         log_noise = own[:, regression.n_linear] + trend
-    shapes = [
-        coefficients[-1, i] for i in range(regression.first_shape, len(regression.hierarchy.mean))
-    ]
+    places = range(regression.first_shape, len(regression.hierarchy.mean))
+    shapes = [coefficients[-1, place] for place in places]
     relative = regression.log_relative(x, pt)
     return Local(linear, variance, log_noise, shapes, data.get("exposure", 1.0), pt, relative)
 
@@ -302,29 +300,24 @@ def group_dims(regression: Regression) -> tuple[str, ...]:
     return ("group", "output")[: 1 + (regression.outputs > 1)]
 
 
-def unlinked(values: np.ndarray, link: str) -> np.ndarray:
-    return values if link == "identity" else (np.exp if link == "log" else NUMPY.sigmoid)(values)
+def unlinked(values: Tensor, link: str) -> Tensor:
+    xp = namespace(values)
+    return values if link == "identity" else (xp.exp if link == "log" else xp.sigmoid)(values)
 
 
-def _linked(values: Tensor, link: str, xp: Namespace) -> Tensor:
+def _linked(values: Tensor, link: str) -> Tensor:
     if link == "identity":
         return values
+    xp = namespace(values)
     return xp.log(values) if link == "log" else xp.log(values) - xp.log1p(-values)
 
 
-def _products(
-    regression: Regression, draws: Mapping[str, Tensor], places: np.ndarray, xp: Namespace
-) -> Tensor:
+def _products(regression: Regression, draws: Mapping[str, Tensor], places: np.ndarray) -> Tensor:
     """For each row of ``places``, the product of those hyperparameters (draw x row)."""
     variables = regression.hierarchy.variables.items()
     values = [draws[name].reshape((-1, len(own))) for name, own in variables]
-    values = xp.concatenate([*values, 0 * values[0][:, :1] + 1], axis=1)
+    values = namespace(*values).concatenate([*values, 0 * values[0][:, :1] + 1], axis=1)
     return values[:, places[:, 0]] * (values[:, places[:, 1]] if places.shape[1] > 1 else 1)
-
-
-def _data_dims(name: str) -> tuple[str, ...] | None:
-    by_row = name in ("target", "exposure") or name.startswith("row_")
-    return ("row", "column") if name == "terms" else ("row",) if by_row else None
 
 
 def with_mean(model: pm.Model, classes: int) -> pm.Model:
@@ -336,9 +329,8 @@ def with_mean(model: pm.Model, classes: int) -> pm.Model:
 
     y = model["y"]
     if classes:
-        logs = [
-            pm.logp(y, pt.full_like(model["row_site"], c), warn_rvs=False) for c in range(classes)
-        ]
+        targets = (pt.full_like(model["row_site"], c) for c in range(classes))
+        logs = [pm.logp(y, target, warn_rvs=False) for target in targets]
         predicted = pt.exp(pt.stack(logs, axis=-1))
     else:
         try:

@@ -85,12 +85,14 @@ class Hierarchy:
         names: Sequence[str],
         loadings: np.ndarray,
         predictor: int,
-        scales: tuple[np.ndarray | int, np.ndarray | int],
+        spread: str | None = None,
+        relative: int = NONE,
         distant: bool = True,
     ) -> Hierarchy:
+        """Add components, scaled by the variable ``spread`` and the hyperparameter ``relative``."""
         count, sites = len(names), max(len(self.loadings), len(loadings))
         stacks = [np.broadcast_to(x, (sites, *x.shape[1:])) for x in (self.loadings, loadings)]
-        scaled_by = np.c_[tuple(np.broadcast_to(scale, count) for scale in scales)]
+        scaled_by = np.tile([self.places(spread)[0] if spread else NONE, relative], (count, 1))
         return replace(
             self,
             loadings=np.concatenate(stacks, axis=1),

@@ -8,8 +8,8 @@ from scipy import special, stats
 from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.data.tables.moments import within
 from bayes_transfer.regression.design.disclosure import rounded, unusual_rows
+from bayes_transfer.regression.model.families.additive import SCORES
 from bayes_transfer.regression.model.families.base import NUMPY, Namespace, Tensor
-from bayes_transfer.regression.model.families.normal import SCORES
 
 # The scoring steps of the gamma regression.
 _STEPS = 8

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -21,6 +21,8 @@ from bayes_transfer.regression.model.families.classes import Classes
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
 
 type Variation = Literal["none", "sites", "tasks"]
+# How coefficients vary between sites in the model with all predictors, by the word for a site.
+VARIATIONS: dict[str, Variation] = {"environment": "sites", "task": "tasks"}
 # What has a noise of its own in the normal likelihood, and so a weight: each row, or each site.
 type Weights = Literal["rows", "sites", "equal"]
 
@@ -101,6 +103,11 @@ class Regression:
         return self.n_linear + 2 * self.family.noisy
 
     @property
+    def slopes(self) -> np.ndarray:
+        """The positions of the straight terms' coefficients, in all linear predictors."""
+        return np.flatnonzero(np.tile(np.r_[False, self.kinds[1:] == STRAIGHT], self.outputs))
+
+    @property
     def group_prior(self) -> tuple[float, float]:
         """The mean and the standard deviation of the log of ``group_spread``."""
         median, width = PRIORS["group_spread"]
@@ -133,11 +140,12 @@ class Regression:
 
 @dataclass(frozen=True)
 class Labels:
-    """What the columns and sites are called."""
+    """What the columns, the sites and a classifier's classes are called."""
 
     schema: Schema
     sites: Sequence[str]
     role: str
+    classes: Sequence[Hashable] | None
 
 
 @dataclass(frozen=True)
@@ -150,8 +158,8 @@ class Setting:
     rows: Observations
     variation: Variation
     groups: int
+    weights: Weights
     shrunk: bool = False
-    weights: Weights = "rows"
 
 
 def specify(setting: Setting, batch: Batch, columns: np.ndarray) -> tuple[Regression, np.ndarray]:
@@ -212,13 +220,14 @@ def specify(setting: Setting, batch: Batch, columns: np.ndarray) -> tuple[Regres
         family, columns, straight, hierarchy, unit, index, groups, block.clip(max=0), weighted
     )
     if variation != "none":
-        regression = _with_variation(regression, terms, labels, np.abs(slopes), variation)
+        hierarchy = _with_variation(regression, setting, np.abs(slopes))
         own_noise = weights != "equal" or not isinstance(family, Normal)
         if family.noisy and own_noise and noise.is_at_every_site(batch.rows.target[known], site):
-            regression = _with_site_noise(regression)
+            loadings = np.eye(1, len(hierarchy.mean), regression.n_linear)[None]
+            hierarchy = with_site_noise(with_prior(hierarchy, "noise_spread"), loadings)
     if variation == "tasks":
-        varying = with_prior(regression.hierarchy, "departure", 1, [*labels.sites, NEW_SITE])
-        regression = replace(regression, hierarchy=varying)
+        hierarchy = with_prior(hierarchy, "departure", 1, [*labels.sites, NEW_SITE])
+    regression = replace(regression, hierarchy=hierarchy)
     return regression, np.c_[own.reshape(sites, -1), np.tile(centres, (sites, 1))]
 
 
@@ -229,26 +238,26 @@ def with_prior(
     return hierarchy.with_variable(name, (PRIORS[name][0] * unit, PRIORS[name][1]), labels)
 
 
-def with_gain(regression: Regression, common: np.ndarray) -> Regression:
+def with_site_noise(hierarchy: Hierarchy, loadings: np.ndarray) -> Hierarchy:
+    return hierarchy.with_components(["(noise)"], loadings, LEVEL, "noise_spread", distant=False)
+
+
+def with_gain(regression: Regression, common: np.ndarray) -> Hierarchy:
     """Let a site's slopes be stronger or weaker all together, along a first estimate of them.
 
     Shrunk coefficients take no part. Their prior would pull them to zero, and leave it to the gains
     to explain what all sites share.
     """
-    slopes = np.tile(np.r_[False, regression.kinds[1:] == STRAIGHT], regression.outputs)
-    places = np.flatnonzero(slopes & (regression.hierarchy.shrunk_by[: len(slopes)] == NONE))
+    places = regression.slopes[regression.hierarchy.shrunk_by[regression.slopes] == NONE]
     if not len(places):
-        return regression
+        return regression.hierarchy
     loadings = np.zeros((1, 1, len(common)))
     loadings[..., places] = common[places]
     hierarchy = with_prior(regression.hierarchy, "gain_spread")
-    scales = (hierarchy.places("gain_spread"), NONE)
-    return replace(
-        regression, hierarchy=hierarchy.with_components(["(gain)"], loadings, ALL_SLOPES, scales)
-    )
+    return hierarchy.with_components(["(gain)"], loadings, ALL_SLOPES, "gain_spread")
 
 
-def with_base_rates(regression: Regression, batch: Batch, common: np.ndarray) -> Regression:
+def with_base_rates(regression: Regression, batch: Batch, common: np.ndarray) -> Hierarchy:
     """Let tasks' intercepts differ by at least as much as their predictors' means would move them.
 
     A predictor may matter only against its task's norm, as a bird's size does for its sex.
@@ -258,16 +267,13 @@ def with_base_rates(regression: Regression, batch: Batch, common: np.ndarray) ->
     hierarchy = regression.hierarchy
     own = hierarchy.name == "intercept_spread"
     median = np.hypot(_BASE_RATES[0], np.sqrt(levels.var(axis=0).mean()))
-    prior = {
-        "median": np.where(own, median, hierarchy.median),
-        "width": np.where(own, _BASE_RATES[1], hierarchy.width),
-    }
-    return replace(regression, hierarchy=replace(hierarchy, **prior))
+    width = np.where(own, _BASE_RATES[1], hierarchy.width)
+    return replace(hierarchy, median=np.where(own, median, hierarchy.median), width=width)
 
 
 def with_unseen_means(
     regression: Regression, terms: Terms, batch: Batch, common: np.ndarray, covariance: np.ndarray
-) -> Regression:
+) -> Hierarchy:
     """Add to a new site's intercept what its means would, beyond what one row says of them.
 
     The size of that is taken from a first fit, which has these ``common`` coefficients.
@@ -281,21 +287,17 @@ def with_unseen_means(
         variance = np.vdot(unseen.T @ unseen / len(x), products[own, own][np.ix_(means, means)])
         loadings[-1, j, own.start] = rounded_distance(np.sqrt(variance))
     names = [f"(means){f', {x}' * (regression.outputs > 1)}" for x in regression.family.outputs]
-    return replace(
-        regression, hierarchy=hierarchy.with_components(names, loadings, LEVEL, (NONE, NONE))
-    )
+    return hierarchy.with_components(names, loadings, LEVEL)
 
 
-def _with_variation(
-    regression: Regression, terms: Terms, labels: Labels, strength: np.ndarray, variation: Variation
-) -> Regression:
+def _with_variation(regression: Regression, setting: Setting, strength: np.ndarray) -> Hierarchy:
     """Each site has its own intercept, and its own slope for each number and each level."""
-    family, size = regression.family, len(regression.hierarchy.mean)
+    family, terms, size = regression.family, setting.design.terms, len(regression.hierarchy.mean)
     hierarchy = with_prior(regression.hierarchy, "intercept_spread", regression.unit)
-    if variation == "tasks" and family.link == "logit" and not family.noisy:
+    if setting.variation == "tasks" and family.link == "logit" and not family.noisy:
         hierarchy = regression.hierarchy.with_variable("intercept_spread", _FREE_RATES)
     hierarchy = with_prior(hierarchy, "slope_spread", regression.unit)
-    schema = labels.schema.select(terms.kept)
+    schema = setting.labels.schema.select(terms.kept)
     owner = np.r_[LEVEL, terms.encoding.source][regression.columns[: regression.n_straight]]
 
     # A predictor that is constant within every site has no slope there.
@@ -313,9 +315,8 @@ def _with_variation(
         identity = np.eye(len(owner), size, number * regression.width)
         if number:  # Later linear predictors are log odds, whose unit is one.
             identity /= regression.unit
-        scales = (hierarchy.places("intercept_spread"), NONE)
         names = [f"(intercept){suffix}"]
-        hierarchy = hierarchy.with_components(names, identity[None, :1], LEVEL, scales)
+        hierarchy = hierarchy.with_components(names, identity[None, :1], LEVEL, "intercept_spread")
         for j, relative in zip(predictors, hierarchy.places("relative_spread"), strict=True):
             loadings, names = identity[owner == j], [f"{schema.names[j]}{suffix}"]
             if len(loadings) == 1:  # Of two values, a rare one departs no more than a common one.
@@ -323,17 +324,9 @@ def _with_variation(
             else:  # The reference level departs as the others do.
                 loadings = np.r_[-loadings.sum(axis=0, keepdims=True), loadings]
                 names = [f"{schema.names[j]}[{x}]{suffix}" for x in schema.levels[j] or ()]
-            scales = (hierarchy.places("slope_spread"), relative)
-            hierarchy = hierarchy.with_components(names, loadings[None], j, scales)
-    return replace(regression, hierarchy=hierarchy)
-
-
-def _with_site_noise(regression: Regression) -> Regression:
-    hierarchy = with_prior(regression.hierarchy, "noise_spread")
-    loadings = np.eye(1, len(hierarchy.mean), regression.n_linear)[None]
-    scales = (hierarchy.places("noise_spread"), NONE)
-    hierarchy = hierarchy.with_components(["(noise)"], loadings, LEVEL, scales, False)
-    return replace(regression, hierarchy=hierarchy)
+            scales = "slope_spread", relative
+            hierarchy = hierarchy.with_components(names, loadings[None], j, *scales)
+    return hierarchy
 
 
 def _pilot(

@@ -1,9 +1,13 @@
-"""Average marginal effects: how the expected outcome of the training rows follows one predictor."""
+"""Average marginal effects: how the expected outcome of the training rows follows one predictor.
+
+They are taken over all rows, at each site, or in each level of another predictor.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -11,21 +15,23 @@ import pandas as pd
 
 from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.diagnostics.summaries import interval
-from bayes_transfer.regression.design import estimability
 from bayes_transfer.regression.design.disclosure import with_rare_values_rounded
 from bayes_transfer.regression.design.encoding import quantiles
-from bayes_transfer.regression.design.estimability import NOT_ESTIMABLE
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.design.observations import TYPICAL_GROUP, Observations
-from bayes_transfer.regression.members import ModelOf
+from bayes_transfer.regression.design.terms import NOT_ESTIMABLE, PRODUCT, estimability
 from bayes_transfer.regression.model.families import Family, Normal
-from bayes_transfer.regression.model.hierarchy import ALL_SLOPES
+from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, NONE
+from bayes_transfer.regression.model.specification import COEFFICIENT_SCALE, VARIATIONS, Weights
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Predictor
+from bayes_transfer.regression.selection.family import with_errors
+from bayes_transfer.regression.variational.approximation import Approximation, Problem
 
 _DRAWS, _FEW_DRAWS, _GRID = 1000, 400, 21
 # The rows that each draw averages over, and those that a few draws do; see `_average`.
 _ROWS, _MANY_ROWS, _CONTROL_DRAWS = 400, 6000, 16
+MAX_LEVELS = 12
 
 
 @dataclass(frozen=True)
@@ -85,31 +91,29 @@ class _Contrast(NamedTuple):
     reference: str
 
 
-def effects(
-    fitted: Fitted[object], model_of: ModelOf | None, among: np.ndarray | slice = slice(None)
-) -> Effects:
+def effects(fitted: Fitted[object], among: np.ndarray | slice = slice(None)) -> Effects:
     """Draw the effects, averaged over the training rows that ``among`` picks."""
     rows = fitted.training_rows("effects")
-    drawn, parts = _predictor(fitted, _FEW_DRAWS if model_of else _DRAWS, model_of), []
+    drawn, parts = _predictor(fitted, _FEW_DRAWS if fitted.model_of else _DRAWS), []
     for contrast, known in _contrasts(fitted, rows, among):
         few = known.spaced(max(2 * _ROWS // len(contrast.settings), 40))
         fewer = few.spaced(max(len(few) // 3, 40))
         many, site = known.spaced(_MANY_ROWS), fitted.new_site
-        new = _average(drawn, contrast, fewer.at(site), many.at(site), common=False)
+        new = _average(drawn, contrast, fewer.at(site), many.at(site))
         ratio = np.full_like(new, np.nan)
         if fitted.family.ratio:
             some, more = (replace(x, group=np.full(len(x), TYPICAL_GROUP)) for x in (few, many))
-            ratio = _average(drawn, contrast, some, more, common=True, linked=True)
-        count, average = len(new), _average(drawn, contrast, few, many, common=True)
+            ratio = _average(drawn, contrast, some, more, linked=True)
+        count, average = len(new), _average(drawn, contrast, few, many)
         names = (contrast.terms, [contrast.reference] * count, [contrast.predictor] * count)
         parts.append((*names, average, new, ratio))
-    notes = estimability.notes(fitted.design.terms, rows[among], bool(fitted.classes))
+    notes = estimability(fitted.design.terms, rows[among], bool(fitted.classes))
     return Effects(*[*map(np.concatenate, zip(*parts, strict=True)), notes])
 
 
-def profiles(fitted: Fitted[object], model_of: ModelOf | None) -> Profiles:
+def profiles(fitted: Fitted[object]) -> Profiles:
     rows, sites = fitted.training_rows("Effects by site"), fitted.new_site
-    drawn = _predictor(fitted, _FEW_DRAWS, model_of)
+    drawn = _predictor(fitted, _FEW_DRAWS)
     by_site, points = [], []
     for contrast, known in _contrasts(fitted, rows):
         each = max(min(200, 4000 // (sites * len(contrast.settings))), 5)
@@ -126,8 +130,7 @@ def profiles(fitted: Fitted[object], model_of: ModelOf | None) -> Profiles:
             median, low, high = quantiles(values, np.array([0.5, 0.02, 0.98]))
             contrast = contrast._replace(settings=np.r_[median, np.linspace(low, high, _GRID)])
         contrast, few = contrast._replace(step=1.0, relative=False), known.spaced(60)
-        variants = ((_averaged(drawn, contrast, few), few), (drawn, few.at(sites)))
-        changes = [_differences(source, contrast, x).mean(axis=1) for source, x in variants]
+        changes = [_mean_difference(drawn, contrast, x) for x in (few, few.at(sites))]
         changes = [np.r_[0 * change[:1], change].astype(np.float32) for change in changes]
         points.append(([contrast.predictor] * len(contrast.settings), contrast.settings, *changes))
     together = np.concatenate(by_site, axis=1).astype(np.float32)
@@ -146,9 +149,7 @@ def table(
     if (name := fitted.family.ratio) and own is None:
         logs = [np.median(found.log_ratio, axis=2), *interval(found.log_ratio, prob, axis=2)[1:]]
         with np.errstate(over="ignore"):
-            columns |= dict(
-                zip([name, f"{name}_lower", f"{name}_upper"], np.exp(logs), strict=True)
-            )
+            columns[name], columns[f"{name}_lower"], columns[f"{name}_upper"] = np.exp(logs)
     for values in columns.values():
         values[found.note == NOT_ESTIMABLE] = np.nan
     index = pd.Index(found.term.tolist(), name="term")
@@ -159,12 +160,12 @@ def table(
     return result.assign(**{k: np.repeat(x, drawn.shape[1]).tolist() for k, x in texts.items()})
 
 
-def _predictor(fitted: Fitted[object], count: int, model_of: ModelOf | None) -> Predictor:
+def _predictor(fitted: Fitted[object], count: int) -> Predictor:
     """Predict from the first member, with a normal family's mean not clipped at its bounds.
 
     Its slope is already the average over the rows that lie at a bound and those that do not.
     """
-    drawn, family = fitted.predictor(fitted.members[0], count, model_of), fitted.family
+    drawn, family = fitted.predictor(fitted.members[0], count), fitted.family
     if not isinstance(family, Normal):
         return drawn
     regression = replace(drawn.member.regression, family=replace(family, lower=-np.inf))
@@ -186,11 +187,9 @@ def _contrasts(
             known = replace(rows, values=values)
         if levels:
             terms = [f"{name}[{level}]" for level in levels[1:]]
-            yield (
-                _Contrast(j, np.arange(len(levels), dtype=float), 1, False, terms, levels[0]),
-                known,
-            )
-        elif len(values := distinct_values(every.values[:, j])) == 2:
+            settings = np.arange(len(levels), dtype=float)
+            yield _Contrast(j, settings, 1, False, terms, levels[0]), known
+        elif len(values := _distinct_values(every.values[:, j])) == 2:
             yield _Contrast(j, values, values[1] - values[0], False, [name], "per unit"), known
         else:
             step = min(encoding.scale[encoding.source == position][0], 1)
@@ -198,7 +197,7 @@ def _contrasts(
             yield _Contrast(j, np.array([0, step]), step, True, [name], unit), known
 
 
-def distinct_values(column: np.ndarray) -> np.ndarray:
+def _distinct_values(column: np.ndarray) -> np.ndarray:
     """Its distinct values, of which a rare one is rounded."""
     return np.unique(with_rare_values_rounded(column[~np.isnan(column), None]))
 
@@ -208,39 +207,34 @@ def _average(
     contrast: _Contrast,
     few: Observations,
     many: Observations,
-    common: bool,
     linked: bool = False,
 ) -> np.ndarray:
-    """The mean over ``many`` rows, with the mean over ``few`` of them as a control variate.
-
-    It is taken with the ``common`` slopes, or else with those of the rows' own sites.
-    """
-
-    def mean(drawn: Predictor, rows: Observations) -> np.ndarray:
-        drawn = _averaged(drawn, contrast, rows) if common else drawn
-        return _differences(drawn, contrast, rows, linked).mean(axis=1)
-
-    average = mean(drawn, few)
+    """The mean over ``many`` rows, with the mean over ``few`` of them as a control variate."""
+    average = _mean_difference(drawn, contrast, few, linked)
     if len(many) > len(few):
         step = average.shape[-1] // _CONTROL_DRAWS
         some = drawn.with_draws({name: values[::step] for name, values in drawn.draws.items()})
         many = many.spaced(max(4 * _MANY_ROWS // len(contrast.settings), len(few)))
-        average += (mean(some, many) - average[..., ::step]).mean(axis=-1, keepdims=True)
+        control = _mean_difference(some, contrast, many, linked)
+        average += (control - average[..., ::step]).mean(axis=-1, keepdims=True)
     return average
 
 
-def _averaged(drawn: Predictor, contrast: _Contrast, rows: Observations) -> Predictor:
-    """Centre the sites' departures in this predictor's slope over these rows.
+def _mean_difference(
+    drawn: Predictor, contrast: _Contrast, rows: Observations, linked: bool = False
+) -> np.ndarray:
+    """The mean of `_differences` over rows that are all at a new site, or all at their own.
 
+    In the latter case the sites' departures in this predictor's slope are centred over the rows.
     The effect is then that in the population of sites, and not in the few that were seen.
     """
-    if "offset" not in drawn.draws:
-        return drawn
-    position = int(np.searchsorted(drawn.design.terms.kept, contrast.predictor))
-    own = np.isin(drawn.member.regression.hierarchy.predictor, [position, ALL_SLOPES])
-    offsets = drawn.draws["offset"]
-    shares = np.bincount(rows.site, minlength=offsets.shape[1]) / len(rows)
-    return drawn.with_draws({"offset": offsets - (shares @ offsets)[:, None] * own})
+    if "offset" in drawn.draws and (rows.site < drawn.design.sites).all():
+        position = int(np.searchsorted(drawn.design.terms.kept, contrast.predictor))
+        own = np.isin(drawn.member.regression.hierarchy.predictor, [position, ALL_SLOPES])
+        offsets = drawn.draws["offset"]
+        shares = np.bincount(rows.site, minlength=offsets.shape[1]) / len(rows)
+        drawn = drawn.with_draws({"offset": offsets - (shares @ offsets)[:, None] * own})
+    return _differences(drawn, contrast, rows, linked).mean(axis=1)
 
 
 def _differences(
@@ -275,3 +269,77 @@ def _link(family: Family, expected: np.ndarray) -> np.ndarray:
     below, above = expected.cumsum(axis=2), expected[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
     odds = np.log(np.maximum(above[:, :, 1:], 1e-300) / np.maximum(below[:, :, :-1], 1e-300))
     return np.concatenate([0 * odds[:, :, :1], odds], axis=2)
+
+
+def _level_rows(fitted: Fitted[object], by: Hashable) -> tuple[int, dict[str, np.ndarray]]:
+    """The predictor's position in the schema, and the training rows of each of its levels."""
+    rows, schema = fitted.training_rows("effects(by=)"), fitted.schema
+    values = {j: _distinct_values(rows.values[:, j]) for j in fitted.design.terms.kept}
+    usable = {
+        str(schema.names[j]): j
+        for j, own in values.items()
+        if len(own) <= (MAX_LEVELS if schema.levels[j] else 2)
+    }
+    if str(by) not in usable or len(values) < 2:
+        raise ValueError(
+            f"by must name one of several predictors, and one with two values or a factor with up "
+            f"to {MAX_LEVELS} levels, such as {list(usable)[:30]}; got {by!r}. Cut a number into "
+            "classes with pd.cut, and fit again."
+        )
+    names = schema.levels[j := usable[str(by)]]
+    return j, {
+        names[int(x)] if names else f"{x:g}": rows.values[:, j] == x
+        for x in np.unique(rows.values[:, j])
+        if not np.isnan(x)
+    }
+
+
+def with_products(fitted: Fitted[object], by: Hashable) -> tuple[Problem, Approximation]:
+    """The first member with all products of ``by``, under a prior as wide as a slope's.
+
+    Without them the model would assume that the levels do not differ, and report it as found.
+    """
+    predictor, terms, rows = (
+        _level_rows(fitted, by)[0],
+        fitted.design.terms,
+        fitted.training_rows(""),
+    )
+    regression = fitted.members[0].regression
+    by_site = "noise_spread" in regression.hierarchy.name
+    weights: Weights = "rows" if regression.weighted else "sites" if by_site else "equal"
+    own = int(np.searchsorted(terms.kept, predictor))
+    added = [(min(own, j), max(own, j), PRODUCT) for j in range(len(terms.kept)) if j != own]
+    terms = terms.with_pairs(rows.values, [*map(tuple, terms.pairs.tolist()), *added])
+    design = replace(fitted.design, terms=replace(terms, errors=np.zeros((0, 0))))
+    variation, groups = VARIATIONS[fitted.labels.role], regression.groups
+    problem = Problem(fitted.family, design, fitted.labels, rows, variation, groups, weights)
+    products = [tuple(pair) in added for pair in terms.pairs[terms.pair].tolist()]
+    columns = terms.n_main + np.flatnonzero(products)
+    problem, fit = with_errors(problem, problem.fit(), np.r_[1 : terms.n_straight, columns])
+    regression, hierarchy = fit.regression, fit.regression.hierarchy
+    starts = regression.width * np.arange(regression.outputs)[:, None]
+    places = starts + columns
+    deviation, shrunk_by = hierarchy.deviation.copy(), hierarchy.shrunk_by.copy()
+    deviation[places], shrunk_by[places] = deviation[starts] / COEFFICIENT_SCALE, NONE
+    return problem, fit.refined(replace(hierarchy, deviation=deviation, shrunk_by=shrunk_by))
+
+
+def table_by_level(fitted: Fitted[object], by: Hashable, prob: float) -> pd.DataFrame:
+    """The table of ``effects(by=)``, from a fit `with_products`."""
+    predictor, masks = _level_rows(fitted, by)
+    rows, terms, found = fitted.training_rows(""), fitted.design.terms, {}
+    pairs = terms.kept[terms.pairs[:, :2]]  # Two large factors get no product.
+    crossed = np.isin(terms.kept[terms.encoding.source], pairs[(pairs == predictor).any(axis=1)])
+    for name, among in masks.items():
+        own = effects(fitted, among)
+        # Within one level, a term that does not vary has no effect to tell.
+        x = terms.encoding.terms(rows.values[among][:, terms.kept])
+        constant = ~(np.fmax.reduce(x) > np.fmin.reduce(x))[: len(own.term)]
+        own = replace(own, note=np.where(constant | ~crossed, NOT_ESTIMABLE, own.note))
+        found[name] = Effects(*(x[own.predictor != predictor] for x in vars(own).values()))
+    for (first, a), (second, b) in combinations(list(found.items()), 2):
+        drawn = {k: getattr(b, k) - getattr(a, k) for k in ("average", "new_site", "log_ratio")}
+        note = np.where(a.note == NOT_ESTIMABLE, a.note, np.where(b.note == "", a.note, b.note))
+        found[f"{second} - {first}"] = replace(a, **drawn, note=note)
+    tables = {name: table(fitted, own, prob) for name, own in found.items()}
+    return pd.concat(tables, names=[str(by)]).fillna({"note": ""})

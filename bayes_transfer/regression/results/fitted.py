@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import numpy as np
 import xarray as xr
 
+from bayes_transfer import storage
 from bayes_transfer.data.columns import Schema
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.regression.design.matrix import Design
 from bayes_transfer.regression.design.observations import Observations
-from bayes_transfer.regression.members import Member, ModelOf, flat_draws
-from bayes_transfer.regression.model.builder import model_data
-from bayes_transfer.regression.model.families import Family
-from bayes_transfer.regression.model.specification import Labels
+from bayes_transfer.regression.members import Member, flat_draws
+from bayes_transfer.regression.model.builder import Centring, model_data
+from bayes_transfer.regression.model.families import Family, registered
+from bayes_transfer.regression.model.specification import Labels, Regression
 from bayes_transfer.regression.preparation import Facts
 from bayes_transfer.regression.results.prediction import Mixture, Predictor
 
 DRAWS = 2000
 # The most training rows that get a value for each draw, as in the log likelihood.
 SHOWN_ROWS = 10_000
+# The fields of a `Member` that a file holds as one group.
+_STRUCTURE = {"regression": Regression, "centring": Centring, "held_out": np.ndarray}
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,11 @@ class Fitted[Findings]:
     rows : the labelled training rows, ordered by site, unless a file has left them out
     suspects : the far values and strange outcomes in words, as far as the rows are known
     stored : results that need the rows, as a file holds them in their place
+    model_of : gives a member's PyMC model, if the user has changed it and so it must predict
     caveat : why it has no effects, if it has none
     """
 
     labels: Labels
-    classes: Sequence[Hashable] | None
     named: dict[str, str]
     exposed: bool
     design: Design
@@ -54,6 +57,7 @@ class Fitted[Findings]:
     rows: Observations | None
     suspects: list[str]
     stored: dict[str, xr.Dataset] = field(default_factory=dict)
+    model_of: Callable[[Member], pm.Model] | None = None
     caveat: ClassVar[str] = ""
 
     @property
@@ -67,6 +71,10 @@ class Fitted[Findings]:
     @property
     def schema(self) -> Schema:
         return self.labels.schema
+
+    @property
+    def classes(self) -> Sequence[Hashable] | None:
+        return self.labels.classes
 
     @property
     def new_site(self) -> int:
@@ -102,22 +110,22 @@ class Fitted[Findings]:
     def model(self, member: Member, changes: Changes) -> pm.Model:
         """A member's PyMC model, on the training rows if the fit has them."""
         rows = self.rows or Observations.of(np.zeros((0, len(self.schema.names))), 0)
-        first = member is self.members[0]
-        return member.model(self.design, self.labels, rows, self.classes, changes, first)
+        return member.model(self.design, self.labels, rows, changes, member is self.members[0])
 
     def model_data(self, rows: Observations, member: Member) -> dict[str, np.ndarray]:
         batch = self.design.batch(rows, member.regression.columns)
         return model_data(member.regression, batch, len(self.design.terms.block))
 
-    def predictor(self, member: Member, count: int | None, model_of: ModelOf | None) -> Predictor:
+    def predictor(self, member: Member, count: int | None = None) -> Predictor:
         """Predict from ``count`` evenly spaced draws of a member, or else from all."""
         draws = flat_draws(member.idata["posterior"].to_dataset(), count)
-        return Predictor(self.design, member, draws, self.seed, model_of and model_of(member))
+        model = self.model_of and self.model_of(member)
+        return Predictor(self.design, member, draws, self.seed, model)
 
-    def mixture(self, model_of: ModelOf | None, draws: int = DRAWS) -> Mixture:
+    def mixture(self, draws: int = DRAWS) -> Mixture:
         ends = np.round(np.cumsum([member.weight for member in self.members]) * draws)
         shares = zip(self.members, np.diff(ends, prepend=0).astype(int), strict=True)
-        return Mixture([self.predictor(member, n, model_of) for member, n in shares if n])
+        return Mixture([self.predictor(member, n) for member, n in shares if n])
 
     def site_slopes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What a fit with a ``caveat`` plots: terms, their predictors and each site's slopes."""
@@ -127,6 +135,53 @@ class Fitted[Findings]:
         """The fit and its effects, with their constants rounded as `disclosure` describes."""
         return self, effects
 
-    def own_contents(self) -> Contents:
-        """What a subclass adds to the ``fit`` settings and to the groups of a file."""
-        return {}, {}
+    def contents(self, results: dict[str, object]) -> Contents:
+        """The settings and groups of a file: the fit, and the ``results`` that need the rows."""
+        keys = {kind: key for key, kind in registered().items()}
+        fit = {
+            "sites": list(self.labels.sites),
+            "role": self.labels.role,
+            "classes": self.classes,
+            "named": self.named,
+            "exposed": self.exposed,
+            "members": [[m.name, m.weight, keys[type(m.regression.family)]] for m in self.members],
+            "seed": self.seed,
+            "suspects": self.suspects,
+        }
+        records = {name: getattr(self, name) for name in ("design", "facts", "findings")}
+        records |= {f"stored/{name}": result for name, result in results.items()}
+        if (rows := self.rows) is not None:
+            numeric = rows.label.dtype.kind in "iuf"
+            label = rows.label if numeric else np.array([*map(str, rows.label)])
+            records["rows"] = replace(rows, label=label)
+        groups = {name: storage.pack(record) for name, record in records.items()}
+        for i, member in enumerate(self.members):
+            structure = {name: getattr(member, name) for name in _STRUCTURE}
+            groups[f"members/{i}/structure"] = storage.pack(structure)
+            groups |= storage.Saved.folder_of(member.idata, f"members/{i}/idata")
+        return {"fit": fit, "schema": vars(self.schema)}, groups
+
+
+def fitted_from[Findings](saved: storage.Saved, findings: type[Findings]) -> Fitted[Findings]:
+    """The inverse of `Fitted.contents`."""
+    fit, groups, members = saved.settings["fit"], saved.groups, []
+    for i, (name, weight, kind) in enumerate(fit["members"]):
+        group, idata = groups[f"members/{i}/structure"], saved.tree(f"members/{i}/idata")
+        parts = {key: storage.unpack(hint, group, f"{key}.") for key, hint in _STRUCTURE.items()}
+        family = registered()[kind](**vars(parts["regression"].family))
+        parts["regression"] = replace(parts["regression"], family=family)
+        members.append(Member(name, weight, **parts, idata=idata))
+    rows = {str(name): values.to_numpy() for name, values in groups.get("rows", {}).items()}
+    return Fitted(
+        Labels(Schema(**saved.settings["schema"]), fit["sites"], fit["role"], fit["classes"]),
+        fit["named"],
+        fit["exposed"],
+        storage.unpack(Design, groups["design"]),
+        storage.unpack(Facts, groups["facts"]),
+        members,
+        storage.unpack(findings, groups["findings"]),
+        fit["seed"],
+        Observations.of(**rows) if rows else None,
+        fit["suspects"],
+        saved.below("stored"),
+    )

@@ -6,9 +6,8 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.regression.design.observations import Observations
-from bayes_transfer.regression.members import Member, ModelOf, flat_draws
+from bayes_transfer.regression.members import Member, flat_draws
 from bayes_transfer.regression.model.builder import site_variables
-from bayes_transfer.regression.model.families.base import NUMPY
 from bayes_transfer.regression.model.specification import NEW_SITE, Labels
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Mixture
@@ -22,7 +21,7 @@ def posterior(fitted: Fitted[object], member: Member) -> xr.Dataset:
         return drawn
     coefficients = member.coefficients(flat_draws(drawn)).swapaxes(0, 1)
     coefficients = coefficients.reshape(drawn.sizes["chain"], -1, *coefficients.shape[1:])
-    own = site_variables(member.regression, coefficients, role, NUMPY)
+    own = site_variables(member.regression, coefficients, role)
     return drawn.assign({name: (("chain", "draw", *d), x) for name, (d, x) in own.items()})
 
 
@@ -32,7 +31,7 @@ def log_likelihood(fitted: Fitted[object], member: Member) -> xr.Dataset:
         places = np.searchsorted(np.sort(fitted.training_rows("").position), rows.position)
         values = flat_draws(member.idata["log_likelihood"].to_dataset())["y"][:, places].T
         return by_draw(fitted, member, values, rows)
-    family, drawn, parts = member.regression.family, fitted.predictor(member, None, None), []
+    family, drawn, parts = member.regression.family, fitted.predictor(member), []
     for chunk in rows.chunks(250):
         parameters = family.parameters(drawn.local(drawn.batch(chunk)))
         parts.append(family.log_density(chunk.target[:, None], *parameters).astype(np.float32))
@@ -52,13 +51,11 @@ def replicated(
     }
 
 
-def row_groups(
-    fitted: Fitted[object], member: Member, model_of: ModelOf | None
-) -> dict[str, xr.Dataset]:
-    groups = {"posterior": posterior(fitted, member)}
+def row_groups(fitted: Fitted[object], member: Member) -> dict[str, xr.Dataset]:
+    groups = {"posterior": posterior(fitted, member).copy()}  # The user may change it.
     if not fitted.has_rows:
         return groups
-    alone = Mixture([fitted.predictor(member, None, model_of)])
+    alone = Mixture([fitted.predictor(member)])
     groups["log_likelihood"] = log_likelihood(fitted, member)
     return groups | replicated(fitted, alone, member, fitted.seed + 1)
 
@@ -69,9 +66,8 @@ def by_draw(
     """Values (row x draw) as ``y``, over a member's chains and draws."""
     sizes = {dim: like.idata["posterior"].sizes[dim] for dim in ("chain", "draw")}
     y = (("chain", "draw", "row"), values.T.reshape(*sizes.values(), len(rows)))
-    return xr.Dataset(
-        {"y": y}, {k: np.arange(n) for k, n in sizes.items()} | row_coords(fitted.labels, rows)
-    )
+    coords = {dim: np.arange(size) for dim, size in sizes.items()}
+    return xr.Dataset({"y": y}, coords | row_coords(fitted.labels, rows))
 
 
 def row_coords(labels: Labels, rows: Observations) -> dict[str, np.ndarray | tuple]:

@@ -103,9 +103,7 @@ class Predictor:
         for name, places, _, link in common_variables(self.member.regression):
             if shift.any() and link != "logit":
                 change = unlinked(shift[places], link)
-                moved[name] = (
-                    self.draws[name] * change if link == "log" else self.draws[name] + change
-                )
+                moved[name] = (np.multiply if link == "log" else np.add)(self.draws[name], change)
         return self.with_draws(moved)
 
 
@@ -118,18 +116,14 @@ class Mixture:
     @property
     def names(self) -> np.ndarray:
         """The member of each draw."""
-        return np.repeat(
-            [each.member.name for each in self.predictors], [*map(len, self.predictors)]
-        )
+        names = [predictor.member.name for predictor in self.predictors]
+        return np.repeat(names, [*map(len, self.predictors)])
 
     def shuffled(self, values: np.ndarray) -> np.ndarray:
         """Put the members' draws, which are on the second axis, in a fixed random order."""
         if len(self.predictors) == 1:
             return values
         return values[:, np.random.default_rng(0).permutation(values.shape[1])]
-
-    def without_site(self, site: int) -> Mixture:
-        return Mixture([predictor.without_site(site) for predictor in self.predictors])
 
     def chunks(
         self, rows: Observations, seed: int | None = None

@@ -90,9 +90,8 @@ class Query:
         found = Predictions.of(rows.target, chunks, validation.probability("prob", prob))
         groups, rng = None, np.random.default_rng(fitted.seed + 1)
         if group is not None:
-            groups = columns.encode(self.given.column(group, "group"), "The group")[0][
-                rows.position
-            ]
+            codes, _ = columns.encode(self.given.column(group, "group"), "The group")
+            groups = codes[rows.position]
         sites = np.broadcast_to(site, len(self.rows))[rows.position]
         names = pd.Series(sites, name=fitted.labels.role)
         return validate_sites(found, names, groups, fitted.classes, prob, rng)

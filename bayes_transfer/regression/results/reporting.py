@@ -12,8 +12,7 @@ from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.diagnostics.pages import figure
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.sampling import method_of
-from bayes_transfer.regression.design.estimability import BETWEEN, NOT_ESTIMABLE
-from bayes_transfer.regression.members import Member
+from bayes_transfer.regression.design.terms import BETWEEN, NOT_ESTIMABLE
 from bayes_transfer.regression.results import effects
 from bayes_transfer.regression.results.effects import Effects
 from bayes_transfer.regression.results.fitted import Fitted
@@ -72,13 +71,12 @@ def describe_model(fitted: Fitted[object]) -> str:
 def _describe_inference(fitted: Fitted[object]) -> str:
     """Say how the first member was fitted, and any other whose approximation missed."""
 
-    def outcome(member: Member) -> tuple[str, str | None]:
-        return method_of(member.idata).title, member.idata["posterior"].attrs.get("approximation")
-
     texts = []
-    for number, (title, check) in enumerate(map(outcome, fitted.members)):
+    for number, member in enumerate(fitted.members):
+        title = method_of(member.idata).title
+        check = member.idata["posterior"].attrs.get("approximation")
         if check == "missed" or not number:
-            name = f"The model '{fitted.members[number].name}'" if number else "It"
+            name = f"The model '{member.name}'" if number else "It"
             found = _CHECKED.get((title == "NUTS", check), "")
             texts.append(f"{name} was fitted by {title}{found}.")
     return " ".join(texts)
@@ -104,10 +102,8 @@ def describe_data(fitted: Fitted[object]) -> Iterator[str]:
         )
     if notes:
         yield " ".join(notes)
-    notes = [
-        f"{name} looks like {fault}, and is no predictor."
-        for name, fault in schema.left_out.items()
-    ]
+    faults = schema.left_out.items()
+    notes = [f"{name} looks like {fault}, and is no predictor." for name, fault in faults]
     if facts.far:
         far = fitted.design.terms.far
         levels = listed(compress(far.names(schema), ~far.rare))

@@ -41,12 +41,12 @@ _LEAST_RATIO = 1.2
 
 def first_family(name: str, rows: Observations, table: Table) -> type[Family]:
     """The family that the user names or, for ``"auto"``, the plainest that suits the target."""
-    classes, y = table.grouped.classes, rows.target
+    classes, y = table.classes, rows.target
     allowed = families.FOR_CLASSES if classes else families.FOR_NUMBERS
     if table.has("trials"):
         allowed, name = families.FOR_TRIALS, "beta_binomial" if name == "auto" else name
     elif name == "auto" and classes:
-        several = "ordinal" if table.grouped.ordered else "categorical"
+        several = "ordinal" if table.ordered else "categorical"
         name = "bernoulli" if len(classes) == 2 else several
     elif name == "auto" and table.exposed:
         if y.min() < 0:
@@ -97,9 +97,8 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Posed:
         doubt, least = gains.std() / np.sqrt(len(gains)), _LEAST_GAIN * errors.mean()
         # A few large outcomes can leave the squared error undecided. The tie is then broken by
         # errors relative to the mean, or for counts by the likelihood.
-        relative = (
-            gains / (other.regression.family.mean(other.expansion.left_out()) + y.mean() / 10) ** 2
-        )
+        expected = other.regression.family.mean(other.expansion.left_out())
+        relative = gains / (expected + y.mean() / 10) ** 2
         tied = (
             gains.mean() > -min(doubt, 10 * least)
             and doubt > least
@@ -155,9 +154,8 @@ def agrees_with_least_squares(fit: Approximation) -> bool:
         limit = np.linalg.norm(fit.conditional.root[0][:, 1:straight], axis=0)
     else:
         limit = 2 * np.linalg.norm(influence * residuals[:, None], axis=0)
-    return fit.settled and bool(
-        (np.abs(residuals @ influence) <= limit + 1e-9 * family.scale).all()
-    )
+    change = np.abs(residuals @ influence)
+    return fit.settled and bool((change <= limit + 1e-9 * family.scale).all())
 
 
 def with_errors(

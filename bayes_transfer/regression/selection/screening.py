@@ -54,9 +54,8 @@ def _forward(
     while len(chosen) < min(MAX_KEPT, spare):
         usable = left > 1e-8 * lengths + 1e-12
         gains = usable * (target @ terms) ** 2 / np.where(usable, left, 1)
-        needed = stats.beta.isf(_LEVEL / len(gains), 0.5, (spare - len(chosen)) / 2) * (
-            target @ target
-        )
+        share = stats.beta.isf(_LEVEL / len(gains), 0.5, (spare - len(chosen)) / 2)
+        needed = share * (target @ target)
         best = int(gains.argmax())
         if not chosen:
             alone = [int(j) for j in np.argsort(-gains) if gains[j] > needed] or [best]

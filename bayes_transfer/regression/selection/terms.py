@@ -60,9 +60,7 @@ def select_terms(
                 blocks[j] = curves[:, owner == j], _EVIDENCE
             blocks = dict(sorted(blocks.items(), key=lambda b: -_score(current, b[1][0]))[:30])
         main = terms.encoding.terms(values[:, terms.kept])
-        proposed, price = (
-            (named, 0.0) if interactions is not None else _promising(terms, current, main)
-        )
+        proposed, price = _promising(terms, current, main) if interactions is None else (named, 0.0)
         width = 0
         for pair in (pair for pair in proposed if pair not in pairs):
             x = terms.interaction(main, *pair)
@@ -167,7 +165,7 @@ def _forward[Key](
     owner = np.repeat(np.arange(len(blocks)), [x.shape[1] for x, _ in blocks.values()])
     owner, size = np.tile(owner, len(outputs)), fit.estimate.mean.shape[1]
     added = [Block(j, x, size + j * x.shape[1]) for j in outputs]
-    quadratic = expansion.with_blocks([*expansion.blocks, *added]).quadratic()[0]
+    quadratic = replace(expansion, blocks=[*expansion.blocks, *added]).quadratic()[0]
 
     # What the rows say about the new coefficients, with all present ones integrated out.
     mean, own, inherited = fit.conditional.sites()
@@ -190,9 +188,7 @@ def _forward[Key](
         for i, key in left.items():
             values, vectors = np.linalg.eigh(precision[np.ix_(owner == i, owner == i)])
             growth = 1 + np.outer(scales**2, np.maximum(values, 0) / inflation[i])
-            explained = (
-                scales[:, None] * (shift[owner == i] @ vectors) / inflation[i]
-            ) ** 2 / growth
+            explained = np.outer(scales, shift[owner == i] @ vectors / inflation[i]) ** 2 / growth
             logs = (explained - np.log(growth)).sum(axis=1) / 2 + np.log(_WEIGHTS / _WEIGHTS.sum())
             found[i] = logsumexp(logs) - blocks[key][1], scales[logs.argmax()]
         best = max(found, key=lambda i: found[i][0])

@@ -13,10 +13,10 @@ from bayes_transfer.data.columns import FEWEST_ROWS
 from bayes_transfer.regression.design.matrix import Batch
 from bayes_transfer.regression.model import noise
 from bayes_transfer.regression.model.families import Normal
+from bayes_transfer.regression.model.hierarchy import Hierarchy
 from bayes_transfer.regression.model.specification import (
     Regression,
     Setting,
-    Variation,
     specify,
     with_base_rates,
     with_gain,
@@ -39,13 +39,17 @@ _MAX_STEPS = 80
 
 @dataclass(frozen=True)
 class Approximation:
-    """``conditional`` is at the mode of the hyperparameters, under the last ``expansion``."""
+    """``conditional`` is at the mode of the hyperparameters, under the last ``expansion``.
+
+    With a ``total``, the likelihood is that of all rows of a table of which `batch` is a sample.
+    """
 
     regression: Regression
     estimate: Estimate
     conditional: Conditional
     expansion: Expansion
     settled: bool
+    total: Total | None
 
     @property
     def batch(self) -> Batch:
@@ -61,9 +65,8 @@ class Approximation:
             return self
         mean, _, log_scale = family.parameters(self.expansion.left_out())
         shape = noise.shape((self.batch.rows.target - mean) / np.exp(log_scale))
-        return replace(
-            self, regression=replace(self.regression, family=replace(family, shape=shape))
-        )
+        regression = replace(self.regression, family=replace(family, shape=shape))
+        return replace(self, regression=regression)
 
     def errors(self) -> np.ndarray:
         """Each row's squared error when it is left out. For classes it is the Brier score.
@@ -80,35 +83,23 @@ class Approximation:
         family, local = self.regression.family, self.expansion.left_out()
         return float(family.log_density(self.batch.rows.target, *family.parameters(local)).sum())
 
-    def refined(
-        self,
-        regression: Regression | None = None,
-        tolerance: float = FINE,
-        total: Total | None = None,
-    ) -> Approximation:
+    def refined(self, hierarchy: Hierarchy, tolerance: float = FINE) -> Approximation:
         """Go on from here, perhaps under another hierarchy for the same coefficients."""
-        regression, position = regression or self.regression, self.conditional.positions[0]
-        before, after = self.regression.hierarchy, regression.hierarchy
-        start = np.zeros(len(after.name))
-        for name in before.variables.keys() & after.variables.keys():
-            start[after.places(name)] = position[before.places(name)]
-        return _iterate(regression, self.batch, self.estimate, start, tolerance, total)
+        before, start = self.regression.hierarchy, np.zeros(len(hierarchy.name))
+        for name in before.variables.keys() & hierarchy.variables.keys():
+            start[hierarchy.places(name)] = self.conditional.positions[0, before.places(name)]
+        regression = replace(self.regression, hierarchy=hierarchy)
+        return _iterate(regression, self.batch, self.estimate, start, tolerance, self.total)
 
 
 class Problem(Setting):
     """A `Setting` that can be fitted."""
 
-    def fit(
-        self,
-        columns: np.ndarray | None = None,
-        variation: Variation | None = None,
-        tolerance: float = FINE,
-    ) -> Approximation:
-        """Fit on ``columns``, by default all, and with the problem's own ``variation``."""
-        terms, variation = self.design.terms, variation or self.variation
-        columns = np.arange(len(terms.block)) if columns is None else columns
+    def fit(self, columns: np.ndarray | None = None, tolerance: float = FINE) -> Approximation:
+        """Fit on ``columns``, by default all."""
+        columns = np.arange(len(self.design.terms.block)) if columns is None else columns
         batch = self.design.batch(self.rows, columns)
-        regression, mean = specify(replace(self, variation=variation), batch, columns)
+        regression, mean = specify(self, batch, columns)
         groups = None
         if self.groups:
             site = np.zeros(self.groups, int)
@@ -117,7 +108,7 @@ class Problem(Setting):
             groups = GroupEffects.start(site, regression.outputs, mean.shape[1], prior)
         estimate = Estimate(mean, np.zeros((*mean.shape, mean.shape[1])), groups)
         start = np.zeros(len(regression.hierarchy.name))
-        if variation != "tasks":
+        if self.variation != "tasks":
             return _iterate(regression, batch, estimate, start, tolerance)
         first = _iterate(regression, batch, estimate, start, ROUGH)
         if self.family.link == "logit" and not self.family.noisy:
@@ -172,7 +163,8 @@ def _iterate(
         estimate = Estimate(estimate.mean + taken * step, covariance, groups)
         if number and length < tolerance:
             break
-    return Approximation(regression, estimate, conditional, expansion, bool(length < 3 * ROUGH))
+    settled = bool(length < 3 * ROUGH)
+    return Approximation(regression, estimate, conditional, expansion, settled, total)
 
 
 def _safe_share(regression: Regression, batch: Batch, step: np.ndarray) -> float:

@@ -16,12 +16,10 @@ from scipy.special import logsumexp, softmax
 
 from bayes_transfer.data.tables.moments import sum_by
 from bayes_transfer.regression.design.matrix import Batch
-from bayes_transfer.regression.design.terms import STRAIGHT
 from bayes_transfer.regression.model.families.base import Local
 from bayes_transfer.regression.model.specification import Regression
-from bayes_transfer.regression.variational.approximation import Approximation, Total
+from bayes_transfer.regression.variational.approximation import Approximation
 from bayes_transfer.regression.variational.expansion import Estimate, quadrature
-from bayes_transfer.regression.variational.marginal import Marginal
 
 # A mean may be off by this many standard deviations, and a standard deviation by this share.
 TOLERANCE = np.array([[0.2], [0.1]])
@@ -57,32 +55,24 @@ class Discrepancy:
 
 
 def check(
-    fit: Approximation,
-    marginal: Marginal,
-    positions: np.ndarray,
-    rng: np.random.Generator,
-    total: Total | None = None,
-    slack: float = 1.0,
+    fit: Approximation, positions: np.ndarray, rng: np.random.Generator, slack: float
 ) -> Discrepancy:
     """Check the slopes and the spreads, given the hyperparameters' drawn ``positions``.
 
-    With ``total``, the likelihood is that of all rows of a large table. ``slack`` multiplies the
-    tolerance.
+    ``slack`` multiplies the tolerance.
     """
-    draw = partial(_log_ratios, fit, marginal, rng, total)
-    positions, limit, found = np.concatenate(positions), slack * TOLERANCE, None
+    positions, limit = np.concatenate(positions), slack * TOLERANCE
     # Errors lie mostly in the spreads' tails, so draws are taken from there more often.
-    spreads = positions[:, np.char.endswith(marginal.hierarchy.name, "_spread")]
+    spreads = positions[:, np.char.endswith(fit.regression.hierarchy.name, "_spread")]
     squares = ((spreads - spreads.mean(axis=0)) / spreads.std(axis=0)) ** 2
     chances = softmax(np.log1p(squares.max(axis=1, initial=0) ** 1.5))
-    for inner, budget in _STAGES[: 1 if total else None]:
+    for inner, budget in _STAGES[: 1 if fit.total else None]:
         parts = []
-        for count in _ROUNDS[: 1 if total else None]:
+        for count in _ROUNDS[: 1 if fit.total else None]:
             chosen = rng.choice(len(positions), count, p=chances)
-            parts.append((*draw(positions[chosen], inner), -np.log(chances[chosen])))
-            ratios, values, of_groups, of_positions = (
-                np.concatenate(part) for part in zip(*parts, strict=True)
-            )
+            drawn = _log_ratios(fit, positions[chosen], inner, rng)
+            parts.append((*drawn, -np.log(chances[chosen])))
+            ratios, values, of_groups, of_positions = map(np.concatenate, zip(*parts, strict=True))
             if not np.isfinite(ratios).all():
                 return Discrepancy(np.inf, np.inf, False, True)
             errors, doubt = _errors(ratios, values, of_groups + of_positions)
@@ -96,7 +86,6 @@ def check(
         found = Discrepancy(shift, width, not missed.any(), bool((doubt < limit).all()))
         if found.passed:
             break
-    assert found is not None
     return found
 
 
@@ -124,12 +113,7 @@ def _errors(
 
 
 def _log_ratios(
-    fit: Approximation,
-    marginal: Marginal,
-    rng: np.random.Generator,
-    total: Total | None,
-    positions: np.ndarray,
-    count: int,
+    fit: Approximation, positions: np.ndarray, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, ...]:
     """The log ratios in a pair of draws at each position, and their values of what is checked.
 
@@ -137,11 +121,9 @@ def _log_ratios(
     roots, which neither of their tails dominates. The groups' spread is drawn too widely, and the
     last result is the log weight that undoes this.
     """
+    marginal, total = fit.conditional.marginal, fit.total
     regression, hierarchy, quadratic = fit.regression, marginal.hierarchy, marginal.quadratic
     (sites, components, size), groups = marginal.cross.shape, fit.estimate.groups
-    straight = np.flatnonzero(
-        np.tile(np.r_[False, regression.kinds[1:] == STRAIGHT], regression.outputs)
-    )
     ratios, values, undone = [], [], []
     each = sites * (components + 2 * count) * (components + size)
     for part in np.array_split(positions, min(-(-len(positions) * each // 2**22), len(positions))):
@@ -164,7 +146,8 @@ def _log_ratios(
         averaged = logsumexp(by_site.reshape(sites, len(inner), 2, len(part)), axis=1)
         undone.append(((z / _WIDER) ** 2 - z**2) / 2)
         ratios.append((averaged.sum(axis=0) + correction).T)
-        values.append(np.stack([np.c_[c[:, straight], np.exp(logs / 2)] for c, _ in drawn[:2]], 1))
+        checked = [np.c_[c[:, regression.slopes], np.exp(logs / 2)] for c, _ in drawn[:2]]
+        values.append(np.stack(checked, 1))
     return np.concatenate(ratios), np.concatenate(values), np.concatenate(undone)
 
 

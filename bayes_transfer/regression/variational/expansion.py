@@ -7,7 +7,7 @@ Laplace approximation finds the mean of a skewed posterior, such as that of a si
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -79,9 +79,8 @@ class Expansion:
         for start in range(regression.first_shape, estimate.mean.shape[1]):
             blocks.append(Block(len(blocks), ones, start))
         for own in map(regression.output, range(outputs) if batch.gaps else ()):
-            blocks.append(
-                Block(len(blocks), 2 * batch.gaps.times(estimate.mean[:, own]), own.start)
-            )
+            slope_of_variance = 2 * batch.gaps.times(estimate.mean[:, own])
+            blocks.append(Block(len(blocks), slope_of_variance, own.start))
         averaged, level = local, regression.n_linear
         # The mean precision is that of a log noise less its variance, while that is small.
         if family.noisy and not family.censored:
@@ -154,9 +153,6 @@ class Expansion:
             local = local._replace(log_noise=log_noise, shapes=shapes)
         return widened(local, covariance)
 
-    def with_blocks(self, blocks: list[Block]) -> Expansion:
-        return replace(self, blocks=blocks)
-
 
 def locate(regression: Regression, batch: Batch, estimate: Estimate) -> tuple[Local, np.ndarray]:
     """The rows' quantities at the estimate's mean, and their linear predictors' covariance."""
@@ -188,8 +184,8 @@ def locate(regression: Regression, batch: Batch, estimate: Estimate) -> tuple[Lo
         level, trend = mean[batch.rows.site, regression.n_linear : regression.first_shape].T
         log_noise = level + trend * regression.trend(x)
     shapes = list(mean[-1, regression.first_shape :])
-    local = Local(linear, variance, log_noise, shapes, batch.rows.exposure)
-    return local._replace(log_relative=regression.log_relative(x)), covariance
+    exposure, relative = batch.rows.exposure, regression.log_relative(x)
+    return Local(linear, variance, log_noise, shapes, exposure, log_relative=relative), covariance
 
 
 def widened(local: Local, covariance: np.ndarray) -> Local:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 
 import numpy as np
@@ -14,7 +14,7 @@ from bayes_transfer.inference.changes import Changes, Priors
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.regression.model.builder import TermPrior, common_variables
 from bayes_transfer.regression.model.hierarchy import NONE, Hierarchy
-from bayes_transfer.regression.variational.approximation import Approximation, Total
+from bayes_transfer.regression.variational.approximation import Approximation
 
 # Whether a model has these depends on its rows, so a prior for one that it lacks is no mistake.
 SOMETIMES = ("noise_spread", "gain_spread", "site_mean_scale")
@@ -39,11 +39,7 @@ class _Reshaped(Hierarchy):
 
 
 def with_priors(
-    fit: Approximation,
-    priors: Priors,
-    terms: Mapping[str, TermPrior],
-    strict: bool,
-    total: Total | None,
+    fit: Approximation, priors: Priors, terms: Mapping[str, TermPrior], strict: bool
 ) -> Approximation | None:
     """The fit under these priors, or None if only the PyMC model can take them, or refuse them.
 
@@ -78,9 +74,7 @@ def with_priors(
             return None
     parts = {part.name: getattr(hierarchy, part.name) for part in fields(Hierarchy)}
     parts |= {"mean": mean, "deviation": deviation, "shrunk_by": shrunk_by}
-    return fit.refined(
-        replace(regression, hierarchy=_Reshaped(**parts, quantiles=quantiles)), total=total
-    )
+    return fit.refined(_Reshaped(**parts, quantiles=quantiles))
 
 
 def are_conjugate(priors: Priors | None) -> bool:

@@ -53,9 +53,8 @@ def point(mode: Conditional, options: Options, rng: np.random.Generator) -> Draw
     own = np.zeros((options.draws, sites, components))
     own[:, -1] = _antithetic(rng, options.draws, components)
     common, departures = mode.draw(np.zeros((options.draws, size - 1)), own)
-    return Draws(
-        np.repeat(mode.positions, options.draws, axis=0)[None], common[None], departures[None], {}
-    )
+    positions = np.repeat(mode.positions, options.draws, axis=0)
+    return Draws(positions[None], common[None], departures[None], {})
 
 
 def laplace(mode: Conditional, options: Options, rng: np.random.Generator) -> Draws:
@@ -64,22 +63,18 @@ def laplace(mode: Conditional, options: Options, rng: np.random.Generator) -> Dr
     total, (sites, components, size) = chains * options.draws, mode.marginal.cross.shape
     white = _antithetic(rng, min(total, _LAPLACE_POSITIONS), mode.positions.shape[1])
     positions, parts = _whitening(mode).position(white).clip(-FURTHEST, FURTHEST), []
-    for position, share in zip(
-        positions, np.array_split(np.arange(total), len(white)), strict=True
-    ):
-        here, count = mode.marginal.at(position[None]), len(share)
+    shares = np.array_split(np.arange(total), len(white))
+    for position, count in zip(positions, map(len, shares), strict=True):
         noise = _antithetic(rng, count, size - 1), _antithetic(rng, count, sites, components)
-        common, departures = here.draw(*noise)
-        parts.append(
-            (np.repeat(here.positions, count, axis=0), common, departures.astype(np.float32))
-        )
+        common, departures = mode.marginal.at(position[None]).draw(*noise)
+        parts.append((np.tile(position, (count, 1)), common, departures.astype(np.float32)))
     order = rng.permutation(total).reshape(chains, -1)
     drawn, common, departures = (np.concatenate(part)[order] for part in zip(*parts, strict=True))
     return Draws(drawn, common, departures, {})
 
 
 def hmc(mode: Conditional, options: Options, rng: np.random.Generator, attempt: int = 0) -> Draws:
-    """Hamiltonian Monte Carlo, with the integrator and paths of `inference.kernels.hmc`.
+    """Hamiltonian Monte Carlo, with the integrator and paths of `mcmc.chains.hmc`.
 
     A small model's gradients cost hardly more in a larger batch. So after warm-up each chain forks
     into several runs, which are then laid end to end.

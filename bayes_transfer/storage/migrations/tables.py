@@ -15,6 +15,7 @@ from scipy import special
 from bayes_transfer.storage.records import Saved, pack
 
 type Arrays = dict[str, np.ndarray]
+type Record = dict[str, Any]
 
 _LEVELS = np.linspace(0, 1, 101)
 _MEMBERS = {"invariant": "the most stable sets", "varying": "varying coefficients"}
@@ -37,6 +38,7 @@ def invariant(saved: Saved) -> Saved:
     own[..., 0] = intercepts
     own[..., 1 + np.flatnonzero(old["modelled"])] = posterior["environment_slope"]
     own = np.dstack([own, rest(posterior.get("environment_noise", intercepts**0))])
+    training = {"x": x, "site": site, "target": target}
     frozen = {
         **{name: predictive[name][None] for name in ("mean", "anchor", "departures")},
         **{name: predictive[name] for name in ("reach", "normals")},
@@ -45,12 +47,7 @@ def invariant(saved: Saved) -> Saved:
         "constants": {k: old[k] for k in ("modelled", "centre", "scale", "unit", "degrees")},
         "weights": fit["weights"],
         **{name: old[name] for name in ("own", "own_error")},
-        "training": {
-            "x": x,
-            "site": site,
-            "target": target,
-            "coefficients": own.transpose(1, 2, 0),
-        },
+        "training": training | {"coefficients": own.transpose(1, 2, 0)},
     }
     mean = np.r_[1, old["encoding.mean"]]
     moments = np.outer(mean, mean) + np.pad(np.linalg.inv(old["encoding.precision"]), (1, 0))
@@ -87,7 +84,8 @@ def invariant(saved: Saved) -> Saved:
         "frozen": frozen,
         "stored/checks": dict(zip(names, map(np.array, zip(*checks, strict=True)), strict=True)),
     }
-    return _assembled(saved, fit["schema"], settings, facts, records, idata, float(old["scale"]))
+    header = {"schema": fit["schema"], "fit": settings}
+    return _assembled(saved, header, records | {"facts": facts}, idata, float(old["scale"]))
 
 
 def multitask(saved: Saved) -> Saved:
@@ -121,15 +119,12 @@ def multitask(saved: Saved) -> Saved:
         "error": unit * np.sqrt(_site_means(left["residual"] ** 2, site, tasks)),
         "own_error": unit * np.sqrt(_site_means(left["own_residual"] ** 2, site, tasks)),
         "log_score": _site_means(left["log_density"] - np.log(unit), site, tasks),
-        "pvalue": np.array(
-            [stats.kstest(x, "uniform").pvalue if len(x) else np.nan for x in ranks]
-        ),
+        "pvalue": [stats.kstest(x, "uniform").pvalue if len(x) else np.nan for x in ranks],
         "coverage": np.transpose([_site_means(level, site, tasks) for level in inside]),
     }
     measured = np.ones((tasks, len(schema["names"])))
-    measured[:, kept] = (
-        seen[:, 1 + np.unique(encoding["source"], return_index=True)[1]] / seen[:, :1]
-    )
+    first_columns = 1 + np.unique(encoding["source"], return_index=True)[1]
+    measured[:, kept] = seen[:, first_columns] / seen[:, :1]
     facts = {
         "counts": np.c_[seen[:, -1], seen[:, 0] - seen[:, -1]].astype(int),
         "measured": measured,
@@ -152,9 +147,8 @@ def multitask(saved: Saved) -> Saved:
         "findings": {"sets": _below(old, "sets.") | {"given": fit["given"]}, "checks": checks},
         "frozen": frozen,
     }
-    return _assembled(
-        saved, schema | {"details": details}, settings, facts, records, idata, float(unit)
-    )
+    header = {"schema": schema | {"details": details}, "fit": settings}
+    return _assembled(saved, header, records | {"facts": facts}, idata, float(unit))
 
 
 def with_exact_constants(saved: Saved) -> Saved:
@@ -180,7 +174,7 @@ def without_far_values(saved: Saved) -> Saved:
     """
     groups, fit, none = dict(saved.groups), dict(saved.settings["fit"]), np.zeros(0)
 
-    def extend(name: str, added: dict[str, Any]) -> None:
+    def extend(name: str, added: Record) -> None:
         groups[name] = groups[name].merge(pack(added))
 
     far = {"predictor": none.astype(int), "low": none, "high": none, "reach": np.zeros((2, 0))}
@@ -188,9 +182,8 @@ def without_far_values(saved: Saved) -> Saved:
     means = {"columns": none.astype(int), "error": none, "spread": none, "weights": none[None]}
     extend("design", {"terms": {"far": far, "means": means, "errors": np.zeros((0, 0))}})
     facts = groups["facts"]
-    groups["facts"] = facts[
-        [name for name in facts if not str(name).startswith(("wild", "scores."))]
-    ]
+    dropped = [name for name in facts if str(name).startswith(("wild", "scores."))]
+    groups["facts"] = facts.drop_vars(dropped)
     extend("facts", {"far": facts["wild"].item(), "strange": 0})
     for i in range(len(fit["members"])):
         old = groups[name := f"members/{i}/structure"]
@@ -205,13 +198,7 @@ def without_far_values(saved: Saved) -> Saved:
 
 
 def _assembled(
-    saved: Saved,
-    schema: dict[str, Any],
-    fit: dict[str, Any],
-    facts: Arrays,
-    records: dict[str, Any],
-    idata: dict[str, xr.Dataset],
-    unit: float,
+    saved: Saved, header: Record, records: Record, idata: dict[str, xr.Dataset], unit: float
 ) -> Saved:
     """Assemble a file with one member, which only says how the coefficients are laid out."""
     width, text, number = records["frozen"]["mean"].shape[1], np.zeros(0, str), np.zeros(0)
@@ -221,7 +208,7 @@ def _assembled(
     hierarchy["distant"] = number
     family = {"centre": 0.0, "scale": unit, "lower": -np.inf, "upper": np.inf, "censored": False}
     regression = {
-        "family": family | {"ceiling": np.inf, "classes": len(fit["classes"] or ())},
+        "family": family | {"ceiling": np.inf, "classes": len(header["fit"]["classes"] or ())},
         "columns": np.arange(width),
         "n_straight": 1 + len(records["design"]["terms"]["encoding"]["source"]),
         "hierarchy": hierarchy,
@@ -229,24 +216,14 @@ def _assembled(
         "noise_index": np.zeros(width),
         "groups": 0,
     }
-    centring = {"share": number, "reference": number}
-    records["members/0/structure"] = {
-        "regression": regression,
-        "centring": centring,
-        "held_out": number,
-    }
-    groups = {
-        name: pack(record) for name, record in (records | {"facts": facts | {"wild": 0}}).items()
-    }
+    structure = {"regression": regression, "centring": {"share": number, "reference": number}}
+    records["members/0/structure"] = structure | {"held_out": number}
+    records["facts"]["wild"] = 0
+    groups = {name: pack(record) for name, record in records.items()}
     groups |= {f"members/0/idata/{name}": group for name, group in idata.items()}
-    settings = {
-        "parameters": saved.settings["parameters"],
-        "data": True,
-        "changes": {"priors": {}, "lost": []},
-        "schema": schema,
-        "fit": fit | {"exposed": False, "wild": []},
-    }
-    return Saved(saved.kind, settings, groups)
+    header["fit"] |= {"exposed": False, "wild": []}
+    settings = {"parameters": saved.settings["parameters"], "data": True}
+    return Saved(saved.kind, settings | {"changes": {"priors": {}, "lost": []}} | header, groups)
 
 
 def _left_out(frozen: Arrays, x: np.ndarray, y: np.ndarray, fit: np.ndarray, binary: bool) -> tuple:
@@ -270,16 +247,11 @@ def _left_out(frozen: Arrays, x: np.ndarray, y: np.ndarray, fit: np.ndarray, bin
     return bias, bias_p, error, np.mean(np.mean(simulated**2, axis=0) >= error**2), *curve
 
 
-def _terms(kept: np.ndarray, encoding: Arrays) -> dict[str, Any]:
+def _terms(kept: np.ndarray, encoding: Arrays) -> Record:
     """The record of terms that have no interactions."""
     empty = dict.fromkeys(("reach", "centre", "variance"), np.zeros(0))
-    return {
-        "kept": kept,
-        "encoding": encoding,
-        "pairs": np.zeros((0, 3), int),
-        "pair": np.zeros(0, int),
-        **empty,
-    }
+    no_pairs = {"pairs": np.zeros((0, 3), int), "pair": np.zeros(0, int)}
+    return {"kept": kept, "encoding": encoding} | no_pairs | empty
 
 
 def _arrays(saved: Saved) -> Arrays:

@@ -15,8 +15,7 @@ import numpy as np
 import bayes_transfer as bt
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.invariance.evidence import GaussianEvidence
-from bayes_transfer.invariance.search import search_sets
-from bayes_transfer.invariance.sets import enumerate_sets
+from bayes_transfer.invariance.sets import enumerate_sets, search_sets
 
 
 def timed(function, *arguments, **options):

@@ -10,7 +10,7 @@ import pytest
 
 from bayes_transfer.data.columns import Schema, SuspectDataWarning, positions
 from bayes_transfer.data.table_files.reading import TableFile
-from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.sites import SiteTable
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def column(cells, kinds=None, **options):
 
 
 def fitted(cells, kinds=None, **options):
-    return {"fitted": GroupedTable.read(table(cells * 2, kinds, **options), "y", "site").schema}
+    return {"fitted": SiteTable.read(table(cells * 2, kinds, **options), "y", "site").schema}
 
 
 def days(dates):
@@ -57,7 +57,7 @@ def test_many_codes_are_a_factor_or_an_identifier():
         rows = table([f"{i:05}" for i in range(300)]).assign(
             y=np.arange(300) % 7, z=np.arange(300) % 11
         )
-        assert GroupedTable.read(rows, "z", "site").schema.left_out["x"] == "an identifier"
+        assert SiteTable.read(rows, "z", "site").schema.left_out["x"] == "an identifier"
 
 
 @pytest.mark.parametrize(("old", "new"), [("02134", "02134"), ("02134", "2134"), ("2134", "02134")])

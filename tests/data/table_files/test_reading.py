@@ -12,7 +12,7 @@ import pytest
 from bayes_transfer.data.table_files import limits
 from bayes_transfer.data.table_files.quantities import Plain
 from bayes_transfer.data.table_files.reading import TableFile
-from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.sites import SiteTable
 
 PLAIN = "site,größe,kind,y\nNA,1234.5,a b,1\nZürich,,c,-2\nNA,0.25,,3\n"
 GERMAN = "site;größe;kind;y\nNA;1.234,5;a b;1\nZürich;;c;-2\nNA;0,25;;3\n"
@@ -195,7 +195,7 @@ def second_table(tmp_path, fitted, new):
     rows = "".join(f"{'ab'[i % 2]};{cell};{i}\n" for i, cell in enumerate(fitted * 2))
     (tmp_path / "old.csv").write_text(f"site;x;y\n{rows}")
     (tmp_path / "new.tsv").write_text(f"x\tnote\n{new}\tz\n")
-    schema = GroupedTable.read(read(tmp_path / "old.csv"), "y", "site").schema
+    schema = SiteTable.read(read(tmp_path / "old.csv"), "y", "site").schema
     return TableFile.open(tmp_path / "new.tsv", ["x"]).table(["x"], fitted=schema)["x"].item()
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from bayes_transfer.data.table_files.reading import TableFile
-from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.sites import SiteTable
 from tests.data.tables.test_screening import read, trial
 
 ARMS = ["placebo", "low", "high"]
@@ -36,8 +36,8 @@ def test_categories_that_each_partition_finds_are_in_the_order_of_pandas(levels)
 
 def test_classes_and_sites_stay_sorted():
     labels = pd.Series(pd.Categorical(ARMS * 40, ARMS))
-    found = GroupedTable.read(trial()[["dose"]], labels, labels, categorical=True)
-    assert found.classes == found.groups == sorted(ARMS)
+    found = SiteTable.read(trial()[["dose"]], labels, labels, categorical=True)
+    assert found.classes == found.sites == sorted(ARMS)
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])

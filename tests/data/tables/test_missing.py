@@ -9,9 +9,9 @@ import pytest
 
 import bayes_transfer as bt
 from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.data.tables.missing import named_codes
 from bayes_transfer.data.tables.new_rows import NewRows
+from bayes_transfer.data.tables.sites import SiteTable
 from tests.data.tables.test_screening import trial
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -20,7 +20,7 @@ CLEAN = trial().assign(ward=np.random.default_rng(1).choice(["a", "b"], 120))
 
 def read(table, codes, lazy=False, **options):
     table = dd.from_pandas(table, 3) if lazy else table
-    return GroupedTable.read(table, "y", "site", missing_values=codes, **options)
+    return SiteTable.read(table, "y", "site", missing_values=codes, **options)
 
 
 def with_code(column, code):
@@ -88,9 +88,7 @@ def test_a_code_in_the_target_is_no_value_and_no_class(lazy):
 def test_a_target_that_is_passed_as_values_is_called_y(name, key):
     y = with_code(CLEAN["y"], 0).rename(name)
     options = {"missing_values": {key: 0}, "keep_unlabelled": True}
-    assert np.isnan(
-        GroupedTable.read(CLEAN[["dose"]], y, CLEAN["site"], **options).sample().target[3]
-    )
+    assert np.isnan(SiteTable.read(CLEAN[["dose"]], y, CLEAN["site"], **options).sample().target[3])
 
 
 def test_bad_codes_are_refused():

@@ -8,8 +8,8 @@ from sklearn.model_selection import KFold, cross_val_score
 
 import bayes_transfer as bt
 from bayes_transfer.data.columns import ExtrapolationWarning
-from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.data.tables.new_rows import NewRows
+from bayes_transfer.data.tables.sites import SiteTable
 from tests.estimators import cases
 
 rng = np.random.default_rng(0)
@@ -17,7 +17,7 @@ X = pd.DataFrame({"dose": rng.uniform(1, 9, 90), "temp": rng.normal(20, 2, 90)})
 X.index = [f"p{i}" for i in range(90)]
 SITE = pd.Series(np.repeat(["a", "b", "c"], 30), X.index)
 Y = 3 * X["dose"] + rng.normal(size=90)
-SCHEMA = GroupedTable.read(X, Y, SITE).schema
+SCHEMA = SiteTable.read(X, Y, SITE).schema
 
 
 def test_a_far_value_is_flagged_in_its_row_and_named_once():

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from bayes_transfer.data.columns import ExtrapolationWarning, Schema, SuspectDataWarning
-from bayes_transfer.data.tables.grouped import GroupedTable
 from bayes_transfer.data.tables.screening import summary_rows
+from bayes_transfer.data.tables.sites import SiteTable
 from bayes_transfer.data.tables.suspects import plausible
 
 NUMBERS = ["dose", "temp", "y"]
@@ -26,7 +26,7 @@ def trial(seed=0, rows=120):
 
 
 def read(table, **options):
-    return GroupedTable.read(table, "y", "site", **options)
+    return SiteTable.read(table, "y", "site", **options)
 
 
 def summary(rows, site, how="sum"):
@@ -63,7 +63,7 @@ def test_rows_of_sums_are_left_out(name, keep_unlabelled):
             pd.concat(SUMMARIES[name], ignore_index=True)[T.columns],
             keep_unlabelled=keep_unlabelled,
         )
-    assert found.groups == list("ABC") and found.schema == read(T).schema
+    assert found.sites == list("ABC") and found.schema == read(T).schema
     np.testing.assert_array_equal(found.sample().target, T["y"])
 
 
@@ -98,7 +98,7 @@ def test_a_foot_of_any_statistics_is_left_out_and_a_site_of_one_row_stays(names,
     table.loc[::9, "temp"], table.loc[299, "site"] = np.nan, "Mean"
     with pytest.warns(SuspectDataWarning, match=f"^{len(names)} row.* statistics"):
         found = read(with_foot(table, names, site))
-    assert found.groups == ["A", "B", "C", "Mean"]
+    assert found.sites == ["A", "B", "C", "Mean"]
     np.testing.assert_array_equal(found.sample().target, table["y"])
 
 
@@ -113,7 +113,7 @@ def test_a_foot_may_share_one_name(site):
 def test_each_column_of_a_foot_may_have_its_own_statistic():
     foot = T.agg({"dose": "mean", "temp": "count", "y": "sum"}).round(2).to_frame().T
     with pytest.warns(SuspectDataWarning, match="row 120"):
-        assert read(pd.concat([T, foot.assign(site="all")], ignore_index=True)).groups == [*"ABC"]
+        assert read(pd.concat([T, foot.assign(site="all")], ignore_index=True)).sites == [*"ABC"]
 
 
 def test_the_foot_of_a_dask_table_sums_up_all_partitions():
@@ -124,7 +124,7 @@ def test_the_foot_of_a_dask_table_sums_up_all_partitions():
 
 @pytest.mark.parametrize("name", ["Total", "Mean", "N"])
 def test_a_name_does_not_make_a_row_a_statistic(name, recwarn):
-    assert name in read(T.assign(site=[*T["site"][:-1], name])).groups and not recwarn
+    assert name in read(T.assign(site=[*T["site"][:-1], name])).sites and not recwarn
 
 
 @pytest.mark.parametrize("top", [1, 4, 20])

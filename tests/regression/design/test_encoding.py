@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayes_transfer.data.columns import Schema
-from bayes_transfer.data.tables.grouped import GroupedTable, sample_ranks
 from bayes_transfer.data.tables.moments import Moments
+from bayes_transfer.data.tables.sites import SiteTable, sample_ranks
 from bayes_transfer.regression.design.encoding import Encoding
 from bayes_transfer.regression.design.gaps import Joint, Patterns, complete_rows
 
@@ -25,8 +25,8 @@ def test_a_sample_fills_its_limit_and_keeps_small_groups_whole(sizes, limit):
 
 def test_labels_match_however_they_are_typed():
     X = pd.DataFrame({"code": pd.Categorical([10, 2, 2, 10])})
-    table = GroupedTable.read(X, [1, 2, 3, 4], ["é", "e\u0301 ", 7, 7.0])
-    assert table.groups == ["7", "é"] and table.schema.levels == [["2", "10"]]
+    table = SiteTable.read(X, [1, 2, 3, 4], ["é", "e\u0301 ", 7, 7.0])
+    assert table.sites == ["7", "é"] and table.schema.levels == [["2", "10"]]
     new = pd.DataFrame({"code": [10.0, "2", None]})
     np.testing.assert_equal(table.schema.values(new)[:, 0], [1, 0, np.nan])
 

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bayes_transfer as bt
-from bayes_transfer.data.tables.grouped import GroupedTable
+from bayes_transfer.data.tables.sites import SiteTable
 from bayes_transfer.regression.design.encoding import quantiles
 from tests.regression.test_files import FIXTURES, answers
 
@@ -235,9 +235,9 @@ def test_individuals_are_told_from_factors(name, label, levels, rows, nested, in
         {name: [label.format(65 + i) for i in level], "x": rng.normal(size=len(level))}
     )
     site = (level if nested else np.arange(len(level))) % 4
-    schema = GroupedTable.read(X, rng.normal(size=len(X)), site).schema
+    schema = SiteTable.read(X, rng.normal(size=len(X)), site).schema
     assert (name in schema.left_out) == individuals
-    schema = GroupedTable.read(X.astype({name: "category"}), X["x"] ** 2, site).schema
+    schema = SiteTable.read(X.astype({name: "category"}), X["x"] ** 2, site).schema
     assert (name in schema.left_out) == (name == "patient")
 
 

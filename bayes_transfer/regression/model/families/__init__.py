@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from bayes_transfer.regression.model.families.additive import Skewed, Student, Tobit
+from bayes_transfer.regression.model.families.additive import Normal, Skewed, Student, Tobit
 from bayes_transfer.regression.model.families.base import Family
 from bayes_transfer.regression.model.families.classes import Bernoulli, Categorical, Ordinal
-from bayes_transfer.regression.model.families.counts import NegativeBinomial, Poisson
-from bayes_transfer.regression.model.families.normal import Normal
+from bayes_transfer.regression.model.families.counts import (
+    Beta,
+    BetaBinomial,
+    Binomial,
+    NegativeBinomial,
+    Poisson,
+)
 from bayes_transfer.regression.model.families.positive import (
     Gamma,
     HurdleGamma,
@@ -15,7 +20,6 @@ from bayes_transfer.regression.model.families.positive import (
     LogNormal,
     LogSkewed,
 )
-from bayes_transfer.regression.model.families.proportions import Beta, BetaBinomial, Binomial
 
 
 def _by_name(*kinds: type[Family]) -> dict[str, type[Family]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Self
 
@@ -20,12 +21,18 @@ from bayes_transfer.regression.model.families.base import (
     Shape,
     Tensor,
     namespace,
+    normal_quantiles,
     standard_normal,
 )
 
 # Of the target's deviation. It keeps the density of an exact fit finite.
 LEAST_NOISE = 1e-5
 _GRID = np.linspace(-5, 5, 401)
+type Size = tuple[int, ...]
+# The normal scores at which the shape's quantiles are given.
+SCORES = np.linspace(-4, 4, 33)
+# In standard deviations. Noise keeps some spread even where the mean is at its bound.
+_NEAREST = 0.05
 
 
 class Additive(Family):
@@ -59,9 +66,7 @@ class Additive(Family):
     def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def noise_draw(
-        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
-    ) -> Tensor:
+    def noise_draw(self, rng: np.random.Generator, size: Size, *shapes: Tensor) -> Tensor:
         raise NotImplementedError
 
     def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
@@ -71,9 +76,6 @@ class Additive(Family):
     def unbounded(self, location: Tensor, log_scale: Tensor, *shapes: Tensor) -> Tensor:
         """The PyMC distribution before censoring."""
         raise NotImplementedError
-
-    def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
-        return y[:, None]
 
     def parameters(self, local: Local) -> tuple[Tensor, ...]:
         xp, least = local.xp, (LEAST_NOISE * self.scale) ** 2
@@ -149,9 +151,7 @@ class Tobit(Additive):
     def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
         return special.ndtr(z)
 
-    def noise_draw(
-        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
-    ) -> Tensor:
+    def noise_draw(self, rng: np.random.Generator, size: Size, *shapes: Tensor) -> Tensor:
         return standard_normal(rng, size)
 
     def shortfall(self, xp: Namespace, bound: Tensor, *shapes: Tensor) -> Tensor:
@@ -192,10 +192,7 @@ class Student(Additive):
     """There are ``1 + extra_degrees`` degrees of freedom, so that the mean exists."""
 
     name, title = "student", "Student-t, for its heavy tails"
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return [Shape("extra_degrees", "log", np.log(6), 0.9)]
+    shapes = (Shape("extra_degrees", "log", np.log(6), 0.9),)
 
     def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         """Winsorise, so that outliers set neither the priors' scales nor the start."""
@@ -208,9 +205,7 @@ class Student(Additive):
     def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
         return special.stdtr(1 + np.exp(shapes[0]), z)
 
-    def noise_draw(
-        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
-    ) -> Tensor:
+    def noise_draw(self, rng: np.random.Generator, size: Size, *shapes: Tensor) -> Tensor:
         degrees = 1 + np.exp(shapes[0])
         return standard_normal(rng, size) * np.sqrt(degrees / rng.chisquare(degrees, size))
 
@@ -237,14 +232,11 @@ class Skewed(Additive):
     """A share of the rows have their noise shifted and widened, which keeps a skewed mean."""
 
     name, title = "skewed", "a mixture of two normals, for its skew"
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return [
-            Shape("tail_share", "logit", -1.2, 0.8),
-            Shape("tail_shift", "identity", 0.0, 1.5),
-            Shape("tail_width", "log", 0.6, 0.5),
-        ]
+    shapes = (
+        Shape("tail_share", "logit", -1.2, 0.8),
+        Shape("tail_shift", "identity", 0.0, 1.5),
+        Shape("tail_width", "log", 0.6, 0.5),
+    )
 
     def noise_log_density(self, z: Tensor, *shapes: Tensor) -> Tensor:
         xp = namespace(z)
@@ -254,9 +246,7 @@ class Skewed(Additive):
     def noise_cdf(self, z: Tensor, *shapes: Tensor) -> Tensor:
         return sum(w * special.ndtr((z - m) / s) for w, m, s in _components(NUMPY, *shapes))
 
-    def noise_draw(
-        self, rng: np.random.Generator, size: tuple[int, ...], *shapes: Tensor
-    ) -> Tensor:
+    def noise_draw(self, rng: np.random.Generator, size: Size, *shapes: Tensor) -> Tensor:
         (weight, *body), (_, *tail) = _components(NUMPY, *shapes)
         mean, deviation = np.where(rng.random(size) < weight, body, tail)
         return mean + deviation * standard_normal(rng, size)
@@ -274,9 +264,8 @@ class Skewed(Additive):
         parts = zip(*_components(pt, *shapes), strict=True)
         weights, means, deviations = (pt.stack(part, axis=-1) for part in parts)
         scale = pt.exp(log_scale)[..., None]
-        return pm.NormalMixture.dist(
-            weights, location[..., None] + scale * means, sigma=scale * deviations
-        )
+        centres = location[..., None] + scale * means
+        return pm.NormalMixture.dist(weights, centres, sigma=scale * deviations)
 
 
 def _components(xp: Namespace, *shapes: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -287,3 +276,93 @@ def _components(xp: Namespace, *shapes: Tensor) -> list[tuple[Tensor, Tensor, Te
         (1 - share, -share * shift * unit, unit),
         (share, (1 - share) * shift * unit, width * unit),
     ]
+
+
+class Normal(Family):
+    """The normal likelihood, which estimates a mean rightly whatever the shape of the noise.
+
+    The noise that it predicts has the residuals' ``shape``, and stays within the bounds. Neither
+    moves the mean. The parameters are the mean, the log of the standard deviation that weighs the
+    row in the likelihood, and the log of the one that its noise is drawn with.
+    """
+
+    name, title, support, link = "normal", "normal", "any number", "identity"
+    quasi = True
+
+    @classmethod
+    def of(cls, y: np.ndarray, exposure: np.ndarray, classes: int = 0) -> Self:
+        lower, upper = bounds(y)
+        whole = bool(0 <= y.min() <= 1 and (y == np.round(y)).all())
+        return replace(super().of(y, exposure), lower=lower, upper=upper, whole=whole)
+
+    def parameters(self, local: Local) -> tuple[Tensor, ...]:
+        xp, added = local.xp, local.variance[0] + (LEAST_NOISE * self.scale) ** 2
+        log_scale = log_drawn = xp.log(xp.exp(2 * local.log_noise) + added) / 2
+        if local.log_relative is not None:
+            log_drawn = xp.log(xp.exp(2 * (local.log_noise + local.log_relative)) + added) / 2
+        return local.linear[0], log_scale, log_drawn
+
+    def mean(self, local: Local) -> Tensor:
+        if self.lower == -np.inf:
+            return local.linear[0]
+        return local.xp.clip(local.linear[0], self.lower, self.upper)
+
+    def log_density(self, y: Tensor, *parameters: Tensor) -> Tensor:
+        mean, log_scale, _ = parameters
+        return -(((y - mean) * namespace(mean).exp(-log_scale)) ** 2) / 2 - log_scale - LOG_ROOT
+
+    def information(self, y: Tensor, *parameters: Tensor) -> Information:
+        return {(0, 0): np.exp(-2 * parameters[1]), (1, 1): 2.0}
+
+    def cdf(self, y: Tensor, *parameters: Tensor) -> Tensor:
+        return np.where(y >= self.upper, 1, self._cdf(y + self.whole / 2, *parameters))
+
+    def below(self, y: Tensor, *parameters: Tensor) -> Tensor:
+        return np.where(y > self.lower, self._cdf(y - self.whole / 2, *parameters), 0)
+
+    def draw(self, rng: np.random.Generator, *parameters: Tensor) -> np.ndarray:
+        return self._outcome(NUMPY, standard_normal(rng, parameters[0].shape), *parameters)
+
+    def simulated(self, *parameters: Tensor) -> Tensor:
+        return self._outcome(pt, pm.Normal.dist(pt.zeros_like(parameters[0])), *parameters)
+
+    def _cdf(self, y: Tensor, *parameters: Tensor) -> Tensor:
+        location, scale = self._placed(NUMPY, *parameters)
+        z = (y - location) / scale
+        return special.ndtr(np.interp(z, self._quantiles, SCORES) if self.shape else z)
+
+    def _outcome(self, xp: Namespace, z: Tensor, *parameters: Tensor) -> Tensor:
+        location, scale = self._placed(xp, *parameters)
+        y = location + scale * (xp.interp(z, SCORES, self._quantiles) if self.shape else z)
+        y = y if self.lower == -np.inf else xp.clip(y, self.lower, self.upper)
+        return xp.floor(y + 0.5) if self.whole else y
+
+    def _placed(
+        self, xp: Namespace, mean: Tensor, _: Tensor, log_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The location and scale at which noise, once cut off at the bounds, has this mean."""
+        location, scale = mean, xp.exp(log_scale)
+        for side, bound in ((1, self.lower), (-1, self.upper)):
+            if np.isfinite(bound):
+                room = side * (mean - bound) / scale
+                shift = xp.interp(room, *self._shifts[side]) + xp.maximum(_NEAREST - room, 0)
+                location = location + side * scale * shift
+        return location, scale
+
+    @cached_property
+    def _quantiles(self) -> np.ndarray:
+        """Strictly increasing, and with a mean of zero."""
+        quantiles = np.array(self.shape or SCORES) + 1e-6 * SCORES
+        return quantiles - np.interp(normal_quantiles(20_000), SCORES, quantiles).mean()
+
+    @cached_property
+    def _shifts(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """For each side, distances of the mean from the bound, and the shift that each needs."""
+        tables = {}
+        for side in (1, -1):
+            noise = side * np.interp(normal_quantiles(2000), SCORES, self._quantiles)
+            places = -side * self._quantiles[::-side]
+            rooms = np.maximum(places[:, None] + noise, 0).mean(axis=1)
+            used = np.r_[_NEAREST, rooms[rooms > _NEAREST]]
+            tables[side] = used, np.minimum(np.interp(used, rooms, places - rooms), 0)
+        return tables

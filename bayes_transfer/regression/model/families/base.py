@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType, SimpleNamespace
@@ -102,7 +103,7 @@ class Family:
     @classmethod
     def accepts(cls, y: np.ndarray) -> np.ndarray:
         """Which targets lie in its support."""
-        raise NotImplementedError
+        return np.isfinite(y)
 
     @classmethod
     def of(cls, y: np.ndarray, exposure: np.ndarray, classes: int = 0) -> Self:
@@ -116,12 +117,12 @@ class Family:
         return replace(family, centre=centre, scale=min(scale, 1) or 1.0, ceiling=float(ceiling))
 
     @property
-    def outputs(self) -> list[str]:
+    def outputs(self) -> Sequence[str]:
         """The names of the linear predictors."""
         return ["mean"]
 
     @property
-    def shapes(self) -> list[Shape]:
+    def shapes(self) -> Sequence[Shape]:
         return []
 
     @property
@@ -140,7 +141,7 @@ class Family:
 
     def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         """Rough values of the linear predictors (row x output) to start from; NaN if unknown."""
-        raise NotImplementedError
+        return y[:, None]
 
     def first_noise(self, residual: float) -> float:
         """A first guess at the noise, given the deviation of `linked` about a regression."""

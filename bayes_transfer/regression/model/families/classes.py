@@ -27,10 +27,6 @@ class Classes(Family):
     link, ratio, noisy, discrete = "logit", "odds_ratio", False, True
     support = "classes"
 
-    @classmethod
-    def accepts(cls, y: np.ndarray) -> np.ndarray:
-        return np.isfinite(y)
-
     def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         return np.zeros((len(y), len(self.outputs)))
 

@@ -102,18 +102,11 @@ class Hurdle(Family):
     """Adds zeros to a positive family. The log odds of a positive target are its last parameter."""
 
     support = "numbers that are not negative"
+    outputs, continuous = ("amount", "above zero"), False
 
     @classmethod
     def accepts(cls, y: np.ndarray) -> np.ndarray:
         return y >= 0
-
-    @property
-    def outputs(self) -> list[str]:
-        return ["amount", "above zero"]
-
-    @property
-    def continuous(self) -> bool:
-        return False
 
     def linked(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         odds = ((y > 0).sum() + 0.5) / ((y == 0).sum() + 0.5)

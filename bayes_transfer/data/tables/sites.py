@@ -1,17 +1,18 @@
-"""A table whose rows belong to groups (environments or tasks), in memory or on Dask's workers.
+"""A table whose rows belong to sites (environments or tasks), in memory or on Dask's workers.
 
 Both kinds go through the same code, one partition at a time, so they give the same answer. Only
-counts, a bounded sample of rows and whatever `GroupedTable.total` adds up leave the workers.
+counts, a bounded sample of rows and whatever `SiteTable.total` adds up leave the workers.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from itertools import pairwise
 from operator import add
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -19,39 +20,20 @@ import pandas as pd
 from bayes_transfer.data import columns
 from bayes_transfer.data.columns import MAX_LEVELS, MAX_PREDICTORS, Schema
 from bayes_transfer.data.tables import missing
-from bayes_transfer.data.tables.partitions import Part, Partition, map_parts, split
-from bayes_transfer.data.tables.suspects import SUMMARY, leave_out_columns, leave_out_rows
+from bayes_transfer.data.tables.partitions import Part, Partition, Rows, map_parts, split
+from bayes_transfer.data.tables.suspects import (
+    SUMMARY,
+    RowScreen,
+    leave_out_columns,
+    leave_out_rows,
+)
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike, TableLike
 
-MAX_GROUPS = 500
+MAX_SITES = 500
 SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 20_000_000
 _CHUNK_ROWS = 100_000
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Rows as numbers: the predictors' `Schema.values`, the target, and the group's position.
-
-    ``extras`` is indexed by each row's position in the table. It holds the row's ``label`` in the
-    user's index, and the columns of `GroupedTable.with_extras`.
-    """
-
-    values: np.ndarray
-    target: np.ndarray
-    group: np.ndarray
-    extras: pd.DataFrame
-
-    @classmethod
-    def join(cls, pieces: Iterable[Rows]) -> Rows:
-        """One below the other."""
-        *arrays, extras = zip(*(vars(piece).values() for piece in pieces), strict=True)
-        values, target, group = map(np.concatenate, arrays)
-        return cls(values, target, group, pd.concat(extras))
-
-    def __getitem__(self, rows: np.ndarray) -> Rows:
-        return Rows(self.values[rows], self.target[rows], self.group[rows], self.extras.iloc[rows])
 
 
 @dataclass(frozen=True)
@@ -69,33 +51,35 @@ class _Survey:
 
 
 @dataclass(frozen=True)
-class GroupedTable:
+class SiteTable:
     """The rows that have a target or, with ``keep_unlabelled``, all rows.
 
     Attributes
     ----------
     extras : for each of ``parts``, further numbers by row, as in `Rows`
-    groups : their labels, sorted
-    counts : rows by partition and group
+    sites : their labels, sorted
+    counts : rows by partition and site
     classes : the values of a categorical target, sorted; None for a numeric one
     ordered : whether the target is an ordered Categorical, whose order ``classes`` then has
+    role : the word for a site in messages
     """
 
     parts: Sequence[Partition]
     extras: Sequence[pd.DataFrame]
     schema: Schema
-    groups: list[str]
+    sites: list[str]
     counts: np.ndarray
     classes: Sequence[Hashable] | None
-    keep_unlabelled: bool = False
-    ordered: bool = False
+    keep_unlabelled: bool
+    ordered: bool
+    role: str
 
     @classmethod
     def read(
         cls,
         X: TableLike,
         y: ColumnLike,
-        group: ColumnLike,
+        site: ColumnLike,
         *,
         role: str = "environment",
         categorical: bool = False,
@@ -103,16 +87,16 @@ class GroupedTable:
         missing_values: missing.MissingValues = None,
         screen: bool = True,
         predictor_codes: bool = True,
-    ) -> GroupedTable:
-        """Validate a table. ``y`` and ``group`` hold a value per row, or name columns of ``X``.
+    ) -> Self:
+        """Validate a table. ``y`` and ``site`` hold a value per row, or name columns of ``X``.
 
-        ``role`` is the word for a group in messages. Rows of sums, codes for missing values,
-        identifiers and copies of the target or the group are named in warnings and left out,
-        unless ``screen`` is off. Without ``predictor_codes``, a number such as -999 stays in a
-        predictor, though not in the target, and a date such as 1900-01-01 is still a code.
-        ``missing_values`` are the user's own codes: one, a list, or a dict of those by column.
+        Rows of sums, codes for missing values, identifiers and copies of the target or the site are
+        named in warnings and left out, unless ``screen`` is off. Without ``predictor_codes``, a
+        number such as -999 stays in a predictor, though not in the target, and a date such as
+        1900-01-01 is still a code. ``missing_values`` are the user's own codes: one, a list, or a
+        dict of those by column.
         """
-        parts, example, named = split(X, y, group, role)
+        parts, example, named = split(X, y, site, role)
         if not 1 <= example.shape[1] <= MAX_PREDICTORS:
             raise ValueError(
                 f"X has {example.shape[1]:,} feature(s) (shape={example.shape}) while a minimum of "
@@ -122,31 +106,27 @@ class GroupedTable:
         if codes or missing_target:
             parts, example = missing.blank_parts(parts, example, codes, missing_target)
         factors = [name for name, column in example.items() if columns.is_factor(column)]
-        parts, details = leave_out_rows(
-            parts, factors, categorical, keep_unlabelled, screen, predictor_codes
-        )
+        row_screen = RowScreen(factors, categorical, keep_unlabelled, screen, predictor_codes)
+        parts, details = leave_out_rows(parts, row_screen)
         surveys = map_parts(partial(_survey, factors, role, categorical, keep_unlabelled), parts)
-        y_dtype, group_dtype = surveys[0].dtypes
+        y_dtype, site_dtype = surveys[0].dtypes
         spellings = [name for survey in surveys for name in survey.counts]
-        groups = columns.distinct(spellings, f"The {role}", group_dtype)
-        if len(groups) > MAX_GROUPS:
+        sites = columns.distinct(spellings, f"The {role}", site_dtype)
+        if len(sites) > MAX_SITES:
             raise ValueError(
-                f"There are {len(groups):,} {role}s; the limit is {MAX_GROUPS}. Check that "
+                f"There are {len(sites):,} {role}s; the limit is {MAX_SITES}. Check that "
                 f"`{role}` names a site or period rather than a measurement, or merge some."
             )
         if unlabelled := sum(survey.unlabelled for survey in surveys):
             warn(f"The target is missing in {unlabelled:,} row(s), which are left out.")
         levels = {name: {x for s in surveys for x in s.levels[name]} for name in factors}
         for name in set.intersection(*(survey.identifiers for survey in surveys)):
-            if (
-                screen
-                and len(levels[name]) > MAX_LEVELS
-                and not columns.holds_numbers(levels[name])
-            ):
+            many = len(levels[name]) > MAX_LEVELS
+            if screen and many and not columns.holds_numbers(levels[name]):
                 levels[name], details[name] = set(), {"left_out": "an identifier"}
-        counts = np.zeros((len(surveys), len(groups)), int)
+        counts = np.zeros((len(surveys), len(sites)), int)
         for row, survey in zip(counts, surveys, strict=True):
-            places = columns.positions(pd.Series([*survey.counts], dtype=object), groups)[0]
+            places = columns.positions(pd.Series([*survey.counts], dtype=object), sites)[0]
             np.add.at(row, places.astype(int), [*survey.counts.values()] or 0)
         found = {name: value for survey in surveys for name, value in survey.classes.items()}
         if len(found) >= MAX_LEVELS:
@@ -163,36 +143,23 @@ class GroupedTable:
         schema = schema.with_details({name: {"missing": own} for name, own in codes.items()})
         ends = np.cumsum([0, *(survey.length for survey in surveys)])
         extras = [pd.DataFrame(index=range(*span)) for span in pairwise(ends)]
-        table = cls(parts, extras, schema, groups, counts, classes, keep_unlabelled, ordered)
+        table = cls(parts, extras, schema, sites, counts, classes, keep_unlabelled, ordered, role)
         if not (screen and counts.sum()):
             return table
-        rows = table.sample()
         declared = example.select_dtypes("category").columns
-        schema = leave_out_columns(schema, rows.values, rows.target, rows.group, role, declared)
-        return replace(table, schema=schema)
-
-    def with_extras(self, extras: Mapping[str, np.ndarray]) -> GroupedTable:
-        """Attach further columns of numbers, with a value for each row that was given."""
-        for name, values in extras.items():
-            if len(values) != sum(map(len, self.extras)):
-                raise ValueError(f"{name} must hold one value for each of the rows of X.")
-        pieces = [
-            piece.assign(**{name: values[piece.index] for name, values in extras.items()})
-            for piece in self.extras
-        ]
-        return replace(self, extras=pieces)
+        return replace(table, schema=leave_out_columns(schema, table.sample(), role, declared))
 
     @cached_property
     def strata(self) -> np.ndarray:
-        """Partition x group x 2: the numbers of rows with a target and without."""
+        """Partition x site x 2: the numbers of rows with a target and without."""
         if not self.keep_unlabelled:
             return np.dstack([self.counts, 0 * self.counts])
         return np.array(map_parts(self._reader._count, self.parts))
 
     def sample(self, whole: bool = False) -> Rows:
-        """The rows by group. Of a large table that is not wanted ``whole``, a fixed random sample.
+        """The rows by site. Of a large table that is not wanted ``whole``, a fixed random sample.
 
-        That keeps small groups whole, and so the labelled rows among many unlabelled ones. It
+        That keeps small sites whole, and so the labelled rows among many unlabelled ones. It
         depends on the order of the rows, but not on how they are partitioned.
         """
         counts = self.strata.reshape(len(self.parts), -1)
@@ -202,8 +169,11 @@ class GroupedTable:
             [r[(r >= s) & (r < s + n)] - s for r, s, n in zip(ranks, start, count, strict=True)]
             for start, count in zip(counts.cumsum(axis=0) - counts, counts, strict=True)
         ]
-        rows = Rows.join(map_parts(self._reader._take, self.parts, self.extras, wanted))
-        return rows[np.lexsort([rows.extras.index, rows.group])]
+        pieces = map_parts(self._reader._take, self.parts, self.extras, wanted)
+        *arrays, extras = zip(*(vars(piece).values() for piece in pieces), strict=True)
+        values, target, site = map(np.concatenate, arrays)
+        rows = Rows(values, target, site, pd.concat(extras))
+        return rows[np.lexsort([rows.extras.index, rows.site])]
 
     def total[T](self, statistic: Callable[[Rows], T]) -> T:
         """The sum of ``statistic`` over chunks of all labelled rows, computed where they lie."""
@@ -215,24 +185,24 @@ class GroupedTable:
         return reduce(add, map_parts(self._reader._measured, self.parts))
 
     @property
-    def _reader(self) -> GroupedTable:
+    def _reader(self) -> SiteTable:
         """A copy without the data, whose methods can be sent to Dask's workers."""
         return replace(self, parts=(), extras=())
 
     def _located(self, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's target, group and stratum. The last two are NaN for a row that is not used."""
+        """Each row's target, site and stratum. The last two are NaN for a row that is not used."""
         if self.classes is None:
             target = columns.numbers(part.y, "The target")
         else:
             target = columns.positions(part.y, [*map(columns.label, self.classes)])[0]
-        group = columns.positions(part.group, self.groups)[0]
-        group = np.where(np.isnan(target) & (not self.keep_unlabelled), np.nan, group)
-        return target, group, 2 * group + np.isnan(target)
+        site = columns.positions(part.site, self.sites)[0]
+        site = np.where(np.isnan(target) & (not self.keep_unlabelled), np.nan, site)
+        return target, site, 2 * site + np.isnan(target)
 
     def _count(self, part: Part) -> np.ndarray:
         strata = self._located(part)[2]
         strata = strata[~np.isnan(strata)].astype(int)
-        return np.bincount(strata, minlength=2 * len(self.groups)).reshape(-1, 2)
+        return np.bincount(strata, minlength=2 * len(self.sites)).reshape(-1, 2)
 
     def _measured(self, part: Part) -> pd.DataFrame:
         labelled = part.X[self._located(part)[2] % 2 == 0]
@@ -256,15 +226,14 @@ class GroupedTable:
 
     def _rows(self, part: Part, extras: pd.DataFrame, chosen: np.ndarray) -> Rows:
         part = Part(*(values.iloc[chosen] for values in part))
-        target, group, _ = self._located(part)
+        target, site, _ = self._located(part)
         extras = extras.iloc[chosen].assign(label=part.X.index.to_flat_index().to_numpy())
-        return Rows(
-            self.schema.values(part.X[self.schema.names]), target, group.astype(int), extras
-        )
+        values = self.schema.values(part.X[self.schema.names])
+        return Rows(values, target, site.astype(int), extras)
 
 
 def sample_ranks(sizes: np.ndarray, limit: int) -> list[np.ndarray]:
-    """For each group, which of its rows to keep so that all come to at most ``limit``."""
+    """For each site, which of its rows to keep so that all come to at most ``limit``."""
     ordered = np.sort(sizes)
     shares = (limit - np.cumsum(ordered) + ordered) // np.arange(len(sizes), 0, -1)
     cap = max(shares.max(), 1)
@@ -288,9 +257,9 @@ def _survey(
         raise ValueError("The target must be numeric, but holds dates. Subtract a starting date.")
     else:
         labelled = ~np.isnan(columns.numbers(part.y, "The target")) | keep_unlabelled
-    summaries = (part.group == SUMMARY).fillna(False).to_numpy(bool)
+    summaries = (part.site == SUMMARY).fillna(False).to_numpy(bool)
     unlabelled, labelled = int((~labelled & ~summaries).sum()), labelled & ~summaries
-    codes, names = columns.factorize(part.group[labelled])
+    codes, names = columns.factorize(part.site[labelled])
     if (codes < 0).any():
         raise ValueError(
             f"The {role} is missing in {(codes < 0).sum():,} row(s), the first being row "
@@ -301,14 +270,11 @@ def _survey(
     levels = {n: columns.factorize(part.X[n][labelled])[1] for n in factors}
     identifiers = {n for n in factors if len(levels[n]) >= 0.95 * part.X[n][labelled].count()}
     levels = {name: found[: 5 * MAX_LEVELS] for name, found in levels.items()}
-    declared = [
-        n for n in factors if part.X[n].dtype == "category" and len(levels[n]) <= MAX_LEVELS
-    ]
-    categories = {name: part.X[name].cat.categories for name in declared}
-    dtypes = part.y.dtype, part.group.dtype
-    return _Survey(
-        len(part.X), counts, unlabelled, levels, identifiers, classes, dtypes, categories
-    )
+    declared = [n for n in factors if part.X[n].dtype == "category"]
+    categories = {n: part.X[n].cat.categories for n in declared if len(levels[n]) <= MAX_LEVELS}
+    dtypes = part.y.dtype, part.site.dtype
+    length = len(part.X)
+    return _Survey(length, counts, unlabelled, levels, identifiers, classes, dtypes, categories)
 
 
 def _orders(surveys: Sequence[_Survey]) -> dict[Hashable, pd.CategoricalDtype]:
