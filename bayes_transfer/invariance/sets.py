@@ -32,6 +32,7 @@ from bayes_transfer.runtime.progress import progress
 
 ROLES = ("invariant", "irrelevant", "unstable")
 _SETS_KEPT = 4096
+# Two stochastic searches may differ by this much in the probability of any role.
 MAX_DISAGREEMENT = 0.1
 _INVARIANT, _IRRELEVANT, _UNSTABLE = range(3)
 _ANNEALING_SWEEPS = 20
@@ -74,6 +75,12 @@ class SetPosterior:
         """Up to ``most`` sets that hold 99.9% of the probability, with weights that sum to one."""
         count = min(most, 1 + np.searchsorted(np.cumsum(self.probability), 0.999))
         return self.members[:count], self.probability[:count] / self.probability[:count].sum()
+
+
+def infer_sets(evidence: Evidence, rng: np.random.Generator, progressbar: bool) -> SetPosterior:
+    if evidence.enumerable:
+        return enumerate_sets(evidence)
+    return search_sets(evidence, rng, progressbar)
 
 
 def enumerate_sets(evidence: Evidence) -> SetPosterior:

@@ -7,21 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayes_transfer.inference.convergence import warn
-from bayes_transfer.invariance.evidence import (
-    Check,
-    Evidence,
-    SetFits,
-    set_columns,
-    set_fits,
-    slope_conflict,
-)
+from bayes_transfer.invariance.evidence import Check, SetFits, set_columns, set_fits, slope_conflict
 from bayes_transfer.invariance.extrapolation import Extrapolation
-from bayes_transfer.invariance.sets import (
-    MAX_DISAGREEMENT,
-    SetPosterior,
-    enumerate_sets,
-    search_sets,
-)
+from bayes_transfer.invariance.sets import MAX_DISAGREEMENT, SetPosterior, infer_sets
 from bayes_transfer.regression.selection import screening
 from bayes_transfer.regression.selection.family import may_weigh_sites
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
@@ -122,7 +110,7 @@ class Search:
             return not self.conflict and sets.rejects_some and (weak or costly)
 
         if not exact or uninformative(posterior):
-            tolerant = self._infer(fits.evidence(TOLERANCE_ROWS))
+            tolerant = infer_sets(fits.evidence(TOLERANCE_ROWS), self.rng, self.progressbar)
             close = fits.check(tolerant.members[0]).drift <= MAX_DRIFT
             if not exact or (close and not uninformative(tolerant)):
                 posterior, exact = tolerant, False
@@ -142,15 +130,10 @@ class Search:
 
     def _exact(self, fits: SetFits) -> SetPosterior:
         """If the best set fails its check, the prior overlooked a difference: try a strict one."""
-        posterior = self._infer(fits.evidence())
+        posterior = infer_sets(fits.evidence(), self.rng, self.progressbar)
         if fits.check(posterior.members[0]).p_value >= LEVEL:
             return posterior
-        return self._infer(fits.evidence(strict=True))
-
-    def _infer(self, evidence: Evidence) -> SetPosterior:
-        if evidence.enumerable:
-            return enumerate_sets(evidence)
-        return search_sets(evidence, self.rng, self.progressbar)
+        return infer_sets(fits.evidence(strict=True), self.rng, self.progressbar)
 
     def _judged_rows(self) -> np.ndarray:
         """The complete ones, if all environments have enough: a filled gap breaks invariance."""

@@ -55,18 +55,20 @@ class StackMember:
     name: str
     weight: float
     family: str
-    _model: Callable[[], pm.Model]
-    _idata: Callable[[], xr.DataTree]
+    _member: Member
+    _estimator: TableEstimator
 
     @cached_property
     def model(self) -> pm.Model:
         """Its PyMC model, with ``priors`` and ``model`` applied."""
-        return self._model()
+        return self._estimator._model(self._member)
 
     @cached_property
     def idata(self) -> xr.DataTree:
         """Its posterior, with the likelihood and predictive groups."""
-        return self._idata()
+        groups = {name: node.to_dataset() for name, node in self._member.idata.children.items()}
+        groups |= pointwise.row_groups(self._estimator._predicting, self._member)
+        return xr.DataTree.from_dict(groups)
 
     @property
     def posterior(self) -> xr.Dataset:
@@ -145,18 +147,9 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
     @property
     def members_(self) -> list[StackMember]:
         """The models whose mixture predicts. The first is `model_`, and may have no weight."""
-
-        def public(member: Member) -> StackMember:
-            def idata() -> xr.DataTree:
-                groups = {name: node.to_dataset() for name, node in member.idata.children.items()}
-                return xr.DataTree.from_dict(
-                    groups | pointwise.row_groups(self._predicting, member)
-                )
-
-            family, model = member.regression.family.name, partial(self._model, member)
-            return StackMember(member.name, member.weight, family, model, idata)
-
-        return self._cached("members", lambda fitted: [*map(public, fitted.members)])
+        members = self._state.members
+        public = [StackMember(m.name, m.weight, m.regression.family.name, m, self) for m in members]
+        return self._cached("members", lambda _: public)
 
     def effects(self, prob: float = 0.9, *, by: Hashable = None) -> pd.DataFrame:
         """Each predictor's association with the outcome within sites, adjusted for all the others.

@@ -34,9 +34,9 @@ NEEDS = ("expected", "y", "terms", "row_site")
 _FAR = 3.0
 _AT_MODE = {"laplace": reduced.laplace, "map": reduced.point}
 _GUIDING_DRAWS = 2000
-# The other members only predict, and the noise hides this many times the error that effects allow.
+# Members after the first only predict, where noise dwarfs small errors: their tolerance is wider.
 _SLACK = 4
-# For the same reason their spreads get chains only if these cost this share of what effects may.
+# Their hyperparameters get chains only if those cost at most this share of the first's budget.
 _SHARE = 0.005
 # The values of ``inference`` that sample the PyMC model itself, and all of them.
 EXACT = ("nuts", "hmc", "pymc")
@@ -71,13 +71,11 @@ class Member:
         model = builder.build_model(regression, self.centring, data, coords, labels.role, own)
         return changes.apply(model, NEEDS, [*own, *SOMETIMES] if first else changes.priors)
 
-    def coefficients(
-        self, draws: dict[str, np.ndarray], sites: list[int] | slice = slice(None)
-    ) -> np.ndarray:
+    def coefficients(self, draws: dict[str, np.ndarray]) -> np.ndarray:
         """Site x draw x coefficient, from draws of the free variables."""
-        count = len(self.held_out) - 1
-        common, departures = builder.site_coefficients(self.regression, self.centring, draws, count)
-        return self.regression.hierarchy.by_site(common, departures[sites], sites)
+        sites = len(self.held_out) - 1
+        common, departures = builder.site_coefficients(self.regression, self.centring, draws, sites)
+        return self.regression.hierarchy.by_site(common, departures)
 
 
 @dataclass(frozen=True)
@@ -151,8 +149,8 @@ class Sampler:
 
         Quick chains that miss their convergence check run again, with smaller steps.
         """
-        options = self.options
-        if not reduced.needs_chains(mode, 1 if self.first else _SHARE) or _nearly_separated(fit):
+        options, share = self.options, 1 if self.first else _SHARE
+        if not reduced.needs_chains(mode, share) or _nearly_separated(fit):
             drawn = reduced.laplace(mode, options, self.rng)
             return drawn.positions, self._labelled(member, fit, drawn, "variational")
         automatic = options.tune is None and options.target_accept is None

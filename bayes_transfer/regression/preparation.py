@@ -15,12 +15,7 @@ from bayes_transfer.regression.design.encoding import informative
 from bayes_transfer.regression.design.matrix import Batch, Design
 from bayes_transfer.regression.design.observations import Observations, Table
 from bayes_transfer.regression.design.terms import MEAN, SiteMeans, Terms, estimability
-from bayes_transfer.regression.model.specification import (
-    VARIATIONS,
-    Labels,
-    Regression,
-    with_unseen_means,
-)
+from bayes_transfer.regression.model.specification import Labels, Regression, with_unseen_means
 from bayes_transfer.regression.selection import family as families
 from bayes_transfer.regression.selection import screening
 from bayes_transfer.regression.selection.terms import select_terms, with_bends
@@ -86,7 +81,7 @@ class Prepared:
         low, high = (f.reduce(self.problem.rows.values) for f in (np.fmin, np.fmax))
 
         def batch(chunk: Rows) -> Batch:
-            """A value far beyond the sample's is like none in it, and cannot earn its leverage."""
+            """A value far beyond the sample's range was never screened, so it counts as missing."""
             rows = Observations.from_rows(chunk)
             rows = design.terms.far.applied(rows[regression.family.in_support(rows.target)])
             unlike = (rows.values < low - (high - low)) | (rows.values > high + (high - low))
@@ -111,7 +106,6 @@ def prepare(
     table: Table, family: str, nonlinear: bool | str, interactions: Interactions, screen: bool
 ) -> Prepared:
     """The arguments after the first are an estimator's parameters."""
-    variation = VARIATIONS[table.role]
     schema, sites, classes = table.schema, table.sites, table.classes
     given, counts = table.observations(), table.strata.sum(axis=0)
     _check_target(given.labelled.target, classes)
@@ -123,7 +117,7 @@ def prepare(
     named = _named_pairs(interactions, schema, varied)
     if not len(kept := np.flatnonzero(varied)):
         raise ValueError("Every predictor is constant or empty. Pass at least one that varies.")
-    if variation != "tasks":
+    if table.role != "task":
         kept = _screened(ordinary.labelled, schema, kept, named or ())
     _check_size(sum(len(schema.levels[j] or "01") - 1 for j in kept), len(sites), table.role)
     far_values = far.FarValues()
@@ -161,8 +155,8 @@ def prepare(
     moments = disclosure.SiteMoments.of(
         encoding, schema.select(kept), design.joint.moments[:-1], sizes, measured[:, kept], unusual
     )
-    design = design.with_shareable(moments, by_site=variation == "tasks")
-    problem, full = families.weigh_rows(replace(problem, design=design, variation=variation))
+    design = design.with_shareable(moments, by_site=table.role == "task")
+    problem, full = families.weigh_rows(replace(problem, design=design, variation=labels.variation))
     share = len(labelled) / counts[:, 0].sum()
     problem, full = families.with_errors(problem, full, np.arange(1, straight.n_straight), share)
 

@@ -26,6 +26,8 @@ _warn = partial(warn, category=SuspectDataWarning)
 
 @dataclass(frozen=True)
 class _Findings:
+    """Of one partition. It ``ends_apart`` if its last row has no site, or one of its own."""
+
     ends_apart: bool
     summaries: np.ndarray
     described: list[str]

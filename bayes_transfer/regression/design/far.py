@@ -127,7 +127,7 @@ def without(values: np.ndarray, found: list[Cluster]) -> np.ndarray:
 def weigh(
     rows: Observations, schema: Schema, kept: np.ndarray, found: list[Cluster], classes: int
 ) -> FarValues:
-    """Those of the clusters ``found`` that have not earned a place on the line."""
+    """Those of the clusters ``found`` whose outcomes are more probably off the line than on it."""
     short = ordinary = np.zeros(0, bool)
     if found := [cluster for cluster in found if cluster.predictor in kept]:
         on_line, usual, free, short = _evidence(rows, schema, kept, found, classes)

@@ -21,8 +21,6 @@ from bayes_transfer.regression.model.families.classes import Classes
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, LEVEL, NONE, Hierarchy
 
 type Variation = Literal["none", "sites", "tasks"]
-# How coefficients vary between sites in the model with all predictors, by the word for a site.
-VARIATIONS: dict[str, Variation] = {"environment": "sites", "task": "tasks"}
 # What has a noise of its own in the normal likelihood, and so a weight: each row, or each site.
 type Weights = Literal["rows", "sites", "equal"]
 
@@ -146,6 +144,11 @@ class Labels:
     sites: Sequence[str]
     role: str
     classes: Sequence[Hashable] | None
+
+    @property
+    def variation(self) -> Variation:
+        """How coefficients vary between sites in the model with all predictors."""
+        return "tasks" if self.role == "task" else "sites"
 
 
 @dataclass(frozen=True)

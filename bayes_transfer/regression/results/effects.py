@@ -22,7 +22,7 @@ from bayes_transfer.regression.design.observations import TYPICAL_GROUP, Observa
 from bayes_transfer.regression.design.terms import NOT_ESTIMABLE, PRODUCT, estimability
 from bayes_transfer.regression.model.families import Family, Normal
 from bayes_transfer.regression.model.hierarchy import ALL_SLOPES, NONE
-from bayes_transfer.regression.model.specification import COEFFICIENT_SCALE, VARIATIONS, Weights
+from bayes_transfer.regression.model.specification import COEFFICIENT_SCALE, Weights
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Predictor
 from bayes_transfer.regression.selection.family import with_errors
@@ -31,6 +31,7 @@ from bayes_transfer.regression.variational.approximation import Approximation, P
 _DRAWS, _FEW_DRAWS, _GRID = 1000, 400, 21
 # The rows that each draw averages over, and those that a few draws do; see `_average`.
 _ROWS, _MANY_ROWS, _CONTROL_DRAWS = 400, 6000, 16
+# The most levels that effects are split by.
 MAX_LEVELS = 12
 
 
@@ -311,7 +312,7 @@ def with_products(fitted: Fitted[object], by: Hashable) -> tuple[Problem, Approx
     added = [(min(own, j), max(own, j), PRODUCT) for j in range(len(terms.kept)) if j != own]
     terms = terms.with_pairs(rows.values, [*map(tuple, terms.pairs.tolist()), *added])
     design = replace(fitted.design, terms=replace(terms, errors=np.zeros((0, 0))))
-    variation, groups = VARIATIONS[fitted.labels.role], regression.groups
+    variation, groups = fitted.labels.variation, regression.groups
     problem = Problem(fitted.family, design, fitted.labels, rows, variation, groups, weights)
     products = [tuple(pair) in added for pair in terms.pairs[terms.pair].tolist()]
     columns = terms.n_main + np.flatnonzero(products)

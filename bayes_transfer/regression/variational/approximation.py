@@ -118,7 +118,7 @@ class Problem(Setting):
         return first.refined(with_gain(regression, first.common), tolerance)
 
     def thinned(self, limit: int) -> Problem:
-        """Groups are kept whole."""
+        """The problem on about ``limit`` rows. An individual keeps all its rows, or none."""
         if not self.groups or len(self.rows) <= limit:
             return replace(self, rows=self.rows.thinned(limit))
         kept = np.random.default_rng(0).random(self.groups) < limit / len(self.rows)

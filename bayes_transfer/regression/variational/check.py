@@ -23,13 +23,13 @@ from bayes_transfer.regression.variational.expansion import Estimate, quadrature
 
 # A mean may be off by this many standard deviations, and a standard deviation by this share.
 TOLERANCE = np.array([[0.2], [0.1]])
-# The share of that which the estimates may use up. Beside NUTS they are low, since the draws seldom
-# reach where only the exact posterior has weight.
+# The estimates must stay within this share of the tolerance. Importance sampling understates the
+# errors, since the draws seldom reach where only the exact posterior has weight.
 _MARGIN = 0.5
 # The pairs of draws of each round. A round is the last if it settles the matter.
 _ROUNDS = (64, 64, 128, 256, 512)
 # The draws of each site's own coefficients for each of those, and the most rows times draws in all.
-# Too few of the former can feign a miss, so one is confirmed with more before NUTS is paid for.
+# Few inner draws can give a false miss, so the second stage confirms one before NUTS is run.
 _STAGES = ((4, 2**24), (32, 2**28))
 # The most numbers in one array.
 _CELLS = 2**19

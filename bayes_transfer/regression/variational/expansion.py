@@ -8,7 +8,7 @@ Laplace approximation finds the mean of a skewed posterior, such as that of a si
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -89,7 +89,7 @@ class Expansion:
         gradient, information = derivatives(
             family, batch.rows.target, averaged, covariance, regression.unit, len(blocks)
         )
-        if family.noisy:  # What a row tells about its own fit, it cannot tell about the noise.
+        if family.noisy:  # As in REML, a row informs the noise by one less its leverage.
             leverage = (covariance * information[:, :outputs, :outputs]).sum(axis=(1, 2))
             left = np.sqrt(np.maximum(1 - leverage, 0.1))[:, None]
             information[:, outputs] *= left
@@ -118,15 +118,16 @@ class Expansion:
         quadratic = Quadratic(information, gradient, point)
         if groups is None:
             return quadratic, None
-        outputs, group = len(self.local.linear), self.batch.rows.group
-        sums = np.zeros((len(groups.site), outputs, size + 1 + outputs))
+        outputs, precision = len(self.local.linear), groups.spread**-2
+        by_group = partial(sum_by, self.batch.rows.group, groups=len(groups.site))
+        cross = np.zeros((len(groups.site), outputs, size))
         for j in range(outputs):
-            own = np.c_[self.gradient[:, j], self.information[:, j, :outputs]]
-            sums[:, j, size:] = sum_by(group, own, len(sums))
             for block in blocks:
                 weighted = self.information[:, j, block.quantity, None] * block.x
-                sums[:, j, block.columns] += sum_by(group, weighted, len(sums))
-        likelihood = GroupLikelihood.of(groups, sums)
+                cross[:, j, block.columns] += by_group(weighted)
+        own = by_group(self.information[:, :outputs, :outputs]) + precision * np.eye(outputs)
+        slope = by_group(self.gradient[:, :outputs]) - precision * groups.mean
+        likelihood = GroupLikelihood(groups, cross, slope, np.linalg.inv(own))
         return likelihood.integrated(quadratic), likelihood
 
     def left_out(self) -> Local:

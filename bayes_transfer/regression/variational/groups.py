@@ -69,14 +69,6 @@ class GroupLikelihood:
     gradient: np.ndarray
     covariance: np.ndarray
 
-    @classmethod
-    def of(cls, groups: GroupEffects, sums: np.ndarray) -> GroupLikelihood:
-        """``sums`` are group x output x [cross, gradient, information]."""
-        outputs, precision = sums.shape[1], groups.spread**-2
-        covariance = np.linalg.inv(sums[..., -outputs:] + precision * np.eye(outputs))
-        gradient = sums[..., -outputs - 1] - precision * groups.mean
-        return cls(groups, sums[..., : -outputs - 1], gradient, covariance)
-
     def integrated(self, quadratic: Quadratic) -> Quadratic:
         information, gradient = quadratic.information.copy(), quadratic.gradient.copy()
         follows, size = self.covariance @ self.cross, gradient.shape[1]

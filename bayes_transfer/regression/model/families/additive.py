@@ -1,4 +1,4 @@
-"""Families in which standardised noise is scaled and added to the linear predictor."""
+"""The normal family, and others in which scaled noise is added to the linear predictor."""
 
 from __future__ import annotations
 
