@@ -3,8 +3,6 @@
 Each backbone's `Identity` is cached too, so that a run which finds all its features needs no Torch.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

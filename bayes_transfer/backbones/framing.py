@@ -1,7 +1,5 @@
 """How a picture of any shape becomes the fixed-size input of a network."""
 
-from __future__ import annotations
-
 import io
 from itertools import pairwise
 from typing import TypedDict

@@ -1,7 +1,5 @@
 """Files from the model hub: from its cache without any request, or else by a watched download."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Load a pretrained network together with its own preprocessing."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """The thesis's two base networks (Tables B.4 and B.5), and their place in the file format."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Self
 

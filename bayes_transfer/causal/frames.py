@@ -1,7 +1,5 @@
 """Put shuffled frames of a video in order (thesis, 5.2.2)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import combinations
 

@@ -1,7 +1,5 @@
 """The classifiers of scatter plots, RCC and NCC, and the shipped weights of every method."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 

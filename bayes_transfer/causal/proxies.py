@@ -1,7 +1,5 @@
 """Proxy variables, which turn two single objects into a scatter plot (thesis, 5.1 and 5.2)."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from pathlib import PurePath
 from typing import cast

@@ -1,7 +1,5 @@
 """From two columns to the standardised rows, with ties broken, that every method works on."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 

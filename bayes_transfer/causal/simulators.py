@@ -1,7 +1,5 @@
 """Simulated data of known direction: pairs with the flaws of measured ones, and a clip of ink."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import ndimage, special
 from scipy.interpolate import CubicSpline

@@ -1,7 +1,5 @@
 """The jobs of the GPU check, and the peers that it times beside two of them."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

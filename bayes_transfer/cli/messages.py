@@ -1,7 +1,5 @@
 """How commands report problems: one plain message each, and no traceback."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Options that several commands take, and the loading of the saved fits that they name."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass

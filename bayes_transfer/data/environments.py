@@ -1,7 +1,5 @@
 """Which environment each image or row comes from."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Pair targets, labels and sites with their rows or files: by name wherever both have names."""
 
-from __future__ import annotations
-
 import os
 import re
 import unicodedata

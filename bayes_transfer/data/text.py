@@ -1,7 +1,5 @@
 """Text files: their bytes as text, and their text as a stream of sentences."""
 
-from __future__ import annotations
-
 import codecs
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """Checks on arguments, feature tables, numeric samples and labels."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Integral, Real

@@ -1,7 +1,5 @@
 """Plots that compare environments, drawn on axes and figures that the caller owns."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """What all plots share: colours, new figures, and labels made from users' text."""
 
-from __future__ import annotations
-
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 

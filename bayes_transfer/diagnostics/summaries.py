@@ -1,7 +1,5 @@
 """Summaries of a fit: intervals of its draws, and paragraphs above a table."""
 
-from __future__ import annotations
-
 import html
 import textwrap
 from collections.abc import Callable, Iterable, Mapping

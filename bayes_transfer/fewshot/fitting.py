@@ -1,7 +1,5 @@
 """From a posed task to draws of `softmax_model`, by the reduced model where it applies."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Old and new classes together: the thesis's online setting."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, replace
 from typing import Any, Self
 

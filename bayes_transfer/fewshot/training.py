@@ -1,7 +1,5 @@
 """The training loop of a base network."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from numbers import Integral

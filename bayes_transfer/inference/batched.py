@@ -1,7 +1,5 @@
 """L-BFGS on many small, independent problems at once, where a loop would be all overhead."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 

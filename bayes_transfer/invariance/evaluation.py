@@ -1,7 +1,5 @@
 """Leave-one-environment-out evaluation, beside a plain pooled regression."""
 
-from __future__ import annotations
-
 from typing import Unpack
 
 import numpy as np

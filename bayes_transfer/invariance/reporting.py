@@ -1,7 +1,5 @@
 """The plots and the HTML report of a fit."""
 
-from __future__ import annotations
-
 import numpy as np
 from matplotlib.axes import Axes
 

@@ -1,7 +1,5 @@
 """Simulated environments in which the invariant set is known."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from numbers import Real
 

@@ -1,7 +1,5 @@
 """The members of the stack, and their weights from how they do in left-out environments."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from itertools import product
 

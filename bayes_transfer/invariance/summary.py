@@ -1,7 +1,5 @@
 """A fit in plain words and tables."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 

@@ -1,7 +1,5 @@
 """Look for an exactly invariant set and, failing that, for an approximately invariant one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Tasks with a known shortcut: Colored MNIST, the slides' minimal example, linear unit tests."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

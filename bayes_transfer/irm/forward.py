@@ -1,7 +1,5 @@
 """A trained network's outputs in NumPy, so that a saved fit predicts without Torch."""
 
-from __future__ import annotations
-
 import numpy as np
 
 _CHUNK = 4096

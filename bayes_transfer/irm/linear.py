@@ -1,7 +1,5 @@
 """Robust and invariant linear regression."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY
 from typing import Self
 

@@ -1,7 +1,5 @@
 """Networks that are trained for invariance, as scikit-learn estimators."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, replace
 from typing import Self
 

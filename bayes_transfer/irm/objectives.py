@@ -1,7 +1,5 @@
 """The IRM penalty, V-REx and group DRO, for any Torch training loop."""
 
-from __future__ import annotations
-
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor

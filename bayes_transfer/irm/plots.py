@@ -1,7 +1,5 @@
 """The plot that shows whether a representation is invariant."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes

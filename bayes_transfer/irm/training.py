@@ -5,8 +5,6 @@ strengths that it needs. On frozen features the whole training set is a cheap ba
 strength is then chosen without seeing a test environment.
 """
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import math

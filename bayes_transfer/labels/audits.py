@@ -1,7 +1,5 @@
 """An audit: the true classes of some rows of a batch, which a person has checked."""
 
-from __future__ import annotations
-
 from collections.abc import Sized
 
 import numpy as np

@@ -1,7 +1,5 @@
 """All that a fit learns: the experts, the discriminator that scores them, and the kinds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The estimator: it reads images, runs the competition, and applies the winners."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, asdict

@@ -5,8 +5,6 @@ both their own spread and that of the clean images. Content alone cannot move a 
 kind is one mechanism, or several that the measures cannot tell apart.
 """
 
-from __future__ import annotations
-
 from itertools import combinations
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The networks of the thesis's Table A.1, and light ones at a few per cent of their cost."""
 
-from __future__ import annotations
-
 import math
 from itertools import pairwise, product
 

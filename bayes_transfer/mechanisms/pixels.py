@@ -1,7 +1,5 @@
 """Read images that must all have one size, pixel for pixel."""
 
-from __future__ import annotations
-
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 

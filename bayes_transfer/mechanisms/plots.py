@@ -1,7 +1,5 @@
 """Plots of a fit of competing experts. Each function returns its figure."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -4,8 +4,6 @@ They use no labels. Every function takes a ``panel``: for each kind, a sample of
 scale 0 to 1.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

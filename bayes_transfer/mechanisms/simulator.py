@@ -1,7 +1,5 @@
 """The thesis's ten mechanisms (section 3.4.2), and a way to apply any others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import MappingProxyType

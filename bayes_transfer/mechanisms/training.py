@@ -1,7 +1,5 @@
 """Algorithm 3: its steps, a run of them with its reviews, and the record of that run."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field

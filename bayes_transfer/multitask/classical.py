@@ -3,8 +3,6 @@
 The baselines ignore unlabelled rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import Self

@@ -1,7 +1,5 @@
 """What the gaps in a table may hold, given the rest of their rows and, if known, the target."""
 
-from __future__ import annotations
-
 import numpy as np
 import xarray as xr
 

@@ -1,7 +1,5 @@
 """Reading the invariant set that a user names."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable
 from numbers import Integral
 

@@ -1,7 +1,5 @@
 """The plots and the HTML report of a fit."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes

@@ -13,8 +13,6 @@ the drift of ``a`` between tasks and the sampling error of ``G``. The coefficien
 private: they are free to be large along whatever hardly varies in their task.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

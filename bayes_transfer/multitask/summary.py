@@ -1,7 +1,5 @@
 """A fit in plain words and tables."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

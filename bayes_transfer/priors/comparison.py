@@ -1,7 +1,5 @@
 """Which prior fits: how probable each finds base weights that it was not fitted to."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
 

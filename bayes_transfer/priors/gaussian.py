@@ -1,7 +1,5 @@
 """The Gaussian prior, by each of the thesis's three ways of treating its parameters."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

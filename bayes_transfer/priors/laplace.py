@@ -1,7 +1,5 @@
 """The Laplace prior, whose MAP weights are sparse."""
 
-from __future__ import annotations
-
 import numpy as np
 import xarray as xr
 

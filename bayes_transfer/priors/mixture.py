@@ -1,7 +1,5 @@
 """The mixture-of-Gaussians prior, from known superclasses or from EM."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """All that comes before sampling: the predictors, their far values, the family and the terms."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 

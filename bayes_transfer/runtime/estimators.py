@@ -1,7 +1,5 @@
 """What our estimators add to scikit-learn's: constructors, metadata routing and a display."""
 
-from __future__ import annotations
-
 import inspect
 from dataclasses import dataclass
 from html import escape

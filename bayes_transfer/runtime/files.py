@@ -1,7 +1,5 @@
 """Where and how the package writes files."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """The limit on the size of one result, which is checked before any of it is computed."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
 

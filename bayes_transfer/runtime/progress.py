@@ -1,7 +1,5 @@
 """Progress bars for terminals and notebooks, which appear only after a second's wait."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 

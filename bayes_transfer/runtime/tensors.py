@@ -1,7 +1,5 @@
 """Which device Torch runs on, and its random state. Importing this loads Torch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Torch modules and optimisers in saved files, and checkpoints. Importing this loads Torch."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from numbers import Integral

@@ -1,7 +1,5 @@
 """One versioned file format for every fitted object: netCDF-4 arrays and JSON, and no pickle."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Collection, Iterator

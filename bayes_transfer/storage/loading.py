@@ -1,7 +1,5 @@
 """`load`, which restores whatever kind of object a file holds."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import Any
 

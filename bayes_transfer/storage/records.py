@@ -1,7 +1,5 @@
 """What a file holds, and the way between that and a record of arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path

@@ -8,8 +8,6 @@ Nothing else can be written, so that renaming a field in the code cannot change 
 To rename or remove an entry, raise the format's version and add a step to `migrations`.
 """
 
-from __future__ import annotations
-
 import tomllib
 from fnmatch import fnmatchcase
 from functools import cache

@@ -1,7 +1,5 @@
 """``bayes-transfer restore``."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath

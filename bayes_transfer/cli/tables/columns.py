@@ -1,7 +1,5 @@
 """How each column of a table was read, so that a user can catch a misreading."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -3,8 +3,6 @@
 Importing this loads pandas, so the commands import it only when they run.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The options of the commands on tables."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Turn any picture into upright, opaque, 8-bit RGB."""
 
-from __future__ import annotations
-
 import io
 import re
 import threading

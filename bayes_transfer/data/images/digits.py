@@ -1,7 +1,5 @@
 """Real images that need no download: the handwritten digits that scikit-learn ships."""
 
-from __future__ import annotations
-
 import numpy as np
 from sklearn.datasets import load_digits
 

@@ -1,7 +1,5 @@
 """Dates that are written as text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The cells of a CSV file or other delimited text."""
 
-from __future__ import annotations
-
 import codecs
 import csv
 import io

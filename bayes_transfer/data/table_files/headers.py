@@ -1,7 +1,5 @@
 """Find a table's header by the names that the user gave."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 

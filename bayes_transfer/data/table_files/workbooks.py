@@ -1,7 +1,5 @@
 """The cells of a spreadsheet, each with the type that it has there."""
 
-from __future__ import annotations
-
 import io
 import re
 import warnings

@@ -1,7 +1,5 @@
 """Tables of results, in which names stay text and numbers are written out in full."""
 
-from __future__ import annotations
-
 import re
 from datetime import date, time, timedelta
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The codes for missing values that a user names. They are kept as text, which suits JSON."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from datetime import date
 from numbers import Real

@@ -1,7 +1,5 @@
 """Screen a table before a fit: name what cannot be data, and leave it out."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce

@@ -6,8 +6,6 @@ regression of the labels on the features, under the prior's covariance, times an
 Rows may have a leading axis of tasks that share their labels.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from bayes_transfer.fewshot.centres.groups import Groups

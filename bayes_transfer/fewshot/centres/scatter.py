@@ -1,7 +1,5 @@
 """Group means, the scatter about them, and linear algebra for rows that may be few and wide."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import linalg, sparse
 

@@ -1,7 +1,5 @@
 """The usual few-shot heads, at their usual settings. Each takes all rows, then the episodes."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import special
 from sklearn.linear_model import LogisticRegression

@@ -3,8 +3,6 @@
 `FewShotClassifier` with ``inference="map"`` is run by its own functions on many episodes at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """The picture of an evaluation."""
 
-from __future__ import annotations
-
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr

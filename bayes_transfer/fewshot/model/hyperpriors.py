@@ -1,7 +1,5 @@
 """What is carried over from other classes: the hyperpriors and cues that the zoo's cards hold."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 

@@ -1,7 +1,5 @@
 """A likelihood in which an observation may count for less than one. Importing this loads PyMC."""
 
-from __future__ import annotations
-
 import pymc as pm
 from pymc.distributions.shape_utils import _change_dist_size, change_dist_size, rv_size_is_none
 from pymc.logprob.abstract import _logprob

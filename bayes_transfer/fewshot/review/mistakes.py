@@ -1,7 +1,5 @@
 """Which labelled examples may carry the wrong label."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from scipy import special, stats

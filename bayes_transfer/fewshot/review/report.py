@@ -1,7 +1,5 @@
 """The HTML report of a few-shot fit: its facts, its evidence and its galleries of images."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Which unlabelled rows to label next."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import linalg
 

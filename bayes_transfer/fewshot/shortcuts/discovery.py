@@ -1,7 +1,5 @@
 """Decide which of the traits and drifts are shortcuts, and how far to discount each."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Pictures of weights, and of what a prior predicts."""
 
-from __future__ import annotations
-
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes

@@ -3,8 +3,6 @@
 Logits and weights are laid out (task, class, example) and (task, class, feature).
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from bayes_transfer.inference.batched import minimise

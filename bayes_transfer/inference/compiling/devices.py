@@ -1,7 +1,5 @@
 """Which of JAX's devices samples a model."""
 
-from __future__ import annotations
-
 import os
 from functools import cache
 

@@ -4,8 +4,6 @@ Two steps are costly: tracing a model to StableHLO, which needs PyMC, and compil
 A `TraceCache` keeps the result of the first, and JAX's own cache that of the second.
 """
 
-from __future__ import annotations
-
 import hashlib
 import threading
 import warnings

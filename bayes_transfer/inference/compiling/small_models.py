@@ -6,8 +6,6 @@ in it calls a matrix library or is split between threads. None of this changes a
 rounding, and on an XLA that works differently it costs only the speed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache

@@ -1,7 +1,5 @@
 """What the classical estimators share: reading their input, and linear prediction."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol, Self

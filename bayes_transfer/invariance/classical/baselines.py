@@ -1,7 +1,5 @@
 """The baselines of the thesis's section 3.1.3: pooling, importance weighting, DICA and mSDA."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY
 from functools import partial
 from typing import Self

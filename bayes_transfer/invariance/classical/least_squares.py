@@ -4,8 +4,6 @@
 `TargetRule` their fits for one known environment.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

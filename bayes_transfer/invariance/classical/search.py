@@ -1,7 +1,5 @@
 """Regression on an invariant set: the thesis's Algorithms 1 and 2, and ICP (its section 2.3)."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import KW_ONLY, replace
 from typing import Self

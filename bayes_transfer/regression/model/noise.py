@@ -1,7 +1,5 @@
 """What is estimated of the noise before sampling: how its size varies, and its shape."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import special, stats
 

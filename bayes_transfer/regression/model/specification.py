@@ -1,7 +1,5 @@
 """One regression, in full: its family, its columns and its priors."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal

@@ -3,8 +3,6 @@
 They are taken over all rows, at each site, or in each level of another predictor.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -300,11 +298,9 @@ def with_products(fitted: Fitted[object], by: Hashable) -> tuple[Problem, Approx
 
     Without them the model would assume that the levels do not differ, and report it as found.
     """
-    predictor, terms, rows = (
-        _level_rows(fitted, by)[0],
-        fitted.design.terms,
-        fitted.training_rows(""),
-    )
+    predictor = _level_rows(fitted, by)[0]
+    terms = fitted.design.terms
+    rows = fitted.training_rows("")
     regression = fitted.members[0].regression
     by_site = "noise_spread" in regression.hierarchy.name
     weights: Weights = "rows" if regression.weighted else "sites" if by_site else "equal"

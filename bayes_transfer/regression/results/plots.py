@@ -1,7 +1,5 @@
 """The plots of effects, and the part of the HTML report that both subjects share."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any
 

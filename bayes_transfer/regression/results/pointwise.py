@@ -1,7 +1,5 @@
 """The groups of ``idata_`` that have a value for each row and draw. They are made on demand."""
 
-from __future__ import annotations
-
 import numpy as np
 import xarray as xr
 

@@ -1,7 +1,5 @@
 """What the summaries and reports of both subjects say about the regression."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import compress
 

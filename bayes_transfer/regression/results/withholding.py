@@ -1,7 +1,5 @@
 """A fit without its rows, as a report and a file that may be shared hold it."""
 
-from __future__ import annotations
-
 from dataclasses import fields, replace
 from typing import Any
 

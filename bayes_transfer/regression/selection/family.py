@@ -4,8 +4,6 @@ A likelihood weighs rows by their variance. That is safe only as far as its mean
 so each is compared with least squares, in which all rows count alike.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Which predictors to keep, when they are too many for the rows or for the search over sets."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import stats
 

@@ -1,7 +1,5 @@
 """Which curves and interactions the data support, each under a shrinkage prior."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations

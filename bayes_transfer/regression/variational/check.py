@@ -6,8 +6,6 @@ own coefficients are averaged out by themselves. Reweighting the draws by what i
 the exact posterior's means and standard deviations lie from theirs.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 

@@ -4,8 +4,6 @@ Only the hyperparameters are left, and their posterior is close to a Gaussian. E
 is followed by an exact draw of all coefficients under the quadratic likelihood.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -4,8 +4,6 @@ The coefficients' scales follow the spreads, as in `Conditional.draw`, so the fu
 hierarchy are gone. The map decides only how fast the chains mix, and not what they converge to.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 

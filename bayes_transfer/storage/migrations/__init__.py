@@ -4,8 +4,6 @@ A step works on the file's contents alone and imports no estimator, so that late
 package cannot alter what an old file means.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from bayes_transfer.storage.migrations import fewshot, irm, tables

@@ -1,7 +1,5 @@
 """Few-shot classifiers of formats 1 and 2, whose predictions stay exactly as they were."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

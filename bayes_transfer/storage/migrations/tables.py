@@ -4,8 +4,6 @@ The predictive distribution of a fit of format 2 is frozen as data. The model's 
 posterior, the sets, the checks and the training rows are kept.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The families of outcomes. A new one is a class here, and an entry in one of these tables."""
 
-from __future__ import annotations
-
 from bayes_transfer.regression.model.families.additive import Normal, Skewed, Student, Tobit
 from bayes_transfer.regression.model.families.base import Family
 from bayes_transfer.regression.model.families.classes import Bernoulli, Categorical, Ordinal

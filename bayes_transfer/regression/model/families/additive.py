@@ -1,7 +1,5 @@
 """The normal family, and others in which scaled noise is added to the linear predictor."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations_with_replacement

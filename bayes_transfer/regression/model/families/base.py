@@ -1,7 +1,5 @@
 """What a family of outcomes provides. Its formulas serve NumPy and PyTensor alike."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache

@@ -1,7 +1,5 @@
 """Targets that are one of several classes: two, more, or ordered ones."""
 
-from __future__ import annotations
-
 from itertools import accumulate, pairwise
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Counts under a log link, and successes out of trials and proportions under a logit link."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import special
 

@@ -1,7 +1,5 @@
 """Positive targets: gamma, or with additive noise on their logarithm, and with zeros or without."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
