@@ -19,7 +19,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import estimator_checks
 
 import bayes_transfer as bt
-from bayes_transfer.storage.schema import homes
+from bayes_transfer.storage.files import homes
 from tests.estimators import cases, name_of
 
 ROOT = Path(__file__).parents[1]

@@ -9,8 +9,8 @@ from bayes_transfer.cli.images.demo import demo
 from bayes_transfer.cli.images.evaluate import evaluate
 from bayes_transfer.cli.images.restore import restore
 from bayes_transfer.cli.images.train import train
-from bayes_transfer.cli.messages import plain_messages
 from bayes_transfer.cli.options import with_groups
+from bayes_transfer.cli.outputs import plain_messages
 from bayes_transfer.cli.tables.commands import direction, invariant, multitask
 
 app = typer.Typer(

@@ -1,8 +1,11 @@
-"""The files that a command will write, which are checked before it starts its work."""
+"""What a command puts out: plain messages, and files that are checked before its work starts."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -105,3 +108,19 @@ def save_plot(plot: Figure | SubFigure, path: Path) -> None:
     with atomic_write(path) as scratch:
         plot.figure.savefig(scratch, format=form, dpi=150, metadata=metadata)
     typer.echo(f"Wrote the plot to {printable(path)}")
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Print warnings once each, and turn bad input into a message and exit status 1.
+
+    Every command is wrapped in this when it is registered.
+    """
+    show = cache(lambda text: typer.echo(f"Warning: {text}", err=True))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: show(printable(message))
+        try:
+            yield
+        except (ValueError, TypeError, OSError) as error:
+            typer.echo(f"Error: {printable(error)}", err=True)
+            raise typer.Exit(1) from error

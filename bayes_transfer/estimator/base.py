@@ -50,7 +50,7 @@ class Estimator[Fitted](Routed, Displayed, BaseEstimator):
         return {k: {} if k == "_cache" else v for k, v in super().__getstate__().items()}
 
     def _contents(self, data: bool) -> Contents:
-        """The fit as JSON settings and groups of arrays, all of which `storage.schema` lists.
+        """The fit as JSON settings and groups of arrays, all of which its schema lists.
 
         What prediction uses is stored as computed, so that no later release can alter a fit.
         """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from bayes_transfer.inference.compiling import devices
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options
 from bayes_transfer.inference.sampling import METHODS
+from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.types import Seed
 
 
@@ -31,22 +32,24 @@ class Posterior(Protocol):
     def seed(self) -> int: ...
 
 
+@with_constructor
 class BayesianEstimator[Fitted: Posterior](Estimator[Fitted]):
-    """A subclass takes the parameters below, which `FewShotClassifier` documents.
+    """A subclass has these fields as parameters, which `FewShotClassifier` documents.
 
     Its ``fit`` reads `_options` and `_requested_changes`, and passes the latter to `_adopt`.
     """
 
-    priors: Priors | None
-    model: ModelChange | None
-    inference: str
-    draws: int
-    tune: int | None
-    chains: int | None
-    target_accept: float | None
-    device: str | None
-    progressbar: bool
-    random_state: Seed
+    _: KW_ONLY
+    priors: Priors | None = None
+    model: ModelChange | None = None
+    inference: str = "auto"
+    draws: int = 1000
+    tune: int | None = None
+    chains: int | None = None
+    target_accept: float | None = None
+    device: str | None = None
+    progressbar: bool = True
+    random_state: Seed = None
     _methods: ClassVar[tuple[str, ...]] = ("auto", *METHODS)
 
     @property

@@ -34,8 +34,8 @@ from bayes_transfer.fewshot.reading import Batch, Labelled, Reader, Samples
 from bayes_transfer.fewshot.review import checks
 from bayes_transfer.fewshot.review.report import Report
 from bayes_transfer.inference import forward
-from bayes_transfer.inference.changes import Changes, ModelChange, Priors
-from bayes_transfer.inference.compiling.small_models import blas_threads_for
+from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.compiling.sizes import blas_threads_for
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.sampling import check_of, method_named, method_of
 from bayes_transfer.labels.audits import read_audit
@@ -59,16 +59,6 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     framing: str = "whole"
     prior: str | WeightPrior | None
     literal: bool = False
-    priors: Priors | None = None
-    model: ModelChange | None = None
-    inference: str = "auto"
-    draws: int = 1000
-    tune: int | None = None
-    chains: int | None = None
-    target_accept: float | None = None
-    device: str | None = None
-    progressbar: bool = True
-    random_state: Seed = None
 
     @property
     def prior_(self) -> WeightPrior:

@@ -18,7 +18,7 @@ from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
 from bayes_transfer.inference import forward
 from bayes_transfer.labels.categorical import PREDICTIVE_DRAWS
 from bayes_transfer.priors.base import WeightPrior
-from bayes_transfer.storage.schema import homes
+from bayes_transfer.storage.files import homes
 
 
 @dataclass(frozen=True)

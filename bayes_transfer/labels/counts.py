@@ -11,11 +11,11 @@ import xarray as xr
 from bayes_transfer.diagnostics.summaries import interval
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.compiling.sizes import pad, standard_size
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.inference.options import Options, Recipe
 from bayes_transfer.inference.sampling import infer
 from bayes_transfer.labels.categorical import BLOCK, PREDICTIVE_DRAWS, choose, softmax
-from bayes_transfer.labels.padding import pad, standard_size
 
 # The model sees a stratified sample of a large batch, with about this many probabilities in all.
 _MODELLED = 2**14

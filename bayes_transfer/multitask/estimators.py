@@ -45,20 +45,8 @@ class MultiTaskEstimator(TableEstimator[Findings, Checks]):
     ) -> Self:
         """Learn from the rows of two or more tasks, the one of interest among them.
 
-        Parameters
-        ----------
-        X
-            A pandas or Dask DataFrame, or an array. Text and categorical columns are factors, and
-            NaN is a missing value.
-        y, task
-            The target, missing in unlabelled rows, and each row's task: one value per row, or the
-            name of a column of ``X``, which is then no predictor.
-        group
-            Likewise, the individual that each row measures, if some were measured repeatedly.
-        exposure
-            Likewise, the time at risk or the size to which a count or an amount is proportional.
-        trials
-            Likewise, the number of trials, if a regressor's target counts the successes in them.
+        The arguments are those of `InvariantRegressor.fit`, with each row's ``task`` in place of
+        its environment. Rows without a target are kept, as unlabelled ones.
         """
         return self._fit(X, y, task, per_row)
 

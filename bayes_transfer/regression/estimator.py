@@ -21,7 +21,7 @@ from bayes_transfer.data.tables.new_rows import NewRows
 from bayes_transfer.estimator.base import Contents
 from bayes_transfer.estimator.bayesian import BayesianEstimator
 from bayes_transfer.inference import forward
-from bayes_transfer.inference.changes import Changes, ModelChange, Priors, describe
+from bayes_transfer.inference.changes import Changes, describe
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.regression.design.observations import PerRow, Sizes, Table
 from bayes_transfer.regression.members import EXACT, METHODS, Member, Sampler, unsampled
@@ -100,16 +100,6 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
     interactions: Interactions = "auto"
     missing_values: missing.MissingValues = None
     screen: bool = True
-    priors: Priors | None = None
-    model: ModelChange | None = None
-    inference: str = "auto"
-    draws: int = 1000
-    tune: int | None = None
-    chains: int | None = None
-    target_accept: float | None = None
-    device: str | None = None
-    progressbar: bool = True
-    random_state: Seed = None
 
     def __init_subclass__(cls, **options: object) -> None:
         """Spell out the columns that methods take as keywords, for help and for scikit-learn."""

@@ -1,17 +1,26 @@
-"""One versioned file format for every fitted object: netCDF-4 arrays and JSON, and no pickle."""
+"""One versioned file format for every fitted object: netCDF-4 arrays and JSON, and no pickle.
+
+The files in ``schemas/`` list what each kind may hold. A layout there names its ``kinds``, each
+with the module of its class if `bayes_transfer.load` restores it. ``holds`` maps a prefix to the
+names that may follow it, with ``*`` as a wildcard. An array is named ``group/variable``, and a
+setting ``key`` or ``key.key``.
+"""
 
 import hashlib
 import json
+import tomllib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from bayes_transfer.runtime.files import PathLike, atomic_write
-from bayes_transfer.storage import schema
 from bayes_transfer.storage.migrations import migrate
 from bayes_transfer.storage.records import Saved
 
@@ -20,8 +29,11 @@ FORMAT_VERSION = 5
 
 
 def write(path: PathLike, saved: Saved) -> None:
-    """Write the file whole, or leave whatever was at ``path`` untouched."""
-    if strangers := schema.unlisted(saved):
+    """Write the file whole, or leave whatever was at ``path`` untouched.
+
+    What the schema does not list is refused, so renaming a field cannot change the format unseen.
+    """
+    if strangers := unlisted(saved):
         raise LookupError(f"The schema of a {saved.kind} does not list {strangers}.")
     settings = json.dumps(saved.settings, default=_plain)
     header = {
@@ -96,3 +108,28 @@ def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise TypeError(f"Cannot save a setting of type {type(value).__name__}.")
+
+
+def homes() -> dict[str, str]:
+    """The module of each kind of object that can be restored."""
+    return {kind: home for kind, layout in _layouts().items() if (home := layout["kinds"][kind])}
+
+
+def unlisted(saved: Saved) -> list[str]:
+    """Whatever ``saved`` holds that its kind's schema does not list."""
+    entries = [f"{name}/{variable}" for name, group in saved.groups.items() for variable in group]
+    for key, value in saved.settings.items():
+        if isinstance(value, dict):
+            entries += [f"{key}.{inner}" for inner in value]
+        elif value is not None:
+            entries.append(key)
+    holds = _layouts()[saved.kind]["holds"].items()
+    listed = [prefix + name for prefix, names in holds for name in names.split()]
+    return [entry for entry in entries if not any(fnmatchcase(entry, p) for p in listed)]
+
+
+@cache
+def _layouts() -> dict[str, Any]:
+    files = sorted(Path(__file__).with_name("schemas").glob("*.toml"))
+    layouts = [each for file in files for each in tomllib.loads(file.read_text("utf-8"))["layout"]]
+    return {kind: layout for layout in layouts for kind in layout["kinds"]}

@@ -5,7 +5,7 @@ from typing import Any
 
 from bayes_transfer import storage
 from bayes_transfer.runtime.files import PathLike
-from bayes_transfer.storage.schema import homes
+from bayes_transfer.storage.files import homes
 
 
 def load(path: PathLike) -> Any:

@@ -40,7 +40,7 @@ class Saved:
 def pack(record: object) -> xr.Dataset:
     """A dataclass of arrays, numbers, dicts of arrays and more such dataclasses, as one group.
 
-    A variable is named by the path of fields that leads to it, and must be in its kind's `schema`.
+    A variable is named by the path of fields that leads to it, and must be in its kind's schema.
     A field that is renamed keeps its name in files with ``field(metadata={"stored": name})``. One
     that is None is left out.
     """

@@ -19,7 +19,7 @@ from bayes_transfer.diagnostics import calibration
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
 from bayes_transfer.fewshot.reading import Samples, choose_source, labelled_images
-from bayes_transfer.inference.compiling.small_models import blas_threads_for
+from bayes_transfer.inference.compiling.sizes import blas_threads_for
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.sampling import method_named
 from bayes_transfer.runtime.notices import warn

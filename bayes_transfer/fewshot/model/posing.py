@@ -18,7 +18,7 @@ from bayes_transfer.fewshot.model.hyperpriors import Hyperprior, shipped_priors
 from bayes_transfer.fewshot.model.reduced import components_for
 from bayes_transfer.fewshot.model.temperature import Marginal, softening
 from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
-from bayes_transfer.labels.padding import pad
+from bayes_transfer.inference.compiling.sizes import pad
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.priors.densities import times_factor
 

@@ -13,7 +13,7 @@ import xarray as xr
 from bayes_transfer.fewshot.model.builder import Rows
 from bayes_transfer.fewshot.model.posing import OldClasses
 from bayes_transfer.inference import forward
-from bayes_transfer.inference.compiling.small_models import blas_threads_for
+from bayes_transfer.inference.compiling.sizes import blas_threads_for
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.labels.categorical import BLOCK, choose, softmax
 

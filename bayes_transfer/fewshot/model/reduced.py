@@ -16,9 +16,9 @@ import numpy as np
 
 from bayes_transfer.fewshot.model.builder import Task, Tensors, environment_term
 from bayes_transfer.fewshot.model.temperature import Marginal, log_prior, transported
+from bayes_transfer.inference.compiling.sizes import pad, standard_size
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.inference.options import Recipe
-from bayes_transfer.labels.padding import pad, standard_size
 
 # The logit of a class that is only padding.
 _ABSENT = -1e4

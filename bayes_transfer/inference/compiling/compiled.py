@@ -14,9 +14,9 @@ import jax
 import numpy as np
 import xarray as xr
 
-from bayes_transfer.inference.compiling import small_models
 from bayes_transfer.inference.compiling.devices import choose_device
 from bayes_transfer.inference.compiling.programs import Program, TraceCache
+from bayes_transfer.inference.compiling.sizes import is_small
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options, Recipe, Transport
 
@@ -101,7 +101,7 @@ class CompiledModel:
     ----------
     data : the values of the `pm.Data`, on the device
     recipe : None for a model that was given as it is
-    small : whether it is compiled as `small_models` describes
+    small : whether it is compiled as `sizes` describes
     """
 
     def __init__(self, model: pm.Model | Recipe, options: Options) -> None:
@@ -118,7 +118,7 @@ class CompiledModel:
             data = {**data, **{f"transport/{k}": x for k, x in self.transport.arrays.items()}}
         self.data = jax.device_put(data, self.device)
         self.jump = recipe.jump if recipe else None
-        self.small = self.device.platform == "cpu" and small_models.is_small(len(self.start), data)
+        self.small = self.device.platform == "cpu" and is_small(len(self.start), data)
         self._form = (jax.config.jax_enable_x64, self.small)
 
     def log_density(self, position: jax.Array, data: Data) -> jax.Array:

@@ -93,7 +93,7 @@ def _compile(lowered: jax.stages.Lowered, options: dict[str, str]) -> jax.stages
 
 @cache
 def _cpu_options() -> dict[str, str]:
-    """The options that keep libraries and threads out (see `small_models`), if XLA knows them.
+    """The options that keep libraries and threads out (see `sizes`), if XLA knows them.
 
     Large models get them too: the chains already fill the cores, and XLA's YNNPACK kernels hold
     on to gigabytes of memory within a long loop.

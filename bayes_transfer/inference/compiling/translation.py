@@ -23,7 +23,7 @@ from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.math import Dot
 
-from bayes_transfer.inference.compiling import small_models
+from bayes_transfer.inference.compiling.sizes import MAX_ARRAY_SIZE
 
 _DISPATCH = "pytensor.link.jax.dispatch"
 
@@ -166,6 +166,6 @@ def _expand_product(graph: FunctionGraph, node: Apply) -> list[pt.TensorVariable
     """Write a small matrix product as a sum of elementwise products."""
     left, right = node.inputs
     sizes = (*left.type.shape, *right.type.shape[1:])
-    if len(sizes) != 3 or math.prod(size or 1 for size in sizes) > 16 * small_models.MAX_ARRAY_SIZE:
+    if len(sizes) != 3 or math.prod(size or 1 for size in sizes) > 16 * MAX_ARRAY_SIZE:
         return None
     return [(left[:, :, None] * right[None]).sum(axis=1)]

@@ -1,4 +1,5 @@
-"""What it takes for XLA to compile a small model's whole sampling loop into one CPU kernel.
+"""How a model's size bears on compiling: data are padded to standard sizes, so that one more row
+seldom needs a compilation, and a small model's whole sampling loop becomes one CPU kernel.
 
 XLA otherwise dispatches each of the hundreds of tiny operations in a NUTS step by itself, which
 takes several times as long as their arithmetic. It merges a loop into one kernel only if nothing
@@ -28,3 +29,19 @@ def is_small(parameters: int, data: Mapping[str, np.ndarray]) -> bool:
 def blas_threads_for(size: int) -> AbstractContextManager[object]:
     """Keep BLAS to one thread around arrays this small: idle ones spin on the chains' cores."""
     return _thread_pools().limit(limits=1, user_api="blas") if size <= 2**18 else nullcontext()
+
+
+def standard_size(size: int) -> int:
+    """The next of a series that grows by about a quarter. It avoids round numbers, since users
+    start from those and then add a few."""
+    standard = 7
+    while standard < size:
+        standard = {7: 14, 14: 23, 23: 37}.get(standard) or int(standard * 1.25) + 11
+    return standard
+
+
+def pad(values: np.ndarray, *sizes: int, fill: float = 0) -> np.ndarray:
+    """Extend the leading axes of ``values`` to these ``sizes``."""
+    padded = np.full(sizes + values.shape[len(sizes) :], fill, values.dtype)
+    padded[tuple(map(slice, values.shape))] = values
+    return padded
