@@ -216,3 +216,10 @@ def test_a_slope_that_a_long_tail_carries_stays_a_line():
     )
     table["y"] = 80 - 0.05 * table["x"] + rng.normal(0, 5, 400)
     assert_like_least_squares(estimator("normal").fit(table, "y", "site"), table)
+
+
+def test_a_few_zeros_are_no_hurdle():
+    X, y, site, _ = sites("gamma")
+    assert estimator("gamma", draws=50).fit(X, y, site).family_ == "gamma"
+    y[:3] = 0
+    assert estimator("gamma", draws=50).fit(X, y, site).family_ == "normal"

@@ -24,6 +24,7 @@ from bayes_transfer.regression.model.families import (
     Normal,
     Poisson,
 )
+from bayes_transfer.regression.model.specification import ROWS_PER_SLOPE
 from bayes_transfer.regression.variational.approximation import ROUGH, Approximation, Problem
 
 type Posed = tuple[Problem, Approximation]
@@ -89,6 +90,9 @@ def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Posed:
     if isinstance(problem.family, Normal) and y.min() >= 0:
         errors = fit.errors()
         counts = Poisson.accepts(y).all() and y.min() < 100 and errors.mean() > 0.8 * y.mean()
+        # A few zeros are nearly separable, so a hurdle's logistic regression could not be fitted.
+        if not counts and 0 < np.sum(y == 0) < ROWS_PER_SLOPE * fit.regression.n_straight:
+            return problem, fit
         rival = with_family(straight, NegativeBinomial if counts else _amounts(y))
         rival, other = select(rival)
         gains = errors - other.errors()
