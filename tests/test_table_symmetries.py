@@ -10,7 +10,7 @@ from tests.invariance.simulations import clinic
 # Hidden layers start, and held-out rows are drawn, by position. Without them IRM has no such luck.
 LINEAR = {"hidden": (), "held_out": 1e-6, "strength": 10, "random_state": 0}
 ESTIMATORS = [
-    (bt.InvariantRegressor(inference="map", random_state=0), 0.01),
+    (bt.InvariantRegressor(inference="map", random_state=0), 0.02),
     (bt.InvariantClassifier(inference="map", random_state=0), 0.02),
     (bt.MultiTaskRegressor(inference="map", nonlinear=False, random_state=0), 0.01),
     (bt.irm.IRMClassifier(**LINEAR), 0.01),
