@@ -8,9 +8,7 @@ with the exact mean and variance of the permuted statistic and its large-sample 
 are not random and need no permutations. The kernel matrix is never formed, only a factor of it.
 """
 
-from __future__ import annotations
-
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -116,13 +114,13 @@ class _Traces(NamedTuple):
     diagonal: float
 
     @classmethod
-    def of_features(cls, centred: np.ndarray) -> _Traces:
+    def of_features(cls, centred: np.ndarray) -> Self:
         gram = centred.T @ centred
         diagonal = np.einsum("ij,ij->i", centred, centred)
         return cls(gram.trace(), np.sum(gram**2), np.sum(gram @ gram * gram), diagonal @ diagonal)
 
     @classmethod
-    def of_labels(cls, counts: np.ndarray) -> _Traces:
+    def of_labels(cls, counts: np.ndarray) -> Self:
         n = counts.sum()
         shares = counts / n
         s2, s3, s4 = (np.sum(shares**power) for power in (2, 3, 4))

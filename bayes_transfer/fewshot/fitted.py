@@ -1,10 +1,9 @@
 """Everything that a few-shot fit leaves behind, and its place in a saved file."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
+from typing import Self
 
 import numpy as np
 import xarray as xr
@@ -141,7 +140,7 @@ class Fitted:
         return settings, {"arrays": storage.pack(arrays), **groups}
 
     @classmethod
-    def from_saved(cls, saved: storage.Saved) -> Fitted:
+    def from_saved(cls, saved: storage.Saved) -> Self:
         settings, prior = saved.settings, None
         if "prior" in settings:
             inner = storage.Saved(**settings["prior"], groups=saved.below("prior"))

@@ -4,12 +4,11 @@ R-hat and the effective sample sizes are those of Vehtari et al. (2021), as in A
 computed here for all parameters at once because ArviZ's loop takes longer than the sampling.
 """
 
-from __future__ import annotations
-
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 import xarray as xr
@@ -49,7 +48,7 @@ class Convergence:
     bfmi: float
 
     @classmethod
-    def from_attrs(cls, attrs: dict) -> Convergence:
+    def from_attrs(cls, attrs: dict) -> Self:
         """Read the check that `as_attrs` stored with a fit."""
         return cls(**{name: attrs[f"check_{name}"] for name in cls.__dataclass_fields__})
 

@@ -1,8 +1,7 @@
 """Predictive checks of each environment, against a fit to the others."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -32,7 +31,7 @@ class Checks:
     observed: np.ndarray
 
     @classmethod
-    def of(cls, fitted: Fitted[object]) -> Checks:
+    def of(cls, fitted: Fitted[object]) -> Self:
         predictors = fitted.mixture(_DRAWS).predictors
         rows, found = fitted.training_rows("The checks").thinned(_ROWS), []
         for e in range(fitted.new_site):

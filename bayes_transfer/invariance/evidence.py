@@ -5,11 +5,10 @@ of the block of the intercept and the set, and that block's Schur complement in 
 residual sum of squares.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy import linalg, special, stats
@@ -99,9 +98,7 @@ class GaussianEvidence(Evidence):
     noise: float
 
     @classmethod
-    def default(
-        cls, moments: Moments, parents: np.ndarray, strict: bool = False
-    ) -> GaussianEvidence:
+    def default(cls, moments: Moments, parents: np.ndarray, strict: bool = False) -> Self:
         """Priors that are centred on the pooled table, and worth about one of its rows."""
         pooled = moments.pooled()
         (residual,), (rank,), (count,) = *pooled.least_squares(), pooled.count

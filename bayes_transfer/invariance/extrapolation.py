@@ -1,8 +1,7 @@
 """Far from the training rows, only an invariant relation is followed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -35,7 +34,7 @@ class Extrapolation:
     @classmethod
     def learn(
         cls, design: Design, rows: Observations, invariant: np.ndarray, unstable: np.ndarray
-    ) -> Extrapolation:
+    ) -> Self:
         """The masks are over the predictors that the design uses."""
         terms, encoding = design.terms, design.terms.encoding
         low, high = np.fmin.reduce(rows.values), np.fmax.reduce(rows.values)
@@ -52,7 +51,7 @@ class Extrapolation:
                 limit[j] = max(_IMPLAUSIBLE * residuals.std(), np.abs(residuals).max()) + 1e-6
         return cls(reach, stable, watched, weights, limit).rounded(terms, len(rows))
 
-    def rounded(self, terms: Terms, rows: int) -> Extrapolation:
+    def rounded(self, terms: Terms, rows: int) -> Self:
         """So that it holds neither an extreme value nor the mean of a rare level.
 
         Distances from a predictor's mean move by at most 9%, and weights by half a standard error.

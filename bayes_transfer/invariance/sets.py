@@ -17,12 +17,11 @@ with ``shared`` the evidence of one regression for all rows, and ``separate`` th
 environment.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Self
 
 import numpy as np
 from scipy.special import softmax
@@ -61,7 +60,7 @@ class SetPosterior:
     @classmethod
     def of(
         cls, roles: np.ndarray, members: np.ndarray, probability: np.ndarray, disagreement: float
-    ) -> SetPosterior:
+    ) -> Self:
         """Order the sets and keep the leading ones."""
         order = np.argsort(-probability.round(12), kind="stable")[:_SETS_KEPT]
         return cls(np.clip(roles, 0, 1), members[order], probability[order], disagreement)

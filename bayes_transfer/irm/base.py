@@ -1,7 +1,5 @@
 """What the estimators share: tables or images as centred rows of numbers, and the fit's file."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -184,7 +182,7 @@ class Fitted:
     facts: dict[str, Any]
 
     @classmethod
-    def of(cls, examples: Examples, arrays: dict[str, np.ndarray], **facts: object) -> Fitted:
+    def of(cls, examples: Examples, arrays: dict[str, np.ndarray], **facts: object) -> Self:
         return cls(examples.schema, examples.layout, examples.environments, arrays, facts)
 
 

@@ -16,13 +16,7 @@ from bayes_transfer import storage
 from bayes_transfer.data import validation
 from bayes_transfer.estimator.base import Contents, Estimator
 from bayes_transfer.mechanisms import plots
-from bayes_transfer.mechanisms.committee import (
-    ARCHITECTURES,
-    BEAM,
-    Committee,
-    Layout,
-    try_backward,
-)
+from bayes_transfer.mechanisms.committee import ARCHITECTURES, BEAM, Committee, Layout, try_backward
 from bayes_transfer.mechanisms.pixels import check_alike, read_pixels
 from bayes_transfer.mechanisms.training import Record, Run, Settings
 from bayes_transfer.runtime.estimators import with_constructor

@@ -1,10 +1,8 @@
 """The numerical methods of the classical estimators, on standardised rows ``[1, X, y]``."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import optimize
@@ -34,7 +32,7 @@ class Block(NamedTuple):
     gram: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray, observed: np.ndarray) -> Block:
+    def of(cls, rows: np.ndarray, observed: np.ndarray) -> Self:
         return cls(np.flatnonzero(observed), rows[:, observed].T @ rows[:, observed])
 
 

@@ -3,13 +3,4 @@
 from bayes_transfer.storage.files import FORMAT, FORMAT_VERSION, complete, read, write
 from bayes_transfer.storage.records import Saved, pack, unpack
 
-__all__ = [
-    "FORMAT",
-    "FORMAT_VERSION",
-    "Saved",
-    "complete",
-    "pack",
-    "read",
-    "unpack",
-    "write",
-]
+__all__ = ["FORMAT", "FORMAT_VERSION", "Saved", "complete", "pack", "read", "unpack", "write"]

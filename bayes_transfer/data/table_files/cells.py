@@ -4,13 +4,11 @@ A cell that has a type, as in a workbook, keeps it. Text is read by the conventi
 itself shows, else by those of the table that was fitted, and is refused where neither settles it.
 """
 
-from __future__ import annotations
-
 import datetime
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -106,7 +104,7 @@ def interpret(
 class _Shared(dict):
     """A dict that is never copied. pandas deep-copies ``attrs`` at each column access."""
 
-    def __deepcopy__(self, memo: object) -> _Shared:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
 

@@ -1,9 +1,8 @@
 """Rows to predict, matched with the table that was fitted."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -30,7 +29,7 @@ class NewRows:
     @classmethod
     def read(
         cls, schema: Schema, X: TableLike, estimator: str, missing_target: Sequence[str] = ()
-    ) -> NewRows:
+    ) -> Self:
         """Match the columns. One warning names the values far outside the training range."""
         frame = schema.match(X, estimator)
         return cls(X, frame, schema.out_of_range(frame), missing_target)

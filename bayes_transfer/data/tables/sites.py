@@ -4,8 +4,6 @@ Both kinds go through the same code, one partition at a time, so they give the s
 counts, a bounded sample of rows and whatever `SiteTable.total` adds up leave the workers.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -185,7 +183,7 @@ class SiteTable:
         return reduce(add, map_parts(self._reader._measured, self.parts))
 
     @property
-    def _reader(self) -> SiteTable:
+    def _reader(self) -> Self:
         """A copy without the data, whose methods can be sent to Dask's workers."""
         return replace(self, parts=(), extras=())
 

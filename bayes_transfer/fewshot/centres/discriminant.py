@@ -6,9 +6,8 @@ times the inverse of ``scatter + ridge``. With one example per class they are th
 Embeddings lie on a sphere, where the same argument gives every class weights of one length.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -46,7 +45,7 @@ class Discriminant:
         weight: np.ndarray,
         directional: bool,
         width: int | None = None,
-    ) -> Discriminant:
+    ) -> Self:
         """Fit to rows that count by their ``weight``, and whose ``labels`` include 0 to C - 1.
 
         ``width`` is the number of features, if the rows are given in a basis of their own span.

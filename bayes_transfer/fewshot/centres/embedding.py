@@ -1,8 +1,7 @@
 """The space in which the hierarchical prior compares images."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -28,7 +27,7 @@ class Embedding:
     nuisance: np.ndarray
 
     @classmethod
-    def fit(cls, X: np.ndarray, nuisance: np.ndarray | None = None) -> Embedding:
+    def fit(cls, X: np.ndarray, nuisance: np.ndarray | None = None) -> Self:
         """Choose the map for the labelled rows ``X``.
 
         ``nuisance`` (direction x feature) has orthogonal rows, whose squared lengths are the

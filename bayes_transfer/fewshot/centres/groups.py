@@ -1,8 +1,7 @@
 """Which labelled examples are not independent: near-copies, and the user's bursts or occasions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy import sparse
@@ -36,7 +35,7 @@ class Groups:
         labels: np.ndarray,
         directional: bool,
         named: np.ndarray | None = None,
-    ) -> Groups:
+    ) -> Self:
         """Join the near-copies among ``rows``, and those with one non-zero number in ``named``.
 
         A fold takes evenly from every class. It follows from the rows' content, not their order.
@@ -62,7 +61,7 @@ class Groups:
         return cls(weight, _folds(group, labels, order[first[order]]), first)
 
     @classmethod
-    def independent(cls, labels: np.ndarray, shots: int) -> Groups:
+    def independent(cls, labels: np.ndarray, shots: int) -> Self:
         """What `find` gives for equal classes without copies, each sorted by its `fold_order`."""
         fold = np.arange(len(labels)) % shots % MAX_FOLDS - (shots == 1)
         return cls(np.ones(len(labels)), fold, np.ones(len(labels), bool))

@@ -5,10 +5,9 @@ neighbours; the class means then take in the unlabelled rows, each by its probab
 scores under those means are blended with the ones that the labelled rows gave alone.
 """
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy import special
@@ -75,7 +74,7 @@ class Neighbourhood:
     @classmethod
     def fit(
         cls, rows: np.ndarray, labels: np.ndarray, pool: np.ndarray, directional: bool, blend: Blend
-    ) -> Neighbourhood:
+    ) -> Self:
         counts, every = np.bincount(labels), np.concatenate([rows, pool])
         weights = np.append(_ORIGIN_WEIGHT / counts[labels], np.ones(len(pool)))
         origin = weights @ every / weights.sum()
@@ -115,7 +114,7 @@ class Clusters:
         pool_scores: np.ndarray,
         temperature: float,
         blend: Blend,
-    ) -> Clusters:
+    ) -> Self:
         """Soft k-means on mapped rows. The scores and temperature come from the labels alone."""
         counts = np.bincount(labels)
         classes, logits = len(counts), temperature * pool_scores

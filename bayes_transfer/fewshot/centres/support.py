@@ -1,8 +1,7 @@
 """What the labelled examples say before sampling: held-out scores, geometry and what is novel."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from scipy import stats
@@ -23,7 +22,7 @@ class Strangeness:
     spread: float
 
     @classmethod
-    def fit(cls, rows: np.ndarray, labels: np.ndarray, directional: bool) -> Strangeness:
+    def fit(cls, rows: np.ndarray, labels: np.ndarray, directional: bool) -> Self:
         rows = unit_rows(rows) if directional else rows
         counts = np.bincount(labels)
         means = group_means(rows, labels)
@@ -47,7 +46,7 @@ class NoveltyScale:
     degrees: float = field(metadata={"stored": "freedom"})
 
     @classmethod
-    def fit(cls, held_out: np.ndarray, prior_mean: float, prior_sd: float) -> NoveltyScale:
+    def fit(cls, held_out: np.ndarray, prior_mean: float, prior_sd: float) -> Self:
         """Update a weak normal-inverse-gamma prior with the strangeness of held-out examples."""
         mean_weight, variance_weight = 0.5, 4
         n = len(held_out)
@@ -92,7 +91,7 @@ class Support:
         labels: np.ndarray,
         embedding: Embedding,
         named: np.ndarray | None = None,
-    ) -> Support:
+    ) -> Self:
         """``named`` numbers the user's groups, as in `Groups.find`."""
         whole, directional = embedding.whole(X), embedding.directional
         rows = embedding.without_nuisance(whole)

@@ -1,8 +1,7 @@
 """Encode examples as the data of `softmax_model`, by maps that are fixed before sampling."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy import linalg, special
@@ -124,7 +123,7 @@ class Posed:
     novelty: NoveltyScale | None = None
     shortcuts: Shortcuts | None = None
 
-    def with_shortcuts(self, found: Shortcuts) -> Posed:
+    def with_shortcuts(self, found: Shortcuts) -> Self:
         """Add the terms by which environments and shortcuts explain the training labels."""
         term, rows = Environments.of(found, self.task.rows["labels"])
         task = replace(self.task, rows=self.task.rows | rows, environments=term)

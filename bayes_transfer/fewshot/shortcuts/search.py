@@ -10,9 +10,8 @@ A drift is a direction in which the differences between classes change with the 
 catch shortcuts that come in degrees, or that look different in each environment.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy import linalg, special
@@ -70,7 +69,7 @@ class Scatter:
     unit: float
 
     @classmethod
-    def of(cls, rows: np.ndarray, labels: np.ndarray) -> Scatter:
+    def of(cls, rows: np.ndarray, labels: np.ndarray) -> Self:
         means, residuals = group_means(rows, labels), within(rows, labels)
         lengths, right = principal_axes(residuals, 1e-10, most=512)
         unit = np.square(residuals).sum() / len(rows)

@@ -4,11 +4,9 @@ They keep their leverage only if their outcomes lie on the line through the othe
 the value counts as missing, and its rows get a level of their own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import stats
@@ -48,12 +46,12 @@ class FarValues:
     reach: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
 
     @property
-    def shareable(self) -> FarValues:
+    def shareable(self) -> Self:
         """Leave out the rare values, which no new row is matched with."""
         low, high = np.where(self.rare, np.nan, [self.low, self.high])
         return replace(self, low=low, high=high)
 
-    def bounded(self, values: np.ndarray) -> FarValues:
+    def bounded(self, values: np.ndarray) -> Self:
         """Stop following each line far beyond these values, where a log link would explode."""
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
         width = 2.0 ** np.ceil(np.log2(np.where(high > low, high - low, np.nan)))

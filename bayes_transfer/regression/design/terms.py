@@ -1,10 +1,9 @@
 """The columns of the regression, and which of their effects can be estimated within sites."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Self
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class SiteMeans:
     weights: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     @classmethod
-    def learn(cls, x: np.ndarray, site: np.ndarray, among: np.ndarray) -> SiteMeans:
+    def learn(cls, x: np.ndarray, site: np.ndarray, among: np.ndarray) -> Self:
         """Choose among the main columns ``x`` that the mask ``among`` allows. They have no gaps."""
         sites, centred, identity = len(np.unique(site)), within(x, site), np.eye(x.shape[1])
         between = (means := x - centred).var(axis=0) * len(x)
@@ -102,7 +101,7 @@ class Terms:
     errors: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     @classmethod
-    def straight(cls, values: np.ndarray, schema: Schema, kept: np.ndarray) -> Terms:
+    def straight(cls, values: np.ndarray, schema: Schema, kept: np.ndarray) -> Self:
         encoding = Encoding.learn(values[:, kept], schema.select(kept)).without_first_levels()
         terms = encoding.terms(values[:, kept])
         low, high = np.nanquantile(terms, [0.01, 0.99], axis=0)
@@ -111,10 +110,10 @@ class Terms:
         reach = np.array([low - (high - low) / 4, high + (high - low) / 4])
         return cls(kept, encoding, rounded_distance(reach))
 
-    def with_curves(self, values: np.ndarray, predictors: Collection[int] | None = None) -> Terms:
+    def with_curves(self, values: np.ndarray, predictors: Collection[int] | None = None) -> Self:
         return replace(self, encoding=self.encoding.with_curves(values[:, self.kept], predictors))
 
-    def with_margins(self, values: np.ndarray) -> Terms:
+    def with_margins(self, values: np.ndarray) -> Self:
         """Learn the spline bases that surfaces and bends are made of."""
         margins, terms = {}, self.encoding.terms(values[:, self.kept])
         for column in np.flatnonzero(self.encoding.level < 0):
@@ -122,7 +121,7 @@ class Terms:
                 margins[str(self.encoding.source[column])] = np.c_[table[:, 0], table]
         return replace(self, margins=margins)
 
-    def with_pairs(self, values: np.ndarray, pairs: Iterable[Iterable[int]]) -> Terms:
+    def with_pairs(self, values: np.ndarray, pairs: Iterable[Iterable[int]]) -> Self:
         """Replace the interactions by these, leaving out any that has no columns."""
         main = self.encoding.terms(values[:, self.kept])
         blocks = {(a, b, kind): self.interaction(main, a, b, kind) for a, b, kind in pairs}

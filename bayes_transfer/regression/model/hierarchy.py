@@ -10,11 +10,10 @@ differ. Its scale is a product of up to two *hyperparameters*, which are positiv
 multi-task model also of the site's distance.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -60,7 +59,7 @@ class Hierarchy:
     mapping: np.ndarray | None = None
 
     @classmethod
-    def of(cls, mean: np.ndarray, deviation: np.ndarray) -> Hierarchy:
+    def of(cls, mean: np.ndarray, deviation: np.ndarray) -> Self:
         """All sites alike, with no hyperparameter."""
         text, number, place = np.zeros(0, str), np.zeros(0), np.zeros(0, int)
         common = (mean, mean, deviation, np.full(len(mean), NONE), np.zeros((1, 0, len(mean))))
@@ -69,7 +68,7 @@ class Hierarchy:
 
     def with_variable(
         self, name: str, prior: tuple[float, float], labels: Sequence[str] = ("",)
-    ) -> Hierarchy:
+    ) -> Self:
         """Add log-normal hyperparameters, given their median and their logarithm's width."""
         count = len(labels)
         return replace(
@@ -88,7 +87,7 @@ class Hierarchy:
         spread: str | None = None,
         relative: int = NONE,
         distant: bool = True,
-    ) -> Hierarchy:
+    ) -> Self:
         """Add components, scaled by the variable ``spread`` and the hyperparameter ``relative``."""
         count, sites = len(names), max(len(self.loadings), len(loadings))
         stacks = [np.broadcast_to(x, (sites, *x.shape[1:])) for x in (self.loadings, loadings)]

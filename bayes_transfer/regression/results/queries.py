@@ -1,8 +1,7 @@
 """Rows to predict, and their predictions as labelled arrays."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -65,7 +64,7 @@ class Query:
         coords = self._coords | {"draw": np.arange(len(names)), "member": ("draw", names)}
         return xr.Dataset(variables, coords)
 
-    def with_target(self, y: ColumnLike) -> Query:
+    def with_target(self, y: ColumnLike) -> Self:
         target = self.given.target(y, self.fitted.classes)
         return replace(self, rows=replace(self.rows, target=target))
 

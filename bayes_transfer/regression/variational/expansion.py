@@ -5,11 +5,9 @@ the Fisher information. Iterating gives a Gaussian variational approximation, wh
 Laplace approximation finds the mean of a skewed posterior, such as that of a site without events.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -69,7 +67,7 @@ class Expansion:
     blocks: list[Block]
 
     @classmethod
-    def of(cls, regression: Regression, batch: Batch, estimate: Estimate) -> Expansion:
+    def of(cls, regression: Regression, batch: Batch, estimate: Estimate) -> Self:
         family, outputs, ones = regression.family, regression.outputs, batch.x[:, :1]
         local, covariance = locate(regression, batch, estimate)
         blocks = [Block(j, batch.x, j * regression.width) for j in range(outputs)]

@@ -1,9 +1,8 @@
 """Repeated measures: each group has a normal intercept of its own in each linear predictor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -32,9 +31,7 @@ class GroupEffects:
     follows: np.ndarray
 
     @classmethod
-    def start(
-        cls, site: np.ndarray, outputs: int, size: int, prior: tuple[float, float]
-    ) -> GroupEffects:
+    def start(cls, site: np.ndarray, outputs: int, size: int, prior: tuple[float, float]) -> Self:
         zeros = (np.zeros((len(site), outputs, *rest)) for rest in ((), (outputs,), (size,)))
         return cls(site, prior, float(np.exp(prior[0])), prior[1] ** -2, *zeros)
 
