@@ -15,22 +15,30 @@ def gpus() -> tuple[jax.Device, ...]:
     unset = _PREALLOCATE not in os.environ
     os.environ.setdefault(_PREALLOCATE, "false")
     try:
-        return tuple(jax.devices("gpu"))
-    except RuntimeError:
-        return ()
+        return _devices("gpu")
     finally:
         if unset:
             del os.environ[_PREALLOCATE]
 
 
+def _devices(platform: str) -> tuple[jax.Device, ...]:
+    """JAX has none of a platform that is absent, or that ``JAX_PLATFORMS`` leaves out."""
+    try:
+        return tuple(jax.devices(platform))
+    except RuntimeError:
+        return ()
+
+
 def choose_device(name: str | None, large: bool) -> jax.Device:
     """The device with this name, in Torch's style. By default a GPU serves only large models."""
-    cards = gpus()
+    cards, processors = gpus(), _devices("cpu")
     if name is None:
-        return cards[0] if cards and large else jax.devices("cpu")[0]
+        return (cards + processors if large else processors + cards)[0]
     kind, _, index = str(name).partition(":")
     if kind == "cpu":
-        return jax.devices("cpu")[0]
+        if not processors:
+            raise ValueError("JAX cannot use device='cpu'. Add cpu to JAX_PLATFORMS, or unset it.")
+        return processors[0]
     if kind not in ("cuda", "gpu") or not (index or "0").isdigit():
         raise ValueError(f"device must be None, 'cpu', 'cuda' or such as 'cuda:1'; got {name!r}.")
     if int(index or 0) >= len(cards):

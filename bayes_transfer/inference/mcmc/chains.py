@@ -101,21 +101,17 @@ class _Chains:
     ) -> None:
         self.target, self.rng, self.bar, self.patient = target, rng, bar, options.patient
         count, kernel = options.chains or 4, options.inference
-        nested = count % convergence.SUPERCHAINS == 0
-        distinct = convergence.SUPERCHAINS if nested else count
+        distinct = count if count % convergence.SUPERCHAINS else convergence.SUPERCHAINS
         if options.guide:
             self.whitening, starts = guided(target, options.guide, distinct, rng)
         else:
             self.whitening, starts = initial_guess(target, distinct, rng)
         self.white = self.whitening.white(starts).repeat(count // len(starts), axis=0)
-        # On a GPU all chains are one batch. NUTS's have paths of their own, so on a CPU none waits.
-        batches = count if kernel == "nuts" or not nested else convergence.SUPERCHAINS
-        batches = batches if target.device.platform == "cpu" else 1
-        self.batches = np.arange(count).reshape(batches, -1)
+        self.batches = _batches(count, kernel, target.device.platform)
         self.log_step = np.full(len(self.batches), np.log(0.5))
         # Blocks let one compilation serve any number of draws, and a long run be interrupted.
         self.block = int(np.clip(2**19 // self.white[self.batches[0]].size, 16, 512))
-        example = self._arguments(0, np.zeros(4, np.uint32), self._averaging(0), 0, 0.0)
+        example = self._arguments(0, np.zeros(2, np.uint32), self._averaging(0), 0, 0.0)
         self.advance = target.program(_advance, *example, kernel=kernel, block=self.block)
 
     def warm_up(self, tune: int | None, accept: float) -> None:
@@ -177,7 +173,7 @@ class _Chains:
                     self.bar.update(n * len(last) * keep)
             self.log_step[batch] = np.asarray(averaging)[1]
 
-        keys = self.rng.integers(2**32, size=(len(self.batches), 4), dtype=np.uint32)
+        keys = self.rng.integers(2**32, size=(len(self.batches), 2), dtype=np.uint32)
         with ThreadPoolExecutor(min(len(keys), os.cpu_count() or 1)) as pool:
             try:
                 runs = list(pool.map(lambda b: list(blocks(b, keys[b])), range(len(keys))))
@@ -202,6 +198,13 @@ class _Chains:
     ) -> tuple:
         white = self.white[self.batches[batch]]
         return key, white, averaging, self.target.data, self.whitening, n, accept
+
+
+def _batches(chains: int, kernel: str, platform: str) -> np.ndarray:
+    """Batch x chain. A GPU has one. NUTS's paths differ in length, so on a CPU none waits."""
+    alone = kernel == "nuts" or chains % convergence.SUPERCHAINS
+    count = 1 if platform != "cpu" else chains if alone else convergence.SUPERCHAINS
+    return np.arange(chains).reshape(count, -1)
 
 
 def _advance(
@@ -260,7 +263,8 @@ def _advance(
         return moved, jax.tree.map(lambda rows, new: rows.at[i].set(new), carry[1], row)
 
     first = (
-        jax.random.wrap_key_data(key, impl="rbg"),
+        # Under vmap, only threefry keys give each chain a stream of its own.
+        jax.random.wrap_key_data(key, impl="threefry2x32"),
         each(lambda position: blackjax.hmc.init(position, log_density), white),
         step_size.DualAveragingAdaptationState(*averaging),
     )
