@@ -114,7 +114,7 @@ class Sampler:
         positions, idata = self._variational(member, fit, mode)
         found = check(fit, positions, self.rng, slack)
         chains = check_of(idata)
-        doubtful = not found.passed or (chains and not chains.passed and _has_ample_draws(idata))
+        doubtful = not found.passed or _missed_with_ample_draws(idata)
         if doubtful and options.inference == "auto" and fit.total is None:
             with suppress(Stalled):
                 exact = replace(options, inference="nuts", patient=False)
@@ -158,8 +158,7 @@ class Sampler:
             drawn = reduced.hmc(mode, options, self.rng, attempt)
             chains = check_of(idata := self._labelled(member, fit, drawn, "variational"))
             quick = drawn.statistics["n_steps"].mean() < reduced.MOST_STEPS / 2
-            ample = _has_ample_draws(idata)
-            missed = chains and not chains.passed and (chains.needs_smaller_steps or ample)
+            missed = (chains and chains.needs_smaller_steps) or _missed_with_ample_draws(idata)
             if not (automatic and missed and quick):
                 break
         return drawn.positions, idata
@@ -261,8 +260,9 @@ def flat_draws(posterior: xr.Dataset, count: int | None = None) -> dict[str, np.
     }
 
 
-def _has_ample_draws(idata: xr.DataTree) -> bool:
-    return idata["sample_stats"]["lp"].size >= AMPLE_DRAWS
+def _missed_with_ample_draws(idata: xr.DataTree) -> bool:
+    chains = check_of(idata)
+    return bool(chains and not chains.passed and idata["sample_stats"]["lp"].size >= AMPLE_DRAWS)
 
 
 def _nearly_separated(fit: Approximation) -> bool:

@@ -15,7 +15,7 @@ from bayes_transfer.regression.design.observations import Observations, Table
 from bayes_transfer.regression.design.terms import MEAN, SiteMeans, Terms, estimability
 from bayes_transfer.regression.model.specification import Labels, Regression, with_unseen_means
 from bayes_transfer.regression.selection import family as families
-from bayes_transfer.regression.selection import screening
+from bayes_transfer.regression.selection import link, screening
 from bayes_transfer.regression.selection.terms import select_terms, with_bends
 from bayes_transfer.regression.variational.approximation import Approximation, Problem, Total
 from bayes_transfer.runtime.notices import warn
@@ -141,7 +141,11 @@ def prepare(
         own = Design.learn(terms, rows, len(sites)) if curved else replace(design, terms=terms)
         return replace(problem, design=own), fit
 
-    problem, rough = families.choose(problem, select) if family == "auto" else select(problem)
+    if family == "auto":
+        chosen, moves = link.choose(problem, select)
+        problem, rough = families.plainest(*chosen)
+    else:
+        (problem, rough), moves = select(problem), np.zeros(straight.n_straight)
     design = _with_site_means(problem.design, labelled, bool(classes))
     # Any other link is curved itself, and an uncertain bend under it would inflate the mean.
     if nonlinear == "auto" and problem.family.link == "identity":
@@ -155,8 +159,9 @@ def prepare(
     )
     design = design.with_shareable(moments, by_site=table.role == "task")
     problem, full = families.weigh_rows(replace(problem, design=design, variation=labels.variation))
-    share = len(labelled) / counts[:, 0].sum()
-    problem, full = families.with_errors(problem, full, np.arange(1, straight.n_straight), share)
+    share, slopes = len(labelled) / counts[:, 0].sum(), np.arange(1, straight.n_straight)
+    link_error = link.error_term(moves, design.terms, full)
+    problem, full = families.with_errors(problem, full, slopes, link_error, share)
 
     far_rows, strange = _name_far(far_values, given, schema), _name_strange(full) if screen else []
     facts = Facts(

@@ -223,3 +223,14 @@ def test_a_few_zeros_are_no_hurdle():
     assert estimator("gamma", draws=50).fit(X, y, site).family_ == "gamma"
     y[:3] = 0
     assert estimator("gamma", draws=50).fit(X, y, site).family_ == "normal"
+
+
+@pytest.mark.parametrize(("outcome", "seed"), [("lognormal", 8), ("gamma", 1), ("hurdle", 19)])
+def test_an_effect_allows_for_a_log_link_that_lost_by_chance(outcome, seed):
+    X, y, site, truth = sites(outcome, seed, spread=0.15 * (seed % 2))
+    fit = estimator(outcome).fit(X, y, site)
+    assert fit.family_ == "normal"
+    effects = fit.effects(0.9)
+    assert effects.loc["large", "lower"] < truth[2] < effects.loc["large", "upper"]
+    widths = effects["upper"] - effects["lower"]
+    assert widths["none"] < 0.6 * widths["large"]

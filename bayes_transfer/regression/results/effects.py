@@ -312,7 +312,8 @@ def with_products(fitted: Fitted[object], by: Hashable) -> tuple[Problem, Approx
     problem = Problem(fitted.family, design, fitted.labels, rows, variation, groups, weights)
     products = [tuple(pair) in added for pair in terms.pairs[terms.pair].tolist()]
     columns = terms.n_main + np.flatnonzero(products)
-    problem, fit = with_errors(problem, problem.fit(), np.r_[1 : terms.n_straight, columns])
+    slopes, given = np.r_[1 : terms.n_straight, columns], terms.errors[: terms.n_straight]
+    problem, fit = with_errors(problem, problem.fit(), slopes, given)
     regression, hierarchy = fit.regression, fit.regression.hierarchy
     starts = regression.width * np.arange(regression.outputs)[:, None]
     places = starts + columns

@@ -4,7 +4,6 @@ A likelihood weighs rows by their variance. That is safe only as far as its mean
 so each is compared with least squares, in which all rows count alike.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +23,6 @@ from bayes_transfer.regression.model.families import (
     Normal,
     Poisson,
 )
-from bayes_transfer.regression.model.specification import ROWS_PER_SLOPE
 from bayes_transfer.regression.variational.approximation import ROUGH, Approximation, Problem
 
 type Posed = tuple[Problem, Approximation]
@@ -32,8 +30,6 @@ type Posed = tuple[Problem, Approximation]
 # Each family with noise, and the one without it, which the first must beat by `_GAIN` in log score.
 _PLAINER: dict[type[Family], type[Family]] = {NegativeBinomial: Poisson, BetaBinomial: Binomial}
 _GAIN = 2.0
-# A log link must remove at least this share of the squared error.
-_LEAST_GAIN = 0.01
 # A ratio of variances below this would widen an interval by under a tenth.
 _LEAST_RATIO = 1.2
 
@@ -50,7 +46,7 @@ def first_family(name: str, rows: Observations, table: Table) -> type[Family]:
     elif name == "auto" and table.exposed:
         if y.min() < 0:
             raise ValueError("`exposure` is for counts and amounts, but the target is negative.")
-        return NegativeBinomial if Poisson.accepts(y).all() else _amounts(y)
+        return NegativeBinomial if Poisson.accepts(y).all() else for_amounts(y)
     elif name == "auto":
         return Bernoulli if Bernoulli.accepts(y).all() else Normal
     if not isinstance(name, str) or name not in allowed:
@@ -80,36 +76,8 @@ def with_family(problem: Problem, kind: type[Family]) -> Problem:
     return replace(problem, family=kind.of(rows.target, rows.exposure, problem.family.classes))
 
 
-def choose(straight: Problem, select: Callable[[Problem], Posed]) -> Posed:
-    """``straight`` has the `first_family`, and ``select`` adds curves and interactions to it.
-
-    A log link must predict held-out rows better than the identity, and agree with it on effects.
-    """
-    problem, fit = select(straight)
-    y = problem.rows.target
-    if isinstance(problem.family, Normal) and y.min() >= 0:
-        errors = fit.errors()
-        counts = Poisson.accepts(y).all() and y.min() < 100 and errors.mean() > 0.8 * y.mean()
-        # A few zeros are nearly separable, so a hurdle's logistic regression could not be fitted.
-        if not counts and 0 < np.sum(y == 0) < ROWS_PER_SLOPE * fit.regression.n_straight:
-            return problem, fit
-        rival = with_family(straight, NegativeBinomial if counts else _amounts(y))
-        rival, other = select(rival)
-        gains = errors - other.errors()
-        doubt, least = gains.std() / np.sqrt(len(gains)), _LEAST_GAIN * errors.mean()
-        # A few large outcomes can leave the squared error undecided. The tie is then broken by
-        # errors relative to the mean, or for counts by the likelihood.
-        expected = other.regression.family.mean(other.expansion.left_out())
-        relative = gains / (expected + y.mean() / 10) ** 2
-        tied = (
-            gains.mean() > -min(doubt, 10 * least)
-            and doubt > least
-            and relative.mean() > relative.std() / np.sqrt(len(gains))
-        )
-        if counts and other.log_score() > fit.log_score():
-            tied |= gains.mean() > -min(max(doubt, least), 2 * least)
-        if (tied or gains.mean() > max(doubt, least)) and agrees_with_least_squares(other):
-            problem, fit = rival, other
+def plainest(problem: Problem, fit: Approximation) -> Posed:
+    """Leave out the noise of counts or proportions, unless it earns its place."""
     if kind := _PLAINER.get(type(problem.family)):
         plainer = with_family(replace(problem, rows=fit.batch.rows), kind).fit(tolerance=ROUGH)
         if plainer.log_score() > fit.log_score() - _GAIN:
@@ -161,11 +129,12 @@ def agrees_with_least_squares(fit: Approximation) -> bool:
 
 
 def with_errors(
-    problem: Problem, fit: Approximation, columns: np.ndarray, share: float = 1
+    problem: Problem, fit: Approximation, columns: np.ndarray, given: np.ndarray, share: float = 1
 ) -> Posed:
     """Add an error term for each column whose slope varies more than the likelihood says.
 
-    Its variance is what the sandwich estimate adds. The fit is to this ``share`` of the rows.
+    Its variance is what the sandwich estimate adds to the ``given`` errors (first columns x error),
+    which ``fit`` lacks and which are added too. The fit is to this ``share`` of the rows.
     """
     expansion, terms = fit.expansion, problem.design.terms
     score, information = expansion.gradient[:, 0], expansion.information[:, 0, 0]
@@ -173,23 +142,24 @@ def with_errors(
     influence, errors = influence_on_slopes(fit, information, columns), []
     covariance = influence.T * information @ influence
     sandwich = score**2 / (1 - leverage) @ influence**2
-    stated = covariance.diagonal() + 1e-300
+    given = np.pad(given, [(0, columns.max() + 1 - len(given)), (0, 0)])
+    stated = covariance.diagonal() + (given[columns] ** 2).sum(axis=1) + 1e-300
     # An error moves correlated slopes as noise would, and so may serve for several of them.
     while problem.family.quasi and (ratios := sandwich / stated).max() > _LEAST_RATIO:
         j = ratios.argmax()
         direction = rounded(covariance[j] / covariance[j, j], 1 / 256)
         errors.append(direction * rounded_distance(np.sqrt(sandwich[j] - stated[j])))
         stated = np.maximum(stated + errors[-1] ** 2, sandwich * (np.arange(len(stated)) == j))
-    if not errors:
+    if not errors and not given.size:
         return problem, fit
-    weights = np.zeros((columns.max() + 1, len(errors)))
+    weights = np.zeros((len(given), len(errors)))
     weights[columns] = np.transpose(errors) * np.sqrt(share)
-    terms = replace(terms, errors=weights)
+    terms = replace(terms, errors=np.c_[given, weights])
     problem = replace(problem, design=replace(problem.design, terms=terms))
     return problem, problem.fit()
 
 
-def _amounts(y: np.ndarray) -> type[Family]:
+def for_amounts(y: np.ndarray) -> type[Family]:
     return Gamma if y.min() > 0 else HurdleGamma
 
 
