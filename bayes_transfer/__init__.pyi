@@ -14,6 +14,7 @@ from .inference.convergence import ConvergenceWarning as ConvergenceWarning
 from .inference.sampling import sample as sample
 from .invariance.estimators import InvariantClassifier as InvariantClassifier
 from .invariance.estimators import InvariantRegressor as InvariantRegressor
+from .labels.estimator import PredictedLabels as PredictedLabels
 from .multitask.estimators import MultiTaskClassifier as MultiTaskClassifier
 from .multitask.estimators import MultiTaskRegressor as MultiTaskRegressor
 from .storage.loading import load as load

@@ -25,7 +25,13 @@ _SERVED = re.compile(r".*upload/\d+/[0-9a-f]{8}-|.*\?d=|^'")
 
 
 def paired(
-    values: object, rows: object, what: str, *, optional: bool = False, strict: bool = False
+    values: object,
+    rows: object,
+    what: str,
+    *,
+    optional: bool = False,
+    strict: bool = False,
+    absent: object = None,
 ) -> Any:
     """``values`` in the order of ``rows``. Plain arrays and lists come back as they are.
 
@@ -38,7 +44,7 @@ def paired(
     what
         The argument's name, for messages.
     optional
-        Whether a file that ``values`` does not name gets None, rather than being refused.
+        Whether a file that ``values`` does not name gets ``absent``, rather than being refused.
     strict
         Whether a name that is none of the files is refused, rather than warned of.
     """
@@ -52,19 +58,19 @@ def paired(
     if isinstance(values, Mapping):
         values = pd.Series(list(values.values()), list(values), dtype=object)
         if files is not None:
-            return _by_file(values, files, what, optional, strict)
+            return _by_file(values, files, what, optional, strict, absent)
         index = pd.RangeIndex(len(cast("Sized", rows))) if index is None else index
-        return _look_up(values, index, what, optional)
+        return _look_up(values, index, what, optional, absent)
     listed = isinstance(rows, ImageSet) and rows.listed
     if isinstance(values, pd.DataFrame) and values.shape[1] > 1 and files is not None:
-        return _by_file(_file_column(values, files, what), files, what, optional, strict)
+        return _by_file(_file_column(values, files, what), files, what, optional, strict, absent)
     if isinstance(values, pd.Series | pd.DataFrame) and values.shape[1:] in ((), (1,)):
         same = index is not None and values.index.equals(index)
         if files is not None and not same and not _is_default(values.index):
             column = values if values.ndim == 1 else values.iloc[:, 0]
             numbered = values.index.dtype.kind in "iu"
             if listed or (not numbered and (_match(values.index, files) >= 0).any()):
-                return _by_file(column, files, what, optional, strict)
+                return _by_file(column, files, what, optional, strict, absent)
         if index is not None:
             return by_index(values, index, what)
     if isinstance(rows, ImageSet) and listed:
@@ -189,7 +195,7 @@ def _match(names: Collection[object], files: list[str]) -> np.ndarray:
 
 
 def _by_file(
-    values: pd.Series, files: list[str], what: str, optional: bool, strict: bool
+    values: pd.Series, files: list[str], what: str, optional: bool, strict: bool, absent: object
 ) -> pd.Series:
     """``values``, which are indexed by file name, in the order of ``files``."""
     entries = pd.DataFrame({"file": [*map(_path, values.index)], "value": values.to_numpy()})
@@ -203,11 +209,11 @@ def _by_file(
             f"{names.iloc[repeated.iloc[0]]!r} in {what} fits several files, such as "
             f"{_tails(repeated.index[0])[-2:][0]!r}. Name each with its subfolder and suffix."
         )
-    absent = [_tails(file)[-1] for file, place in zip(files, places, strict=True) if place < 0]
-    if absent and (not optional or (len(absent) == len(files) and len(values))):
+    lacking = [_tails(file)[-1] for file, place in zip(files, places, strict=True) if place < 0]
+    if lacking and (not optional or (len(lacking) == len(files) and len(values))):
         raise ValueError(
-            f"{what} has no entry for {len(absent):,} of the {len(files):,} files, such as "
-            f"{absent[:5]}; its own names are such as {names[:3].tolist()}. Correct the names, "
+            f"{what} has no entry for {len(lacking):,} of the {len(files):,} files, such as "
+            f"{lacking[:5]}; its own names are such as {names[:3].tolist()}. Correct the names, "
             "or add the entries."
         )
     if unused := sorted(set(names) - set(names.iloc[claimed])):
@@ -215,22 +221,31 @@ def _by_file(
         if strict:
             raise ValueError(f"{text} Correct those names, or remove their entries.")
         warn(f"{text} Those entries are not used.")
-    return _taken(values, places)
+    return _taken(values, places, absent)
 
 
-def _look_up(values: pd.Series, index: pd.Index, what: str, optional: bool) -> pd.Series:
+def _look_up(
+    values: pd.Series, index: pd.Index, what: str, optional: bool, absent: object
+) -> pd.Series:
     places = values.index.get_indexer(index)
-    if (places < 0).any() and not (optional and values.index.isin(index).all()):
+    if optional and (twice := index[index.duplicated() & (places >= 0)]).size:
+        raise ValueError(f"{what} names {twice[0]!r}, as are several samples. Rename those.")
+    if optional and len(strangers := values.index[~values.index.isin(index)]):
+        raise ValueError(
+            f"{what} names {len(strangers):,} row(s) that are not among the samples, such as "
+            f"{strangers[:5].tolist()}; those are such as {index[:5].tolist()}. Use their names."
+        )
+    if (places < 0).any() and not optional:
         raise ValueError(
             f"{what} has no entry for the rows {index[places < 0][:5].tolist()}; its keys are such "
             f"as {values.index[:5].tolist()}. Use the rows' names, or pass one value per row."
         )
-    return _taken(values, places)
+    return _taken(values, places, absent)
 
 
-def _taken(values: pd.Series, places: np.ndarray) -> pd.Series:
+def _taken(values: pd.Series, places: np.ndarray, absent: object) -> pd.Series:
     if (places < 0).any():
-        return pd.Series(np.array([*values, None], object)[places], dtype=object)
+        return pd.Series(np.array([*values, absent], object)[places], dtype=object)
     return values.iloc[places].reset_index(drop=True)
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, replace
 from typing import Self
 
+import joblib
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -23,17 +23,19 @@ from bayes_transfer.fewshot.model import posing
 from bayes_transfer.fewshot.model.hyperpriors import ShippedPriors, shipped_cues, shipped_priors
 from bayes_transfer.fewshot.model.posing import LinearInputs
 from bayes_transfer.fewshot.reading import Batch, Labelled, Samples
-from bayes_transfer.fewshot.review import checks, mistakes, suggestions
+from bayes_transfer.fewshot.review import checks, counting, mistakes, suggestions
 from bayes_transfer.fewshot.review.report import Report
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
-from bayes_transfer.inference.changes import Changes, ModelChange, Priors
+from bayes_transfer.inference.changes import ModelChange, Priors
 from bayes_transfer.inference.deferred import pm
-from bayes_transfer.inference.options import Options
-from bayes_transfer.labels import audits, counts
+from bayes_transfer.labels.batch import Batch as LabelsBatch
+from bayes_transfer.labels.covariates import read_covariates
+from bayes_transfer.labels.estimator import PredictedLabels
+from bayes_transfer.labels.reporting import Tally
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.priors.gaussian import GaussianPrior
 from bayes_transfer.runtime.estimators import with_constructor
-from bayes_transfer.runtime.types import Seed
+from bayes_transfer.runtime.types import Seed, TableLike
 
 
 @with_constructor
@@ -211,66 +213,91 @@ class FewShotClassifier(SoftmaxEstimator):
         shares = self._shares(self._state.classes, self._state.arrays.labels)
         return checks.by_class(self._state, self._predictive(), shares)
 
-    def count(self, X: Samples, audit: PerSample | None = None, prob: float = 0.9) -> xr.Dataset:
-        """How many samples of ``X`` belong to each class: ``mean``, ``lower`` and ``upper``.
-
-        The interval allows for unknown shares and for the classifier's own errors. The attribute
-        ``assumes`` says what it rests on.
+    def predicted_labels(
+        self,
+        X: Samples,
+        audit: PerSample | None = None,
+        covariates: TableLike | PerSample | None = None,
+        *,
+        priors: Priors | None = None,
+        model: ModelChange | None = None,
+    ) -> PredictedLabels:
+        """The model of the true classes of ``X``, from which its counts and effects follow.
 
         Parameters
         ----------
         audit
             The true classes of a random sample of ``X``, which a person has checked: one entry per
-            row, None where nobody did; or a mapping from file name to class.
+            row, None where nobody did; or a mapping from file name to class. It may name classes
+            that the classifier lacks, and those samples are used to find more like them.
+        covariates
+            A table with a row for each sample. Beside a folder, its index names the files.
+        priors, model
+            They change that model, as the parameters do the classifier's own.
         """
-        prob = validation.probability("prob", prob)
-        return counts.summarise(self.count_draws(X, audit)["predictions"].to_dataset(), prob)
+        given = self._find(X)
+        known = read_covariates(covariates, given)
+        batch = replace(self._read_batch(given, audit), covariates=known)
+        return self._new_labels(batch, priors, model)
+
+    def count(
+        self,
+        X: Samples,
+        audit: PerSample | None = None,
+        prob: float = 0.9,
+        *,
+        by: PerSample | None = None,
+    ) -> xr.Dataset:
+        """How many samples of ``X`` belong to each class: ``mean``, ``lower`` and ``upper``.
+
+        The interval allows for unknown shares and for the classifier's own errors. The attribute
+        ``assumes`` says what it rests on. ``audit`` is as in `predicted_labels`, and ``by`` gives
+        each sample's group in the same way.
+        """
+        prob, batch = validation.probability("prob", prob), self._read_batch(X, audit, by)
+        return self._labels(batch).count(prob, batch.group)
 
     def count_draws(
         self,
         X: Samples,
         audit: PerSample | None = None,
         *,
+        by: PerSample | None = None,
         priors: Priors | None = None,
         model: ModelChange | None = None,
     ) -> xr.DataTree:
-        """The posterior of `count_model`, with the draws of ``count`` in ``predictions``.
+        """The posterior of `count_model`, with the draws of ``count`` in ``predictions``."""
+        batch = self._read_batch(X, audit, by)
+        labels = self._new_labels(batch, priors, model) if priors or model else self._labels(batch)
+        return labels.count_draws(batch.group)
 
-        ``priors`` and ``model`` change that model, as the parameters do the classifier's own.
-        """
-        changes, batch = Changes.of(priors, model), self._read_batch(X, audit)
-        batch_model, idata = self._batch_posterior(batch, changes)
-        drawn = ("chain", "draw", "class"), batch_model.counts(idata, self._generator())[None]
-        attrs = {
-            "assumes": audits.assumption(batch.audit),
-            "audited": int((batch.audit >= 0).sum()),
-        }
-        idata = idata.copy()
-        idata["predictions"] = xr.Dataset({"count": drawn}, {"class": self.classes_}, attrs)
-        return idata
-
-    def count_model(self, X: Samples, audit: PerSample | None = None) -> pm.Model:
+    def count_model(
+        self, X: Samples, audit: PerSample | None = None, *, by: PerSample | None = None
+    ) -> pm.Model:
         """The PyMC model of the true classes of ``X``, behind `count` and `accept`."""
-        data = self._batch_model(self._read_batch(X, audit)).data(padded=False)
-        return counts.count_model(**data, coords={"class": self.classes_})
+        return self._labels_batch(self._read_batch(X, audit, by)).model()
 
     def accept(
-        self, X: Samples, precision: float = 0.95, audit: PerSample | None = None
+        self,
+        X: Samples,
+        precision: float = 0.95,
+        audit: PerSample | None = None,
+        *,
+        by: PerSample | None = None,
+        closed_set: bool = False,
     ) -> xr.DataArray:
         """Which samples' predictions can go unchecked: bool over ``sample``.
 
         They are as many as possible such that, with a posterior probability of 95%, at least
         ``precision`` of them are right. If no set is that reliable, none is accepted. An audited
-        sample is accepted if its prediction was right. ``audit`` is as in `count`.
+        sample is accepted if its prediction was right. ``audit`` and ``by`` are as in `count`.
+        It needs an audit, unless ``closed_set`` states that ``X`` holds no other class.
         """
         precision = validation.probability("precision", precision)
-        batch = self._read_batch(X, audit)
-        batch_model, idata = self._batch_posterior(batch, Changes())
-        guesses = self.predict_proba(batch).argmax(axis=1)
-        accepted = batch_model.accepted(idata, guesses, precision, self._generator())
-        assumes = audits.assumption(batch.audit)
-        attrs = {"precision": precision, "prob": counts.ASSURANCE, "assumes": assumes}
-        return xr.DataArray(accepted, {"sample": batch.samples}, "sample", "accepted", attrs)
+        batch = self._read_batch(X, audit, by)
+        batch.audit.check_evidence(closed_set)
+        guess = self.predict_proba(batch).argmax(axis=1)
+        return self._labels(batch)._accept(guess, precision, closed_set)
 
     def _read_all(
         self,
@@ -316,36 +343,42 @@ class FewShotClassifier(SoftmaxEstimator):
         strangeness = hyperprior.strangeness_mean, hyperprior.strangeness_sd
         return replace(posed, novelty=NoveltyScale.fit(support.held_out_strangeness, *strangeness))
 
-    def _batch_model(self, batch: Batch) -> counts.BatchModel:
+    def _labels_batch(self, batch: Batch) -> LabelsBatch:
         even = replace(self._predictive(), log_frequencies=np.zeros(len(self.classes_)))
-        X, sd = batch.values, zoo.constants()["counts"]["error_sd"]
-        return counts.BatchModel.of(even.mean(X), lambda rows: even.draws(X[rows]), sd, batch.audit)
+        return counting.labels_batch(self._state, even, batch)
 
-    def _batch_posterior(
-        self, batch: Batch, changes: Changes
-    ) -> tuple[counts.BatchModel, xr.DataTree]:
-        """The last batch's posterior is kept, since a report asks several things of it."""
-        digest = hashlib.sha256(np.ascontiguousarray(batch.values))
-        digest.update(batch.audit)
-        if changes or self._cache.get("batch", [None])[0] != digest.digest():
-            model = self._batch_model(batch)
-            options = Options("nuts", device="cpu", progressbar=self.progressbar)
-            idata = model.sample(self.classes_, changes, options, self._generator())
-            self._cache["batch"] = None if changes else digest.digest(), model, idata
-        return self._cache["batch"][1:]
+    def _new_labels(
+        self, batch: Batch, priors: Priors | None = None, model: ModelChange | None = None
+    ) -> PredictedLabels:
+        settings = {"progressbar": self.progressbar, "random_state": self._state.seed + 1}
+        labels = PredictedLabels(priors=priors, model=model, **settings)
+        return labels._fit(self._labels_batch(batch))
 
-    def _tally(self, report: Report, precision: float) -> xr.Dataset | None:
-        if report.batch is None:
+    def _labels(self, batch: Batch) -> PredictedLabels:
+        """The last two batches' fits are kept, since a report asks several things of them."""
+        digest = joblib.hash((batch.values, batch.samples, batch.audit, batch.covariates))
+        kept = self._cached("labels", lambda _: dict[str, PredictedLabels]())
+        kept[digest] = kept.pop(digest, None) or self._new_labels(batch)
+        if len(kept) > 2:
+            del kept[next(iter(kept))]
+        return kept[digest]
+
+    def _report(self, batch: Batch | None, prob: float) -> Report:
+        report = super()._report(batch, prob)
+        if batch is None or batch.tested or not len(batch.audit.rows):
+            return report
+        return replace(report, audited=self._labels(batch)._true_classes)
+
+    def _tally(self, report: Report, precision: float, closed_set: bool) -> Tally | None:
+        if (batch := report.batch) is None:
             return None
-        predicted = np.bincount(report.probabilities.argmax(axis=1), None, len(self.classes_))
-        found = self.count(report.batch, prob=report.prob).assign(predicted=("class", predicted))
-        accepted = int(self.accept(report.batch, precision).sum())
-        return found.assign_attrs(accepted=accepted, precision=precision)
+        guess = report.probabilities.argmax(axis=1)
+        return self._labels(batch)._tally(guess, report.prob, batch.group, precision, closed_set)
 
     def _log_frequencies(self, X: np.ndarray | None) -> np.ndarray:
         shares = self._shares(self.classes_, self._state.arrays.labels)
         if shares is None and X is not None and len(X):
-            posterior = self._batch_posterior(self._read_batch(X, None), Changes())[1]["posterior"]
+            posterior = self._labels(self._read_batch(X)).idata_["posterior"]
             shares = posterior["share"].mean(["chain", "draw"]).to_numpy()
         return np.zeros(len(self.classes_)) if shares is None else np.log(shares / shares.max())
 

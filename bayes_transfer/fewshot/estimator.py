@@ -39,6 +39,8 @@ from bayes_transfer.inference.compiling.sizes import blas_threads_for
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.sampling import check_of, method_named, method_of
 from bayes_transfer.labels.audits import read_audit
+from bayes_transfer.labels.covariates import read_groups
+from bayes_transfer.labels.reporting import Tally
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.runtime import formats, memory
 from bayes_transfer.runtime.estimators import with_constructor
@@ -202,25 +204,28 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         *,
         prob: float = 0.9,
         audit: PerSample | None = None,
+        by: PerSample | None = None,
         precision: float = 0.95,
+        closed_set: bool = False,
     ) -> None:
         """Write one self-contained HTML page: a verdict, the counts, the checks and some images.
 
         The page describes ``X`` if it is given, and otherwise the labelled examples. Its quality is
         measured on ``X`` if ``y`` or its subfolders give its classes, or else on the ``audit``.
-        It says how many predictions `accept` leaves unchecked at this ``precision``.
+        The counts are split ``by`` any groups. Given an audit or ``closed_set``, it says how many
+        predictions `accept` leaves unchecked at this ``precision``.
         """
         fitted, prob = self._state, validation.probability("prob", prob)
         precision = validation.probability("precision", precision)
         formats.check_replaceable(writable_path(path), formats.REPORT)
-        if X is None and not (y is None and audit is None):
-            raise ValueError("y or audit was given without X. Pass the images that it labels too.")
-        if audit is not None and fitted.old is not None:
-            raise ValueError("An OnlineClassifier takes no audit. Pass test labels as y.")
-        batch = None if X is None else self._read_batch(X, audit, y, scored=True)
+        if X is None and not (y is None and audit is None and by is None):
+            raise ValueError("y, audit or by was given without X. Pass the images too.")
+        if not (audit is None and by is None) and fitted.old is not None:
+            raise ValueError("An OnlineClassifier takes no audit or groups. Pass test labels as y.")
+        batch = None if X is None else self._read_batch(X, audit, by, y, scored=True)
         report = self._report(batch, prob)
         facts = report.facts(str(self.prior), self._changes)
-        report.write(path, facts, self._tally(report, precision), self.summary())
+        report.write(path, facts, self._tally(report, precision, closed_set), self.summary())
 
     def _report(self, batch: Batch | None, prob: float) -> Report:
         predictive, own = self._predictive(batch.values if batch else None), self._predictive()
@@ -230,7 +235,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         """Encode the examples as the model's data, for a ``point`` estimate or for sampling."""
         raise NotImplementedError
 
-    def _tally(self, report: Report, precision: float) -> xr.Dataset | None:
+    def _tally(self, report: Report, precision: float, closed_set: bool) -> Tally | None:
         """The counts of a report's batch and the number accepted, if this estimator can count."""
         return None
 
@@ -362,18 +367,28 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return self._read(given)
 
     def _read_batch(
-        self, X: Samples, audit: PerSample | None, y: PerSample | None = None, scored: bool = False
+        self,
+        X: Samples,
+        audit: PerSample | None = None,
+        by: PerSample | None = None,
+        y: PerSample | None = None,
+        scored: bool = False,
     ) -> Batch:
         """If the batch is ``scored``, its subfolders stand in for both ``y`` and ``audit``."""
         if isinstance(X, Batch):
             return X
         given = self._find(X)
         images = given if isinstance(given, ImageSet) else None
-        truth = checked = read_audit(audit, given, self.classes_)
-        if y is not None or (scored and audit is None and images and images.labels is not None):
+        checked = read_audit(audit, given, self.classes_)
+        groups = () if by is None else (read_groups(by, given),)
+        truth = np.where(checked.position < len(self.classes_), checked.position, -1)
+        in_folders = scored and audit is None and images is not None and images.labels is not None
+        if tested := y is not None or in_folders:
             truth = validation.class_positions(validation.labels_of(given, y), self.classes_)
         table = self._read(given)
-        return Batch(table.values, table.samples, None, images=images, audit=checked, truth=truth)
+        checked.announce(table.samples)
+        known = {"audit": checked, "covariates": groups, "truth": truth, "tested": tested}
+        return Batch(table.values, table.samples, None, images=images, **known)
 
     def _find(self, X: Samples) -> ImageSet | FeatureTable:
         """List the samples without embedding them, so that bad labels are refused at once."""

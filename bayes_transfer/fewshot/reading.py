@@ -21,6 +21,8 @@ from bayes_transfer.fewshot.centres import pool
 from bayes_transfer.fewshot.fitted import Fitted, Source, model_coords
 from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
 from bayes_transfer.fewshot.model.posing import OldClasses
+from bayes_transfer.labels.audits import Audit
+from bayes_transfer.labels.covariates import Covariate
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ImagesLike, TableLike
 
@@ -130,13 +132,20 @@ class Labelled:
 class Batch(FeatureTable):
     """New samples that have been read, so that several questions about them read them only once.
 
-    ``audit`` and ``truth`` hold positions among the classes, and -1 where the class is unknown.
-    ``truth`` comes from test labels if there are any, and otherwise is the audit.
+    ``truth`` holds positions among the classifier's classes, and -1 where a class is unknown or is
+    none of them. It comes from test labels if the batch is ``tested``, and else from the audit.
     """
 
     images: ImageSet | None
-    audit: np.ndarray
+    audit: Audit
+    covariates: tuple[Covariate, ...]
     truth: np.ndarray
+    tested: bool
+
+    @property
+    def group(self) -> Covariate | None:
+        """What the batch is counted by."""
+        return self.covariates[0] if self.covariates else None
 
 
 @dataclass(frozen=True)

@@ -84,3 +84,9 @@ def within(values: np.ndarray, group: np.ndarray, weights: np.ndarray | None = N
     weights = np.ones(len(group)) if weights is None else weights
     shares = weights / (np.bincount(group, weights)[group] + 1e-300)
     return values - sum_by(group, (shares * values.T).T, group.max() + 1)[group]
+
+
+def aliased(gram: np.ndarray, rows: int) -> np.ndarray:
+    """Which standardised columns are linear combinations of the others, given their products."""
+    values, vectors = np.linalg.eigh(gram)
+    return (vectors[:, values < 1e-10 * rows] ** 2).sum(axis=1) > 1e-6

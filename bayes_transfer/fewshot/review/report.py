@@ -18,12 +18,15 @@ from bayes_transfer.diagnostics.calibration import (
     validate,
 )
 from bayes_transfer.diagnostics.pages import png, write_page
+from bayes_transfer.diagnostics.summaries import interval
 from bayes_transfer.fewshot.fitted import Fitted
 from bayes_transfer.fewshot.model.predictive import Predictive
 from bayes_transfer.fewshot.reading import Batch, Labelled
 from bayes_transfer.fewshot.review import checks, mistakes
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.sampling import method_of
+from bayes_transfer.labels.draws import TrueClasses
+from bayes_transfer.labels.reporting import Tally
 from bayes_transfer.runtime.files import PathLike
 
 # A novelty score is one minus a p-value, so this is the usual 5% level.
@@ -54,6 +57,7 @@ class Evidence:
     """Predictions with known classes, and the ``quality`` that `validate` finds in them.
 
     ``source`` describes the samples in words. ``fair`` says that they were held out of the fit.
+    ``chance`` is the share of the commonest class.
     """
 
     probabilities: np.ndarray
@@ -61,6 +65,7 @@ class Evidence:
     quality: xr.Dataset
     source: str
     fair: bool
+    chance: float
 
     def verdict(self) -> tuple[bool, str]:
         """Whether the classifier can be relied on, and why, in plain words."""
@@ -70,8 +75,7 @@ class Evidence:
                 "Give the report labelled test images or an audit, or label more examples."
             )
         mean, lower, upper = self.quality["accuracy"].to_numpy()
-        chance = np.bincount(self.truth).max() / len(self.truth)
-        chance = chance if chance < 1 else 1 / self.probabilities.shape[1]
+        chance = self.chance if self.chance < 1 else 1 / self.probabilities.shape[1]
         found = (
             f"It is right about {mean:.0%} of the time ({100 * self.quality.attrs['prob']:g}% "
             f"interval {lower:.0%} to {upper:.0%}), on {self.source}. Always naming one class "
@@ -93,7 +97,7 @@ class Report:
     """It describes a ``batch`` or, without one, the labelled examples.
 
     ``predictive`` assumes the class frequencies of what is described, and ``own`` those that the
-    classifier has without a batch.
+    classifier has without a batch. ``audited`` are the true classes that an audit implies.
     """
 
     fitted: Fitted
@@ -102,6 +106,7 @@ class Report:
     own: Predictive
     prob: float
     rng: np.random.Generator
+    audited: TrueClasses | None = None
 
     @property
     def features(self) -> np.ndarray:
@@ -112,7 +117,7 @@ class Report:
         return self.predictive.mean(self.features)
 
     def write(
-        self, path: PathLike, facts: dict[str, str], counts: xr.Dataset | None, table: pd.DataFrame
+        self, path: PathLike, facts: dict[str, str], tally: Tally | None, table: pd.DataFrame
     ) -> None:
         """``table`` is the estimator's summary of its classes."""
         evidence, examples = self.evidence(), table.filter(["examples", "independent"])
@@ -128,7 +133,7 @@ class Report:
             title="Few-shot classification",
             facts=facts,
             evidence=evidence,
-            counts=counts,
+            tally=tally,
             measures=describe(evidence.probabilities, evidence.truth, self.prob),
             diagram=_reliability_png(evidence),
             galleries=self._galleries(),
@@ -168,7 +173,17 @@ class Report:
             probabilities, truth, fair = self.own.mean(arrays.features), arrays.labels, False
             source = "the examples that the model was fitted to"
         quality = validate(probabilities, truth, self.fitted.classes, self.prob, self.rng)
-        return Evidence(probabilities, truth, quality, source, fair)
+        chance = np.bincount(truth).max() / len(truth)
+        if self.audited is not None:
+            # An audit may be stratified, or name other classes, so its own shares would mislead.
+            for name, drawn in self.audited.quality(self.probabilities.argmax(axis=1)).items():
+                ends = interval(drawn, self.prob).T
+                quality[name][:] = ends if ends.ndim == 1 else ends[: len(self.fitted.classes)]
+            chance = self.audited.probabilities.mean(axis=0).max()
+            source = (
+                f"the batch, as its {len(self.audited.batch.audit.rows)} audited samples show it"
+            )
+        return Evidence(probabilities, truth, quality, source, fair, chance)
 
     def _galleries(self) -> list[Gallery]:
         bars = f"; bars are their {100 * self.prob:g}% credible intervals"
