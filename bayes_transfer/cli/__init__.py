@@ -12,6 +12,7 @@ from bayes_transfer.cli.images.train import train
 from bayes_transfer.cli.options import with_groups
 from bayes_transfer.cli.outputs import plain_messages
 from bayes_transfer.cli.tables.commands import direction, invariant, multitask
+from bayes_transfer.cli.tables.count import count
 
 app = typer.Typer(
     help="Transfer learning with uncertainty you can report.",
@@ -23,6 +24,7 @@ app = typer.Typer(
 for command in (
     demo,
     classify,
+    count,
     evaluate,
     train,
     invariant,

@@ -18,7 +18,11 @@ from bayes_transfer.data.images.finding import IMAGE_SUFFIX, ImageSet
 from bayes_transfer.runtime.files import printable
 from bayes_transfer.runtime.notices import warn
 
-_HEADINGS = {"y": ("label", "class", "y", "choice"), "audit": ("audit", "label", "class", "choice")}
+_HEADINGS = {
+    "y": ("label", "class", "y", "choice"),
+    "audit": ("audit", "label", "class", "choice"),
+    "by": ("group", "site"),
+}
 _ABSOLUTE = re.compile(r"\s*([/\\~]|\.\.|\w+:[/\\])")
 # What Label Studio puts before a file's name, and the apostrophe that guards a cell of a CSV file.
 _SERVED = re.compile(r".*upload/\d+/[0-9a-f]{8}-|.*\?d=|^'")

@@ -28,6 +28,7 @@ from bayes_transfer.fewshot.review.report import Report
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
 from bayes_transfer.inference.changes import ModelChange, Priors
 from bayes_transfer.inference.deferred import pm
+from bayes_transfer.labels.audits import check_evidence
 from bayes_transfer.labels.batch import Batch as LabelsBatch
 from bayes_transfer.labels.covariates import read_covariates
 from bayes_transfer.labels.estimator import PredictedLabels
@@ -295,7 +296,7 @@ class FewShotClassifier(SoftmaxEstimator):
         """
         precision = validation.probability("precision", precision)
         batch = self._read_batch(X, audit, by)
-        batch.audit.check_evidence(closed_set)
+        check_evidence(bool(batch.audit), closed_set)
         guess = self.predict_proba(batch).argmax(axis=1)
         return self._labels(batch)._accept(guess, precision, closed_set)
 
@@ -350,22 +351,22 @@ class FewShotClassifier(SoftmaxEstimator):
     def _new_labels(
         self, batch: Batch, priors: Priors | None = None, model: ModelChange | None = None
     ) -> PredictedLabels:
-        settings = {"progressbar": self.progressbar, "random_state": self._state.seed + 1}
-        labels = PredictedLabels(priors=priors, model=model, **settings)
+        labels = PredictedLabels(priors=priors, model=model, progressbar=self.progressbar)
+        labels.set_params(random_state=self._state.seed + 1)
         return labels._fit(self._labels_batch(batch))
 
     def _labels(self, batch: Batch) -> PredictedLabels:
         """The last two batches' fits are kept, since a report asks several things of them."""
         digest = joblib.hash((batch.values, batch.samples, batch.audit, batch.covariates))
         kept = self._cached("labels", lambda _: dict[str, PredictedLabels]())
-        kept[digest] = kept.pop(digest, None) or self._new_labels(batch)
+        kept[digest] = kept.pop(digest) if digest in kept else self._new_labels(batch)
         if len(kept) > 2:
             del kept[next(iter(kept))]
         return kept[digest]
 
     def _report(self, batch: Batch | None, prob: float) -> Report:
         report = super()._report(batch, prob)
-        if batch is None or batch.tested or not len(batch.audit.rows):
+        if batch is None or batch.tested or not batch.audit:
             return report
         return replace(report, audited=self._labels(batch)._true_classes)
 

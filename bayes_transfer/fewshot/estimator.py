@@ -387,8 +387,16 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             truth = validation.class_positions(validation.labels_of(given, y), self.classes_)
         table = self._read(given)
         checked.announce(table.samples)
-        known = {"audit": checked, "covariates": groups, "truth": truth, "tested": tested}
-        return Batch(table.values, table.samples, None, images=images, **known)
+        return Batch(
+            table.values,
+            table.samples,
+            None,
+            images=images,
+            audit=checked,
+            covariates=groups,
+            truth=truth,
+            tested=tested,
+        )
 
     def _find(self, X: Samples) -> ImageSet | FeatureTable:
         """List the samples without embedding them, so that bad labels are refused at once."""

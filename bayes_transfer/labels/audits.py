@@ -28,13 +28,16 @@ class Audit:
     """``position`` is each row's audited class among ``classes``, or -1.
 
     The last ``new`` classes are those that only the audit names. ``blank`` marks the rows that
-    were to be checked, and were not given a class.
+    were to be checked, and were not given a class. It is false if no row was.
     """
 
     classes: np.ndarray
     new: int
     position: np.ndarray
     blank: np.ndarray
+
+    def __bool__(self) -> bool:
+        return bool((self.position >= 0).any())
 
     @property
     def rows(self) -> np.ndarray:
@@ -57,18 +60,9 @@ class Audit:
                 SuspectDataWarning,
             )
 
-    def check_evidence(self, closed_set: bool) -> None:
-        """Refuse to promise a precision that nothing supports."""
-        if not (flag("closed_set", closed_set) or len(self.rows)):
-            raise ValueError(
-                "Accepting predictions needs an audit, since nothing else shows that the batch "
-                "holds only the known classes. If you know that it does, pass closed_set=True, or "
-                "--closed-set to a command."
-            )
-
     def assumption(self, closed_set: bool = True) -> str:
         """What a result with this audit rests on, in words."""
-        if not len(self.rows):
+        if not self:
             return (
                 "Nothing was audited, so this rests on a prior for how far the classifier errs. It "
                 "assumes that every sample belongs to one of the classes. Audit a random sample to "
@@ -87,6 +81,16 @@ class Audit:
                 "with the same predictions."
             )
         return text
+
+
+def check_evidence(audited: bool, closed_set: bool) -> None:
+    """Refuse to promise a precision that nothing supports."""
+    if not (flag("closed_set", closed_set) or audited):
+        raise ValueError(
+            "Accepting predictions needs an audit, since nothing else shows that the batch holds "
+            "only the known classes. If you know that it does, pass closed_set=True, or "
+            "--closed-set to a command."
+        )
 
 
 def read_audit(audit: PerSample | None, rows: Sized, classes: np.ndarray) -> Audit:
@@ -120,7 +124,7 @@ def read_audit(audit: PerSample | None, rows: Sized, classes: np.ndarray) -> Aud
     if not other.any():
         return Audit(classes, 0, position, blank)
     codes, names = encode(pd.Series(entries[other]), "audit")
-    _check_new(names, classes, (position >= 0).any())
+    _check_new(names, classes, bool((position >= 0).any()))
     position[other] = len(classes) + codes
     return Audit(_joined(classes, names), len(names), position, blank)
 

@@ -23,7 +23,7 @@ _MAX_PAIRS = 400
 _MAX_SLOPES = 50_000
 # The prior scales of a covariate's slope and fade. A class without scores rests on its slopes
 # alone, so their priors and that of its error are wider.
-_SLOPE_SD, _FADE_SD, _NEW_SLOPE_SD, _NEW_ERROR_SD = 0.6, 0.25, 1.0, 3.0
+_SLOPE_SD, _FADE_SD, _NEW_SLOPE_SD, _NEW_ERROR_SD = 0.9, 0.35, 1.0, 3.0
 # So many rows stand for the batch where the model needs its mean probabilities.
 _REPRESENTATIVE = 300
 # A group's mean prediction is shrunk to the batch's by this many rows.
@@ -128,7 +128,7 @@ class Batch:
         """The arguments of `build_model`. If ``padded``, most batches share one compilation."""
         (some, weight), audited = self.representative, self.audit.rows
         weight = weight * len(self) / (len(self) + len(self.audit.classes))
-        data = {}
+        data: dict[str, np.ndarray] = {}
         for prefix, index, weights, least in (
             ("", some, weight, _REPRESENTATIVE),
             ("audited_", audited, np.ones(len(audited)), 50),

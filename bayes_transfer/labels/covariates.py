@@ -71,7 +71,7 @@ class Covariate:
         rows = len(self.values)
         if self.levels is None:
             return sparse.csr_array((self.values - self.values.mean())[:, None] / self.scale)
-        places = np.arange(rows), self.values.astype(int)
+        places = np.arange(rows), self.values
         return sparse.csr_array((np.ones(rows), places), (rows, len(self.levels)))
 
     def as_factor(self) -> Self:

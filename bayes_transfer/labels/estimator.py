@@ -22,7 +22,7 @@ from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Recipe
 from bayes_transfer.inference.sampling import check_of, infer
 from bayes_transfer.labels import reporting, saving, sheets
-from bayes_transfer.labels.audits import class_array, read_audit
+from bayes_transfer.labels.audits import check_evidence, class_array, read_audit
 from bayes_transfer.labels.batch import Batch
 from bayes_transfer.labels.covariates import Covariate, read_covariates, read_groups
 from bayes_transfer.labels.draws import ASSURANCE, TrueClasses
@@ -108,7 +108,8 @@ class PredictedLabels(BayesianEstimator[Fitted]):
         They are over ``class``, or over ``(group, class)`` if ``by`` names a covariate or gives
         each row's group. The attribute ``assumes`` says what they rest on.
         """
-        prob, drawn = validation.probability("prob", prob), self.count_draws(by)["predictions"]
+        prob = validation.probability("prob", prob)
+        drawn = self.count_draws(by)["predictions"].to_dataset()
         return reporting.summarise(drawn["count"][0], prob).assign_attrs(drawn.attrs)
 
     def count_draws(self, by: ColumnLike | None = None) -> xr.DataTree:
@@ -117,7 +118,7 @@ class PredictedLabels(BayesianEstimator[Fitted]):
         If the model does not yet give each group of ``by`` errors of its own, it is fitted again.
         """
         fit, group = self._split(by)
-        counts = fit._true_classes.counts(group.values.astype(int), len(group.names))
+        counts = fit._true_classes.counts(group.values, len(group.names))
         coords = {"group": class_array(group.levels or []), "class": self.classes_}
         drawn = xr.DataArray(counts[None], coords, ("chain", "draw", "group", "class"))
         attrs = self._assumptions() | ({} if by is None else {"by": group.name})
@@ -152,12 +153,10 @@ class PredictedLabels(BayesianEstimator[Fitted]):
         return drawn.assign_coords(reference=("term", terms["reference"].tolist()))
 
     def predict_draws(self) -> xr.DataArray:
-        """Each row's true class in each draw, over ``(draw, sample)``. An audited row's is known."""
+        """Each row's true class in each draw, over ``(draw, sample)``."""
         true, samples = self._true_classes, self._state.batch.samples
-        size, remedy = (
-            true.shape[0] * len(samples) * self.classes_.itemsize,
-            "Fit with fewer draws.",
-        )
+        size = true.shape[0] * len(samples) * self.classes_.itemsize
+        remedy = "Fit with fewer draws, or number the classes."
         memory.check_size(size, f"The classes of {len(samples):,} rows in each draw", remedy)
         drawn = np.empty((true.shape[0], len(samples)), self.classes_.dtype)
         for part, positions, _ in true.parts():
@@ -180,16 +179,22 @@ class PredictedLabels(BayesianEstimator[Fitted]):
         """
         return self._accept(self._state.batch.predictions.guess, precision, closed_set)
 
-    def audit_sheet(self, size: int, by: ColumnLike | None = None) -> pd.DataFrame:
+    def audit_sheet(
+        self, size: int, by: ColumnLike | None = None, *, stratify: bool = True
+    ) -> pd.DataFrame:
         """So many unaudited rows to check, as an empty column ``label`` indexed by sample.
 
         They are drawn by strata of predicted class, confidence and the groups of ``by``, and most
         where they narrow the counts most. Keep ``by`` among the covariates when you fit again.
+        Without ``stratify`` they are a simple random sample.
         """
-        size, (fit, group) = validation.positive_integer("size", size), self._split(by)
-        batch, chances = self._state.batch, fit._true_classes.probabilities
-        rows = sheets.stratified(batch, chances, group.values.astype(int), size, self._generator())
-        return pd.DataFrame({"label": None}, batch.samples[rows], dtype=object)
+        size, batch = validation.positive_integer("size", size), self._state.batch
+        rng, (fit, group) = self._generator(), self._split(by)
+        rows = rng.permutation(np.flatnonzero((batch.audit.position < 0) & ~batch.audit.blank))
+        if stratify and size < len(rows):
+            strata = np.c_[group.values, batch.predictions.guess, batch.confidence.values][rows]
+            rows = rows[sheets.stratified(strata, fit._true_classes.probabilities[rows], size, rng)]
+        return pd.DataFrame({"label": None}, batch.samples[np.sort(rows[:size])], dtype=object)
 
     def plot(self, prob: float = 0.9, by: ColumnLike | None = None) -> Figure:
         """A chart of `count`, beside the numbers of rows that are predicted as each class."""
@@ -248,7 +253,7 @@ class PredictedLabels(BayesianEstimator[Fitted]):
 
         return self._cached("true classes", make)
 
-    def _split(self, by: ColumnLike | None) -> tuple[Self, Covariate]:
+    def _split(self, by: ColumnLike | None) -> tuple[PredictedLabels, Covariate]:
         """The groups of ``by``, and a fit in which each has errors of its own."""
         batch = self._state.batch
         named = {x.name: x for x in batch.covariates}
@@ -268,7 +273,7 @@ class PredictedLabels(BayesianEstimator[Fitted]):
         if any(x.separates(group) for x in batch.covariates):
             return self, group
 
-        def refit(_: Fitted) -> Self:
+        def refit(_: Fitted) -> PredictedLabels:
             added = (*batch.covariates, replace(group, name=f"by {group.name}"))
             other = copy.copy(self).set_params(random_state=self._state.seed)
             return other._fit(replace(batch, covariates=added))
@@ -282,7 +287,7 @@ class PredictedLabels(BayesianEstimator[Fitted]):
 
     def _accept(self, guess: np.ndarray, precision: float, closed_set: bool) -> xr.DataArray:
         precision, batch = validation.probability("precision", precision), self._state.batch
-        batch.audit.check_evidence(closed_set)
+        check_evidence(bool(batch.audit), closed_set)
         accepted = self._true_classes.accepted(guess, precision, closed_set)
         assumes = batch.audit.assumption(closed_set)
         attrs = {"precision": precision, "prob": ASSURANCE, "assumes": assumes}
@@ -295,7 +300,7 @@ class PredictedLabels(BayesianEstimator[Fitted]):
     ) -> xr.Dataset:
         """`count`, with the numbers ``predicted`` as each class and ``audited`` as it."""
         counts, batch = self.count(prob, by), self._state.batch
-        cell = self._split(by)[1].values.astype(int) * len(self.classes_)
+        cell = self._split(by)[1].values * len(self.classes_)
         guess, rows = batch.predictions.guess if guess is None else guess, batch.audit.rows
         cells = {"predicted": cell + guess, "audited": (cell + batch.audit.position)[rows]}
         for name, own in cells.items():
@@ -313,7 +318,7 @@ class PredictedLabels(BayesianEstimator[Fitted]):
     ) -> reporting.Tally:
         """All from one fit, so that the groups' counts add up to the totals."""
         fit, group = self._split(by)
-        shown = closed_set or len(self._state.batch.audit.rows)
+        shown = closed_set or self._state.batch.audit
         return reporting.Tally(
             fit._beside_predicted(prob, None, guess),
             None if by is None else fit._beside_predicted(prob, group, guess),

@@ -65,7 +65,7 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
             offset = pm.Normal(f"{name}_offset", dims=dims)
             pm.Deterministic(name, scale * read(f"{name}_sd", *dims) * offset, dims=dims)
         for name in filter(data.__contains__, HINTS):
-            pm.Normal(HINTS[name], 1, 0.5)
+            pm.Normal(HINTS[name], 1, 0.7)
 
         def probabilities(rows: Mapping[str, pt.TensorVariable]) -> pt.TensorVariable:
             return pt.special.softmax(logits(model.named_vars, rows, pt.exp), axis=0)

@@ -33,13 +33,14 @@ SHEET, CREATOR = "results", "bayes-transfer, with Matplotlib"
 REPORT, PLOT, AUDIT = "a report", "a plot", "an audit sheet"
 PHOTO_PREDICTIONS, ROW_PREDICTIONS = "predictions for photos", "predictions for a table"
 COUNTS, EVALUATION = "counts of classes", "the figures of an evaluation"
-EFFECTS = "a table of effects"
+EFFECTS, ACCEPTED = "a table of effects", "accepted predictions"
 _DATA = "a table of data, or results that have been edited"
 # A pattern for the header of each kind of table, in which a tab follows each column's name.
 _CLASSES = r"(?:probability_(?P<name>[^\t]*)\tlower_(?P=name)\tupper_(?P=name)\t)+"
 _HEADERS = {
-    AUDIT: r"image\tlabel\t",
-    COUNTS: r"class\tmean\tlower\tupper\t",
+    AUDIT: r"[^\t]*\tlabel\t",
+    ACCEPTED: r"[^\t]*\tprediction\t(?P<copied>accepted)\t",
+    COUNTS: r"(group\t)?class\tmean\tlower\tupper\t(assumes\t)?",
     EVALUATION: r"shots\tclassifier\tmeasure\t((difference_)?(mean|lower|upper)\t){6}versus\t",
     EFFECTS: r"term\t(class\t)?mean\tlower\tupper\t(\w*(_lower|_upper|ratio)\t)*reference\t"
     r"(?P<copied>note\t)?",

@@ -79,7 +79,8 @@ def batch_figures(data, rng, backbone, shots, peers):
     figures |= scored("audit alone", seen + rest.ppf(0.05), seen + rest.ppf(0.95), counts)
 
     audit = np.where(np.arange(ROWS) < AUDITED_TO_ACCEPT, truth, None)
-    accepted = {"accept": clf.accept(new, PRECISION, audit).values}
+    accepted = {"accept": clf.accept(new, PRECISION, audit, closed_set=True).values}
+    accepted["open accept"] = clf.accept(new, PRECISION, audit).values
     if peers:
         figures |= count_peers(X, y, new, truth, probabilities)
         accepted["MAPIE"] = accepted_by_mapie(probabilities, right)

@@ -15,6 +15,7 @@ from tests.benchmarks.episodes import scoring_features
 
 app = typer.Typer()
 WAYS, SHOTS, ROWS, AUDITED, PRECISION = 4, 5, 1000, 100, 0.9
+UNEQUAL = [0.75, 0.15, 0.07, 0.03]
 CONDITIONS = ("clean", "foreign", "rare", "night")
 
 
@@ -22,20 +23,25 @@ class Batch:
     """Photos by day and by night, drawn with replacement at shares that differ between the two.
 
     Under "foreign" a third are of the set's other classes, and under "rare" one class has 2%. Under
-    "night" that half's features are blended with those of photos of the first class.
+    "night" that half's features are blended with those of photos of the first class. The shares
+    under "unequal" are `UNEQUAL`.
     """
 
     def __init__(self, sets, rng, condition):
         labels, later = sets[0].labels, sets[0].later
         names = rng.permutation(np.unique(labels))[: WAYS + 2]
         own = [rng.permutation(np.flatnonzero(labels == name)) for name in names]
-        examples = np.concatenate([(r if later is None else r[~later[r]])[:SHOTS] for r in own[:WAYS]])
+        examples = np.concatenate(
+            [(r if later is None else r[~later[r]])[:SHOTS] for r in own[:WAYS]]
+        )
         pools = [r[SHOTS:] if later is None else r[later[r]] for r in own]
         pools[WAYS:] = [np.concatenate(pools[WAYS:])]
         shares = rng.dirichlet(10 * rng.dirichlet([3] * WAYS) + 1, 2)
         if condition == "rare":
             shares[:, 1] = 0
             shares = 0.98 * shares / shares.sum(axis=1, keepdims=True) + 0.02 * np.eye(WAYS)[1]
+        if condition == "unequal":
+            shares = np.tile(UNEQUAL, (2, 1))
         if condition == "foreign":
             shares = np.c_[2 / 3 * shares, [1 / 3] * 2]
         self.night, self.effect = rng.random(ROWS) < 0.5, shares[1] - shares[0]
@@ -49,29 +55,20 @@ class Batch:
     def audit(self, rows):
         return pd.Series(self.truth).iloc[rows].to_dict()
 
-    def source(self, name, draws):
+    def source(self, name):
         """The predictions as probabilities, and the function from an audit to the fit."""
         frame = pd.DataFrame({"night": self.night})
         if name == "ours":
             clf = bt.FewShotClassifier("dinov2-small", progressbar=False, random_state=0)
             self.clf = clf.fit(self.examples[0], self.y)
             given = clf.predict_proba(self.X[0])
-            if draws == 1000:
-                return given, lambda audit: clf.predicted_labels(self.X[0], audit, frame)
-        else:
-            second = LogisticRegression(max_iter=1000).fit(self.examples[1], self.y)
-            given = second.predict_proba(self.X[1])
-        passed = given.argmax(axis=1) if name == "labels" else given
-        given = np.eye(WAYS)[passed] if name == "labels" else given
-        passed = pd.Categorical(passed, range(WAYS)) if name == "labels" else passed
-        labels = bt.PredictedLabels(draws=draws, progressbar=False, random_state=0)
-        if name == "ours":
-            def fit(audit):
-                from dataclasses import replace
-                from bayes_transfer.labels.covariates import read_covariates
-                b = replace(clf._read_batch(self.X[0], audit), covariates=read_covariates(frame, frame))
-                return labels._fit(clf._labels_batch(b))
-            return given, fit
+            return given, lambda audit: clf.predicted_labels(self.X[0], audit, frame)
+        second = LogisticRegression(max_iter=1000).fit(self.examples[1], self.y)
+        passed = given = second.predict_proba(self.X[1])
+        if name == "labels":
+            guess = given.argmax(axis=1)
+            passed, given = pd.Categorical(guess, range(WAYS)), np.eye(WAYS)[guess]
+        labels = bt.PredictedLabels(progressbar=False, random_state=0)
         return given, lambda audit: labels.fit(passed, audit, frame)
 
 
@@ -91,7 +88,9 @@ def ours(batch, labels):
     actual = batch.indicators[night].mean(axis=0) - batch.indicators[~night].mean(axis=0)
     effects = labels.effects().loc["night", ["lower", "upper"]].reindex(classes, fill_value=0)
     figures = scored("count", total, batch.indicators.mean(axis=0))
-    return figures | scored("difference", change, actual) | scored("effect", effects.T, batch.effect)
+    return (
+        figures | scored("difference", change, actual) | scored("effect", effects.T, batch.effect)
+    )
 
 
 def ppi(batch, given):
@@ -144,7 +143,6 @@ def coverage(
     sets: str = "flowers,vegetables,cartons,pacs",
     batches: int = 10,
     conditions: str = ",".join(CONDITIONS),
-    draws: int = 1000,
     seed: int = 0,
 ):
     """90% intervals after a random audit of 100 among 1,000 photos.
@@ -154,7 +152,7 @@ def coverage(
     """
 
     def figures(batch):
-        given, fit = batch.source(source, draws)
+        given, fit = batch.source(source)
         labels, right = fit(batch.audit(range(AUDITED))), given.argmax(axis=1) == batch.truth
         accepted = acceptance("accept", labels.accept(PRECISION), right)
         return {"accuracy": right.mean()} | ours(batch, labels) | ppi(batch, given) | accepted
@@ -168,16 +166,15 @@ def stratified(
     source: str = "ours",
     sets: str = "flowers,vegetables,cartons,pacs",
     batches: int = 6,
-    conditions: str = "rare,night",
-    draws: int = 1000,
+    conditions: str = "unequal,night",
     seed: int = 0,
 ):
     """An audit from `audit_sheet`, and the width of its counts over a simple random one's."""
 
     def figures(batch):
-        fit = batch.source(source, draws)[1]
+        fit = batch.source(source)[1]
         plain = ours(batch, fit(batch.audit(range(AUDITED))))
-        found = ours(batch, fit(batch.audit(fit(None).audit_sheet(AUDITED, "night").index)))
+        found = ours(batch, fit(batch.audit(fit(None).audit_sheet(AUDITED).index)))
         return found | {"random count width": plain["count width"]}
 
     run(images, sets, batches, conditions.split(","), figures, seed)
@@ -188,12 +185,14 @@ def accept(images: Path, sets: str = "flowers,vegetables,cartons,pacs", batches:
     """The share of a batch that passes at a precision of 0.9, for each size of audit."""
 
     def figures(batch):
-        right = batch.source("ours", 1000)[0].argmax(axis=1) == batch.truth
+        right = batch.source("ours")[0].argmax(axis=1) == batch.truth
         return {
             name: value
             for n in (20, 50, 200)
             for name, value in acceptance(
-                f"{n} audited:", batch.clf.accept(batch.X[0], PRECISION, batch.audit(range(n))), right
+                f"{n} audited:",
+                batch.clf.accept(batch.X[0], PRECISION, batch.audit(range(n))),
+                right,
             ).items()
         }
 

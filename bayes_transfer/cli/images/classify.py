@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +12,7 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.cli import options
+from bayes_transfer.cli.counting import Counting, option
 from bayes_transfer.cli.images import photos
 from bayes_transfer.cli.options import BACKBONE_HELP, fitting, given, load_fit, read_prior
 from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, unused
@@ -25,20 +26,13 @@ if TYPE_CHECKING:
     from bayes_transfer.fewshot.reading import Batch
 
 _KINDS = ["FewShotClassifier"]
-_option = partial(typer.Option, rich_help_panel="Counts and audits")
-Counts = Annotated[Path | None, _option(help="Also write each class's number, with its interval.")]
-Sheet = Annotated[Path | None, _option(help="Write a random sample of NEW as a sheet to fill in.")]
-Size = Annotated[int, _option(help="The number of images on that sheet.", min=1)]
-Audit = Annotated[Path | None, _option(help="The filled-in sheet, which narrows the counts.")]
-Precision = Annotated[
-    float | None,
-    _option(
-        help="Mark the predictions that can go unchecked at this precision.", show_default="0.95"
-    ),
+By = Annotated[
+    str | None,
+    option(help="Count by group: a table of file and group, or subfolders for those of NEW."),
 ]
 Folders = Annotated[
     Path | None,
-    _option(help="Copy the images to accepted/CLASS and unsure/CLASS in this new folder."),
+    option(help="Copy the images to accepted/CLASS and unsure/CLASS in this new folder."),
 ]
 
 
@@ -73,11 +67,7 @@ def classify(
             show_default="uniform",
         ),
     ] = None,
-    counts: Counts = None,
-    audit_sheet: Sheet = None,
-    audit_size: Size = 40,
-    audit: Audit = None,
-    precision: Precision = None,
+    by: By = None,
     sort_into: Folders = None,
     backbone: Annotated[str | None, fitting(BACKBONE_HELP, "dinov2-small")] = None,
     framing: Annotated[str | None, fitting("whole, or crop for the centre alone.", "whole")] = None,
@@ -104,6 +94,7 @@ def classify(
         ),
     ] = False,
     *,
+    counting: Counting,
     reading: photos.Reading,
 ) -> None:
     """Classify and count new images from a few labelled ones, with credible intervals."""
@@ -111,11 +102,10 @@ def classify(
     from bayes_transfer.data.validation import probability
 
     probability("--prob", prob)
-    if precision is not None or audit or sort_into:
-        precision = probability("--precision", 0.95 if precision is None else precision)
-    inputs = [labelled, *new, reading.labels, backbone, prior, audit, groups]
-    outputs = {"--out": out, "--report": report, "--save": save}
-    outputs |= {"--counts": counts, "--audit-sheet": audit_sheet}
+    audit, closed_set = counting.audit, counting.closed_set
+    precision = counting.checked_precision(bool(sort_into), bool(audit))
+    inputs = [labelled, *new, reading.labels, backbone, prior, audit, groups, by]
+    outputs = {"--out": out, "--report": report, "--save": save} | counting.outputs
     check_outputs(outputs, inputs, _KINDS, formats.PHOTO_PREDICTIONS)
     if sort_into:
         check_folder("--sort-into", sort_into, filter(None, [labelled, *new, unlabelled]), outputs)
@@ -143,7 +133,8 @@ def classify(
         classifier._check_parameters()
     out = outputs["--out"] = out or unused(options.OUT, "--out")
     check_outputs(outputs, [], _KINDS, formats.PHOTO_PREDICTIONS)
-    checked = None if audit is None else reading.audit(audit, images)
+    checked = audit and reading.by_file(audit, images, "audit", optional=True, strict=True)
+    split = None if by is None else _groups(by, images, reading)
     if not saved:
         # One pass over both folders names every unreadable file at once, and fills the cache.
         reader = classifier._new_reader(examples)
@@ -154,31 +145,26 @@ def classify(
     if save:
         save_fit(classifier, save, keep_data)
 
-    batch = classifier._read_batch(images, checked, scored=True)
-    found, table = classifier.count(batch, prob=prob), _table(classifier, batch, prob)
-    if precision is not None:
-        accepted = classifier.accept(batch, precision).to_numpy()
+    batch = classifier._read_batch(images, checked, split, scored=by != "subfolders")
+    table, accepted = _table(classifier, batch, prob), None
+    if batch.audit or closed_set or sort_into or counting.precision:
+        accepted = classifier.accept(batch, precision, closed_set=closed_set).to_numpy()
         table.insert(table.columns.get_loc("novelty") + 1, "accepted", accepted)
     write_table(
         photos.with_faults(listed, faults, table) if reading.skip_unreadable else table, out
     )
     count = f"{len(images)} image{'s' * (len(images) != 1)}"
     typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
-    numbers = found.to_dataframe().round(1).reset_index()
-    _show_counts(numbers, prob, found.attrs["assumes"])
+    counting.show(labels := classifier._labels(batch), batch.group, prob)
     if (batch.truth >= 0).any():
         typer.echo(classifier._report(batch, prob).evidence().verdict()[1])
-    if precision is not None:
+    if accepted is not None:
         typer.echo(f"{accepted.sum()} can go unchecked at a precision of {precision:g}.")
-    if counts:
-        write_table(numbers, counts)
-    if audit_sheet:
-        write_table(_blank_sheet(images, audit_size, seed or 0), audit_sheet)
-        typer.echo(f"Fill in the labels of {printable(audit_sheet)}, and pass it as --audit.")
+    counting.write_sheet(labels, batch.group, "image")
     if sort_into:
         _copy_into_folders(images, table, sort_into)
     if report:
-        classifier.report(report, batch, prob=prob, **given(precision=precision))
+        classifier.report(report, batch, prob=prob, precision=precision, closed_set=closed_set)
         typer.echo(f"Wrote the report to {printable(report)}")
 
 
@@ -236,21 +222,12 @@ def _parse_frequencies(text: str) -> str | dict[str, float]:
     return frequencies
 
 
-def _blank_sheet(images: ImageSet, size: int, seed: int) -> pd.DataFrame:
-    """A random sample to label. It shows no prediction, which would sway the person who checks."""
-    import numpy as np
-    import pandas as pd
-
-    rows = np.sort(np.random.default_rng(seed).permutation(len(images))[:size])
-    return pd.DataFrame({"image": images.names[rows], "label": None})
-
-
-def _show_counts(counts: pd.DataFrame, prob: float, assumes: str) -> None:
-    width = max(len(printable(name)) for name in counts["class"])
-    typer.echo(f"Estimated numbers, with {100 * prob:g}% intervals:")
-    for name, mean, lower, upper in counts.itertuples(index=False):
-        typer.echo(f"  {printable(name):{width}}  {mean:6.0f}  ({lower} to {upper})")
-    typer.echo(assumes)
+def _groups(by: str, images: ImageSet, reading: photos.Reading) -> dict[Path, object]:
+    if by != "subfolders":
+        return reading.by_file(Path(by), images, "by")
+    files = [file.absolute() for file in images.files]
+    top = os.path.commonpath([file.parent for file in files])
+    return {file: next(iter(file.parent.relative_to(top).parts), None) for file in files}
 
 
 def _copy_into_folders(images: ImageSet, results: pd.DataFrame, folder: Path) -> None:

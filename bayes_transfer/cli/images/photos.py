@@ -76,14 +76,15 @@ class Reading:
             found = replace(found, labels=names)
         return found.without(self.faults(found))
 
-    def audit(self, path: Path, images: ImageSet) -> dict[Path, str | None]:
-        """The class of each image that was checked, and None for the others."""
+    def by_file(self, path: Path, images: ImageSet, what: str, **rules: bool) -> dict[Path, object]:
+        """What a table says of each image that it lists. The ``rules`` are those of `paired`."""
         from bayes_transfer.data.pairing import paired
 
-        table = self.table(path)
+        table, unlisted = self.table(path), object()
         with _naming(path):
-            classes = paired(table, images, "audit", optional=True, strict=True)
-        return {file.absolute(): name for file, name in zip(images.files, classes, strict=True)}
+            values = paired(table, images, what, absent=unlisted, **rules)
+        pairs = zip(images.files, values, strict=True)
+        return {file.absolute(): value for file, value in pairs if value is not unlisted}
 
     def faults(self, images: ImageSet) -> dict[int, str]:
         """The images to skip, with the cause of each."""
