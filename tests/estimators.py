@@ -41,6 +41,10 @@ def rows():
     return {"X": X, "y": y}
 
 
+def predictions():
+    return {"predictions": np.arange(60) % 2, "audit": dict(enumerate([0, 1, 0, 0, 0, 1]))}
+
+
 def weights():
     return {"weights": base_weights()[0]}
 
@@ -74,6 +78,7 @@ def cases():
         Case(bt.fewshot.LaplacePrior(), weights, densities),
         Case(bt.fewshot.MixturePrior(), weights, densities),
         Case(bt.fewshot.CustomPrior(heavy_tails), weights, densities),
+        Case(bt.PredictedLabels(draws=50, **seed), predictions, lambda fit, _: fit.predict_proba()),
         Case(bt.InvariantRegressor(**sampled), sites),
         Case(bt.InvariantClassifier(**sampled), table("environment", binary=True), probabilities),
         Case(

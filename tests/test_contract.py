@@ -24,6 +24,7 @@ from tests.estimators import cases, name_of
 
 ROOT = Path(__file__).parents[1]
 SAVED = [name for name, case in cases().items() if hasattr(case.estimator, "save")]
+ONLY_WITH_DATA = {"PredictedLabels": {"data": True}}
 every = pytest.mark.parametrize("name", cases())
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -103,7 +104,7 @@ def test_bayesian_fits_have_a_model_that_pymc_can_transform(name):
 
 def test_saved_fits_give_the_same_answers_in_a_new_process(tmp_path):
     for name in SAVED:
-        fitted(name)[0].save(tmp_path / f"{name}.nc")
+        fitted(name)[0].save(tmp_path / f"{name}.nc", **ONLY_WITH_DATA.get(name, {}))
     program = """
 import sys, pathlib, numpy as np, bayes_transfer as bt
 from tests.estimators import cases, heavy_tails
@@ -127,7 +128,7 @@ def test_an_interrupted_save_leaves_the_earlier_file(name, tmp_path, monkeypatch
     (file := tmp_path / "fit.nc").write_bytes(b"the earlier fit")
     monkeypatch.setattr("xarray.DataTree.to_netcdf", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        fitted(name)[0].save(file)
+        fitted(name)[0].save(file, **ONLY_WITH_DATA.get(name, {}))
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the earlier fit"]
 
 

@@ -72,11 +72,15 @@ class TrueClasses:
         every = {str(k): x.to_numpy()[0].astype("f4") for k, x in self.posterior.items()}
         step = max(BLOCK // rows["scores"].size, 1)
         for start in range(0, self.shape[0], step):
-            given = {name: values[start : start + step] for name, values in every.items()}
-            chances, lapse = softmax(logits(given, rows)), given["lapse"][:, None, None]
-            chances *= 1 - lapse
-            chances += lapse * given["share"][..., None]
-            yield chances
+            yield _chances({name: x[start : start + step] for name, x in every.items()}, rows)
+
+    def typical(self, index: np.ndarray) -> np.ndarray:
+        """Row x class at the parameters' posterior medians, which their priors' tails do not sway."""
+        if self.model is not None:
+            return self.probabilities[index]
+        given = {str(k): x.to_numpy() for k, x in self.posterior.median("draw").items()}
+        parts = np.array_split(index, 1 + len(index) * self.shape[1] // BLOCK)
+        return np.concatenate([_chances(given, self.batch.rows(part))[0].T for part in parts])
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -148,3 +152,11 @@ class TrueClasses:
         table = pd.DataFrame(terms, columns=["term", "reference", "scale"]).set_index("term")
         slopes = (inverse @ sums)[:, 1:] / table.pop("scale").to_numpy()[:, None]
         return slopes, table.assign(aliased=aliased(gram, len(self.batch))[1:])
+
+
+def _chances(given: dict[str, np.ndarray], rows: dict[str, np.ndarray]) -> np.ndarray:
+    """Draw x class x row: the model's ``expected``."""
+    chances, lapse = softmax(logits(given, rows)), given["lapse"][:, None, None]
+    chances *= 1 - lapse
+    chances += lapse * given["share"][..., None]
+    return chances

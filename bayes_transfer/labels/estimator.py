@@ -193,7 +193,7 @@ class PredictedLabels(BayesianEstimator[Fitted]):
         rows = rng.permutation(np.flatnonzero((batch.audit.position < 0) & ~batch.audit.blank))
         if stratify and size < len(rows):
             strata = np.c_[group.values, batch.predictions.guess, batch.confidence.values][rows]
-            rows = rows[sheets.stratified(strata, fit._true_classes.probabilities[rows], size, rng)]
+            rows = rows[sheets.stratified(strata, fit._true_classes.typical(rows), size, rng)]
         return pd.DataFrame({"label": None}, batch.samples[np.sort(rows[:size])], dtype=object)
 
     def plot(self, prob: float = 0.9, by: ColumnLike | None = None) -> Figure:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,23 +68,26 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         for name in filter(data.__contains__, HINTS):
             pm.Normal(HINTS[name], 1, 0.7)
 
-        def probabilities(rows: Mapping[str, pt.TensorVariable]) -> pt.TensorVariable:
-            return pt.special.softmax(logits(model.named_vars, rows, pt.exp), axis=0)
-
-        weight = read("weight", "row")
-        share = probabilities(batch) @ weight + (1 - weight.sum()) / classes
+        weight, softmax = read("weight", "row"), partial(pt.special.softmax, axis=0)
+        fitted, rest = logits(model.named_vars, batch, pt.exp), (1 - weight.sum()) / classes
+        share, unshifted = (
+            softmax(x) @ weight + rest for x in (fitted, fitted - intercept[:, None])
+        )
         share, implied = pm.Deterministic("share", share, dims="class"), intercept
         if "pattern" in data:  # The shares that the covariates would give without any prediction.
             moved = model["slope"] * read("is_covariate", "term") @ batch["terms"].T
             moved += intercept[:, None] + model["pull"] * batch["pattern"].T
-            implied = pt.log(pt.special.softmax(moved, axis=0) @ weight)
+            implied = pt.log(softmax(moved) @ weight)
         error, error_sd = implied - pt.log(share), read("error_sd", "class")
         centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
         error = pm.Deterministic("error", error - centre, dims="class")
         pm.Potential("error_prior", pm.logp(pm.StudentT.dist(4, sigma=error_sd), error))
-        pm.Potential("share_prior", pt.log(share))
+        # The divisor does not involve the intercept. Without it, a classifier would be judged
+        # uninformative merely because its predictions are unequally common.
+        pm.Potential("share_prior", pt.log(share / unshifted))
 
-        expected = ((1 - lapse) * probabilities(audited) + lapse * share[:, None]).T
+        expected = softmax(logits(model.named_vars, audited, pt.exp))
+        expected = ((1 - lapse) * expected + lapse * share[:, None]).T
         expected = pm.Deterministic("expected", expected, dims=("audited", "class"))
         real, observed = read("audited_weight", "audited"), read("audited_labels", "audited")
         chances = real[:, None] * expected + (1 - real[:, None]) / classes

@@ -12,7 +12,7 @@ from bayes_transfer.data.columns import check_distinct, label
 from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 # The prior median of a hard label's chance of being right.
-_ACCURACY = 0.85
+_ACCURACY = 0.88
 # An unknown classifier's probabilities are taken to be at least this: many write 0 for "unlikely".
 _FLOOR = 1e-4
 # How far a row's probabilities may sum from one, as they do when they were rounded.
@@ -39,7 +39,8 @@ class Predictions:
     def of_labels(cls, positions: np.ndarray, classes: int) -> Self:
         chances = np.full((len(positions), classes), (1 - _ACCURACY) / max(classes - 1, 1), "f4")
         chances[np.arange(len(positions)), positions] = _ACCURACY
-        return cls(np.log(chances), np.ones(classes), 0.6, 0.7)
+        # The confusions already let a label lean towards any class, so the bias can be small.
+        return cls(np.log(chances), np.full(classes, 0.3), 0.35, 0.7)
 
     @classmethod
     def of_probabilities(cls, probabilities: np.ndarray) -> Self:

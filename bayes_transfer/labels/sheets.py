@@ -3,7 +3,7 @@
 import numpy as np
 
 # This share of a stratified audit is spread evenly, in case the model is wrong about some stratum.
-_EVEN = 0.1
+_EVEN = 0.2
 
 
 def stratified(

@@ -218,7 +218,9 @@ def regression(complaints: Path, audited: int = 150, runs: int = 30):
     rng, records = np.random.default_rng(0), []
 
     def draw(formula, term, labels, rows=slice(None), size=400):
-        fit = smf.logit(formula, table.assign(label=labels).iloc[rows]).fit(disp=0, method="bfgs")
+        with warnings.catch_warnings(action="ignore"):  # A rare covariate separates some rows.
+            model = smf.logit(formula, table.assign(label=labels).iloc[rows])
+            fit = model.fit(disp=0, method="bfgs", maxiter=200)
         return rng.normal(fit.params[term], fit.bse[term], size)
 
     for _ in range(runs):

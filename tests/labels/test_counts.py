@@ -1,5 +1,7 @@
 """Counts, validation and accepted predictions."""
 
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -52,6 +54,30 @@ def test_a_rare_class_is_not_counted_by_its_predictions(rare):
     assert "prior" in clf.count(new).attrs["assumes"]
 
 
+@pytest.mark.filterwarnings("ignore:The audit names")
+def test_audited_rows_of_another_class_find_more_like_them(tmp_path):
+    rng = np.random.default_rng(2)
+    X, y, new, truth = embeddings(rng, [5] * 6, queries=[40] * 5 + [100], separation=0.7)
+    order = rng.permutation(300)
+    clf, new, truth = bt.FewShotClassifier(None, random_state=0), new[order], truth[order]
+    clf.fit(X[y < 5], y[y < 5])
+    audit, site = audit_of(truth, 50), np.arange(300) % 2
+    found = clf.count(new, audit, 0.99)
+    assert ((found["lower"] <= np.bincount(truth)) & (np.bincount(truth) <= found["upper"])).all()
+    blind = bt.PredictedLabels(random_state=0).fit(clf.predict_proba(new), audit).count(0.99)
+    assert (found["upper"] - found["lower"])[-1] < 0.8 * (blind["upper"] - blind["lower"])[-1]
+
+    # Rows that are picked at random look like nothing, unless each is scored by its own label.
+    chance = np.where(rng.random(300) < 1 / 3, 5, truth % 5)
+    labels = clf.predicted_labels(new, audit_of(chance, 50), {"site": site})
+    assert abs(labels.idata_["posterior"]["resemblance"].mean()) < 0.4
+    assert labels.count(by="site")["mean"].sum("class").values.tolist() == pytest.approx([150] * 2)
+
+    clf.report(tmp_path / "page.html", new, audit=audit, by=site)
+    said = re.search(r"right about (\d+)%", (tmp_path / "page.html").read_text())[1]
+    assert int(said) / 100 == pytest.approx(np.mean(clf.predict(new) == truth), abs=0.07)
+
+
 def test_a_full_audit_leaves_no_doubt(rare):
     clf, new, truth = rare
     found = clf.count(new[:30], truth[:30])
@@ -86,7 +112,7 @@ def test_the_count_model_can_be_seen_and_changed(rare):
 
 def test_an_unreachable_precision_accepts_nothing():
     clf, new, truth = batch(np.random.default_rng(0), [0.2] * 5, separation=0.05)
-    assert not clf.accept(new, 0.99).any()
+    assert not clf.accept(new, 0.99, closed_set=True).any()
     assert not clf.accept(new, 0.9, audit_of(truth, 30))[30:].any()
 
 
@@ -111,7 +137,7 @@ def test_an_audit_is_matched_by_file_name(tmp_path):
     assert not clf.accept(new, 0.5, audit).sel(sample=["red/0.png", "red/1.png"]).any()
     for wrong, message in [
         (audit | {"red/9.png": "red"}, r"red/9\.png"),
-        ({"red/0.png": "pink"}, "pink"),
+        ({"red/0.png": "reed"}, "nearly 'red'"),
         (["red"] * 9, "no order of its own"),
     ]:
         with pytest.raises(ValueError, match=message):
