@@ -26,6 +26,7 @@ RUN_ELSEWHERE = {
 # What a page's text says of its examples, as a condition on the names that they leave.
 CLAIMS = {
     "README.md": lambda names: Path("report.html").exists(),
+    "counts.md": lambda names: names["slope"][0] < 1 < names["slope"][2],
     "development.md": lambda names: 1.4 < names["effects"]["rate_ratio"].item() < 1.9,
     "checks.md": lambda names: 0.85 < names["coverage"] < 0.95 and 0.01 < names["p_value"] < 0.99,
     "distortions.md": lambda names: error(names["restored"], names["truth"]) < 0.1,

@@ -152,6 +152,8 @@ def _is_near(name: str, other: str) -> bool:
         return False
     if name == other or max(len(name), len(other)) < 3:
         return name == other
+    if len(name) == len(other) and name[1:] == other[1:]:  # Such as bear and pear.
+        return False
     swaps = {name[:i] + name[i + 1] + name[i] + name[i + 2 :] for i in range(len(name) - 1)}
     slips = regex.fullmatch(f"(?:{regex.escape(other)}){{e<={1 + (len(other) > 9)}}}", name)
     return bool(slips) or other in {*swaps, f"{name}es", name.removesuffix("es")}

@@ -75,7 +75,7 @@ class TrueClasses:
             yield _chances({name: x[start : start + step] for name, x in every.items()}, rows)
 
     def typical(self, index: np.ndarray) -> np.ndarray:
-        """Row x class at the parameters' posterior medians, which their priors' tails do not sway."""
+        """Row x class at the parameters' posterior medians, which long tails do not sway."""
         if self.model is not None:
             return self.probabilities[index]
         given = {str(k): x.to_numpy() for k, x in self.posterior.median("draw").items()}

@@ -97,6 +97,13 @@ class PredictedLabels(BayesianEstimator[Fitted]):
             Whatever the results will be split by or related to. The errors may depend on it.
         """
         scored, classes, index = read_predictions(predictions)
+        plain = isinstance(predictions, np.ndarray | list | pd.Categorical)
+        if (
+            plain
+            and isinstance(covariates, pd.DataFrame | pd.Series)
+            and len(covariates) == len(index)
+        ):
+            index = covariates.index  # Only they name the rows.
         rows, samples = pd.Series(0, index), index.to_flat_index()
         checked, known = read_audit(audit, rows, classes), read_covariates(covariates, rows)
         checked.announce(samples)

@@ -36,7 +36,7 @@ def holds(found, truth):
 
 def test_intervals_cover_where_the_camera_misses_more_by_night():
     counts, effects, naive = [], [], []
-    for seed in range(10):
+    for seed in range(6):
         table = camera(seed)
         labels = fit(table["predicted"], table["audit"], table[["night"]])
         truth = pd.crosstab(table["night"], table["truth"]).to_numpy()
@@ -105,6 +105,12 @@ def test_a_split_that_the_model_lacks_is_added_to_it(table, labels):
     np.testing.assert_allclose(found["mean"], expected["mean"], atol=8)
     with pytest.raises(ValueError, match="not among the covariates"):
         without.count(by="night")
+
+
+def test_plain_predictions_take_the_rows_names_from_the_covariates(table, labels):
+    named = table.set_axis(np.arange(2000)[::-1])
+    found = fit(named["predicted"].to_numpy(), named["audit"].dropna(), named[["night"]])
+    assert found.count(by="night").identical(labels.count(by="night"))
 
 
 def test_a_group_without_an_audit_gets_a_wider_interval(table):

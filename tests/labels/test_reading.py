@@ -44,7 +44,7 @@ def test_a_near_spelling_is_refused(typo):
 
 @pytest.mark.parametrize(
     ("classes", "new"),
-    [(CLASSES, "none"), (CLASSES, "hare"), ([0, 1], 2), ([0, 1], "empty"), (["t1", "t2"], "t3")],
+    [(CLASSES, "none"), (CLASSES, "box"), ([0, 1], 2), ([0, 1], "empty"), (["t1", "t2"], "t3")],
 )
 def test_a_new_class_comes_last_and_the_others_keep_their_type(classes, new):
     found = read_audit({"a": classes[0], "b": new}, ROWS, np.array(classes))
