@@ -160,6 +160,8 @@ class Batch:
             "slope_sd": relative * slope_sd,
             "fade_sd": relative * np.where(of_covariate, _FADE_SD, own / 3),
             "error_sd": np.r_[predictions.error_sd, [_NEW_ERROR_SD] * new],
+            # A hard label bounds the error, so long tails would give it a second mode at the bound.
+            "error_degrees": np.array(4.0 if self.confidence.values.any() else 100.0),
             "sharpness_sd": np.array(predictions.sharpness_sd),
         }
         return priors | ({"is_covariate": of_covariate.astype(float)} if self.covariates else {})

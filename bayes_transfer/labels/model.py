@@ -81,7 +81,8 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         error, error_sd = implied - pt.log(share), read("error_sd", "class")
         centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
         error = pm.Deterministic("error", error - centre, dims="class")
-        pm.Potential("error_prior", pm.logp(pm.StudentT.dist(4, sigma=error_sd), error))
+        prior = pm.StudentT.dist(read("error_degrees"), sigma=error_sd)
+        pm.Potential("error_prior", pm.logp(prior, error))
         # The divisor does not involve the intercept. Without it, a classifier would be judged
         # uninformative merely because its predictions are unequally common.
         pm.Potential("share_prior", pt.log(share / unshifted))

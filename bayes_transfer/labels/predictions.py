@@ -40,7 +40,7 @@ class Predictions:
         chances = np.full((len(positions), classes), (1 - _ACCURACY) / max(classes - 1, 1), "f4")
         chances[np.arange(len(positions)), positions] = _ACCURACY
         # The confusions already let a label lean towards any class, so the bias can be small.
-        return cls(np.log(chances), np.full(classes, 0.3), 0.35, 0.7)
+        return cls(np.log(chances), np.full(classes, 0.3), 0.35, 1.0)
 
     @classmethod
     def of_probabilities(cls, probabilities: np.ndarray) -> Self:
