@@ -24,7 +24,7 @@ from tests.estimators import cases, name_of
 
 ROOT = Path(__file__).parents[1]
 SAVED = [name for name, case in cases().items() if hasattr(case.estimator, "save")]
-ONLY_WITH_DATA = {"PredictedLabels": {"data": True}}
+ONLY_WITH_DATA = {"labels.PredictedLabels": {"data": True}}
 every = pytest.mark.parametrize("name", cases())
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

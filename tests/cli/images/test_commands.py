@@ -57,7 +57,7 @@ def test_an_audit_is_drawn_filled_in_and_used(folders, resnet18, tmp_path):
 
     second = "fit.nc new --audit sheet.csv --counts counts.csv --out out.csv --precision 0.7"
     result = run("classify", *second.split(), "--sort-into", "sorted", "--report", "r.html")
-    assert "8 new samples whose class was given" in result.stdout
+    assert "as its 8 audited samples show it" in result.stdout
     clf, audit = bt.load("fit.nc"), dict(sheet.to_numpy())
     np.testing.assert_allclose(
         pd.read_csv("counts.csv")["mean"], clf.count("new", audit)["mean"], atol=0.06
@@ -68,7 +68,7 @@ def test_an_audit_is_drawn_filled_in_and_used(folders, resnet18, tmp_path):
         folder = tmp_path / "sorted" / ("accepted" if row.accepted else "unsure")
         copy = folder / row.prediction.lstrip("'") / row.image
         assert copy.read_bytes() == (tmp_path / "new" / row.image).read_bytes()
-    assert run("classify", "fit.nc", "new", "--sort-into", "sorted").exit_code == 1
+    assert run("classify", "fit.nc", "new", "--closed-set", "--sort-into", "sorted").exit_code == 1
 
     run(
         "classify",

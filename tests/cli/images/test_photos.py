@@ -20,7 +20,8 @@ from tests.samples import image_folder
 CLASSES = ("rouge", "verté", "=bleu")
 FIRST = (
     "classify labelled new --backbone resnet18 --inference laplace --save fit.nc --out out.csv "
-    "--counts counts.xlsx --report report.html --audit-sheet audit.csv --precision 0.7 --prob 0.8"
+    "--counts counts.xlsx --report report.html --audit-sheet audit.csv --precision 0.7 --prob 0.8 "
+    "--closed-set"
 )
 
 
@@ -135,7 +136,10 @@ def test_a_copied_column_is_told_from_an_added_one(suffix):
 
 
 def test_sorted_copies_are_not_counted_again():
-    assert "inside an input folder" in run("classify fit.nc new --sort-into new/sorted").stderr
+    assert (
+        "inside an input folder"
+        in run("classify fit.nc new --closed-set --sort-into new/sorted").stderr
+    )
     names = photos.find_all([Path("new")]).names.tolist()
     shutil.move("sorted", "new")
     for given in ([Path("new")], [Path("new/**/*.png")], sorted(Path("new").iterdir())):
