@@ -155,7 +155,8 @@ def test_sorted_copies_are_not_counted_again():
 def test_an_audit_that_excel_saved_on_windows(top, capsys):
     rows = "C:\\Relevés\\verté\\0.PNG;verté\r\nrouge/1.png;rouge\r\nrouge/0.png;\r\n"
     Path("a.csv").write_bytes((top + rows).encode("cp1252"))
-    audit = photos.Reading().audit(Path("a.csv"), photos.find_all([Path("new")]))
+    images = photos.find_all([Path("new")])
+    audit = photos.Reading().by_file(Path("a.csv"), images, "audit", optional=True, strict=True)
     assert {(f.parent.name, f.name, v) for f, v in audit.items() if pd.notna(v)} == {
         ("verté", "0.png", "verté"),
         ("rouge", "1.png", "rouge"),
