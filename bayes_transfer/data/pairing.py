@@ -50,7 +50,7 @@ def paired(
     optional
         Whether a file that ``values`` does not name gets ``absent``, rather than being refused.
     strict
-        Whether a name that is none of the files is refused, rather than warned of.
+        Whether a name is refused that is none of the files, or that several rows have.
     """
     if values is None or isinstance(values, str):
         return values
@@ -64,7 +64,7 @@ def paired(
         if files is not None:
             return _by_file(values, files, what, optional, strict, absent)
         index = pd.RangeIndex(len(cast("Sized", rows))) if index is None else index
-        return _look_up(values, index, what, optional, absent)
+        return _look_up(values, index, what, optional, strict, absent)
     listed = isinstance(rows, ImageSet) and rows.listed
     if isinstance(values, pd.DataFrame) and values.shape[1] > 1 and files is not None:
         return _by_file(_file_column(values, files, what), files, what, optional, strict, absent)
@@ -229,10 +229,10 @@ def _by_file(
 
 
 def _look_up(
-    values: pd.Series, index: pd.Index, what: str, optional: bool, absent: object
+    values: pd.Series, index: pd.Index, what: str, optional: bool, strict: bool, absent: object
 ) -> pd.Series:
     places = values.index.get_indexer(index)
-    if optional and (twice := index[index.duplicated() & (places >= 0)]).size:
+    if strict and (twice := index[index.duplicated() & (places >= 0)]).size:
         raise ValueError(f"{what} names {twice[0]!r}, as are several samples. Rename those.")
     if optional and len(strangers := values.index[~values.index.isin(index)]):
         raise ValueError(

@@ -127,6 +127,9 @@ class Batch:
     def data(self, padded: bool) -> dict[str, np.ndarray]:
         """The arguments of `build_model`. If ``padded``, most batches share one compilation."""
         (some, weight), audited = self.representative, self.audit.rows
+        guess, scores = self.predictions.guess[some], self.predictions.scores[some].astype(float)
+        shares = np.bincount(guess, weight, len(self.audit.classes))
+        balance = weight / shares[guess] + weight * (shares == 0).sum()
         weight = weight * len(self) / (len(self) + len(self.audit.classes))
         data: dict[str, np.ndarray] = {}
         for prefix, index, weights, least in (
@@ -136,6 +139,8 @@ class Batch:
             size = standard_size(max(len(index), least)) if padded else len(index)
             arrays = self.rows(index) | {"weight": weights}
             data |= {prefix + name: pad(x.astype(float), size) for name, x in arrays.items()}
+        data["balance"] = pad(balance, len(data["weight"]))
+        data["margins"] = pad(scores - scores.max(axis=1, keepdims=True), *data["scores"].shape)
         data["audited_labels"] = pad(self.audit.position[audited], size)
         # An audit of mostly doubtful rows tells little of what hides among the sure ones.
         sure = self.confidence.values == 0

@@ -60,6 +60,10 @@ class TrueClasses:
             mean = np.where(audit[:, None] < 0, total / draws, audit[:, None] == np.arange(classes))
             yield part, np.where(audit < 0, np.concatenate(chosen), audit.astype("i2")), mean
 
+    def _generator(self) -> np.random.Generator:
+        """A stream that is none of the parts'."""
+        return np.random.default_rng(self.seed).spawn(1)[0]
+
     def _chances(self, rows: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
         """Draw x class x row, for a few draws at a time."""
         if self.model is not None:
@@ -112,7 +116,7 @@ class TrueClasses:
 
         The audited rows do not count towards it, and are accepted if they were right.
         """
-        audit, rng = self.batch.audit.position, np.random.default_rng(self.seed)
+        audit, rng = self.batch.audit.position, self._generator()
         chance = self.probabilities[np.arange(len(guess)), guess].round(5)
         order = np.lexsort([self.batch.predictions.doubt, -chance])
         order = order[audit[order] < 0]
@@ -139,7 +143,7 @@ class TrueClasses:
             reference, scale = (str(x.levels[0]), 1.0) if x.levels else ("per unit", x.scale)
             terms += [(name, reference, scale) for name in x.names[bool(x.levels) :]]
         design, (draws, classes) = sparse.hstack(columns, "csr"), self.shape
-        gram, rng = (design.T @ design).toarray(), np.random.default_rng(self.seed)
+        gram, rng = (design.T @ design).toarray(), self._generator()
         inverse = np.linalg.pinv(gram, 1e-10, hermitian=True)
         fitted = design @ (inverse @ (design.T @ self.probabilities))
         sums = rng.normal(0, np.sqrt(0.5), (draws, len(gram), classes))

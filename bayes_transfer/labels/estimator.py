@@ -125,7 +125,8 @@ class PredictedLabels(BayesianEstimator[Fitted]):
         If the model does not yet give each group of ``by`` errors of its own, it is fitted again.
         """
         fit, group = self._split(by)
-        counts = fit._true_classes.counts(group.values, len(group.names))
+        key, groups = f"counts {hash(group.values.tobytes())}", len(group.names)
+        counts = fit._cached(key, lambda _: fit._true_classes.counts(group.values, groups)).copy()
         coords = {"group": class_array(group.levels or []), "class": self.classes_}
         drawn = xr.DataArray(counts[None], coords, ("chain", "draw", "group", "class"))
         attrs = self._assumptions() | ({} if by is None else {"by": group.name})

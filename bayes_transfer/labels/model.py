@@ -43,7 +43,8 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
 
     Each array of the rows comes twice. As ``audited_...`` it holds the rows whose classes are
     observed. The others represent the batch, with a ``weight`` whose shortfall from one is that of
-    the shares' Dirichlet prior. A row with a weight of zero is padding.
+    the shares' Dirichlet prior. Under ``balance`` each predicted class weighs one, and ``margins``
+    are the scores less each row's best. A row with a weight of zero is padding.
     """
     classes, terms = data["slope_sd"].shape
     sizes = {"class": classes, "term": terms, "predictor": data["owner"].max() + 1}
@@ -70,10 +71,8 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
 
         weight, softmax = read("weight", "row"), partial(pt.special.softmax, axis=0)
         fitted, rest = logits(model.named_vars, batch, pt.exp), (1 - weight.sum()) / classes
-        share, unshifted = (
-            softmax(x) @ weight + rest for x in (fitted, fitted - intercept[:, None])
-        )
-        share, implied = pm.Deterministic("share", share, dims="class"), intercept
+        share = pm.Deterministic("share", softmax(fitted) @ weight + rest, dims="class")
+        implied = intercept
         if "pattern" in data:  # The shares that the covariates would give without any prediction.
             moved = model["slope"] * read("is_covariate", "term") @ batch["terms"].T
             moved += intercept[:, None] + model["pull"] * batch["pattern"].T
@@ -83,9 +82,11 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         error = pm.Deterministic("error", error - centre, dims="class")
         prior = pm.StudentT.dist(read("error_degrees"), sigma=error_sd)
         pm.Potential("error_prior", pm.logp(prior, error))
-        # The divisor does not involve the intercept. Without it, a classifier would be judged
-        # uninformative merely because its predictions are unequally common.
-        pm.Potential("share_prior", pt.log(share / unshifted))
+        # The Jacobian from the error and the shares to the intercept, at slopes of zero. Its value
+        # at an intercept of zero is divided out, so that it says nothing of the sharpness.
+        plain = model["sharpness"] * read("margins", "row", "class").T
+        ratio = pt.logsumexp(plain, axis=0) - pt.logsumexp(plain + intercept[:, None], axis=0)
+        pm.Potential("share_prior", ratio @ read("balance", "row"))
 
         expected = softmax(logits(model.named_vars, audited, pt.exp))
         expected = ((1 - lapse) * expected + lapse * share[:, None]).T
