@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import optimize, special
 from sklearn.utils.extmath import randomized_svd
 
 from bayes_transfer.fewshot.centres import ridge
+from bayes_transfer.fewshot.centres.descriptions import Described, DescriptionPrior
 from bayes_transfer.fewshot.centres.embedding import Embedding
 from bayes_transfer.fewshot.centres.pool import with_pool
 from bayes_transfer.fewshot.centres.support import Support
@@ -23,6 +24,10 @@ DESIGNS = (
     [15] * 10,
     *([12, 1, 1, 1, 1], [10, 6, 3, 2, 1]),
 )
+# With descriptions, some classes or all may have no example.
+_DESCRIBED = ([0] * 2, [0] * 5, [0] * 10, [5, 0], [5, 5, 5, 0, 0], [1, 1, 1, 1, 0])
+# The share of tasks whose descriptions are mixed up.
+_MISLEADING = 0.15
 # The share of tasks whose labels are shuffled, among those with examples enough to show it.
 _MEANINGLESS = 0.15
 _QUERIES_PER_CLASS = 4
@@ -35,12 +40,14 @@ class FeatureSet:
     """Labelled features; ``groups`` joins classes that are hard to tell apart.
 
     Where ``later`` marks the rows of a second occasion, those are the ones to classify.
+    ``names`` holds the features of each class's name, if those mean something.
     """
 
     X: np.ndarray
     labels: np.ndarray
     groups: np.ndarray | None = None
     later: np.ndarray | None = None
+    names: Mapping[object, np.ndarray] | None = None
 
     def levels(self) -> list[FeatureSet]:
         """This set, and the harder one whose classes are its groups."""
@@ -55,7 +62,12 @@ class FeatureSet:
         groups = self.groups
         units = np.unique(self.labels if groups is None else groups, return_inverse=True)[1]
         return [
-            FeatureSet(self.X[rows], self.labels[rows], None if groups is None else groups[rows])
+            replace(
+                self,
+                X=self.X[rows],
+                labels=self.labels[rows],
+                groups=None if groups is None else groups[rows],
+            )
             for rows in (units % 2 == 0, units % 2 == 1)
         ]
 
@@ -94,18 +106,21 @@ def episodes(
     rng: np.random.Generator,
     pooled_with: Hyperprior | None = None,
     linear: bool = False,
+    descriptions: DescriptionPrior | None = None,
+    growth: float | None = None,
 ) -> Iterator[Episode]:
     """``repeats`` episodes of each design that ``data`` has classes enough for.
 
     With the hyperprior ``pooled_with``, other rows of the same classes are given as unlabelled.
-    With ``linear``, the scores are those of a weight prior whose scale is inferred.
+    With ``linear``, the scores are those of a weight prior whose scale is inferred. With a prior
+    for ``descriptions``, the classes' names are given as such.
     """
     temperatures = np.exp(_LOG_TEMPERATURES).astype("f4")[:, None, None]
 
     def log_probability(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return special.log_softmax(logits, axis=1)[:, labels, np.arange(len(labels))]
 
-    for shots in DESIGNS * repeats:
+    for shots in (DESIGNS + _DESCRIBED * bool(descriptions and not pooled_with)) * repeats:
         classes = np.unique(data.labels)
         if data.groups is not None and rng.random() < (0.25 if data.later is None else 0.5):
             alike = np.unique(data.labels[data.groups == rng.choice(data.groups)])
@@ -113,31 +128,46 @@ def episodes(
         if len(classes) < len(shots):
             continue
         later = np.zeros(len(data.X), bool) if data.later is None else data.later
-        own = [np.flatnonzero(data.labels == c) for c in rng.choice(classes, len(shots), False)]
+        classes = rng.choice(classes, len(shots), False)
+        own = [np.flatnonzero(data.labels == c) for c in classes]
         members = [rows[np.argsort(later[rows] + rng.random(len(rows)))] for rows in own]
         if min(shots) >= 5 and rng.random() < _MEANINGLESS:
             mixed = rng.permutation(np.concatenate(members))
             members = np.split(mixed, np.cumsum([len(rows) for rows in members[:-1]]))
         X = data.X[np.concatenate([rows[:n] for rows, n in zip(members, shots, strict=True)])]
         labels = np.repeat(np.arange(len(shots)), shots)
-        support = Support.fit(X, labels, Embedding.fit(X, nuisance))
+        described, further = None, np.zeros(0)
+        if descriptions and data.names:
+            misleading = min(shots) and rng.random() < _MISLEADING
+            vectors = np.array([data.names[c] for c in np.roll(classes, int(misleading))])
+            embedding = Embedding.fit(np.r_[X, vectors], nuisance)
+            described, support = Described.fit(X, labels, embedding, None, vectors, descriptions)
+            further = described.geometry()
+        else:
+            support = Support.fit(X, labels, Embedding.fit(X, nuisance))
+        support = replace(support, scores=support.scores * support.groups.discount(labels, growth))
 
         picked = np.resize(rng.permutation(len(shots) * _QUERIES_PER_CLASS), _QUERIES_SCORED)
         queries = data.X[np.concatenate([rows[-_QUERIES_PER_CLASS:] for rows in members])[picked]]
-        embedded, geometry = support.embedding(queries), support.geometry()
+        embedded, geometry = support.embedding(queries), np.r_[support.geometry(), further]
         scores, held_out = support.discriminant.scores(embedded), support.scores
+        if described:
+            scores = described.scores(support.discriminant.centre(embedded), scores)
+            held_out = described.scores(support.rows, held_out)
         if pooled_with is not None:
             rest = [
                 rows[n:][-rng.integers(5, 16) :] for rows, n in zip(members, shots, strict=True)
             ]
             median = float(pooled_with.median_temperature(geometry))
-            pool, helped = with_pool(X, support, data.X[np.concatenate(rest)], median)
-            scores, held_out = pool.scores(embedded, scores), helped.scores
-            geometry = support.geometry(pool.clusters.share)
+            unlabelled = data.X[np.concatenate(rest)]
+            pool, helped = with_pool(X, support, unlabelled, median, described)
+            held_out = helped.scores + (1 - pool.clusters.share) * (held_out - support.scores)
+            scores = pool.scores(embedded, scores)
+            geometry = np.r_[support.geometry(pool.clusters.share), further]
         elif linear:
             centre, held_out = ridge.held_out_fits(X, labels, support.groups)
             scores, geometry = queries @ centre.T, ridge.geometry(support.groups.shots(labels))
-        offsets = np.log(support.groups.shots(labels), dtype="f4")[:, None]
+        offsets = np.log(support.groups.shots(labels, len(shots)) + 1e-12, dtype="f4")[:, None]
         likelihood = log_probability(temperatures * held_out.T.astype("f4") + offsets, labels)
         yield Episode(
             geometry,
@@ -151,7 +181,12 @@ def episodes(
 
 
 def fit_hyperprior(
-    drawn: Sequence[Episode], sd: float, null: float, deviation: float, penalty: float
+    drawn: Sequence[Episode],
+    sd: float,
+    null: float,
+    deviation: float,
+    penalty: float,
+    growth: float | None = None,
 ) -> Hyperprior:
     """Maximise the queries' posterior predictive likelihood, the temperature summed on its grid.
 
@@ -184,7 +219,8 @@ def fit_hyperprior(
     median = found.x / scale
     median[0] -= median @ shift
     strangeness = np.concatenate([episode.one_shot_strangeness for episode in drawn])
-    return Hyperprior(median.round(4), sd, null, deviation, strangeness.mean(), strangeness.std())
+    moments = strangeness.mean(), strangeness.std()
+    return Hyperprior(median.round(4), sd, null, deviation, *moments, growth)
 
 
 def simulate(width: int, rng: np.random.Generator) -> FeatureSet:

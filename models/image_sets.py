@@ -37,6 +37,7 @@ class LabelledImages:
     """Images with a class each; ``groups`` joins classes that are hard to tell apart.
 
     ``later`` marks those of a second occasion, and ``domains`` names each one's kind of picture.
+    Labels that are numbers may be positions among ``class_names``.
     """
 
     name: str
@@ -45,6 +46,7 @@ class LabelledImages:
     groups: np.ndarray | None = None
     later: np.ndarray | None = None
     domains: np.ndarray | None = None
+    class_names: np.ndarray | None = None
 
 
 def fitting_sets(folder: Path, stamps: Path) -> Iterator[LabelledImages]:
@@ -112,7 +114,8 @@ def subset(
         [rng.permutation(np.flatnonzero(labels == c))[:per_class] for c in classes]
     )
     grouping = None if groups is None else arrays[groups][rows]
-    return LabelledImages(name, list(arrays["images"][rows]), labels[rows], grouping)
+    images, names = list(arrays["images"][rows]), arrays.get("class_names")
+    return LabelledImages(name, images, labels[rows], grouping, class_names=names)
 
 
 def _some_characters(omniglot: dict[str, np.ndarray], keep: np.ndarray) -> np.ndarray:

@@ -51,6 +51,11 @@ def dinov2():
 
 
 @pytest.fixture(scope="session")
+def minilm():
+    return pretrained("minilm")
+
+
+@pytest.fixture(scope="session")
 def flowers(tmp_path_factory):
     """Real photos: ``labelled`` has 5 and ``new`` has 8 of each of five classes."""
     if not (IMAGES / "flowers.zip").exists():

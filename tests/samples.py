@@ -1,6 +1,7 @@
 """Small simulated inputs."""
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
@@ -38,3 +39,66 @@ def tiny_network(seed=0):
         )
     network.pretrained_cfg = {"input_size": (3, 16, 16)}
     return network
+
+
+TOPICS = {
+    "cooking": "bake the bread, fry some onions, simmer the soup, a cake recipe, "
+    "roast the potatoes, boil the pasta, season the stew, grill the fish",
+    "football": "a late goal, the striker scored, a penalty kick, the match went to extra time, "
+    "the goalkeeper saved it, the league table, a corner kick, the referee showed a red card",
+    "weather": "heavy rain today, a sunny afternoon, snow is forecast, strong winds tonight, "
+    "a thunderstorm is coming, fog in the morning, a cold front, clouds and drizzle",
+}
+
+
+def topics():
+    """Eight texts of each of the `TOPICS`, which take turns."""
+    table = pd.DataFrame({name: texts.split(", ") for name, texts in TOPICS.items()})
+    return (
+        table.stack()
+        .rename_axis([None, "topic"])
+        .reset_index(1, name="answer")
+        .reset_index(drop=True)
+    )
+
+
+def tiny_tokenizer(folder):
+    import transformers
+
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "a",
+        "and",
+        "the",
+        "red",
+        "green",
+        "blue",
+        "fox",
+        "hen",
+        "photo",
+        "of",
+    ]
+    vocabulary = {word: i for i, word in enumerate(words)}
+    tokenizer = transformers.BertTokenizer(vocabulary, model_max_length=16)
+    tokenizer.save_pretrained(folder)
+    return {"vocab_size": len(words), "max_position_embeddings": 16}
+
+
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def tiny_encoder(folder):
+    import transformers
+
+    settings = transformers.BertConfig(**tiny_tokenizer(folder), **TINY)
+    transformers.BertModel(settings).save_pretrained(folder)
+    return folder

@@ -11,7 +11,7 @@ from sklearn.base import clone
 
 import bayes_transfer as bt
 from bayes_transfer.backbones.cache import FeatureCache, Identity, content_key, recall, remember
-from bayes_transfer.backbones.networks import Backbone
+from bayes_transfer.backbones.networks import ImageBackbone
 from bayes_transfer.inference.compiling import compiled
 from tests.estimators import cases
 from tests.samples import image_folder, picture, tiny_network
@@ -70,7 +70,7 @@ def test_a_model_whose_programs_are_partly_on_disk(empty_cache):
 
 
 def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch):
-    images, network, embed = [picture(i) for i in range(6)], tiny_network(), Backbone.embed
+    images, network, embed = [picture(i) for i in range(6)], tiny_network(), ImageBackbone.embed
     expected, seen = bt.extract_features(images, network, cache=False), []
 
     def counting(self, batch, device, half):
@@ -79,7 +79,7 @@ def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch)
             raise KeyboardInterrupt
         return embed(self, batch, device, half)
 
-    monkeypatch.setattr(Backbone, "embed", counting)
+    monkeypatch.setattr(ImageBackbone, "embed", counting)
     interrupt = True
     with pytest.raises(KeyboardInterrupt):
         bt.extract_features(images, network, batch_size=2)

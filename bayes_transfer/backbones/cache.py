@@ -1,4 +1,4 @@
-"""A disk cache of feature vectors, keyed by image content, backbone, device and precision.
+"""A disk cache of feature vectors, keyed by content, backbone, device and precision.
 
 Each backbone's `Identity` is cached too, so that a run which finds all its features needs no Torch.
 """
@@ -26,8 +26,10 @@ from bayes_transfer.runtime.notices import warn
 _VERSION = 4
 
 
-def content_key(source: ImageSource) -> bytes:
-    """A digest that changes whenever the image does, and not when it is moved or renamed."""
+def content_key(source: ImageSource | str) -> bytes:
+    """A digest that changes with an image or a text, and not when a file is moved or renamed."""
+    if isinstance(source, str):
+        return hashlib.sha256(source.encode()).digest()
     if isinstance(source, Path):
         try:
             with source.open("rb") as file:
@@ -126,26 +128,28 @@ class Identity:
             )
 
 
-def recall(backbone: object, device: str | None) -> Identity | None:
+def recall(backbone: object, texts: bool, device: str | None) -> Identity | None:
     """The identity that a zoo backbone had when this installation last ran it on ``device``."""
-    if (path := _identity_path(backbone, device)) is None or (content := read_cached(path)) is None:
+    if (path := _identity_path(backbone, texts, device)) is None or not (
+        content := read_cached(path)
+    ):
         return None
     fields = json.loads(content)
     return Identity(**fields | {"signature": np.array(fields["signature"], np.float32)})
 
 
-def remember(backbone: object, device: str | None, identity: Identity) -> None:
+def remember(backbone: object, texts: bool, device: str | None, identity: Identity) -> None:
     content = json.dumps(vars(identity) | {"signature": identity.signature.tolist()}).encode()
-    if (path := _identity_path(backbone, device)) is not None and read_cached(path) != content:
+    if (path := _identity_path(backbone, texts, device)) and read_cached(path) != content:
         write_cached(path, content)
 
 
-def _identity_path(backbone: object, device: str | None) -> Path | None:
+def _identity_path(backbone: object, texts: bool, device: str | None) -> Path | None:
     if (card := zoo.card_of(backbone)) is None:
         return None
     versions = map(metadata.version, ("timm", "torch", "transformers"))
     where = platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), device
-    key = repr((zoo.source_of(card), zoo.revision_of(card), *versions, *where))
+    key = repr((zoo.source_of(card), zoo.revision_of(card), texts, *versions, *where))
     return cache_directory() / "features" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 

@@ -1,10 +1,9 @@
 """Load a pretrained network together with its own preprocessing."""
 
 import copy
-import hashlib
 import os
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +13,11 @@ from PIL import Image
 
 from bayes_transfer import storage
 from bayes_transfer.backbones import framing as frames
-from bayes_transfer.backbones import hub, zoo
+from bayes_transfer.backbones import hub, sentences, zoo
+from bayes_transfer.backbones.base import Backbone, rounding
 from bayes_transfer.backbones.trained import BaseNetwork
 from bayes_transfer.data.images.decoding import ImageSource, decode
 from bayes_transfer.runtime.tensors import seeded
-
-_DINOV2 = "facebook/dinov2"
-# The names under which weights are published. Safetensors come first, as they hold no code.
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 class BackboneUnavailableError(OSError):
@@ -38,14 +34,9 @@ class SoftmaxLayer:
 
 
 @dataclass(frozen=True)
-class Backbone:
-    """A network in evaluation mode that maps images to feature vectors.
+class ImageBackbone(Backbone):
+    """``layer`` is the softmax layer that was taken off, if there was one."""
 
-    ``layer`` is the softmax layer that was taken off, if there was one.
-    """
-
-    name: str
-    network: torch.nn.Module
     preprocessing: frames.Preprocessing
     layer: SoftmaxLayer | None
 
@@ -65,9 +56,7 @@ class Backbone:
         # Channels-last convolutions are faster, but they break a network that calls `view`.
         layout = torch.channels_last if _is_timm(self.network) else torch.contiguous_format
         self.network.to(device, memory_format=layout)
-        half = precision != "float32"
-        rounding = torch.autocast(device.type, getattr(torch, precision), enabled=half)
-        with torch.inference_mode(), rounding:
+        with torch.inference_mode(), rounding(device, precision):
             output = self.network(inputs.contiguous(memory_format=layout))
         output = getattr(output, "pooler_output", output)
         if not isinstance(output, torch.Tensor) or output.ndim not in (2, 3, 4):
@@ -83,39 +72,7 @@ class Backbone:
         starts = (np.cumsum(counts) - counts).astype(int)
         return np.add.reduceat(output.cpu().numpy(), starts) / counts[:, None]
 
-    def precision_on(self, device: torch.device) -> str:
-        """Half precision where it is quick and leaves the features equal in effect, or float32.
-
-        On CUDA, float16 must change a test picture's features by less than 1%. A CPU's bfloat16
-        is coarser, and so serves only the default backbone, whose accuracy was measured with it.
-        """
-        if device.type == "cuda":
-            expected, found = self.signature, self.embed([self._test_picture], device, "float16")
-            if np.linalg.norm(found[0] - expected) < 0.01 * np.linalg.norm(expected):
-                return "float16"
-        if device.type == "cpu" and self.name == zoo.source_of(zoo.DEFAULT) and _has_bfloat16():
-            return "bfloat16"
-        return "float32"
-
-    @cached_property
-    def signature(self) -> np.ndarray:
-        """The features of a fixed test picture: equal, up to rounding, for equal backbones."""
-        return self.embed([self._test_picture], torch.device("cpu"), "float32")[0]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A digest of the weights and the preprocessing, which keys the feature cache."""
-        digest = hashlib.sha256(f"{self.name}{sorted(self.preprocessing.items())}".encode())
-        for name, tensor in self.network.state_dict().items():
-            if isinstance(tensor, torch.Tensor):
-                digest.update(name.encode())
-                digest.update(tensor.cpu().float().contiguous().numpy().tobytes())
-        if self.name.startswith("<"):  # A user's `forward` can change while its weights do not.
-            digest.update(repr(self.network).encode() + self.signature.tobytes())
-        return digest.hexdigest()
-
-    @cached_property
-    def _test_picture(self) -> np.ndarray:
+    def _test_sample(self) -> np.ndarray:
         y, x = np.mgrid[:96, :128]
         picture = np.stack([2 * x, (x * y) % 256, 255 * ((x // 16 + y // 12) % 2)], axis=-1)
         return self.prepare(picture.astype(np.uint8), "crop")
@@ -133,14 +90,19 @@ class Backbone:
         return (1, 2) if last and (declared or not first) else (2, 3)
 
 
-def load_backbone(backbone: zoo.BackboneLike) -> Backbone:
-    """Load a named backbone, or wrap a copy of the user's module, which is left as it is."""
+def load_backbone(backbone: zoo.BackboneLike, texts: bool = False) -> Backbone:
+    """Load a named backbone, or wrap a copy of the user's module, which is left as it is.
+
+    Of one that reads both images and texts, ``texts`` asks for the half that reads those.
+    """
     check_backbone(backbone)
-    name = str(zoo.tag_of(backbone))
+    name, texts = str(zoo.tag_of(backbone)), texts and zoo.reads(backbone) == "both"
     if not isinstance(backbone, str | os.PathLike):
         return _wrap(name, copy.deepcopy(backbone).float())
+    if folder := zoo.folder_of(backbone):
+        return _load(name, zoo.reads(backbone), texts, folder)
     if not zoo.is_file(backbone):
-        return _load_named(name)
+        return _load_named(name, texts)
     saved = storage.read(backbone, kinds=["BaseNetwork"])
     with storage.complete(backbone):
         return _wrap(name, BaseNetwork._restore(saved))
@@ -148,15 +110,16 @@ def load_backbone(backbone: zoo.BackboneLike) -> Backbone:
 
 def check_backbone(backbone: object) -> None:
     """Refuse what cannot be a backbone, without downloading anything."""
-    if zoo.is_file(backbone):
+    if zoo.is_file(backbone) or zoo.folder_of(backbone) or zoo.reads(backbone) != "images":
         return
     if isinstance(backbone, str):
         source = zoo.source_of(backbone)
-        if not (source.startswith(_DINOV2) or ":" in source or timm.is_model(source)):
+        if not (source.startswith(zoo.DINOV2) or ":" in source or timm.is_model(source)):
             raise ValueError(
                 f"Unknown backbone {backbone!r}. Use one of {', '.join(zoo.names())}, "
-                "a name from timm.list_pretrained(), the .nc file of a network that you trained, "
-                "or your own torch.nn.Module."
+                "a name from timm.list_pretrained(), the full name or the folder of a "
+                "sentence-transformers model, the .nc file of a network that you trained, or your "
+                "own torch.nn.Module."
             )
     elif not isinstance(backbone, torch.nn.Module):
         raise TypeError(
@@ -166,26 +129,30 @@ def check_backbone(backbone: object) -> None:
 
 
 @lru_cache(maxsize=2)
-def _load_named(source: str) -> Backbone:
+def _load_named(source: str, texts: bool = False) -> Backbone:
+    return _load(source, zoo.reads(source), texts, None)
+
+
+def _load(source: str, reads: str, texts: bool, folder: Path | None) -> Backbone:
     try:
         with seeded(0):  # A network draws weights before it loads its own.
-            if source.startswith(_DINOV2):
-                return _load_dinov2(source)
-            return _wrap(source, _load_timm(source))
+            if reads == "images" and not (folder or source.startswith(zoo.DINOV2)):
+                return _wrap(source, _load_timm(source))
+            first = "modules.json" if reads == "texts" else "config.json"
+            revision = zoo.revision_of(source)
+            files = hub.Files(folder) if folder else hub.Files.published(source, revision, first)
+            if reads == "texts":
+                return sentences.load_sentences(source, files)
+            return (sentences.load_captions if texts else _load_transformer)(source, files)
     except Exception as error:  # The hub client's errors share no narrower base class.
         cause = str(error).strip().partition("\n")[0]
+        advice = (
+            "\nCheck the name. The first use of a backbone needs a connection to huggingface.co; "
+            "later ones do not."
+        )
         raise BackboneUnavailableError(
-            f"Cannot load the weights of {source!r}: {cause}\nCheck the name. The first use of a "
-            "backbone needs a connection to huggingface.co; later ones do not."
+            f"Cannot load the weights of {source!r}: {cause}{advice * (not folder)}"
         ) from error
-
-
-def _snapshot(repository: str, revision: str | None, settings: list[str]) -> Path:
-    """The folder with a model's weights and its files of ``settings``, all of one commit."""
-    folder = hub.fetch(repository, _WEIGHTS, revision).parent
-    for name in settings:
-        hub.fetch(repository, [name], folder.name)
-    return folder
 
 
 def _load_timm(source: str) -> torch.nn.Module:
@@ -193,39 +160,32 @@ def _load_timm(source: str) -> torch.nn.Module:
     origin, name = timm.models.parse_model_name(source)
     if origin == "hf-hub":
         repository, _, revision = name.partition("@")
-        folder = _snapshot(repository, revision or None, ["config.json"])
-        return timm.create_model(f"local-dir:{folder}", pretrained=True)
+        files = hub.Files.published(repository, revision or None, "config.json")
+        return timm.create_model(f"local-dir:{files.weights().parent}", pretrained=True)
     published, overlay = None if origin else timm.models.get_pretrained_cfg(name), {}
     if published and published.hf_hub_id and not published.hf_hub_filename:
         repository, _, revision = published.hf_hub_id.partition("@")
-        file = hub.fetch(repository, _WEIGHTS, zoo.revision_of(source) or revision or None)
+        file = hub.fetch(repository, hub.WEIGHTS, zoo.revision_of(source) or revision or None)
         overlay = {"file": str(file), "custom_load": False}  # The hub's copy is in Torch's layout.
     return timm.create_model(source, pretrained=True, pretrained_cfg_overlay=overlay)
 
 
-def _load_dinov2(source: str) -> Backbone:
+def _load_transformer(source: str, files: hub.Files) -> Backbone:
     import transformers
 
-    folder = _snapshot(source, zoo.revision_of(source), ["config.json", "preprocessor_config.json"])
-    logs = transformers.utils.logging
-    shows_bars = logs.is_progress_bar_enabled()
-    logs.disable_progress_bar()
-    try:
-        network = transformers.AutoModel.from_pretrained(folder).eval()
-    finally:
-        if shows_bars:
-            logs.enable_progress_bar()
-    settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(folder)
-    side = settings["crop_size"]["height"]
+    network = files.network()
+    files.find(["preprocessor_config.json"])
+    settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(files.folder)
+    side = settings.get("crop_size", settings["size"])["height"]
     preprocessing: frames.Preprocessing = {
         "input_size": (3, side, side),
         "interpolation": Image.Resampling(settings["resample"]).name.lower(),
         "mean": tuple(settings["image_mean"]),
         "std": tuple(settings["image_std"]),
-        "crop_pct": side / settings["size"]["shortest_edge"],
+        "crop_pct": side / settings["size"].get("shortest_edge", side),
         "crop_mode": "center",
     }
-    return Backbone(source, network, preprocessing, None)
+    return ImageBackbone(source, getattr(network, "vision_model", network), preprocessing, None)
 
 
 def _wrap(name: str, network: torch.nn.Module) -> Backbone:
@@ -236,7 +196,7 @@ def _wrap(name: str, network: torch.nn.Module) -> Backbone:
         layer = SoftmaxLayer(weights, bias.astype(float), _class_names(network, len(weights)))
     # Reads the module's `pretrained_cfg`; ImageNet's settings fill whatever it leaves out.
     preprocessing = timm.data.resolve_data_config(args={}, model=network)
-    return Backbone(name, network.eval(), preprocessing, layer)
+    return ImageBackbone(name, network.eval(), preprocessing, layer)
 
 
 def _take_off_classifier(network: torch.nn.Module) -> torch.nn.Module | None:
@@ -268,11 +228,6 @@ def _class_names(network: torch.nn.Module, count: int) -> np.ndarray:
             [f"{id_} {word}" for id_, word in zip(info.label_names(), words, strict=True)]
         )
     return np.array([f"class {i}" for i in range(count)])
-
-
-def _has_bfloat16() -> bool:
-    """Whether the CPU multiplies bfloat16 itself. Emulated, it is slower than float32."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def _is_timm(network: torch.nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ import typer
 from bayes_transfer.runtime.files import printable
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from bayes_transfer.labels.covariates import Covariate
     from bayes_transfer.labels.estimator import PredictedLabels
 
@@ -71,14 +74,17 @@ class Counting:
             write_table(table.assign(assumes=found.attrs["assumes"]), self.counts)
 
     def write_sheet(
-        self, labels: PredictedLabels, group: Covariate | str | None, name: str
+        self,
+        labels: PredictedLabels,
+        group: Covariate | str | None,
+        layout: Callable[[pd.DataFrame], pd.DataFrame],
     ) -> None:
         """It shows no prediction, which would sway the person who checks."""
         from bayes_transfer.data.table_files.writing import write_table
 
         if self.audit_sheet:
             sheet = labels.audit_sheet(self.audit_size, group, stratify=self.stratify)
-            write_table(sheet.rename_axis(name).reset_index(), self.audit_sheet)
+            write_table(layout(sheet), self.audit_sheet)
             typer.echo(
                 f"Fill in the labels of {printable(self.audit_sheet)}, and pass it as --audit."
             )

@@ -12,7 +12,7 @@ from typer.models import OptionInfo
 
 import bayes_transfer as bt
 
-BACKBONE_HELP = "dinov2-small, resnet18, resnet50, a timm name, or the .nc file that train wrote."
+BACKBONE_HELP = "dinov2-small, resnet18, resnet50, siglip, a timm name, or the .nc file of train."
 OUT = Path("predictions.csv")
 
 

@@ -15,6 +15,7 @@ import xarray as xr
 
 from bayes_transfer.data.columns import is_dask, label
 from bayes_transfer.data.images.finding import IMAGE_SUFFIX, ImageSet
+from bayes_transfer.data.texts import TextSet
 from bayes_transfer.runtime.files import printable
 from bayes_transfer.runtime.notices import warn
 
@@ -44,7 +45,8 @@ def paired(
     values
         A Series, a mapping or a table of file and label, or anything that is paired by position.
     rows
-        An `ImageSet`, a `FeatureTable`, or a table as the user gave it.
+        An `ImageSet`, a `TextSet`, a `FeatureTable`, or a table as the user gave it. The values
+        of empty texts are left out.
     what
         The argument's name, for messages.
     optional
@@ -54,6 +56,9 @@ def paired(
     """
     if values is None or isinstance(values, str):
         return values
+    if gaps := getattr(rows, "gaps", None):
+        values = paired(values, gaps.rows, what, optional=optional, strict=strict, absent=absent)
+        return gaps.without(values, what)
     if is_dask(values):
         values = values.compute()
     elif isinstance(values, xr.DataArray) and values.ndim == 1 and values.indexes:
@@ -141,7 +146,7 @@ def _files(rows: object) -> list[str] | None:
     if isinstance(rows, ImageSet):
         paths = [source for source in rows.sources if isinstance(source, Path)]
         return [_path(path.absolute()) for path in paths] if len(paths) == len(rows) else None
-    index = None if isinstance(rows, pd.DataFrame | pd.Series) else _index(rows)
+    index = None if isinstance(rows, pd.DataFrame | pd.Series | TextSet) else _index(rows)
     return None if index is None or index.inferred_type != "string" else [*map(_path, index)]
 
 

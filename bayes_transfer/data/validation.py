@@ -13,6 +13,7 @@ from sklearn.utils.validation import column_or_1d
 from bayes_transfer.data.columns import check_distinct, encode, label
 from bayes_transfer.data.columns import positions as level_positions
 from bayes_transfer.data.pairing import paired
+from bayes_transfer.data.texts import Gaps
 from bayes_transfer.runtime.types import ColumnLike, Seed, TableLike
 
 
@@ -21,15 +22,21 @@ class FeatureTable:
     """Finite numbers (sample x feature), with the names that came with them.
 
     ``index`` is None unless the rows had names, by which labels are then paired with them.
+    ``gaps`` are the empty texts that were left out, if there were any.
     """
 
     values: np.ndarray
     samples: np.ndarray
     columns: np.ndarray | None
     index: pd.Index | None = None
+    gaps: Gaps | None = None
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def spread[T](self, result: T) -> T:
+        """A result for these rows, as one for all the samples that were given."""
+        return self.gaps.spread(result) if self.gaps else result
 
 
 def positive_integer(name: str, value: object, least: int = 1) -> int:
@@ -232,6 +239,11 @@ def read_frequencies(
     if isinstance(frequencies, str):
         choice = one_of("class_frequencies", frequencies, ("uniform", "observed"))
         shares = counts if choice == "observed" else np.ones(len(classes))
+        if not shares.all():
+            raise ValueError(
+                f"The classes {classes[shares == 0].tolist()} have no example, so their frequency "
+                "was not observed. Pass class_frequencies='uniform', or a dict."
+            )
         return shares / shares.sum()
     if not isinstance(frequencies, Mapping | pd.Series):
         raise TypeError(

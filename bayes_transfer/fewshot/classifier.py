@@ -16,15 +16,16 @@ from bayes_transfer.backbones import zoo
 from bayes_transfer.backbones.features import softmax_weights
 from bayes_transfer.data import validation
 from bayes_transfer.data.images.finding import PerSample
+from bayes_transfer.fewshot.centres.descriptions import Described
 from bayes_transfer.fewshot.centres.embedding import Embedding
 from bayes_transfer.fewshot.centres.support import NoveltyScale, Support
 from bayes_transfer.fewshot.estimator import SoftmaxEstimator
 from bayes_transfer.fewshot.model import posing
-from bayes_transfer.fewshot.model.hyperpriors import ShippedPriors, shipped_cues, shipped_priors
+from bayes_transfer.fewshot.model.hyperpriors import ShippedPriors, priors_for, shipped_cues
 from bayes_transfer.fewshot.model.posing import LinearInputs
-from bayes_transfer.fewshot.reading import Batch, Labelled, Samples
+from bayes_transfer.fewshot.reading import Batch, Descriptions, Labelled, Samples
 from bayes_transfer.fewshot.review import checks, counting, mistakes, suggestions
-from bayes_transfer.fewshot.review.report import Report
+from bayes_transfer.fewshot.review.report import UNCHECKED, Report
 from bayes_transfer.fewshot.shortcuts.discovery import discount_shortcuts
 from bayes_transfer.inference.changes import ModelChange, Priors
 from bayes_transfer.inference.deferred import pm
@@ -36,6 +37,7 @@ from bayes_transfer.labels.reporting import Tally
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.priors.gaussian import GaussianPrior
 from bayes_transfer.runtime.estimators import with_constructor
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import Seed, TableLike
 
 
@@ -43,11 +45,12 @@ from bayes_transfer.runtime.types import Seed, TableLike
 class FewShotClassifier(SoftmaxEstimator):
     """Bayesian softmax classification from a few examples per class.
 
-    A pretrained network turns images into features; a prior learnt from other classes and the
-    labelled examples give a posterior over the softmax weights; predictions average over it.
+    A pretrained network turns images or texts into features; a prior learnt from other classes and
+    the labelled examples give a posterior over the softmax weights; predictions average over it.
 
     Wherever a method takes ``X``, it is images (a folder, a list of paths, or a uint8 array
-    N x H x W or N x H x W x 3) or a 2-D table of features.
+    N x H x W or N x H x W x 3), texts (a list, an array or a Series of strings) or a 2-D table of
+    features. Strings are texts if the backbone reads only those, as ``"minilm"`` does.
 
     Parameters
     ----------
@@ -56,6 +59,10 @@ class FewShotClassifier(SoftmaxEstimator):
         with which features are tagged, and otherwise ``"dinov2-small"``; a weight prior needs
         softmax weights, and gets ``"resnet18"``. For an array of another width than that
         backbone's, it is None.
+    descriptions
+        ``"names"``, or a dict that gives each class a description or several. They are the prior
+        for the class's centre, as far as the examples bear them out. A described class needs no
+        example. The backbone must read texts, or be ``"siglip"``.
     prior
         ``"hierarchical"`` centres each class's weights on its mean and infers a temperature; it
         is calibrated without tuning. Or one of the weight priors in `bayes_transfer.fewshot`,
@@ -65,9 +72,9 @@ class FewShotClassifier(SoftmaxEstimator):
         Use a weight prior just as it was fitted, as the thesis does. It is then too narrow to give
         calibrated probabilities, so by default the scale of the weights is inferred.
     class_frequencies
-        How common the classes are among new images: ``"uniform"``, ``"observed"`` (as among the
+        How common the classes are among new samples: ``"uniform"``, ``"observed"`` (as among the
         labelled ones), a dict from class to frequency, or ``"batch"`` to infer them from the very
-        images that are predicted. It can be changed after the fit.
+        samples that are predicted. It can be changed after the fit.
     priors
         Other priors for variables of `model_`, as in ``{"temperature": pm.LogNormal.dist(2, 1)}``.
     model
@@ -99,6 +106,7 @@ class FewShotClassifier(SoftmaxEstimator):
 
     backbone: zoo.BackboneLike | None = "auto"
     _: KW_ONLY
+    descriptions: Descriptions | None = None
     prior: str | WeightPrior = "hierarchical"
     class_frequencies: str | Mapping[str | int, float] | pd.Series = "uniform"
 
@@ -116,14 +124,19 @@ class FewShotClassifier(SoftmaxEstimator):
         Near-copies are found, count as one example and are held out together. ``group`` names
         further examples that belong together, such as a burst or an occasion.
 
-        ``unlabelled`` images or rows of the same classes sharpen the posterior, most of all at one
+        ``unlabelled`` samples of the same classes sharpen the posterior, most of all at one
         or two examples per class. They may be the very ones that are to be classified.
 
         ``environment`` says which camera or site each example comes from: one label per example,
         or ``"subfolders"`` for a folder laid out as class/environment/image. Whatever goes with
         the class more in one environment than in another is then discounted; see `shortcuts_`.
+
+        With a dict of ``descriptions``, ``X`` may be an empty list.
         """
-        return self._fit(self._read_all(X, y, group, unlabelled, environment))
+        self._fit(self._read_all(X, y, group, unlabelled, environment))
+        if not len(self._fitted.samples):
+            warn(UNCHECKED)
+        return self
 
     def partial_fit(
         self,
@@ -172,19 +185,18 @@ class FewShotClassifier(SoftmaxEstimator):
         return checks.shortcuts(self._state)
 
     def novelty_score(self, X: Samples) -> xr.DataArray:
-        """From 0 to 1 over ``sample``: high for images that belong to none of the classes.
+        """From 0 to 1 over ``sample``: high for samples that belong to none of the classes.
 
-        It estimates the share of the classes' own images that look less unusual, so flagging
+        It estimates the share of the classes' own samples that look less unusual, so flagging
         scores above 0.95 wrongly flags up to about one in twenty of those. With one example per
-        class few scores get that high, so go by their order.
+        class few scores get that high, so go by their order. With no example it is NaN.
         """
         table = self._read(X)
-        return xr.DataArray(
-            self._fitted.novelty_score(table.values), {"sample": table.samples}, "sample", "novelty"
-        )
+        scores = self._fitted.novelty_score(table.values)
+        return table.spread(xr.DataArray(scores, {"sample": table.samples}, "sample", "novelty"))
 
     def suggest(self, pool: Samples, n: int = 10) -> pd.DataFrame:
-        """The ``n`` images or rows of ``pool`` to label next, best first, indexed by sample.
+        """The ``n`` samples of ``pool`` to label next, best first, indexed by sample.
 
         ``position`` is the place in ``pool``. ``information`` is what the label is expected to
         tell of the class of another sample from the pool, in nats, given the labels above it.
@@ -194,7 +206,10 @@ class FewShotClassifier(SoftmaxEstimator):
         rows, information = suggestions.suggest(
             self._state, self._predictive(table.values), table.values, n
         )
-        found = {"position": rows, "information": information}
+        found = {
+            "position": table.gaps.kept[rows] if table.gaps else rows,
+            "information": information,
+        }
         return pd.DataFrame(found, pd.Index(table.samples[rows], name="sample"))
 
     def check_labels(self) -> pd.DataFrame:
@@ -209,7 +224,8 @@ class FewShotClassifier(SoftmaxEstimator):
     def summary(self) -> pd.DataFrame:
         """Per class: its examples, its assumed frequency, and how its examples fare when held out.
 
-        The held-out columns are empty for a class with one independent example.
+        The held-out columns are empty for a class with one independent example. With descriptions,
+        ``description_share`` is how much of the class's centre its description gives.
         """
         shares = self._shares(self._state.classes, self._state.arrays.labels)
         return checks.by_class(self._state, self._predictive(), shares)
@@ -295,10 +311,11 @@ class FewShotClassifier(SoftmaxEstimator):
         It needs an audit, unless ``closed_set`` states that ``X`` holds no other class.
         """
         precision = validation.probability("precision", precision)
-        batch = self._read_batch(X, audit, by)
+        batch = self._read_batch(given := self._find(X), audit, by)
         check_evidence(bool(batch.audit), closed_set)
-        guess = self.predict_proba(batch).argmax(axis=1)
-        return self._labels(batch)._accept(guess, precision, closed_set)
+        guess = self._probabilities(batch).argmax(axis=1)
+        accepted = self._labels(batch)._accept(guess, precision, closed_set)
+        return gaps.spread(accepted) if (gaps := getattr(given, "gaps", None)) else accepted
 
     def _read_all(
         self,
@@ -309,7 +326,13 @@ class FewShotClassifier(SoftmaxEstimator):
         environment: PerSample | None,
         partial: bool = False,
     ) -> Labelled:
-        labelled = self._read_labelled(X, y, partial, least_classes=2)
+        labelled = self._read_labelled(X, y, partial, 2, self.descriptions)
+        empty = np.delete(labelled.classes, labelled.labels).tolist()
+        if empty and not (environment is None and unlabelled is None):
+            raise ValueError(
+                f"`unlabelled` and `environment` need an example of every class, but {empty[:20]} "
+                "have none. Label one of each, or leave those out."
+            )
         if environment is not None and (unlabelled is not None or self.prior != "hierarchical"):
             raise ValueError(
                 "`environment` needs prior='hierarchical' and no `unlabelled`: the other priors "
@@ -327,15 +350,24 @@ class FewShotClassifier(SoftmaxEstimator):
     def _pose(self, labelled: Labelled, point: bool) -> posing.Posed:
         X, labels, backbone = labelled.table.values, labelled.labels, labelled.reader.backbone
         priors, prior = self._priors_for(backbone, X.shape[1])
-        support = Support.fit(X, labels, Embedding.fit(X, priors.nuisance), labelled.named)
-        hyperprior = priors.hyperprior(support.embedding.directional)
+        described, vectors = None, labelled.descriptions
+        embedding = Embedding.fit(X if vectors is None else np.r_[X, vectors], priors.nuisance)
+        if vectors is None:
+            support = Support.fit(X, labels, embedding, labelled.named)
+            hyperprior = priors.hyperprior(embedding.directional)
+        else:
+            assert priors.descriptions is not None and priors.described is not None
+            given = X, labels, embedding, labelled.named, vectors, priors.descriptions
+            (described, support), hyperprior = Described.fit(*given), priors.described
         if labelled.environment is not None:
             cues = shipped_cues(zoo.card_of(backbone))
             found, support, shots = discount_shortcuts(X, support, labelled.environment, cues)
-            posed = posing.hierarchical(X, support, hyperprior, None, point, shots)
+            posed = posing.hierarchical(X, support, hyperprior, None, point, shots, described)
             posed = posed.with_shortcuts(found)
         elif prior is None:
-            posed = posing.hierarchical(X, support, hyperprior, labelled.unlabelled, point)
+            posed = posing.hierarchical(
+                X, support, hyperprior, labelled.unlabelled, point, None, described
+            )
         elif self.literal:
             inputs = LinearInputs(np.zeros((len(labelled.classes), X.shape[1])))
             posed = replace(posing.literal(X, labels, prior, inputs), support=support)
@@ -389,7 +421,9 @@ class FewShotClassifier(SoftmaxEstimator):
             validation.one_of("class_frequencies", given, ("uniform", "observed", "batch"))
             if given == "batch":
                 return None
-        return validation.read_frequencies(given, classes, np.bincount(labels))
+        return validation.read_frequencies(
+            given, classes, np.bincount(labels, minlength=len(classes))
+        )
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -400,6 +434,10 @@ class FewShotClassifier(SoftmaxEstimator):
                 "prior must be one of 'hierarchical', 'isotropic' or a weight prior such as "
                 f"bt.fewshot.GaussianPrior(); got {self.prior!r}."
             )
+        if self.descriptions is not None and self.prior != "hierarchical":
+            raise ValueError(
+                "Only prior='hierarchical' can use descriptions. Leave one of them out."
+            )
         if self.literal and self.prior == "hierarchical":
             raise ValueError(
                 "literal=True applies to weight priors. Pass one, such as 'isotropic'."
@@ -409,8 +447,7 @@ class FewShotClassifier(SoftmaxEstimator):
         self, backbone: zoo.BackboneLike | None, width: int
     ) -> tuple[ShippedPriors, WeightPrior | None]:
         """What the zoo knows of the backbone, and the fitted weight prior if there is to be one."""
-        card = zoo.card_of(backbone)
-        priors = shipped_priors(card)
+        card, priors = zoo.card_of(backbone), priors_for(backbone)
         if card is None and backbone is not None:
             from bayes_transfer.backbones.networks import check_backbone
 

@@ -17,9 +17,10 @@ from sklearn.metrics import accuracy_score
 
 from bayes_transfer import storage
 from bayes_transfer.backbones import zoo
+from bayes_transfer.backbones.features import SampleSet
 from bayes_transfer.backbones.framing import FRAMINGS
 from bayes_transfer.data import validation
-from bayes_transfer.data.images.finding import ImageSet, PerSample, find_images, is_images
+from bayes_transfer.data.images.finding import PerSample
 from bayes_transfer.data.pairing import paired
 from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.diagnostics.calibration import credible_sets, validate
@@ -32,7 +33,7 @@ from bayes_transfer.fewshot.model.posing import EmbeddedInputs, LinearInputs, Po
 from bayes_transfer.fewshot.model.predictive import Head, ModelHead, Predictive
 from bayes_transfer.fewshot.reading import Batch, Labelled, Reader, Samples
 from bayes_transfer.fewshot.review import checks
-from bayes_transfer.fewshot.review.report import Report
+from bayes_transfer.fewshot.review.report import UNCHECKED, Report
 from bayes_transfer.inference import forward
 from bayes_transfer.inference.changes import Changes
 from bayes_transfer.inference.compiling.sizes import blas_threads_for
@@ -47,6 +48,8 @@ from bayes_transfer.runtime.estimators import with_constructor
 from bayes_transfer.runtime.files import PathLike, writable_path
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import Seed
+
+_BY_CLASS = ("class_frequencies", "descriptions")
 
 
 @with_constructor
@@ -99,17 +102,19 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             "expected": (("draw", "sample", "class"), predictive.draws(table.values)),
             "outcome": (("draw", "sample"), outcome),
         }
-        return xr.Dataset(variables, {"draw": range(len(outcome)), **self._coords(table)})
+        coords = {"draw": range(len(outcome)), **self._coords(table)}
+        return table.spread(xr.Dataset(variables, coords))
 
     def predict_proba(self, X: Samples) -> np.ndarray:
         """Posterior mean probabilities (sample x class); columns follow ``classes_``."""
-        rows = self._read(X).values
-        return self._predictive(rows).mean(rows)
+        return (table := self._read(X)).spread(self._probabilities(table))
 
     def predict(self, X: Samples) -> np.ndarray:
-        """The most probable class of each sample."""
-        best = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[best]
+        """The most probable class of each sample, or None for an empty text."""
+        best = self._probabilities(table := self._read(X)).argmax(axis=1)
+        return table.spread(
+            self.classes_[best].astype(object if table.gaps else self.classes_.dtype)
+        )
 
     def predict_interval(self, X: Samples, prob: float = 0.9) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` of each probability, over ``(sample, class)``.
@@ -126,18 +131,17 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         parts = self._predictive(table.values).interval(table.values, prob)
         named = zip(("mean", "lower", "upper"), parts, strict=True)
         variables = {name: (("sample", "class"), values) for name, values in named}
-        return xr.Dataset(variables, self._coords(table), {"prob": prob})
+        return table.spread(xr.Dataset(variables, self._coords(table), {"prob": prob}))
 
     def predict_set(self, X: Samples, prob: float = 0.9) -> xr.DataArray:
         """The fewest classes whose probabilities sum to ``prob``: bool over ``(sample, class)``."""
         prob, table = validation.probability("prob", prob), self._read(X)
-        sets = credible_sets(self.predict_proba(table), prob)
-        return xr.DataArray(
-            sets, self._coords(table), ("sample", "class"), "in_set", {"prob": prob}
-        )
+        sets = credible_sets(self._probabilities(table), prob)
+        dims, attrs = ("sample", "class"), {"prob": prob}
+        return table.spread(xr.DataArray(sets, self._coords(table), dims, "in_set", attrs))
 
     def model_data(self, X: Samples) -> dict[str, np.ndarray]:
-        """What ``pm.set_data`` needs for `model_` to describe these images or features."""
+        """What ``pm.set_data`` needs for `model_` to describe these samples."""
         rows = self._read(X).values
         return self._predictive(rows).data(rows)
 
@@ -147,7 +151,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         """Accuracy. Labels are matched by name, and may come from the subfolders of ``X``."""
         given, truth = self._read_test(X, y)
         weights = paired(sample_weight, given, "sample_weight")
-        guesses = self.predict_proba(given).argmax(axis=1)
+        guesses = self._probabilities(given).argmax(axis=1)
         return float(accuracy_score(truth, guesses, sample_weight=weights))
 
     def validate(self, X: Samples, y: PerSample | None = None, prob: float = 0.9) -> xr.Dataset:
@@ -167,7 +171,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
                 f"{(truth < 0).sum()} label(s), the first in row {truth.argmin()}, are not among "
                 f"the classes {self.classes_[:30].tolist()}. Rename them, or leave them out."
             )
-        probabilities = self.predict_proba(given)
+        probabilities = self._probabilities(given)
         return validate(probabilities, truth, self.classes_, prob, self._generator())
 
     def sample_posterior_predictive(
@@ -208,7 +212,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         precision: float = 0.95,
         closed_set: bool = False,
     ) -> None:
-        """Write one self-contained HTML page: a verdict, the counts, the checks and some images.
+        """Write one self-contained HTML page: a verdict, the counts, the checks and some samples.
 
         The page describes ``X`` if it is given, and otherwise the labelled examples. Its quality is
         measured on ``X`` if ``y`` or its subfolders give its classes, or else on the ``audit``.
@@ -219,7 +223,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         precision = validation.probability("precision", precision)
         formats.check_replaceable(writable_path(path), formats.REPORT)
         if X is None and not (y is None and audit is None and by is None):
-            raise ValueError("y, audit or by was given without X. Pass the images too.")
+            raise ValueError("y, audit or by was given without X. Pass the samples too.")
         if not (audit is None and by is None) and fitted.old is not None:
             raise ValueError("An OnlineClassifier takes no audit or groups. Pass test labels as y.")
         batch = None if X is None else self._read_batch(X, audit, by, y, scored=True)
@@ -249,13 +253,20 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         raise NotImplementedError
 
     def _read_labelled(
-        self, X: Samples, y: PerSample | None, partial: bool, least_classes: int
+        self,
+        X: Samples,
+        y: PerSample | None,
+        partial: bool,
+        least_classes: int,
+        descriptions: reading.Descriptions | None = None,
     ) -> Labelled:
         """The examples of ``X``, which a ``partial`` fit adds to those that it has."""
         self._check_parameters()
         self._requested_changes()
         earlier = getattr(self, "_fitted", None) if partial else None
         reader = self._reader if earlier else self._new_reader(X)
+        if descriptions is not None:
+            return reader.described(X, y, earlier, descriptions)
         return reader.labelled(X, y, earlier, least_classes)
 
     def _fit(self, labelled: Labelled) -> Self:
@@ -281,7 +292,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         seed, about = int(rng.integers(2**62)), (labelled.classes, reader.columns, reader.source)
         fitted = Fitted(idata, seed, *about, arrays, posed.prior, labelled.environments)
         # A copy predicts first, so a changed model that cannot do so leaves the last fit in place.
-        if isinstance(labelled.given, ImageSet) or labelled.earlier or changes.structural:
+        if not isinstance(labelled.given, FeatureTable) or labelled.earlier or changes.structural:
             trial = copy.copy(self)._adopt(fitted, changes)
             arrays.thumbnails.update(trial._report(None, 0.9).thumbnails(labelled))
         kept_data = bool(labelled.earlier and self._saved_with_data)
@@ -360,6 +371,10 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _read(self, X: Samples) -> FeatureTable:
         return self._reader.read(X)
 
+    def _probabilities(self, X: Samples) -> np.ndarray:
+        rows = self._read(X).values
+        return self._predictive(rows).mean(rows)
+
     def _read_for_draws(self, X: Samples, size: int) -> FeatureTable:
         """Refuse too many samples before any is embedded. One draw of one takes ``size`` bytes."""
         given = self._find(X)
@@ -378,11 +393,10 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         if isinstance(X, Batch):
             return X
         given = self._find(X)
-        images = given if isinstance(given, ImageSet) else None
         checked = read_audit(audit, given, self.classes_)
         groups = () if by is None else (read_groups(by, given),)
         truth = np.where(checked.position < len(self.classes_), checked.position, -1)
-        in_folders = scored and audit is None and images is not None and images.labels is not None
+        in_folders = scored and audit is None and getattr(given, "labels", None) is not None
         if tested := y is not None or in_folders:
             truth = validation.class_positions(validation.labels_of(given, y), self.classes_)
         table = self._read(given)
@@ -391,21 +405,19 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             table.values,
             table.samples,
             None,
-            images=images,
+            given=None if isinstance(given, FeatureTable) else given,
             audit=checked,
             covariates=groups,
             truth=truth,
             tested=tested,
         )
 
-    def _find(self, X: Samples) -> ImageSet | FeatureTable:
-        """List the samples without embedding them, so that bad labels are refused at once."""
-        _ = self._state
-        return find_images(X) if is_images(X) else self._read(X)
+    def _find(self, X: Samples) -> SampleSet | FeatureTable:
+        return self._reader.find(X)
 
     def _read_test(
         self, X: Samples, y: PerSample | None
-    ) -> tuple[ImageSet | FeatureTable, np.ndarray]:
+    ) -> tuple[SampleSet | FeatureTable, np.ndarray]:
         """The samples, and their labels as positions in ``classes_``; any other label is -1."""
         given = self._find(X)
         truth = validation.class_positions(validation.labels_of(given, y), self.classes_)
@@ -422,6 +434,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
         fitted, method = self._state, method_of(self._state.idata)
         text = f"{len(fitted.samples)} labelled examples; {len(self.classes_)} classes."
+        text += f" {UNCHECKED}" * (not len(fitted.samples))
         if check := check_of(fitted.idata):
             passed = f"{method.title} passed its convergence check."
             text += f" {passed if check.passed else check.advice()}"
@@ -437,13 +450,16 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
         return Fitted.from_saved(saved)
 
     def _saved_parameters(self) -> dict[str, Any]:
-        """A module is not saved, and an absolute path to a network keeps only its file name."""
+        """A module is not saved, and an absolute path to a network keeps only its last name."""
         plain = super()._saved_parameters() | {"backbone": None}
         if isinstance(self.backbone, str | os.PathLike):
             path = Path(self.backbone)
             plain["backbone"] = path.name if path.is_absolute() else os.fspath(self.backbone)
-        if isinstance(frequencies := plain.get("class_frequencies"), Mapping | pd.Series):
-            plain["class_frequencies"] = list(frequencies.items())  # JSON keys are only text.
+        for name in _BY_CLASS:
+            if isinstance(
+                given := plain.get(name), Mapping | pd.Series
+            ):  # JSON keys are only text.
+                plain[name] = [(key, np.asarray(value).tolist()) for key, value in given.items()]
         if isinstance(self.prior, WeightPrior):
             plain["prior"] = type(self.prior).__name__
         return plain
@@ -451,10 +467,14 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     @classmethod
     def _parameters_from(cls, saved: storage.Saved) -> dict[str, Any]:
         given = super()._parameters_from(saved)
-        if isinstance(given.get("class_frequencies"), list):
-            given["class_frequencies"] = dict(given["class_frequencies"])
-        if zoo.is_file(name := given["backbone"]) and (beside := saved.folder / name).is_file():
-            given["backbone"] = name if Path(name).is_file() else str(beside)
+        for name in _BY_CLASS:
+            if isinstance(given.get(name), list):
+                given[name] = dict(given[name])
+        # A network's file or folder is looked for beside the fit too.
+        if (name := given["backbone"]) and not zoo.named_by(saved.settings["source"]["backbone"]):
+            found = [str(x) for x in (name, saved.folder / name) if Path(x).expanduser().exists()]
+            kept = name == "auto" or zoo.is_file(name)
+            given["backbone"] = found[0] if found and name != "auto" else name if kept else None
         return given
 
     @classmethod

@@ -32,7 +32,7 @@ class Arrays:
     deviations : draws on all features, where the posterior holds only their projection
     support, novelty : None for an `OnlineClassifier`
     named : a digest of each example's ``group``, or 0 if it has none
-    thumbnails : JPEG files of the labelled images that a report shows, by row
+    thumbnails : what a report shows of some examples, by row: a JPEG file, or a text's beginning
     """
 
     features: np.ndarray
@@ -110,6 +110,8 @@ class Fitted:
 
     def novelty_score(self, X: np.ndarray) -> np.ndarray:
         assert self.arrays.novelty is not None
+        if not len(self.samples):
+            return np.full(len(X), np.nan)
         parts = np.array_split(X, 1 + X.size // 2**20)  # Each is copied to float64 in turn.
         embedded = (self.support.embedding(part.astype(float)) for part in parts)
         strange = [self.support.strangeness(rows, self.support.discriminant) for rows in embedded]

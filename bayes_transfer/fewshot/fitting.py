@@ -45,7 +45,7 @@ def fit(
     else:
         idata = _with_gaussian_deviations(posed, coords, options, rng)
     groups = {name: node.to_dataset() for name, node in idata.children.items()}
-    groups["posterior"] = groups["posterior"].drop_vars("normal", errors="ignore")
+    groups["posterior"] = groups["posterior"].drop_vars(["normal", "trust_normal"], errors="ignore")
     if not changes:  # The reduced model's data have other shapes; `idata_` adds the plain ones.
         del groups["constant_data"]
     return xr.DataTree.from_dict(groups), deviations
@@ -67,7 +67,7 @@ def _with_gaussian_deviations(
     assert marginal is not None
     if task.loadings is None:
         recipe = reduced.recipe_of(task, marginal)
-        if "presence" in task.rows:  # The shortcuts' pulls are to be found too.
+        if "presence" in task.rows or task.trust:  # The pulls or the trust are to be found too.
             return infer(recipe, options, rng, coords)
         coefficients, peak = recipe.data["transport"], np.log(marginal.mode)
         normal = optimize.brentq(lambda z: transported(z, coefficients, np)[0] - peak, -1e4, 1e4)

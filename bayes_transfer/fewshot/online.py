@@ -98,7 +98,7 @@ class OnlineClassifier(SoftmaxEstimator):
         Every prediction is among all classes. A label that names none counts as a miss under "all".
         """
         given, truth = self._read_test(X, y)
-        guesses = self.predict_proba(given).argmax(axis=1)
+        guesses = self._probabilities(given).argmax(axis=1)
         new = self._state.is_new[truth]
         groups = {"old": (truth >= 0) & ~new, "new": (truth >= 0) & new, "all": truth >= -1}
         hits = pd.Series(truth == guesses)

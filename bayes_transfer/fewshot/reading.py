@@ -1,23 +1,27 @@
-"""Read and check what the few-shot estimators are given: images or features, and their labels."""
+"""Read and check what the few-shot estimators are given: samples or features, and their labels."""
 
 from __future__ import annotations
 
 import hashlib
+import re
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.backbones import zoo
-from bayes_transfer.backbones.features import embed_images
+from bayes_transfer.backbones.features import SampleSet, embed, find_samples, is_samples
 from bayes_transfer.backbones.zoo import BackboneLike
 from bayes_transfer.data import validation
 from bayes_transfer.data.columns import label
 from bayes_transfer.data.environments import read_environments, require_several
-from bayes_transfer.data.images.finding import ImageSet, PerSample, find_images, is_images
+from bayes_transfer.data.images.finding import ImageSet, PerSample, find_images
 from bayes_transfer.data.pairing import paired
+from bayes_transfer.data.texts import TextSet, find_texts
 from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.fewshot.centres import pool
+from bayes_transfer.fewshot.centres.embedding import unit_rows
 from bayes_transfer.fewshot.fitted import Fitted, Source, model_coords
 from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
 from bayes_transfer.fewshot.model.posing import OldClasses
@@ -26,7 +30,8 @@ from bayes_transfer.labels.covariates import Covariate
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ImagesLike, TableLike
 
-type Samples = ImagesLike | TableLike | ImageSet | FeatureTable
+type Samples = ImagesLike | TableLike | SampleSet | FeatureTable
+type Descriptions = str | Mapping[str | int, str | Iterable[str]] | pd.Series
 
 MAX_CLASSES = 1000
 MAX_EXAMPLES = 10_000
@@ -39,16 +44,17 @@ class Labelled:
     Attributes
     ----------
     labels : each example's position in ``classes``
-    given : the images or rows of this call, which come last
+    given : the samples or rows of this call, which come last
     reader : the one that reads further samples as these were read
     named : a digest of each example's ``group``, or 0 if it has none
     environment : each example's position in ``environments``
+    descriptions : (class, feature), if the classes are described
     """
 
     table: FeatureTable
     classes: np.ndarray
     labels: np.ndarray
-    given: ImageSet | FeatureTable
+    given: SampleSet | FeatureTable
     reader: Reader
     earlier: Fitted | None
     named: np.ndarray | None = None
@@ -56,6 +62,7 @@ class Labelled:
     environments: tuple[str, ...] = ()
     environment: np.ndarray | None = None
     old: OldClasses | None = None
+    descriptions: np.ndarray | None = None
 
     @property
     def coords(self) -> dict[str, np.ndarray]:
@@ -69,7 +76,7 @@ class Labelled:
         """Groups are kept as digests, so that a saved fit holds none of their names."""
         named, added = np.zeros(len(self.labels), np.int64), len(self.given)
         if self.earlier is not None and self.earlier.arrays.named is not None:
-            named[:-added] = self.earlier.arrays.named
+            named[: len(named) - added] = self.earlier.arrays.named
         if group is not None:
             names = np.asarray(paired(group, self.given, "group", optional=True), dtype=object)
             if names.shape != (added,):
@@ -136,7 +143,7 @@ class Batch(FeatureTable):
     none of them. It comes from test labels if the batch is ``tested``, and else from the audit.
     """
 
-    images: ImageSet | None
+    given: SampleSet | None
     audit: Audit
     covariates: tuple[Covariate, ...]
     truth: np.ndarray
@@ -164,6 +171,12 @@ class Reader:
     columns: np.ndarray | None = None
     width: int | None = None
 
+    def find(self, X: Samples) -> SampleSet | FeatureTable:
+        """List the samples without embedding them, so that bad labels are refused at once."""
+        if isinstance(X, FeatureTable) or not is_samples(X):
+            return self.read(X)
+        return find_samples(X, self._network())
+
     def read(self, X: Samples) -> FeatureTable:
         return self._read(X)[0]
 
@@ -171,12 +184,12 @@ class Reader:
         self, X: Samples, y: PerSample | None, earlier: Fitted | None, least_classes: int
     ) -> Labelled:
         """The examples to fit to, after those of an ``earlier`` fit."""
-        given: ImageSet | FeatureTable
-        if is_images(X):
-            given, names = labelled_images(X, y, 1 if earlier else least_classes)
+        given: SampleSet | FeatureTable
+        if is_samples(X):
+            given, names = labelled_samples(X, y, self._network(), 1 if earlier else least_classes)
         else:
             names = validation.labels_of(given := self.read(X), y)
-        if earlier is not None:
+        if earlier is not None and len(earlier.samples):
             names = validation.join_labels(earlier.classes[earlier.arrays.labels], names)
         classes, labels = validation.read_classes(names, least_classes)
         if len(classes) > MAX_CLASSES or len(names) > MAX_EXAMPLES:
@@ -196,29 +209,58 @@ class Reader:
         reader = replace(self, signature=signature, columns=table.columns, width=width)
         return Labelled(table, classes, labels, given, reader, earlier)
 
+    def described(
+        self, X: Samples | None, y: PerSample | None, earlier: Fitted | None, given: Descriptions
+    ) -> Labelled:
+        """`labelled`, with each class's description. A class may then have no example."""
+        if zoo.reads(self.backbone) == "images":
+            raise ValueError(
+                f"The backbone {self.backbone if isinstance(self.backbone, str) else 'in use'} "
+                f"cannot read descriptions. For images, pass backbone={zoo.FOR_BOTH!r}; for texts, "
+                f"{zoo.FOR_TEXTS!r} or the model that made the features."
+            )
+        labelled = None
+        if X is not None and (earlier or not isinstance(X, Sized) or len(X)):
+            labelled = self.labelled(X, y, earlier, least_classes=1)
+        names = np.zeros(0, str) if labelled is None else labelled.classes[labelled.labels]
+        classes, texts = read_descriptions(given, names, zoo.reads(self.backbone) == "both")
+        settings = self._network(), self.source.framing, self.device, self.progressbar
+        each = unit_rows(embed(find_texts(texts), *settings)[0].to_numpy().astype(float))
+        vectors = unit_rows(pd.DataFrame(each).groupby(texts.index).mean().to_numpy())
+        if labelled is None:
+            table = FeatureTable(vectors[:0], np.zeros(0, int), None)
+            reader = replace(self, width=vectors.shape[1])
+            labelled = Labelled(table, classes, np.zeros(0, int), table, reader, None)
+        if (width := labelled.table.values.shape[1]) != vectors.shape[1]:
+            raise ValueError(
+                f"X has {width} features, but the backbone {self.backbone} gives "
+                f"{vectors.shape[1]}. Name the backbone that made them."
+            )
+        labels = validation.class_positions(names, classes)
+        return replace(labelled, classes=classes, labels=labels, descriptions=vectors)
+
+    def _network(self) -> BackboneLike:
+        if self.backbone is None:
+            raise ValueError(
+                "X holds images or texts, but with backbone=None only a 2-D table of features can "
+                f"be used. Name a backbone, such as {zoo.DEFAULT!r} or {zoo.FOR_TEXTS!r}. A fit "
+                "saved with your own module or folder needs it back: set_params(backbone=...)."
+            )
+        return self.backbone
+
     def _read(self, X: Samples) -> tuple[FeatureTable, np.ndarray | None]:
         signature = self.signature
-        if is_images(X):
-            if self.backbone is None:
-                raise ValueError(
-                    "X holds images, but with backbone=None only a 2-D table of features can be "
-                    f"used. Name a backbone, such as {zoo.DEFAULT!r}. A fit saved with your own "
-                    "module needs it back: set_params(backbone=module)."
-                )
-            X, signature = embed_images(
-                find_images(X),
-                self.backbone,
-                self.source.framing,
-                self.device,
-                self.progressbar,
-                expected=signature,
-            )
+        if is_samples(X):
+            given = find_samples(X, network := self._network())
+            settings = network, self.source.framing, self.device, self.progressbar
+            features, signature = embed(given, *settings, expected=signature)
+            X = replace(validation.read_features(features), gaps=getattr(given, "gaps", None))
         elif (tagged := source_of(X)) and self.source.backbone and tagged != self.source:
             raise ValueError(
                 f"These features come from {tagged.backbone} with framing={tagged.framing!r}, but "
                 f"this classifier takes those of {self.source.backbone} with framing="
                 f"{self.source.framing!r}. Give extract_features the same backbone and framing, "
-                "or pass the images themselves."
+                "or pass the samples themselves."
             )
         table = X if isinstance(X, FeatureTable) else validation.read_features(X, self.columns)
         if self.width not in (None, table.values.shape[1]):
@@ -230,11 +272,19 @@ class Reader:
         return table, signature
 
 
-def labelled_images(
-    X: Samples, y: PerSample | None, least_classes: int = 2
-) -> tuple[ImageSet, np.ndarray]:
+def labelled_samples(
+    X: Samples, y: PerSample | None, backbone: BackboneLike | None, least_classes: int = 2
+) -> tuple[SampleSet, np.ndarray]:
+    """Images or texts, as the backbone reads them, and their labels."""
+    found = find_samples(X, backbone, labelled=y is None, least_classes=least_classes)
+    if isinstance(found, TextSet):
+        return found, validation.labels_of(found, y)
+    return labelled_images(found, y)
+
+
+def labelled_images(X: Samples, y: PerSample | None) -> tuple[ImageSet, np.ndarray]:
     """Images and their labels, from ``y`` or from their folders. ``y`` may label part of one."""
-    images = find_images(X, labelled=y is None, least_classes=least_classes)
+    images = find_images(X, labelled=y is None)
     if y is None or isinstance(y, str) or not images.listed:
         return images, validation.labels_of(images, y)
     labels = paired(y, images, "y", optional=True)
@@ -249,6 +299,45 @@ def labelled_images(
     return images.take(rows.tolist()), validation.labels_of(rows, labels.array[rows])
 
 
+def read_descriptions(
+    given: Descriptions, labels: np.ndarray, photos: bool
+) -> tuple[np.ndarray, pd.Series]:
+    """The sorted classes of both, and the descriptions, indexed by their classes' positions."""
+    if isinstance(given, str):
+        validation.one_of("descriptions", given, ["names"])
+        words = {name: re.sub(r"[\s_/-]+", " ", label(name)) for name in np.unique(labels).tolist()}
+        given = {name: f"a photo of {text}" if photos else text for name, text in words.items()}
+    if not isinstance(given, Mapping | pd.Series):
+        raise TypeError(
+            "descriptions must be 'names' or a dict from class to text, such as "
+            f"{{'fox': 'a photo of a red fox'}}; got {type(given).__name__}."
+        )
+    pairs = [(name, text) for name, own in given.items() for text in _several(name, own)]
+    if len({name for name, _ in pairs}) < 2 and len(set(labels)) < 2:
+        raise ValueError(
+            "At least two classes are needed. Add examples of another class, or give "
+            "`descriptions` as a dict that names them all."
+        )
+    names = validation.read_labels([name for name, _ in pairs], len(pairs))
+    joined = validation.join_labels(labels, names) if len(labels) else names
+    classes, positions = validation.read_classes(joined)
+    texts = pd.Series([text for _, text in pairs], positions[len(labels) :])
+    if len(lacking := np.delete(classes, texts.index)) or len(classes) > MAX_CLASSES:
+        raise ValueError(
+            f"descriptions has none for the classes {lacking[:20].tolist()}; it names "
+            f"{np.unique(names)[:20].tolist()}. Describe every class, if only by its name, and at "
+            f"most {MAX_CLASSES:,}."
+        )
+    return classes, texts
+
+
+def _several(name: object, own: object) -> list[str]:
+    texts: list = list(own) if isinstance(own, Iterable) and not isinstance(own, str) else [own]
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise ValueError(f"The description of {name!r} is {own!r}. Give it a text, or several.")
+    return texts
+
+
 def choose_source(
     X: Samples, backbone: BackboneLike | None, framing: str, default: str
 ) -> tuple[BackboneLike | None, Source]:
@@ -260,7 +349,7 @@ def choose_source(
     tagged = source_of(X)
     if backbone == "auto" and tagged:
         backbone = zoo.named_by(tagged.backbone)
-    elif backbone == "auto" and is_images(X):
+    elif backbone == "auto" and is_samples(X):
         backbone = default
     elif backbone == "auto":
         nuisance = shipped_priors(default).nuisance

@@ -100,7 +100,8 @@ def read_audit(audit: PerSample | None, rows: Sized, classes: np.ndarray) -> Aud
         return Audit(classes, 0, position, blank)
     if isinstance(audit, pd.DataFrame) and audit.shape[1] == 1:
         audit = audit.iloc[:, 0]
-    if isinstance(audit, pd.Series) and len(audit) != len(rows):
+    given = gaps.rows if (gaps := getattr(rows, "gaps", None)) else rows
+    if isinstance(audit, pd.Series) and len(audit) != len(given):
         if not audit.index.is_unique:
             twice = audit.index[audit.index.duplicated()][0]
             raise ValueError(f"audit names the row {twice!r} twice. Keep one of its entries.")

@@ -32,13 +32,14 @@ SHEET, CREATOR = "results", "bayes-transfer, with Matplotlib"
 
 REPORT, PLOT, AUDIT = "a report", "a plot", "an audit sheet"
 PHOTO_PREDICTIONS, ROW_PREDICTIONS = "predictions for photos", "predictions for a table"
+TEXT_PREDICTIONS = "predictions for texts"
 COUNTS, EVALUATION = "counts of classes", "the figures of an evaluation"
 EFFECTS, ACCEPTED = "a table of effects", "accepted predictions"
 _DATA = "a table of data, or results that have been edited"
 # A pattern for the header of each kind of table, in which a tab follows each column's name.
 _CLASSES = r"(?:probability_(?P<name>[^\t]*)\tlower_(?P=name)\tupper_(?P=name)\t)+"
 _HEADERS = {
-    AUDIT: r"[^\t]*\tlabel\t",
+    AUDIT: r"(row\t)?[^\t]*\tlabel\t",
     ACCEPTED: r"[^\t]*\tprediction\t(?P<copied>accepted)\t",
     COUNTS: r"(group\t)?class\tmean\tlower\tupper\t(assumes\t)?",
     EVALUATION: r"shots\tclassifier\tmeasure\t((difference_)?(mean|lower|upper)\t){6}versus\t",
@@ -46,6 +47,8 @@ _HEADERS = {
     r"(?P<copied>note\t)?",
     PHOTO_PREDICTIONS: r"image\tprediction\tprobability\tlower\tupper\tcredible_set\tnovelty\t"
     rf"(accepted\t)?{_CLASSES}(error\t)?",
+    TEXT_PREDICTIONS: r"(?P<copied>row\t.*?)prediction\tprobability\tlower\tupper\tcredible_set\t"
+    rf"novelty\t(accepted\t)?{_CLASSES}",
     ROW_PREDICTIONS: r"row\t(?P<copied>.*?)(task\t)?prediction\t"
     rf"(lower\tupper\t|{_CLASSES})out_of_range\t",
 }
@@ -156,14 +159,17 @@ def _kind_of_table(path: Path, form: str) -> str:
 
 
 def _has_own_rows(table: pd.DataFrame, kind: str) -> bool:
-    """Whether no row has been added to the results, and no photo's prediction corrected."""
+    """Whether no row has been added to the results, and no sample's prediction corrected."""
     if table.index.dtype.kind != "i":  # pandas makes an index of rows that outrun the header.
         return False
-    if kind == PHOTO_PREDICTIONS:
+    if kind in (PHOTO_PREDICTIONS, TEXT_PREDICTIONS):
         predicted, sets = (table[name].str.lstrip("'") for name in ("prediction", "credible_set"))
         agreed = (f"{s} | ".startswith(f"{p} | ") for p, s in zip(predicted, sets, strict=True))
-        return all(agreed) and bool(table.iloc[:, 1:].ne("").any(axis="columns").all())
-    if kind == ROW_PREDICTIONS:
+        if not all(agreed):
+            return False
+    if kind == PHOTO_PREDICTIONS:
+        return bool(table.iloc[:, 1:].ne("").any(axis="columns").all())
+    if kind in (ROW_PREDICTIONS, TEXT_PREDICTIONS):
         return bool(table["row"].str.isdecimal().all())
     filled = table["reference"] if kind == EFFECTS else table.iloc[:, -1]
     return bool(filled.ne("").all())

@@ -8,21 +8,21 @@ import torchvision
 from PIL import Image
 
 import bayes_transfer as bt
-from bayes_transfer.backbones.networks import Backbone, BackboneUnavailableError, _load_named
+from bayes_transfer.backbones.networks import BackboneUnavailableError, ImageBackbone, _load_named
 from tests.samples import image_folder, picture, tiny_network
 
 
 @pytest.fixture
 def batches(monkeypatch, empty_cache):
     """The size of each batch of users' images that reaches a network."""
-    sizes, embed = [], Backbone.embed
+    sizes, embed = [], ImageBackbone.embed
 
     def counting(self, batch, device, half):
         if "signature" in vars(self):
             sizes.append(len(batch))
         return embed(self, batch, device, half)
 
-    monkeypatch.setattr(Backbone, "embed", counting)
+    monkeypatch.setattr(ImageBackbone, "embed", counting)
     return sizes
 
 
@@ -54,7 +54,7 @@ def test_other_timm_models_use_their_own_preprocessing(name):
 def test_dinov2_matches_plain_transformers(bfloat16, tolerance, monkeypatch):
     import transformers
 
-    monkeypatch.setattr("bayes_transfer.backbones.networks._has_bfloat16", lambda: bfloat16)
+    monkeypatch.setattr("bayes_transfer.backbones.base._has_bfloat16", lambda: bfloat16)
     image = picture(0, (320, 256))
     try:
         features = bt.extract_features([image], framing="crop", cache=False)

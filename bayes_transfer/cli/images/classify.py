@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 from pathlib import Path
@@ -16,6 +15,7 @@ from bayes_transfer.cli.counting import Counting, option
 from bayes_transfer.cli.images import photos
 from bayes_transfer.cli.options import BACKBONE_HELP, fitting, given, load_fit, read_prior
 from bayes_transfer.cli.outputs import check_folder, check_outputs, save_fit, unused
+from bayes_transfer.cli.texts import Texts
 from bayes_transfer.runtime import formats
 from bayes_transfer.runtime.files import atomic_folder, printable
 
@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from bayes_transfer.data.images.finding import ImageSet
     from bayes_transfer.fewshot.reading import Batch
 
+_BACKBONES = f"{BACKBONE_HELP} For texts: minilm, mpnet, multilingual, or a model's name or folder."
+_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
 _KINDS = ["FewShotClassifier"]
 By = Annotated[
     str | None,
-    option(help="Count by group: a table of file and group, or subfolders for those of NEW."),
+    option(help="Count by group: a table of file and group, subfolders, or a column of NEW."),
 ]
 Folders = Annotated[
     Path | None,
@@ -40,12 +42,17 @@ def classify(
     labelled: Annotated[
         Path,
         typer.Argument(
-            help="A folder with one subfolder of images per class, or a fit written by --save."
+            help="A folder with one subfolder of images per class, a table of labelled texts, or a "
+            "fit written by --save."
         ),
     ],
     new: Annotated[
-        list[Path], typer.Argument(help="The images to classify: a folder, a pattern or files.")
+        list[Path], typer.Argument(help="What to classify: a folder, a pattern, files, or a table.")
     ],
+    text: Annotated[str | None, typer.Option(help="The tables' column of texts.")] = None,
+    label: Annotated[
+        str | None, fitting("The labelled table's column of classes.", "label")
+    ] = None,
     out: options.Out = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report.")] = None,
     save: Annotated[
@@ -55,7 +62,7 @@ def classify(
         bool | None,
         typer.Option(
             "--keep-data/--drop-data",
-            help="Whether the file of --save holds thumbnails and file names.",
+            help="Whether the file of --save holds thumbnails, file names and texts.",
             show_default="only if a loaded fit has them",
         ),
     ] = None,
@@ -69,10 +76,13 @@ def classify(
     ] = None,
     by: By = None,
     sort_into: Folders = None,
-    backbone: Annotated[str | None, fitting(BACKBONE_HELP, "dinov2-small")] = None,
+    backbone: Annotated[str | None, fitting(_BACKBONES, "dinov2-small, or minilm")] = None,
+    descriptions: Annotated[
+        str | None, fitting("names, or a table with the columns class and description.", "none")
+    ] = None,
     framing: Annotated[str | None, fitting("whole, or crop for the centre alone.", "whole")] = None,
     groups: Annotated[
-        Path | None, fitting("A table of file and group, for bursts or occasions.", "none")
+        str | None, fitting("Bursts or occasions: a table of file and group, or a column.", "none")
     ] = None,
     prior: Annotated[
         str | None,
@@ -82,7 +92,7 @@ def classify(
     draws: Annotated[int | None, fitting("Draws per chain.", "1000")] = None,
     seed: Annotated[int | None, fitting("The random seed.", "0")] = None,
     unlabelled: Annotated[
-        Path | None, fitting("A folder of unlabelled images to learn from, such as NEW.", "none")
+        Path | None, fitting("Unlabelled samples to learn from, such as NEW.", "none")
     ] = None,
     environments: Annotated[
         bool,
@@ -97,72 +107,76 @@ def classify(
     counting: Counting,
     reading: photos.Reading,
 ) -> None:
-    """Classify and count new images from a few labelled ones, with credible intervals."""
+    """Classify and count new images or texts from a few labelled ones, with credible intervals."""
     from bayes_transfer.data.table_files.writing import write_table
     from bayes_transfer.data.validation import probability
 
     probability("--prob", prob)
     audit, closed_set = counting.audit, counting.closed_set
     precision = counting.checked_precision(bool(sort_into), bool(audit))
-    inputs = [labelled, *new, reading.labels, backbone, prior, audit, groups, by]
+    inputs = [labelled, *new, reading.labels, backbone, prior, audit, groups, by, descriptions]
     outputs = {"--out": out, "--report": report, "--save": save} | counting.outputs
-    check_outputs(outputs, inputs, _KINDS, formats.PHOTO_PREDICTIONS)
+    kind = formats.TEXT_PREDICTIONS if text else formats.PHOTO_PREDICTIONS
+    check_outputs(outputs, [*inputs, unlabelled], _KINDS, kind)
+    if not text and (label or new[0].suffix.lower() in _TABLES):
+        raise ValueError("Name the tables' columns, as in --text answer --label topic.")
+    if text and any((sort_into, environments, reading.labels, reading.skip_unreadable, framing)):
+        raise ValueError(
+            "--sort-into, --environments, --labels, --skip-unreadable and --framing are for "
+            "images. Leave them out beside --text."
+        )
     if sort_into:
         check_folder("--sort-into", sort_into, filter(None, [labelled, *new, unlabelled]), outputs)
     shares = given(class_frequencies=class_frequencies and _parse_frequencies(class_frequencies))
     settings = given(
         backbone=backbone,
+        descriptions=descriptions and _read_descriptions(descriptions, reading),
         prior=prior and read_prior(prior),
         inference=inference,
         framing=framing,
         draws=draws,
         random_state=seed,
     )
-    listed = photos.find_all(new)
-    faults = reading.faults(listed)
-    images = listed.without(faults)
-    if saved := labelled.is_file():
+    how = {name: getattr(reading, name) for name in ("encoding", "separator", "sheet")}
+    source = Texts(new, text, label, **how) if text else photos.Photos(new, reading)
+    if saved := labelled.is_file() and (
+        not text or formats.format_by_content(labelled) == formats.FIT
+    ):
         refused = any((settings, unlabelled, environments, reading.labels, groups))
         classifier = load_fit(labelled, _KINDS, refused).set_params(**shares)
     else:
-        group = reading.table(groups) if groups else None
-        examples = reading.labelled(labelled)
-        pool = photos.find_all([unlabelled]) if unlabelled else None
-        pool = pool and pool.without(reading.faults(pool))
-        classifier = bt.FewShotClassifier(**{"random_state": 0, **settings, **shares})
+        examples = source.examples(labelled, groups, unlabelled)
+        usual = given(random_state=0, backbone="minilm" if text else None)
+        classifier = bt.FewShotClassifier(**usual | settings | shares)
         classifier._check_parameters()
     out = outputs["--out"] = out or unused(options.OUT, "--out")
-    check_outputs(outputs, [], _KINDS, formats.PHOTO_PREDICTIONS)
-    checked = audit and reading.by_file(audit, images, "audit", optional=True, strict=True)
-    split = None if by is None else _groups(by, images, reading)
+    check_outputs(outputs, [], _KINDS, kind)
+    checked, split = audit and source.audit(audit), None if by is None else source.groups(by)
     if not saved:
-        # One pass over both folders names every unreadable file at once, and fills the cache.
-        reader = classifier._new_reader(examples)
-        reader.read([*examples.sources, *images.sources])
-        environment = "subfolders" if environments else None
-        classifier.fit(examples, group=group, unlabelled=pool, environment=environment)
+        if not text:  # One pass over both folders names every unreadable file at once.
+            reader = classifier._new_reader(examples["X"])
+            reader.read([*examples["X"].sources, *source.samples.sources])
+        classifier.fit(**examples, environment="subfolders" if environments else None)
         _show_findings(classifier, environments)
     if save:
         save_fit(classifier, save, keep_data)
 
-    batch = classifier._read_batch(images, checked, split, scored=by != "subfolders")
+    batch = classifier._read_batch(source.samples, checked, split, scored=by != "subfolders")
     table, accepted = _table(classifier, batch, prob), None
     if batch.audit or closed_set or sort_into or counting.precision:
         accepted = classifier.accept(batch, precision, closed_set=closed_set).to_numpy()
         table.insert(table.columns.get_loc("novelty") + 1, "accepted", accepted)
-    write_table(
-        photos.with_faults(listed, faults, table) if reading.skip_unreadable else table, out
-    )
-    count = f"{len(images)} image{'s' * (len(images) != 1)}"
+    write_table(source.beside(table, out), out)
+    count = f"{len(batch)} {source.unit}{'s' * (len(batch) != 1)}"
     typer.echo(f"Classified {count} into {len(classifier.classes_)} classes: {printable(out)}")
     counting.show(labels := classifier._labels(batch), batch.group, prob)
-    if (batch.truth >= 0).any():
-        typer.echo(classifier._report(batch, prob).evidence().verdict()[1])
+    if (batch.truth >= 0).any() and (evidence := classifier._report(batch, prob).evidence()):
+        typer.echo(evidence.verdict()[1])
     if accepted is not None:
         typer.echo(f"{accepted.sum()} can go unchecked at a precision of {precision:g}.")
-    counting.write_sheet(labels, batch.group, "image")
-    if sort_into:
-        _copy_into_folders(images, table, sort_into)
+    counting.write_sheet(labels, batch.group, source.sheet)
+    if sort_into and isinstance(source, photos.Photos):
+        _copy_into_folders(source.samples, table, sort_into)
     if report:
         classifier.report(report, batch, prob=prob, precision=precision, closed_set=closed_set)
         typer.echo(f"Wrote the report to {printable(report)}")
@@ -173,6 +187,7 @@ def _show_findings(classifier: bt.FewShotClassifier, environments: bool) -> None
         sizes = classifier.shortcuts_.sizes
         typer.echo(f"Found {sizes['shortcut']} shortcut(s) in {sizes['environment']} environments.")
     for name, row in classifier.check_labels().query("flagged").iterrows():
+        name = name if isinstance(name, str) else f"row {name}"
         typer.echo(f"Check the label of {name}: it looks more like {row['suggested']}.")
 
 
@@ -188,7 +203,6 @@ def _table(classifier: bt.FewShotClassifier, batch: Batch, prob: float) -> pd.Da
     best, order = mean.argmax(axis=1), np.argsort(-mean, axis=1, kind="stable")
     sizes = credible_sets(mean, prob).sum(axis=1)
     table = {
-        "image": batch.samples,
         "prediction": names[best],
         **{part: values[np.arange(len(best)), best] for part, values in parts.items()},
         "credible_set": [
@@ -222,12 +236,14 @@ def _parse_frequencies(text: str) -> str | dict[str, float]:
     return frequencies
 
 
-def _groups(by: str, images: ImageSet, reading: photos.Reading) -> dict[Path, object]:
-    if by != "subfolders":
-        return reading.by_file(Path(by), images, "by")
-    files = [file.absolute() for file in images.files]
-    top = os.path.commonpath([file.parent for file in files])
-    return {file: next(iter(file.parent.relative_to(top).parts), None) for file in files}
+def _read_descriptions(given: str, reading: photos.Reading) -> str | dict[str, list[str]]:
+    from bayes_transfer.data.table_files.reading import TableFile
+
+    if given == "names":
+        return given
+    names = ["class", "description"]
+    table = TableFile.open(given, names, encoding=reading.encoding).table(names, text=names)
+    return table.groupby("class", dropna=False)["description"].agg(list).to_dict()
 
 
 def _copy_into_folders(images: ImageSet, results: pd.DataFrame, folder: Path) -> None:

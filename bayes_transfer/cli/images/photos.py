@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -89,6 +89,44 @@ class Reading:
     def faults(self, images: ImageSet) -> dict[int, str]:
         """The images to skip, with the cause of each."""
         return images.faults() if self.skip_unreadable else {}
+
+
+class Photos:
+    """The images to classify, and what the command's other files say of them."""
+
+    unit = "image"
+
+    def __init__(self, new: list[Path], reading: Reading) -> None:
+        self.reading, self.listed = reading, find_all(new)
+        self.faults = reading.faults(self.listed)
+        self.samples = self.listed.without(self.faults)
+
+    def examples(self, folder: Path, groups: str | None, unlabelled: Path | None) -> dict[str, Any]:
+        """The arguments of ``fit``."""
+        group = self.reading.table(Path(groups)) if groups else None
+        examples, pool = self.reading.labelled(folder), unlabelled and find_all([unlabelled])
+        pool = pool and pool.without(self.reading.faults(pool))
+        return {"X": examples, "group": group, "unlabelled": pool}
+
+    def audit(self, path: Path) -> dict[Path, object]:
+        return self.reading.by_file(path, self.samples, "audit", optional=True, strict=True)
+
+    def groups(self, by: str) -> dict[Path, object]:
+        if by != "subfolders":
+            return self.reading.by_file(Path(by), self.samples, "by")
+        files = [file.absolute() for file in self.samples.files]
+        top = os.path.commonpath([file.parent for file in files])
+        return {file: next(iter(file.parent.relative_to(top).parts), None) for file in files}
+
+    def sheet(self, sheet: pd.DataFrame) -> pd.DataFrame:
+        return sheet.rename_axis("image").reset_index()
+
+    def beside(self, results: pd.DataFrame, out: Path) -> pd.DataFrame:
+        """Each image's name, followed by its ``results``."""
+        table = results.assign(image=self.samples.names)[["image", *results]]
+        return (
+            with_faults(self.listed, self.faults, table) if self.reading.skip_unreadable else table
+        )
 
 
 def find_all(paths: list[Path]) -> ImageSet:

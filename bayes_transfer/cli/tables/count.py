@@ -107,7 +107,7 @@ def count(
             guess = labels.classes_[labels._state.batch.predictions.guess]
             result = accepted.to_frame().assign(prediction=guess)[["prediction", "accepted"]]
             write_table(result.rename_axis(key or "row").reset_index(), out)
-    counting.write_sheet(labels, by, key or "row")
+    counting.write_sheet(labels, by, lambda sheet: sheet.rename_axis(key or "row").reset_index())
     if report:
         labels.report(report, prob, by, precision=precision, closed_set=counting.closed_set)
         typer.echo(f"Wrote the report to {printable(report)}")

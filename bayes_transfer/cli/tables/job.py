@@ -55,12 +55,7 @@ class Query:
 
     def beside(self, results: pd.DataFrame, out: Path) -> pd.DataFrame:
         """The file's other columns, followed by the ``results`` of `X`, each on its own line."""
-        results = results.set_axis(self.X.index)
-        results = results.astype(dict.fromkeys(results.select_dtypes(bool), "boolean"))
-        typed = out.suffix.lower() in (".xlsx", ".parquet")
-        own = self.file.others(self.used, typed).loc[self.lines]
-        own = own.rename(columns=lambda x: f"{x}_input" if x in results else x)
-        return pd.concat([own, results.reindex(own.index)], axis="columns")
+        return self.file.beside(results.set_axis(self.X.index), out, self.used).loc[self.lines]
 
 
 class Job:

@@ -102,6 +102,8 @@ def _separator(top: list[str], required: Sequence[str]) -> str:
     """The separator that CleverCSV finds, from the line with most ``required`` names onwards."""
     mentions = [sum(name in line for name in required) for line in top]
     lines = top[mentions.index(max(mentions)) :] if any(mentions) else top
+    if any(mentions) and lines[0].strip('" \n') in required:  # Its only column may hold prose.
+        return ","
     sample = "\n".join(line.rstrip("\n")[:_SAMPLE_CHARACTERS] for line in lines[:10])
     header = lines[0] if any(mentions) and len(required) > 1 else sample
     if len(present := [mark for mark in _SEPARATORS if mark in header]) > 1:

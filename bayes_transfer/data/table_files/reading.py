@@ -199,6 +199,13 @@ class TableFile:
                 columns[name] = self._typed(column) if typed else column
         return pd.DataFrame(columns, self.cells.index)
 
+    def beside(self, results: pd.DataFrame, out: Path, used: Collection[str] = ()) -> pd.DataFrame:
+        """The `others` than ``used``, followed by ``results``, which are indexed by line."""
+        results = results.astype(dict.fromkeys(results.select_dtypes(bool), "boolean"))
+        own = self.others(used, typed=out.suffix.lower() in (".xlsx", ".parquet"))
+        own = own.rename(columns=lambda x: f"{x}_input" if x in results else x)
+        return pd.concat([own, results.reindex(own.index)], axis="columns")
+
     def _typed(self, cells: pd.Series) -> pd.Series:
         """Text becomes numbers if all of it is plain numbers. Other cells keep their types."""
         if self.encoding and self.conventions and not cells.str.fullmatch(_CODE).any():

@@ -45,14 +45,16 @@ class Discriminant:
         weight: np.ndarray,
         directional: bool,
         width: int | None = None,
+        shift: np.ndarray | float = 0.0,
     ) -> Self:
         """Fit to rows that count by their ``weight``, and whose ``labels`` include 0 to C - 1.
 
         ``width`` is the number of features, if the rows are given in a basis of their own span.
+        ``shift`` moves the origin towards any further classes, which have no rows.
         """
         counts = np.bincount(labels, weight)
         averaging = (labels == np.arange(len(counts))[:, None]) * weight / counts[:, None]
-        origin = averaging.mean(axis=0) @ rows
+        origin = averaging.mean(axis=0) @ rows + shift
         offsets = rows - origin[..., None, :]
         radius = np.sqrt(np.vecdot(offsets, offsets) @ averaging.mean(axis=0))
         radius = np.where(radius > 0, radius, 1.0)

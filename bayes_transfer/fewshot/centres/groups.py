@@ -71,9 +71,17 @@ class Groups:
         """Each row's weight if it is held out, and otherwise zero."""
         return self.weight * (self.fold >= 0)
 
-    def shots(self, labels: np.ndarray) -> np.ndarray:
-        """The number of independent examples of each class."""
-        return np.bincount(labels[self.first]).astype(float)
+    def shots(self, labels: np.ndarray, classes: int = 0) -> np.ndarray:
+        """The number of independent examples of each class, of at least so many ``classes``."""
+        return np.bincount(labels[self.first], minlength=classes).astype(float)
+
+    def discount(self, labels: np.ndarray, growth: float | None) -> np.ndarray:
+        """(row, 1): the factor that puts a held-out row's scores on the scale of the whole fit's.
+
+        They come from fewer examples, and so suit a temperature that is lower by this power.
+        """
+        folds = np.clip(self.shots(labels)[labels], 2, MAX_FOLDS)
+        return np.where(self.fold >= 0, 1 - 1 / folds, 1)[:, None] ** (growth or 0)
 
     def splits(self) -> list[np.ndarray]:
         """For each fold, which rows it holds out."""
@@ -99,7 +107,8 @@ def copy_distance(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     means = averaging @ rows
     within = np.square(rows - means[..., labels, :]).sum(axis=-1) @ averaging.T
     between = squared_distances(means) + within[..., None] + within[..., None, :]
-    return _NEAR * np.where(np.eye(len(counts), dtype=bool), np.inf, between).min(axis=-1)
+    own = np.eye(len(counts), dtype=bool) & (len(counts) > 1)
+    return _NEAR * np.where(own, np.inf, between).min(axis=-1)
 
 
 def _folds(group: np.ndarray, labels: np.ndarray, leaders: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 from scipy import special
 
 from bayes_transfer.backbones import zoo
+from bayes_transfer.fewshot.centres.descriptions import Described
 from bayes_transfer.fewshot.centres.discriminant import Discriminant
 from bayes_transfer.fewshot.centres.embedding import unit_rows
 from bayes_transfer.fewshot.centres.scatter import principal_axes
@@ -149,7 +150,11 @@ class Pool:
 
 
 def with_pool(
-    X: np.ndarray, support: Support, unlabelled: np.ndarray, temperature: float
+    X: np.ndarray,
+    support: Support,
+    unlabelled: np.ndarray,
+    temperature: float,
+    described: Described | None = None,
 ) -> tuple[Pool, Support]:
     """Fit the pool, and cross-validate the support's scores again with it.
 
@@ -163,7 +168,9 @@ def with_pool(
 
     def clusters(kept: np.ndarray) -> Clusters:
         plain = Discriminant.fit(rows[kept], labels[kept], groups.weight[kept], directional)
-        given = mapped[kept & first], labels[kept & first], mapped_pool, plain.scores(pool)
+        guess = plain.scores(pool)
+        guess = described.scores(plain.centre(pool), guess) if described else guess
+        given = mapped[kept & first], labels[kept & first], mapped_pool, guess
         return Clusters.fit(*given, temperature, blend)
 
     full = clusters(np.ones(len(rows), bool))

@@ -12,6 +12,8 @@ from bayes_transfer.fewshot.centres.embedding import Embedding, unit_rows
 from bayes_transfer.fewshot.centres.groups import Groups
 from bayes_transfer.fewshot.centres.scatter import effective_dimension, group_means
 
+_COVARIATES = 12
+
 
 @dataclass(frozen=True)
 class Strangeness:
@@ -26,7 +28,7 @@ class Strangeness:
         rows = unit_rows(rows) if directional else rows
         counts = np.bincount(labels)
         means = group_means(rows, labels)
-        return cls(means, counts, rows.var(axis=0, ddof=1).sum() or 1.0)
+        return cls(means, counts, rows.var(axis=0, ddof=len(rows) > 1).sum() or 1.0)
 
     def __call__(self, rows: np.ndarray, discriminant: Discriminant) -> np.ndarray:
         directional = discriminant.directional
@@ -91,12 +93,13 @@ class Support:
         labels: np.ndarray,
         embedding: Embedding,
         named: np.ndarray | None = None,
+        shift: np.ndarray | float = 0.0,
     ) -> Self:
-        """``named`` numbers the user's groups, as in `Groups.find`."""
+        """``named`` is as in `Groups.find`, and ``shift`` as in `Discriminant.fit`."""
         whole, directional = embedding.whole(X), embedding.directional
         rows = embedding.without_nuisance(whole)
         groups = Groups.find(rows, labels, directional, named)
-        full, scores, others = held_out_fits(rows, labels, groups, directional)
+        full, scores, others = held_out_fits(rows, labels, groups, directional, shift=shift)
         strange, first = np.zeros(len(rows)), groups.first
         for out, without in zip(groups.splits(), others, strict=True):
             rest = Strangeness.fit(rows[~out], labels[~out], directional)
@@ -114,12 +117,25 @@ class Support:
             kept=rows[first].var(axis=0).sum() / variance if variance else 1.0,
         )
 
+    @classmethod
+    def empty(cls, embedding: Embedding) -> Self:
+        """That of no example at all."""
+        rows, none, one = np.zeros((0, len(embedding.column_scale))), np.zeros(0, int), np.ones(())
+        discriminant = Discriminant(True, rows.sum(axis=0), one, rows, none, np.nan * one, one)
+        summaries = embedding, discriminant, Strangeness(rows, none, 1.0)
+        return cls(
+            *summaries, none, rows, Groups(1.0 * none, none, none > 0), rows[:, :0], none, 1.0
+        )
+
     @property
     def held_out(self) -> np.ndarray:
         return self.groups.fold >= 0
 
     def geometry(self, pooled: float = 0.0) -> np.ndarray:
+        if not len(self.rows):
+            return np.eye(_COVARIATES)[0]
         rows, labels = self.rows[self.groups.first], self.labels[self.groups.first]
+        labels = np.unique(labels, return_inverse=True)[1]  # A described class may have no row.
         return geometry(rows, labels, self.discriminant, self.kept, rows.shape[1], pooled)
 
 
@@ -129,14 +145,15 @@ def held_out_fits(
     groups: Groups,
     directional: bool,
     width: int | None = None,
+    shift: np.ndarray | float = 0.0,
 ) -> tuple[Discriminant, np.ndarray, list[Discriminant]]:
     """The fit to all rows; each row's scores from the fit without its fold; and those fits."""
     weight, others = groups.weight, []
-    full = Discriminant.fit(rows, labels, weight, directional, width)
+    full = Discriminant.fit(rows, labels, weight, directional, width, shift)
     scores = full.scores(rows)
     for out in groups.splits():
         rest = rows[..., ~out, :], labels[~out], weight[~out]
-        others.append(Discriminant.fit(*rest, directional, width))
+        others.append(Discriminant.fit(*rest, directional, width, shift))
         scores[..., out, :] = others[-1].scores(rows[..., out, :])
     return full, scores, others
 

@@ -11,14 +11,14 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from bayes_transfer.backbones.features import extract_features
+from bayes_transfer.backbones.features import embed, is_samples
 from bayes_transfer.backbones.zoo import BackboneLike
 from bayes_transfer.data import validation
-from bayes_transfer.data.images.finding import PerSample, is_images
+from bayes_transfer.data.images.finding import PerSample
 from bayes_transfer.diagnostics import calibration
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
-from bayes_transfer.fewshot.reading import Samples, choose_source, labelled_images
+from bayes_transfer.fewshot.reading import Samples, choose_source, labelled_samples
 from bayes_transfer.inference.compiling.sizes import blas_threads_for
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.sampling import method_named
@@ -60,7 +60,7 @@ def evaluate(
     Parameters
     ----------
     X, y, backbone
-        Labelled images or features, and the network that makes or made the features, as in
+        Labelled images, texts or features, and the network that makes or made the features, as in
         `FewShotClassifier`.
     methods
         A list, or a dict by name, of any of these:
@@ -104,15 +104,15 @@ def evaluate(
     method_named(inference)
     prob, rng = validation.probability("prob", prob), validation.random_generator(random_state)
 
-    if is_images(X):
-        given, names = labelled_images(X, y)
+    backbone, _ = choose_source(X, backbone, "whole", known.backbone_for(named))
+    if samples := is_samples(X):
+        given, names = labelled_samples(X, y, backbone)
     else:
         names = validation.labels_of(table := validation.read_features(X), y)
     classes, labels = validation.read_classes(names)
     check_sizes(classes, labels, ways, sizes[-1], queries)
-    backbone, _ = choose_source(X, backbone, "whole", known.backbone_for(named))
-    if is_images(X):
-        features = extract_features(given, backbone, progressbar=progressbar, client=client)
+    if samples:
+        features = embed(given, backbone, "whole", None, progressbar, client=client)[0]
         table = validation.read_features(features)
     rows = table.values.astype(float)
     prepared = [known.prepare(method, rows, backbone, inference) for method in named.values()]

@@ -97,9 +97,12 @@ def prepare(
 
     classifier = clone(method).set_params(backbone=backbone, progressbar=False)
     classifier._check_parameters()
+    if classifier.descriptions is not None:
+        raise ValueError("The classes of an episode have no names. Leave out `descriptions`.")
     priors, prior = classifier._priors_for(backbone, X.shape[1])
     # Each fit is given features, so it need not load the network or fit the prior again.
-    classifier.set_params(backbone=zoo.card_of(backbone), prior=prior or "hierarchical")
+    named = zoo.card_of(backbone) if zoo.reads(backbone) == "images" else backbone
+    classifier.set_params(backbone=named, prior=prior or "hierarchical")
     loop = partial(_one_by_one, X, classifier, unlabelled)
     embedding = Embedding.fit(X, priors.nuisance)
     even = isinstance(classifier.class_frequencies, str) and classifier.class_frequencies != "batch"
@@ -185,6 +188,7 @@ def _hierarchical(
     labelled, new = np.pad(labelled, [(0, 0), (0, 0), (0, 1)]), np.dstack([new, outside])
     groups = Groups.independent(labels, episodes.shots)
     full, scores, _ = support.held_out_fits(labelled, labels, groups, True, width)
+    scores = scores * groups.discount(labels, hyperprior.growth)
     middle = whole[episodes.labelled].mean(axis=(1, 2))
     kept = labelled.var(axis=1).sum(axis=1) / np.maximum(1 - np.vecdot(middle, middle), 1e-300)
     geometry = support.geometry(full.centre(labelled), labels, full, kept, width)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from bayes_transfer.fewshot.centres.descriptions import Trust
 from bayes_transfer.fewshot.centres.scatter import group_means
 from bayes_transfer.fewshot.model.temperature import Array, TemperaturePrior
 from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
@@ -23,6 +24,7 @@ type Tensors = Mapping[str, pt.TensorVariable]
 # ArviZ reserves the name "sample", so the rows are called examples.
 ROW_DIMS = {
     "scores": ("example", "class"),
+    "described": ("example", "class"),
     "design": ("example", "component"),
     "unseen_design": ("example", "direction"),
     "offsets": ("example", "class"),
@@ -86,12 +88,14 @@ class Task:
     temperature : its prior, or None for the thesis's literal model, which has no such term
     loadings : (class, contrast), a factor of the covariance of the weights less their mean over
         classes. It is None under a weight prior, and where the deviations are averaged out.
+    trust : how far the classes' descriptions are trusted, if they have any
     """
 
     rows: dict[str, np.ndarray]
     temperature: TemperaturePrior | None = None
     loadings: np.ndarray | None = None
     environments: Environments | None = None
+    trust: Trust | None = None
 
 
 def softmax_model(
@@ -113,6 +117,9 @@ def softmax_model(
     ``design`` gives ``z``, and through contrasts between classes. ``unseen`` is the part outside
     that span, which keeps its prior. ``weight_prior`` adds deviations (class, feature) instead.
 
+    With descriptions, ``scores`` gains ``description_share * described``, which moves each class's
+    centre that far from its mean towards its description; see `Trust`.
+
     ``rivals`` are the logits of further outcomes whose weights are fixed. A row's log likelihood
     counts by its ``weight``, which is below one for near-copies.
     """
@@ -126,7 +133,10 @@ def softmax_model(
         rows = {name: pm.Data(name, x, dims=ROW_DIMS[name]) for name, x in task.rows.items()}
         logits = rows["offsets"]
         if task.temperature is not None:
-            logits = logits + task.temperature.variable("temperature") * rows["scores"]
+            scores = rows["scores"]
+            if task.trust is not None:
+                scores = scores + _description_share(task.trust) * rows["described"]
+            logits = logits + task.temperature.variable("temperature") * scores
         if task.loadings is not None:
             model.add_coord("contrast", length=task.loadings.shape[1])
             noise = rows["design"] @ pm.Normal("deviation", dims=("component", "contrast"))
@@ -152,6 +162,22 @@ def softmax_model(
         else:
             pm.Categorical("label", expected, **observed)
     return model
+
+
+def _description_share(given: Trust) -> pt.TensorVariable:
+    trust = pm.LogitNormal("trust", given.location, given.scale)
+    if len(given.checked):
+        model = pm.modelcontext(None)
+        model.add_coord("checked", [model.coords["class"][c] for c in given.checked])
+        parts = pt.stack([trust, 1 - trust]), [given.typical, 0], given.sd
+        pm.NormalMixture("agreement", *parts, observed=given.agreement, dims="checked")
+    return description_share(pm.math.logit(trust), pt.as_tensor(given.terms()))
+
+
+def description_share(logit: pt.TensorVariable, terms: pt.TensorVariable) -> pt.TensorVariable:
+    """Each class's share under the ``logit`` of the trust. ``terms`` are those of `Trust`."""
+    share = terms[1] + terms[2] * pt.sigmoid(logit + terms[0])
+    return pm.Deterministic("description_share", share, dims="class")
 
 
 def with_weights(model: pm.Model) -> pm.Model:

@@ -1,11 +1,13 @@
 """What is carried over from other classes: the hyperpriors and cues that the zoo's cards hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 from bayes_transfer import storage
+from bayes_transfer.backbones import zoo
+from bayes_transfer.fewshot.centres.descriptions import DescriptionPrior
 from bayes_transfer.fewshot.model.temperature import TemperaturePrior
 from bayes_transfer.runtime.files import MODELS
 
@@ -20,6 +22,7 @@ class Hyperprior:
     null : the prior probability that the features say nothing of the classes
     deviation : the variance of a one-shot class's weights, divided by the temperature
     strangeness_mean, strangeness_sd : the moments of `Strangeness` in a one-shot class's own images
+    growth : the temperature that suits class means grows as this power of their examples, if any
     """
 
     median: np.ndarray
@@ -28,6 +31,7 @@ class Hyperprior:
     deviation: float
     strangeness_mean: float
     strangeness_sd: float
+    growth: float | None = None
 
     def median_temperature(self, geometry: np.ndarray) -> np.ndarray:
         return np.clip(np.exp(geometry @ self.median), 1.0, 300.0)
@@ -48,6 +52,7 @@ class ShippedPriors:
     linear : the hyperprior under a weight prior whose scale is inferred
     nuisance : see `Embedding`
     base_weights : a softmax layer that was trained for a backbone that has none of its own
+    descriptions, described : what is known of descriptions, and the hyperprior beside them
     """
 
     embeddings: Hyperprior
@@ -55,6 +60,8 @@ class ShippedPriors:
     linear: Hyperprior | None = None
     nuisance: np.ndarray | None = None
     base_weights: np.ndarray | None = None
+    descriptions: DescriptionPrior | None = None
+    described: Hyperprior | None = None
 
     def hyperprior(self, directional: bool) -> Hyperprior:
         return self.embeddings if directional or self.tables is None else self.tables
@@ -63,6 +70,14 @@ class ShippedPriors:
 def testable(held_out: np.ndarray) -> float:
     """The share of ``null`` that applies: fewer than ten held-out examples can hardly test it."""
     return min(held_out.sum() / 10, 1)
+
+
+def priors_for(backbone: object) -> ShippedPriors:
+    """Those of the backbone's card, or else those for any backbone that reads what it does."""
+    kind, card = zoo.reads(backbone), zoo.card_of(backbone)
+    if card is None and kind == "both":
+        return replace(shipped_priors(zoo.FOR_BOTH), nuisance=None)
+    return shipped_priors(card or ("generic-texts" if kind == "texts" else None))
 
 
 @cache

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import linalg, special
 
 from bayes_transfer.fewshot.centres import ridge
+from bayes_transfer.fewshot.centres.descriptions import Described
 from bayes_transfer.fewshot.centres.discriminant import Discriminant
 from bayes_transfer.fewshot.centres.embedding import Embedding, unit_rows
 from bayes_transfer.fewshot.centres.pool import Pool, with_pool
@@ -37,6 +38,7 @@ class EmbeddedInputs:
         as a vector of the same length among them. Each row then has exactly the variance that all
         unseen directions would give it, and two rows have about their true correlation.
     averaged : the variance of deviations that a MAP fit has averaged out, which softens the rows
+    descriptions : (class, feature), the direction of each class's description, if it has one
     """
 
     embedding: Embedding
@@ -45,11 +47,12 @@ class EmbeddedInputs:
     basis: np.ndarray
     sketch: np.ndarray
     averaged: float
+    descriptions: np.ndarray | None = None
 
     def __call__(self, X: np.ndarray) -> dict[str, np.ndarray]:
         embedded = self.embedding(X.astype(float))
         rows = self.discriminant.centre(embedded)
-        scores = self.discriminant.centred_scores(rows)
+        scores = plain = self.discriminant.centred_scores(rows)
         if self.pool is not None:
             scores = self.pool.scores(embedded, scores)
         design, squares = rows @ self.basis, np.vecdot(rows, rows)
@@ -57,7 +60,15 @@ class EmbeddedInputs:
         length = np.sqrt(np.maximum(squares - np.vecdot(design, design), 0))[:, None]
         unseen = length * unit_rows(np.column_stack([np.full(len(X), 1e-12), outside]))
         soft = softening(self.averaged * squares)[:, None]
-        return {"scores": scores / soft, "design": design / soft, "unseen_design": unseen / soft}
+        data = {"scores": scores, "design": design, "unseen_design": unseen}
+        return {name: x / soft for name, x in (data | self.described(rows, plain)).items()}
+
+    def described(self, centred: np.ndarray, plain: np.ndarray) -> Rows:
+        """What the whole of each description would add to the scores, if there are descriptions."""
+        if self.descriptions is None:
+            return {}
+        left = 1 if self.pool is None else 1 - self.pool.clusters.share
+        return {"described": left * (centred @ self.descriptions.T - plain)}
 
 
 @dataclass(frozen=True)
@@ -137,43 +148,55 @@ def hierarchical(
     unlabelled: np.ndarray | None,
     point: bool,
     shots: np.ndarray | None = None,
+    described: Described | None = None,
 ) -> Posed:
     """The default model, whose weights are centred on the class means.
 
     ``shots`` is how many examples each class mean is worth, if fewer than its independent ones.
     For a ``point`` estimate the deviations are averaged out.
     """
-    pool, pooled, labels = None, 0.0, support.labels
+    labels, groups = support.labels, support.groups
+    plain = support.scores * groups.discount(labels, hyperprior.growth)
+    support = replace(support, scores=plain)
+    pool, pooled, further = None, 0.0, described.geometry() if described else np.zeros(0)
     if unlabelled is not None:
-        median = float(hyperprior.median_temperature(support.geometry()))
-        pool, support = with_pool(X, support, unlabelled, median)
+        median = float(hyperprior.median_temperature(np.r_[support.geometry(), further]))
+        pool, support = with_pool(X, support, unlabelled, median, described)
         pooled = pool.clusters.share
-    prior = hyperprior.temperature(support.geometry(pooled), support.groups.held_out)
-    scores, rows = support.scores, _labelled(support)
-    marginal = Marginal.of(prior, scores, rows["offsets"], labels, support.groups.weight)
+    prior = hyperprior.temperature(np.r_[support.geometry(pooled), further], groups.held_out)
+    scores, rows, worth = support.scores, _labelled(support), np.zeros(1)
+    if described:
+        added = (1 - pooled) * (described.scores(support.rows, plain) - plain)
+        support, worth = replace(support, scores=scores + added), described.worth()
+    marginal = Marginal.of(prior, support.scores, rows["offsets"], labels, groups.weight)
 
     # If features are Normal(mean, I / t), the weights t * mean have a variance of t / n. A pool
     # that takes over all of the scores is worth one more example of each class.
-    shots = np.minimum(support.groups.shots(labels), np.inf if shots is None else shots) + pooled
+    own = groups.shots(labels, scores.shape[1])
+    shots = np.minimum(own, np.inf if shots is None else shots) + pooled + worth
     variances = hyperprior.deviation * marginal.typical / shots
-    variance, weighted = variances.mean(), support.rows * np.sqrt(support.groups.weight)[:, None]
-    components = min(components_for(len(shots), len(X)), *weighted.shape)
-    basis = principal_basis(weighted, 1 if point else components)
-    fixed = support.embedding, support.discriminant, pool, basis, random_sketch(weighted)
-    inputs = EmbeddedInputs(*fixed, averaged=variance * point)
+    variance, weighted = variances.mean(), support.rows * np.sqrt(groups.weight)[:, None]
+    spanning = weighted if len(X) else support.discriminant.weights
+    components = min(components_for(len(shots), len(X)), *spanning.shape)
+    basis = principal_basis(spanning, 1 if point else components)
+    fixed = support.embedding, support.discriminant, pool, basis, random_sketch(spanning)
+    directions, trust = (described.directions, described.trust) if described else (None, None)
+    inputs = EmbeddedInputs(*fixed, variance * point, directions)
 
     # Averaging over the deviations softens the scores, so the temperature is higher beside them.
     factor = float(softening(variance))
     prior, marginal = prior.times(factor), replace(marginal, grid=marginal.grid + np.log(factor))
     design, squares = support.rows @ basis, np.vecdot(support.rows, support.rows)
     left_out = squares if point else np.maximum(squares - np.vecdot(design, design), 0)
-    rows["scores"] = scores / softening(variance * left_out)[:, None]
+    soft = softening(variance * left_out)[:, None]
+    terms = {"scores": scores} | inputs.described(support.rows, plain)
+    rows |= {name: values / soft for name, values in terms.items()}
     if point:
-        given = rows["scores"], rows["offsets"], labels, support.groups.weight
-        return Posed(Task(rows, prior), inputs, Marginal.of(prior, *given), support=support)
+        marginal = Marginal.of(prior, support.scores / soft, rows["offsets"], labels, groups.weight)
+        return Posed(Task(rows, prior, trust=trust), inputs, marginal, support=support)
     rows |= {"design": design, "unseen_design": np.zeros((len(X), inputs.sketch.shape[1] + 1))}
     loadings = loadings_for(np.sqrt(variances), weighted, labels)
-    return Posed(Task(rows, prior, loadings), inputs, marginal, support=support)
+    return Posed(Task(rows, prior, loadings, trust=trust), inputs, marginal, support=support)
 
 
 def with_inferred_scale(
@@ -202,9 +225,11 @@ def literal(X: np.ndarray, labels: np.ndarray, prior: WeightPrior, inputs: Linea
 
 
 def _labelled(support: Support) -> Rows:
+    """A class without examples is all but ruled out among them."""
     labels, weight = support.labels, support.groups.weight
-    offsets = np.tile(np.log(support.groups.shots(labels)), (len(labels), 1))
-    return {"offsets": offsets, "labels": labels} | ({"weight": weight} if weight.min() < 1 else {})
+    shots = np.maximum(support.groups.shots(labels, support.scores.shape[1]), 1e-12)
+    rows = {"offsets": np.tile(np.log(shots), (len(labels), 1)), "labels": labels}
+    return rows | ({"weight": weight} if (weight < 1).any() else {})
 
 
 def principal_basis(rows: np.ndarray, components: int) -> np.ndarray:
@@ -228,11 +253,11 @@ def loadings_for(sd: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> np.nda
 
     The contrasts take the classes in an order that does not depend on their names.
     """
-    rank = np.argsort(np.argsort(np.bincount(labels, _sizes(rows)), kind="stable"))
+    rank = np.argsort(np.argsort(np.bincount(labels, _sizes(rows), len(sd)), kind="stable"))
     contrasts = linalg.helmert(len(sd)).T[rank]
     return contrasts @ np.linalg.cholesky(contrasts.T * sd**2 @ contrasts)
 
 
 def _sizes(rows: np.ndarray) -> np.ndarray:
     """A key that orders rows by their content. Its second term tells a row from its negative."""
-    return np.abs(rows).sum(axis=1) + np.abs(rows - rows.min()).sum(axis=1)
+    return np.abs(rows).sum(axis=1) + np.abs(rows - rows.min(initial=np.inf)).sum(axis=1)

@@ -29,11 +29,13 @@ class Head:
     ----------
     temperature : (draw,), or None if the model has none
     weights : (draw, class, column), for the columns of ``design`` and then of ``unseen_design``
+    share : (draw, class), how much of its centre a class's description gives, if it has one
     """
 
     draws: int
     temperature: np.ndarray | None
     weights: np.ndarray | None
+    share: np.ndarray | None
 
     @classmethod
     def of(cls, posterior: xr.Dataset, loadings: np.ndarray | None) -> Head:
@@ -46,7 +48,7 @@ class Head:
             both = np.concatenate([weights, flat("unseen")], axis=1)
             weights = loadings.astype("f4") @ both.mT
         draws = posterior.sizes["chain"] * posterior.sizes["draw"]
-        return cls(draws, flat("temperature"), weights)
+        return cls(draws, flat("temperature"), weights, flat("description_share"))
 
     def __call__(self, data: Rows) -> np.ndarray:
         """The probabilities (draw, outcome, row) of the rows in the model's ``data``."""
@@ -69,6 +71,9 @@ class Head:
             if self.temperature is not None:
                 temperature = self.temperature[start : start + step, None, None]
                 logits[:, :classes] += temperature * given["scores"]
+                if self.share is not None:
+                    share = self.share[start : start + step, :, None]
+                    logits += temperature * share * given["described"]
             if rivals is not None:
                 logits[:, classes:] = rivals
             softmax(logits)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayes_transfer.fewshot.model.builder import Task, Tensors, environment_term
+from bayes_transfer.fewshot.model.builder import Task, Tensors, description_share, environment_term
 from bayes_transfer.fewshot.model.temperature import Marginal, log_prior, transported
 from bayes_transfer.inference.compiling.sizes import pad, standard_size
 from bayes_transfer.inference.deferred import pm, pt
@@ -66,7 +66,8 @@ def observe(deviations: pt.TensorVariable, data: Tensors) -> None:
         location, scale, null, null_location = (data["temperature_prior"][i] for i in range(4))
         prior = log_prior(log, location, scale, null, null_location, pt)
         pm.Potential("prior", prior + slope)
-        logits += pm.Deterministic("temperature", pt.exp(log)) * data["scores"]
+        scores = data["scores"] + (_described(data) if "described" in data else 0)
+        logits += pm.Deterministic("temperature", pt.exp(log)) * scores
     if "membership" in data:
         logits += environment_term(data).T
     if "rivals" in data:
@@ -76,6 +77,17 @@ def observe(deviations: pt.TensorVariable, data: Tensors) -> None:
     pm.modelcontext(None).add_coord("example", range(len(data["labels"].get_value())))
     observed = {"observed": data["labels"], "dims": "example", "dtype": "int64"}
     pm.CustomDist("label", data["weight"] * own, logp=lambda _, own: own, **observed)
+
+
+def _described(data: Tensors) -> pt.TensorVariable:
+    """The trust has a map of its own, and the agreements enter by their likelihood ratios."""
+    logit, slope = transported(pm.Flat("trust_normal"), data["trust_transport"], pt)
+    prior = -(((logit - data["trust_prior"][0]) / data["trust_prior"][1]) ** 2) / 2
+    ratios = pt.softplus(logit + data["trust_terms"][0]) - pt.softplus(logit)
+    pm.Potential("agreements", prior + slope + ratios.sum())
+    pm.Deterministic("trust", pt.sigmoid(logit))
+    pm.modelcontext(None).add_coord("class", range(len(data["described"].get_value())))
+    return description_share(logit, data["trust_terms"])[:, None] * data["described"]
 
 
 def recipe_of(task: Task, marginal: Marginal | None, own: Recipe | None = None) -> Recipe:
@@ -96,6 +108,11 @@ def recipe_of(task: Task, marginal: Marginal | None, own: Recipe | None = None) 
         data["scores"] = pad(rows["scores"].T, *sizes)
         data["temperature_prior"] = task.temperature.as_array()
         data["transport"] = marginal.transport()
+    if (trust := task.trust) is not None:
+        data["described"] = pad(rows["described"].T, *sizes)
+        data["trust_prior"] = np.array([trust.location, trust.scale])
+        data["trust_terms"] = pad(trust.terms(), 3, sizes[0])
+        data["trust_transport"] = Marginal(*trust.log_density()).transport()
     if task.loadings is not None:
         width = rows["design"].shape[1]
         width = min(components_for(*sizes), standard_size(width)) if padded else width

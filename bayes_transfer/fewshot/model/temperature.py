@@ -85,7 +85,7 @@ class Marginal:
         own, offsets = scores[..., labels, np.arange(len(labels))], offsets.T.astype(np.float32)
 
         def on(grid: np.ndarray) -> Marginal:
-            likelihood, step = [], max(2**20 // scores.size, 1)
+            likelihood, step = [], max(2**20 // max(scores.size, 1), 1)
             for start in range(0, grid.shape[-1], step):
                 temperature = np.exp(grid[..., start : start + step, None], dtype=np.float32)
                 logits = temperature[..., None] * scores[..., None, :, :] + offsets

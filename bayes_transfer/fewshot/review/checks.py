@@ -55,12 +55,12 @@ def replicate(
     if model is not None:
         labels = forward.evaluate(model, posterior, ["label"], {}, rng)["label"].astype(np.int16)
     else:
-        step = max(2**22 // task.rows["offsets"].size, 1)
+        step = max(2**22 // max(task.rows["offsets"].size, 1), 1)
         starts = product(range(runs[0]), range(0, runs[1], step))
         parts = (posterior.isel(chain=[chain], draw=slice(i, i + step)) for chain, i in starts)
         drawn = (Head.of(part, task.loadings)(task.rows) for part in parts)
         labels = np.concatenate([choose(each, rng.random(each[:, 0].shape)) for each in drawn])
-    return label_draws(labels.reshape(*runs, -1), fitted.samples)
+    return label_draws(labels.reshape(*runs, len(fitted.samples)), fitted.samples)
 
 
 def held_out(fitted: Fitted, predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +73,9 @@ def held_out(fitted: Fitted, predictive: Predictive) -> tuple[np.ndarray, np.nda
         return np.zeros(0, int), np.zeros((0, len(fitted.classes)))
 
     def inputs(positions: np.ndarray) -> Rows:
-        data = {"scores": rows["scores"][positions]}
+        data: Rows = {
+            name: rows[name][positions] for name in ("scores", "described") if name in rows
+        }
         if "unseen_design" in rows:
             data["unseen_design"] = np.zeros_like(rows["unseen_design"][positions])
             data["unseen_design"][:, -1] = np.linalg.norm(rows["design"][positions], axis=1)
@@ -87,10 +89,12 @@ def by_class(fitted: Fitted, predictive: Predictive, shares: np.ndarray | None) 
     """See `FewShotClassifier.summary`."""
     labels, (rows, probabilities) = fitted.arrays.labels, held_out(fitted, predictive)
     counts = {
-        "examples": np.bincount(labels),
-        "independent": fitted.support.groups.shots(labels).astype(int),
+        "examples": np.bincount(labels, minlength=len(fitted.classes)),
+        "independent": fitted.support.groups.shots(labels, len(fitted.classes)).astype(int),
         "frequency": np.nan if shares is None else shares,
     }
+    if "description_share" in (posterior := fitted.idata["posterior"].dataset):
+        counts["description_share"] = posterior["description_share"].to_numpy().mean(axis=(0, 1))
     measured = {
         "held_out_accuracy": probabilities.argmax(axis=1) == labels[rows],
         "held_out_probability": probabilities[np.arange(len(rows)), labels[rows]],

@@ -1,4 +1,4 @@
-"""The HTML report of a few-shot fit: its facts, its evidence and its galleries of images."""
+"""The HTML report of a few-shot fit: its facts, its evidence and its galleries of samples."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +8,10 @@ import pandas as pd
 import xarray as xr
 
 from bayes_transfer.backbones import zoo
+from bayes_transfer.backbones.features import SampleSet
 from bayes_transfer.backbones.framing import thumbnail
-from bayes_transfer.data.images.finding import ImageSet
+from bayes_transfer.data.texts import TextSet
+from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.diagnostics.calibration import (
     bins_for,
     credible_sets,
@@ -18,7 +20,7 @@ from bayes_transfer.diagnostics.calibration import (
     validate,
 )
 from bayes_transfer.diagnostics.pages import png, write_page
-from bayes_transfer.diagnostics.summaries import interval
+from bayes_transfer.diagnostics.summaries import interval, listed
 from bayes_transfer.fewshot.fitted import Fitted
 from bayes_transfer.fewshot.model.predictive import Predictive
 from bayes_transfer.fewshot.reading import Batch, Labelled
@@ -31,18 +33,28 @@ from bayes_transfer.runtime.files import PathLike
 
 # A novelty score is one minus a p-value, so this is the usual 5% level.
 NOVELTY_THRESHOLD = 0.95
-# A gallery has at most this many images.
-_SHOWN = 12
+# A gallery has at most this many samples, and shows so many characters of a text.
+_SHOWN, _EXCERPT = 12, 300
+# No text in UTF-8 begins as a JPEG file does.
+_JPEG = b"\xff\xd8"
+UNCHECKED = (
+    "There are no labelled examples, so nothing has checked the descriptions or the confidence of "
+    "these predictions. Label a few samples, or audit some, before you report them."
+)
 
 
 @dataclass(frozen=True)
 class Card:
-    """One sample: a JPEG if it is an image, and some classes' probabilities with their bounds."""
+    """One sample: its ``preview`` if it has one, and some probabilities with their bounds."""
 
     title: str
-    jpeg: bytes | None
+    preview: bytes
     estimates: dict[str, np.ndarray]
     note: str
+
+    @property
+    def is_image(self) -> bool:
+        return self.preview.startswith(_JPEG)
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,7 @@ class Evidence:
         if not self.fair:
             return False, (
                 "How often this classifier is right is unknown: no example could be held out. "
-                "Give the report labelled test images or an audit, or label more examples."
+                "Give the report labelled test samples or an audit, or label more examples."
             )
         mean, lower, upper = self.quality["accuracy"].to_numpy()
         chance = self.chance if self.chance < 1 else 1 / self.probabilities.shape[1]
@@ -120,12 +132,17 @@ class Report:
         self, path: PathLike, facts: dict[str, str], tally: Tally | None, table: pd.DataFrame
     ) -> None:
         """``table`` is the estimator's summary of its classes."""
-        evidence, examples = self.evidence(), table.filter(["examples", "independent"])
-        tested = evidence.quality["counts"].sum("predicted").to_series().rename("tested")
-        classes = pd.concat([examples, tested[tested > 0]], axis=1).fillna(0).astype(int)
-        for name in ("recall", "precision") if evidence.fair else ():
-            estimates = evidence.quality[name].to_pandas().loc[classes.index]
-            classes[name] = estimates.apply(_with_interval, axis=1)
+        classes, measured = table.filter(["examples", "independent"]), {}
+        if evidence := self.evidence():
+            tested = evidence.quality["counts"].sum("predicted").to_series().rename("tested")
+            classes = pd.concat([classes, tested[tested > 0]], axis=1).fillna(0).astype(int)
+            for name in ("recall", "precision") if evidence.fair else ():
+                estimates = evidence.quality[name].to_pandas().loc[classes.index]
+                classes[name] = estimates.apply(_with_interval, axis=1)
+            measures = describe(evidence.probabilities, evidence.truth, self.prob)
+            measured = {"measures": measures, "diagram": _reliability_png(evidence)}
+        if "description_share" in table:
+            classes["share of its description"] = table["description_share"].map("{:.2f}".format)
         write_page(
             path,
             "classification.html",
@@ -133,17 +150,18 @@ class Report:
             title="Few-shot classification",
             facts=facts,
             evidence=evidence,
+            verdict=self.verdict(evidence),
             tally=tally,
-            measures=describe(evidence.probabilities, evidence.truth, self.prob),
-            diagram=_reliability_png(evidence),
             galleries=self._galleries(),
             classes=classes,
+            **measured,
         )
 
     def facts(self, prior: str, changes: Changes) -> dict[str, str]:
         fitted, arrays, tag = self.fitted, self.fitted.arrays, self.fitted.source.backbone
+        classes = len(np.unique(arrays.labels))
         facts = {
-            "Labelled": f"{len(arrays.labels)} examples of {len(np.unique(arrays.labels))} classes",
+            "Labelled": f"{len(arrays.labels)} examples of {classes} classes",
             "Features": f"{arrays.features.shape[1]}"
             + (f", from {zoo.card_of(tag) or tag.strip('<>')}" if tag else ""),
             "Prior": fitted.prior._name if fitted.prior else prior,
@@ -151,6 +169,11 @@ class Report:
         if changes:
             changed = [f"the prior of {name}" for name in changes.priors]
             facts["Changed"] = ", ".join(changed + ["the model"] * changes.structural)
+        if arrays.task.trust is not None:
+            trust = float(fitted.idata["posterior"]["trust"].mean())
+            facts["Descriptions"] = f"{len(fitted.classes)}, of which about {trust:.0%} are apt"
+            if not len(arrays.task.trust.checked):
+                facts["Descriptions"] = f"{len(fitted.classes)}, which too few examples can check"
         if arrays.unlabelled is not None:
             facts["Unlabelled"] = f"{len(arrays.unlabelled)} examples"
         if arrays.shortcuts is not None:
@@ -160,12 +183,29 @@ class Report:
             facts["Classes"] = f"{fitted.is_new.sum()} new, beside {(~fitted.is_new).sum()} old"
         return facts | ({"Classified": f"{len(self.batch)} new samples"} if self.batch else {})
 
-    def evidence(self) -> Evidence:
+    def verdict(self, evidence: Evidence | None) -> tuple[bool, str]:
+        """That of the ``evidence``, unless it leaves out classes that have only a description."""
+        if evidence is None:
+            return False, UNCHECKED
+        sound, text = evidence.verdict()
+        unseen = np.delete(self.fitted.classes, self.fitted.arrays.labels)
+        if self.fitted.arrays.task.trust is None or self._tested or not len(unseen):
+            return sound, text
+        return False, f"{text} Nothing has checked the classes without examples: {listed(unseen)}."
+
+    @property
+    def _tested(self) -> bool:
+        return self.batch is not None and bool((self.batch.truth >= 0).any())
+
+    def evidence(self) -> Evidence | None:
         """The quality on test labels or an audit, else on held-out examples, else in sample."""
         arrays, fair = self.fitted.arrays, True
-        if self.batch and (known := self.batch.truth >= 0).any():
+        if self.batch and self._tested:
+            known = self.batch.truth >= 0
             probabilities, truth = self.probabilities[known], self.batch.truth[known]
             source = f"{known.sum()} new samples whose class was given"
+        elif not len(arrays.labels):
+            return None
         elif len((held_out := checks.held_out(self.fitted, self.own))[0]):
             probabilities, truth = held_out[1], arrays.labels[held_out[0]]
             source = f"{len(truth)} labelled examples, each held out from its class mean in turn"
@@ -214,22 +254,21 @@ class Report:
         return [*galleries, self._labels_to_check()]
 
     def thumbnails(self, labelled: Labelled) -> dict[str, np.ndarray]:
-        """JPEGs of the labelled images that a report shows, by row, so that it needs no files.
+        """Previews of the examples that a report shows, by row, so that it needs no files.
 
-        Of an earlier fit's images, only those that it kept can remain.
+        Of an earlier fit's examples, only those that it kept can remain.
         """
         earlier = labelled.earlier.arrays.thumbnails if labelled.earlier else {}
         shown = {*self._least_certain(), *self._doubted()["position"]}
         kept = {row: jpeg for row, jpeg in earlier.items() if int(row) in shown}
-        if isinstance(images := labelled.given, ImageSet):
-            first = len(labelled.labels) - len(images)
+        if not isinstance(given := labelled.given, FeatureTable):
+            first = len(labelled.labels) - len(given)
             for row in sorted(row for row in shown if row >= first):
-                jpeg = thumbnail(images.sources[row - first], self.fitted.source.framing)
-                kept[str(row)] = np.frombuffer(jpeg, np.uint8)
+                kept[str(row)] = np.frombuffer(self._preview_of(given, row - first), np.uint8)
         return kept
 
     def _cards(self, rows: np.ndarray) -> list[Card]:
-        """Each row's picture, with its three likeliest classes."""
+        """Each row's preview, with its three likeliest classes."""
         fitted, batch, names = self.fitted, self.batch, self.fitted.classes.astype(str).tolist()
         samples = batch.samples if batch else fitted.samples
         truth = batch.truth if batch else fitted.arrays.labels
@@ -241,14 +280,14 @@ class Report:
             note += f"; labelled {names[truth[row]]}" if truth[row] >= 0 else ""
             top = np.argsort(-parts[0], kind="stable")[:3]
             estimates = {names[c]: parts[:, c] for c in top}
-            cards.append(Card(_title(samples[row]), self._picture(row, batch), estimates, note))
+            cards.append(Card(_title(samples[row]), self._preview(row, batch), estimates, note))
         return cards
 
     def _labels_to_check(self) -> Gallery:
         cards = [
             Card(
                 _title(name),
-                self._picture(row["position"], None),
+                self._preview(row["position"], None),
                 {},
                 f"Labelled {row['label']}, but more like {row['suggested']}. "
                 f"Chance of a mistake: {row['mistake']:.0%}.",
@@ -260,14 +299,17 @@ class Report:
         )
         return Gallery("Labels to check", text, cards)
 
-    def _picture(self, row: int, batch: Batch | None) -> bytes | None:
-        """The thumbnail of a row of the ``batch`` or, without one, of a labelled example."""
+    def _preview(self, row: int, batch: Batch | None) -> bytes:
+        """That of a row of the ``batch`` or, without one, of a labelled example."""
         if batch is None:
-            jpeg = self.fitted.arrays.thumbnails.get(str(row))
-            return None if jpeg is None else jpeg.tobytes()
-        if batch.images is None:
-            return None
-        return thumbnail(batch.images.sources[row], self.fitted.source.framing)
+            return self.fitted.arrays.thumbnails.get(str(row), np.zeros(0)).tobytes()
+        return b"" if batch.given is None else self._preview_of(batch.given, row)
+
+    def _preview_of(self, given: SampleSet, row: int) -> bytes:
+        if isinstance(given, TextSet):
+            text = given.sources[row]
+            return (text[:_EXCERPT] + "…" * (len(text) > _EXCERPT)).encode()
+        return thumbnail(given.sources[row], self.fitted.source.framing)
 
     def _doubted(self) -> pd.DataFrame:
         """The labelled rows that are flagged, the likeliest mistakes first."""

@@ -1,0 +1,107 @@
+"""The tables of texts that ``classify`` reads and writes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bayes_transfer.runtime.notices import warn
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from bayes_transfer.data.table_files.reading import TableFile
+
+
+class Texts:
+    """The column ``text`` of the table to classify. Rows are numbered from 1 below the header.
+
+    ``how`` are the options of `TableFile.open`.
+    """
+
+    unit = "text"
+
+    def __init__(self, new: list[Path], text: str, label: str | None, **how: Any) -> None:
+        from bayes_transfer.data.texts import find_texts
+
+        if len(new) > 1:
+            raise ValueError("With --text, NEW is one table. Join the tables, or run each in turn.")
+        self.text, self.label, self.how = text, label or "label", how
+        self.file = self._open(new[0])
+        self.column = _numbered(self.file, self.file.cells[text])
+        self.samples = find_texts(self.column)
+
+    def examples(self, path: Path, group: str | None, unlabelled: Path | None) -> dict[str, Any]:
+        """The arguments of ``fit``. Rows without a label are left out."""
+        file = self._open(path, self.label, *filter(None, [group]))
+        y = self._names(file, self.label).dropna()
+        if len(y) < file.filled.sum():
+            warn(f"{path}: Only the {len(y):,} rows with a {self.label!r} are used as examples.")
+        pool = unlabelled and self._open(unlabelled)
+        return {
+            "X": _numbered(file, file.cells[self.text]).loc[y.index],
+            "y": y,
+            "group": group and self._names(file, group).loc[y.index],
+            "unlabelled": pool and _numbered(pool, pool.cells[self.text]).dropna(),
+        }
+
+    def audit(self, path: Path) -> dict[int, object]:
+        """A sheet names its rows by number, and its texts show whether those are still the same."""
+        from bayes_transfer.data.table_files.reading import TableFile
+
+        file = TableFile.open(path, ["row", "label"], encoding=self.how["encoding"])
+        rows, labels = (
+            file.table(["row"], measured=["row"])["row"],
+            file.table(["label"], text=["label"])["label"],
+        )
+        if not (rows.isin(self.column.index).all() and rows.is_unique):
+            raise ValueError(
+                f"{path}: The column 'row' must name rows of {self.file.path}, once each."
+            )
+        if "text" in file.cells:
+            own, shown = _letters(self.column.loc[rows]), _letters(file.cells["text"][rows.index])
+            if (differ := own != shown).mean() > 0.5:
+                raise ValueError(
+                    f"{path}: Its texts are not those of {self.file.path}, as in row "
+                    f"{rows.iloc[differ.argmax()]:g}. Pass the table that the sheet was drawn from."
+                )
+        return dict(zip(rows.astype(int), labels, strict=True))
+
+    def groups(self, by: str) -> pd.Series:
+        if by not in self.file.names:
+            raise ValueError(f"{self.file.path} has no column {by!r}, but {self.file.names[:40]}.")
+        return self._names(self.file, by)
+
+    def sheet(self, sheet: pd.DataFrame) -> pd.DataFrame:
+        shown = sheet.assign(text=self.column)[["text", "label"]]
+        return shown.rename_axis("row").reset_index()
+
+    def beside(self, results: pd.DataFrame, out: Path) -> pd.DataFrame:
+        """The table's own columns, followed by the ``results`` of the texts that are not empty."""
+        return self.file.beside(
+            results.set_axis(self.file.cells.index[self.samples.names - 1]), out
+        )
+
+    def _open(self, path: Path, *others: str) -> TableFile:
+        from bayes_transfer.data.columns import check_distinct
+        from bayes_transfer.data.table_files.reading import TableFile
+
+        file = TableFile.open(path, required := [self.text, *others], **self.how)
+        check_distinct(file.cells.columns[file.cells.columns.isin(required)])
+        return file
+
+    def _names(self, file: TableFile, name: str) -> pd.Series:
+        return _numbered(file, file.table([name], text=[name])[name])
+
+
+def _numbered(file: TableFile, column: pd.Series) -> pd.Series:
+    import pandas as pd
+
+    return column.reindex(file.cells.index).set_axis(
+        pd.RangeIndex(1, len(file.cells) + 1, name="row")
+    )
+
+
+def _letters(texts: pd.Series) -> Any:
+    """What a spreadsheet leaves as it was."""
+    return texts.fillna("").astype("str").str.replace("[^A-Za-z0-9]", "", regex=True).to_numpy()
