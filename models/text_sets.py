@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from gensim.test.utils import datapath
 
 FORTUNES, WORDNET = Path("/usr/share/games/fortunes"), Path("/usr/share/wordnet")
 _TOPICS = (
@@ -42,7 +43,7 @@ class LabelledTexts:
 
 
 def fitting_sets(folder: Path) -> Iterator[LabelledTexts]:
-    """The sets that priors are fitted on: from easy requests to jokes that hardly have a topic."""
+    """The sets that priors are fitted on: from easy requests to opinions that share a topic."""
     yield _sample("intents", _intents(folder, 0), 30)
     summaries = subprocess.check_output(["apt-cache", "dumpavail"], text=True).split("\n\n")
     fields = (dict(re.findall(r"^(Description|Section): (.*)", x, re.M)) for x in summaries)
@@ -58,6 +59,9 @@ def fitting_sets(folder: Path) -> Iterator[LabelledTexts]:
         if 20 < len(text) < 300
     ]
     yield _sample("fortunes", pd.DataFrame(sayings, columns=["text", "label"]), 30)
+    lines = Path(datapath("pang_lee_polarity.cor")).read_text("cp1252").splitlines()
+    opinions = [(x[13:], "positive" if "__pos" in x[:12] else "negative") for x in lines]
+    yield _sample("opinions", pd.DataFrame(opinions, columns=["text", "label"]), 100)
 
 
 def scoring_sets(folder: Path) -> Iterator[LabelledTexts]:

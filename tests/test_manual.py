@@ -27,6 +27,7 @@ RUN_ELSEWHERE = {
 CLAIMS = {
     "README.md": lambda names: Path("report.html").exists(),
     "counts.md": lambda names: names["slope"][0] < 1 < names["slope"][2],
+    "texts.md": lambda names: names["interval"]["mean"].argmax("class").values.tolist() == [1, 0],
     "development.md": lambda names: 1.4 < names["effects"]["rate_ratio"].item() < 1.9,
     "checks.md": lambda names: 0.85 < names["coverage"] < 0.95 and 0.01 < names["p_value"] < 0.99,
     "distortions.md": lambda names: error(names["restored"], names["truth"]) < 0.1,
@@ -43,7 +44,7 @@ def examples(page):
 
 @pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarning")
 @pytest.mark.parametrize("page", sorted(filter(examples, PAGES.keys() - RUN_ELSEWHERE.keys())))
-def test_the_examples_run(page, resnet18, dinov2, tmp_path, monkeypatch):
+def test_the_examples_run(page, resnet18, dinov2, minilm, tmp_path, monkeypatch):
     image_folder(tmp_path / "photos" / "labelled")
     image_folder(tmp_path / "photos" / "new", seed=1)
     monkeypatch.chdir(tmp_path)
@@ -81,7 +82,7 @@ def test_the_pictures_are_those_of_the_notebooks():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
-def test_notebooks_run(path, resnet18, tmp_path):
+def test_notebooks_run(path, resnet18, minilm, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -61,7 +61,8 @@ class Batch:
         """Each row's stratum. Hard labels are all in the first."""
         doubt = self.predictions.doubt
         stratum = np.searchsorted(np.quantile(doubt, _SURER), doubt)
-        return Covariate("confidence", stratum, _CONFIDENCE if np.ptp(doubt) else _CONFIDENCE[:1])
+        levels = _CONFIDENCE if self.predictions.soft else _CONFIDENCE[:1]
+        return Covariate("confidence", stratum, levels)
 
     @cached_property
     def predictors(self) -> list[Covariate]:
@@ -128,9 +129,10 @@ class Batch:
         """The arguments of `build_model`. If ``padded``, most batches share one compilation."""
         (some, weight), audited = self.representative, self.audit.rows
         guess, scores = self.predictions.guess[some], self.predictions.scores[some].astype(float)
-        shares = np.bincount(guess, weight, len(self.audit.classes))
-        balance = weight / shares[guess] + weight * (shares == 0).sum()
         weight = weight * len(self) / (len(self) + len(self.audit.classes))
+        # What a hard label leaves to the other classes is a convention, and so no share of theirs.
+        own, soft = guess[:, None] == np.arange(len(self.audit.classes)), self.predictions.soft
+        balance = weight[:, None] * (own | ~own.any(axis=0) | soft)
         data: dict[str, np.ndarray] = {}
         for prefix, index, weights, least in (
             ("", some, weight, _REPRESENTATIVE),
@@ -140,6 +142,7 @@ class Batch:
             arrays = self.rows(index) | {"weight": weights}
             data |= {prefix + name: pad(x.astype(float), size) for name, x in arrays.items()}
         data["balance"] = pad(balance, len(data["weight"]))
+        data["floor"] = np.array((1 - weight.sum()) / own.shape[1] if soft else 1e-12)
         data["margins"] = pad(scores - scores.max(axis=1, keepdims=True), *data["scores"].shape)
         data["audited_labels"] = pad(self.audit.position[audited], size)
         # An audit of mostly doubtful rows tells little of what hides among the sure ones.
@@ -166,7 +169,7 @@ class Batch:
             "fade_sd": relative * np.where(of_covariate, _FADE_SD, own / 3),
             "error_sd": np.r_[predictions.error_sd, [_NEW_ERROR_SD] * new],
             # A hard label bounds the error, so long tails would give it a second mode at the bound.
-            "error_degrees": np.array(4.0 if self.confidence.values.any() else 100.0),
+            "error_degrees": np.array(4.0 if predictions.soft else 100.0),
             "sharpness_sd": np.array(predictions.sharpness_sd),
         }
         return priors | ({"is_covariate": of_covariate.astype(float)} if self.covariates else {})

@@ -43,8 +43,9 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
 
     Each array of the rows comes twice. As ``audited_...`` it holds the rows whose classes are
     observed. The others represent the batch, with a ``weight`` whose shortfall from one is that of
-    the shares' Dirichlet prior. Under ``balance`` each predicted class weighs one, and ``margins``
-    are the scores less each row's best. A row with a weight of zero is padding.
+    the shares' Dirichlet prior. ``balance`` weights the rows whose probabilities stand for each
+    class's share in that prior, and ``margins`` are the scores less each row's best. A row with
+    a weight of zero is padding.
     """
     classes, terms = data["slope_sd"].shape
     sizes = {"class": classes, "term": terms, "predictor": data["owner"].max() + 1}
@@ -85,8 +86,11 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         # The Jacobian from the error and the shares to the intercept, at slopes of zero. Its value
         # at an intercept of zero is divided out, so that it says nothing of the sharpness.
         plain = model["sharpness"] * read("margins", "row", "class").T
-        ratio = pt.logsumexp(plain, axis=0) - pt.logsumexp(plain + intercept[:, None], axis=0)
-        pm.Potential("share_prior", ratio @ read("balance", "row"))
+        balance, floor = read("balance", "row", "class").T, read("floor")
+        shifted, unshifted = (
+            (softmax(x) * balance).sum(axis=1) + floor for x in (plain + intercept[:, None], plain)
+        )
+        pm.Potential("share_prior", pt.log(shifted / unshifted))
 
         expected = softmax(logits(model.named_vars, audited, pt.exp))
         expected = ((1 - lapse) * expected + lapse * share[:, None]).T

@@ -63,6 +63,11 @@ class Predictions:
         best = np.sort(self.scores, axis=1)[:, -2:]
         return best[:, 0] - best[:, -1]
 
+    @property
+    def soft(self) -> bool:
+        """Whether some rows are surer than others, as hard labels are not."""
+        return bool(np.ptp(self.doubt))
+
     def representative(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """About so many rows, and the share of the batch that each stands for.
 
