@@ -112,29 +112,32 @@ def is_samples(X: Any) -> bool:
 def find_samples(X: Any, backbone: zoo.BackboneLike | None, **how: Any) -> SampleSet:
     """Strings are texts if the backbone reads only those, and else paths; see `find_images`."""
     X = list(X) if isinstance(X, Iterator) else X
-    texts = isinstance(X, TextSet) or (is_texts(X) and not _names_files(X))
+    files = _name_files(X) if is_texts(X) and not isinstance(X, TextSet) else []
     if zoo.reads(backbone) == "texts":
-        if not texts and is_samples(X):
+        if all(files) if files else is_images(X):
             raise ValueError(
                 f"These are images or the names of files, but the backbone {backbone} reads texts. "
                 f"For images, pass backbone={zoo.DEFAULT!r}. For texts, pass the strings "
                 "themselves, as a list or a column of a table."
             )
         return find_texts(X)
-    if texts and not isinstance(X, str):
+    if isinstance(X, TextSet) or (files and not any(files) and not isinstance(X, str)):
         raise ValueError(
-            "These strings name no files, and this backbone reads images. If they are texts, pass "
+            "These strings name no files, and this is no backbone for texts. For those, pass "
             f"backbone={zoo.FOR_TEXTS!r}, or a sentence-transformers model's name or folder."
         )
     return find_images(X, **how)
 
 
-def _names_files(X: Any) -> bool:
-    """Whether the first few strings all name pictures, or else files or folders that exist."""
-    strings = [x for x in np.ravel(np.asarray(X, object))[:20] if isinstance(x, str) and x.strip()]
-    pictures = [IMAGE_SUFFIX.search(x) or re.search(r"[/\\]\*", x) for x in strings]
-    found = [os.path.exists(os.path.expanduser(x)) for x in strings]  # noqa: PTH110, PTH111
-    return bool(strings) and all(np.logical_or(np.array(pictures, bool), found))
+def _name_files(X: Any) -> list[bool]:
+    """Whether each of the first strings names a file or pictures. A lone one may name a folder."""
+    exists = os.path.exists if isinstance(X, str) else os.path.isfile
+    strings = [x for x in np.ravel(np.asarray(X, object))[:100] if isinstance(x, str)]
+    return [
+        exists(os.path.expanduser(x))  # noqa: PTH111
+        or bool(re.search(r"[/\\]\*", x) or (IMAGE_SUFFIX.search(x) and x.count(" ") < 2))
+        for x in strings
+    ]
 
 
 def softmax_weights(backbone: zoo.BackboneLike | None = zoo.WITH_SOFTMAX) -> np.ndarray:
@@ -189,11 +192,9 @@ def embed(
             faults[index] = str(error)
             return None
 
-    # Threads would only slow the reading of texts.
-    read = (lambda step, batches: ([*map(step, batch)] for batch in batches)) if texts else _ahead
-    hashed = chain.from_iterable(
-        read(partial(attempt, content_key), batched(range(len(samples)), 64))
-    )
+    read = _in_turn if texts else _ahead  # Threads would only slow the reading of texts.
+    each = read(partial(attempt, content_key), batched(range(len(samples)), 64))
+    hashed = chain.from_iterable(each)
     keys = list(progress(hashed, "Reading", unit, progressbar, total=len(samples)))
     index_of = {key: index for index, key in enumerate(keys) if key is not None}
     known = recall(backbone, texts, device) if client is None else None
@@ -251,6 +252,10 @@ def _embed(network: tuple[Backbone, str | None, str], prepared: list) -> np.ndar
 
     backbone, device, precision = network
     return backbone.embed(prepared, choose_device(device), precision)
+
+
+def _in_turn[T](read: Callable[[int], T], batches: Iterable[Iterable[int]]) -> Iterator[list[T]]:
+    return ([*map(read, batch)] for batch in batches)
 
 
 def _ahead[T](read: Callable[[int], T], batches: Iterable[Iterable[int]]) -> Iterator[list[T]]:

@@ -68,9 +68,7 @@ class Texts:
         return dict(zip(rows.astype(int), labels, strict=True))
 
     def groups(self, by: str) -> pd.Series:
-        if by not in self.file.names:
-            raise ValueError(f"{self.file.path} has no column {by!r}, but {self.file.names[:40]}.")
-        return self._names(self.file, by)
+        return self._names(self._open(Path(self.file.path), by), by)
 
     def sheet(self, sheet: pd.DataFrame) -> pd.DataFrame:
         shown = sheet.assign(text=self.column)[["text", "label"]]

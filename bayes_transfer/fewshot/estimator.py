@@ -112,9 +112,8 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def predict(self, X: Samples) -> np.ndarray:
         """The most probable class of each sample, or None for an empty text."""
         best = self._probabilities(table := self._read(X)).argmax(axis=1)
-        return table.spread(
-            self.classes_[best].astype(object if table.gaps else self.classes_.dtype)
-        )
+        classes = self.classes_.astype(object) if table.gaps else self.classes_
+        return table.spread(classes[best])
 
     def predict_interval(self, X: Samples, prob: float = 0.9) -> xr.Dataset:
         """``mean``, ``lower`` and ``upper`` of each probability, over ``(sample, class)``.
@@ -456,9 +455,8 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             path = Path(self.backbone)
             plain["backbone"] = path.name if path.is_absolute() else os.fspath(self.backbone)
         for name in _BY_CLASS:
-            if isinstance(
-                given := plain.get(name), Mapping | pd.Series
-            ):  # JSON keys are only text.
+            given = plain.get(name)
+            if isinstance(given, Mapping | pd.Series):  # JSON keys are only text.
                 plain[name] = [(key, np.asarray(value).tolist()) for key, value in given.items()]
         if isinstance(self.prior, WeightPrior):
             plain["prior"] = type(self.prior).__name__
@@ -471,10 +469,10 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
             if isinstance(given.get(name), list):
                 given[name] = dict(given[name])
         # A network's file or folder is looked for beside the fit too.
-        if (name := given["backbone"]) and not zoo.named_by(saved.settings["source"]["backbone"]):
+        name, tag = given["backbone"], saved.settings["source"]["backbone"]
+        if zoo.is_file(name) or (name not in (None, "auto") and tag and not zoo.named_by(tag)):
             found = [str(x) for x in (name, saved.folder / name) if Path(x).expanduser().exists()]
-            kept = name == "auto" or zoo.is_file(name)
-            given["backbone"] = found[0] if found and name != "auto" else name if kept else None
+            given["backbone"] = found[0] if found else name if zoo.is_file(name) else None
         return given
 
     @classmethod

@@ -14,7 +14,7 @@ from bayes_transfer.backbones.networks import BackboneUnavailableError
 from bayes_transfer.backbones.sentences import TextBackbone
 from tests.samples import tiny_encoder
 
-TEXTS = ["red", "The FOX and a red hen", "hen, hen and hen!", "a fox and a hen and a red fox", "ü"]
+TEXTS = ["red", "The FOX and a red hen", "hen, hen and hen!", "a fox and a hen and a red fox", "."]
 
 
 def saved(folder, pooling="mean", after=(), **settings):
@@ -93,6 +93,11 @@ def test_workers_give_the_same_features(tmp_path):
 def test_the_wrong_kind_of_backbone_names_the_right_one(samples, backbone, remedy):
     with pytest.raises(ValueError, match=f"backbone='{remedy}'"):
         bt.extract_features(samples, backbone)
+
+
+def test_a_text_may_resemble_a_path(minilm):
+    for text in (".", "I cannot open my photo.jpg"):
+        assert bt.extract_features([text], "minilm").shape == (1, 384)
 
 
 def test_a_module_that_we_lack_is_named(tmp_path):
