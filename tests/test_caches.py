@@ -91,9 +91,9 @@ def test_interrupted_extraction_keeps_what_it_finished(empty_cache, monkeypatch)
 def test_features_of_weights_that_have_changed_are_not_mixed_in(empty_cache, resnet18):
     images = [picture(0), picture(1)]
     stale = Identity("resnet18", "0" * 64, np.zeros(512), "cpu", "float32")
-    remember("resnet18", None, stale)
+    remember("resnet18", False, None, stale)
     FeatureCache("0" * 64 + " whole").put({content_key(images[0]): np.zeros(512)})
     np.testing.assert_allclose(
         *(bt.extract_features(images, "resnet18", cache=flag) for flag in (True, False)), atol=1e-5
     )
-    assert recall("resnet18", None).fingerprint == resnet18.fingerprint
+    assert recall("resnet18", False, None).fingerprint == resnet18.fingerprint

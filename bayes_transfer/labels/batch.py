@@ -165,6 +165,8 @@ class Batch:
         slope_sd[len(self.known) :] = _NEW_SLOPE_SD
         priors = {
             "owner": self.owner,
+            # Batches share a compilation if their arrays' shapes agree, so one must count these.
+            "scale_sd": np.full(len(self.predictors), 0.5),
             "slope_sd": relative * slope_sd,
             "fade_sd": relative * np.where(of_covariate, _FADE_SD, own / 3),
             "error_sd": np.r_[predictions.error_sd, [_NEW_ERROR_SD] * new],

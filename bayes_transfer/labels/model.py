@@ -48,7 +48,7 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
     a weight of zero is padding.
     """
     classes, terms = data["slope_sd"].shape
-    sizes = {"class": classes, "term": terms, "predictor": data["owner"].max() + 1}
+    sizes = {"class": classes, "term": terms, "predictor": len(data["scale_sd"])}
     coords = {dim: range(size) for dim, size in sizes.items()} | dict(coords or {})
     with pm.Model(coords=coords, check_bounds=False, model=None) as model:
 
@@ -63,7 +63,8 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         intercept = pm.ZeroSumNormal("intercept", 10, dims="class")
         pm.LogNormal("sharpness", 0, read("sharpness_sd"))
         lapse = pm.Beta("lapse", 1, 50)
-        scale = pm.LogNormal("scale", 0, 0.5, dims="predictor")[read("owner", "term")]
+        scale = pm.LogNormal("scale", 0, read("scale_sd", "predictor"), dims="predictor")
+        scale = scale[read("owner", "term")]
         for name, dims in (("slope", ("class", "term")), ("fade", ("term",))):
             offset = pm.Normal(f"{name}_offset", dims=dims)
             pm.Deterministic(name, scale * read(f"{name}_sd", *dims) * offset, dims=dims)

@@ -38,7 +38,7 @@ def compare(name, data, ways, shots, episodes, methods):
     """Print the accuracy, NLL and ECE of each of ``methods(classes, labelled, new)``, pooled."""
     rng, found, truths = np.random.default_rng(1), defaultdict(list), []
     shots = np.resize(shots, min(ways, len(np.unique(data.labels))))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):  # Few draws.
         for _ in range(episodes):
             classes, *rows = episode(rng, data.labels, shots, getattr(data, "later", None))
             for method, probabilities in methods(classes, *rows).items():
@@ -48,8 +48,7 @@ def compare(name, data, ways, shots, episodes, methods):
     cells = (
         f"{k} {100 * x['accuracy']:.1f}, {x['nll']:.2f}, {x['ece']:.3f}" for k, x in scores.items()
     )
-    missed = sum(w.category is bt.ConvergenceWarning for w in caught)
-    print(f"{name}, {len(shots)} x {shots[:2]} | {' | '.join(cells)} | {missed} missed", flush=True)
+    print(f"{name}, {len(shots)} x {shots[:2]} | {' | '.join(cells)}", flush=True)
 
 
 def ours(X, labels, labelled, new, inference, draws, **settings):
