@@ -6,6 +6,7 @@ their mean agrees with it.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -92,7 +93,7 @@ class Trust:
         fits = [special.logsumexp(given(a).log_density()[1]) for a in special.expit(grid)]
         return given(special.expit(special.softmax(fits - _TYPICAL_GRID**2 / 2) @ grid))
 
-    @property
+    @cached_property
     def evidence(self) -> np.ndarray:
         """Each description's log likelihood ratio, of apt to misleading."""
         logs = stats.norm.logpdf(self.agreement[:, None], [self.typical, 0], self.sd)
@@ -143,7 +144,8 @@ class Described:
         of the classes has moved towards it.
         """
         seen, labels = np.unique(labels, return_inverse=True)
-        offsets = embedding(vectors) - embedding(vectors).mean(axis=0)
+        offsets = embedding(vectors)
+        offsets -= offsets.mean(axis=0)
         radius = np.sqrt(np.vecdot(offsets, offsets).mean()) or 1.0
         means, shots = np.zeros_like(offsets), np.zeros(len(offsets))
         support = Support.fit(X, labels, embedding, named) if len(X) else Support.empty(embedding)
