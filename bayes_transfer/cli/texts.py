@@ -60,10 +60,11 @@ class Texts:
             )
         if "text" in file.cells:
             own, shown = _letters(self.column.loc[rows]), _letters(file.cells["text"][rows.index])
-            if (differ := own != shown).mean() > 0.5:
+            if (differ := own != shown).any():
                 raise ValueError(
                     f"{path}: Its texts are not those of {self.file.path}, as in row "
-                    f"{rows.iloc[differ.argmax()]:g}. Pass the table that the sheet was drawn from."
+                    f"{rows.iloc[differ.argmax()]:g}. Pass the table that the sheet was drawn "
+                    "from or, if only the sheet's texts were altered, delete its column of those."
                 )
         return dict(zip(rows.astype(int), labels, strict=True))
 

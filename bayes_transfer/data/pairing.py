@@ -15,7 +15,7 @@ import xarray as xr
 
 from bayes_transfer.data.columns import is_dask, label
 from bayes_transfer.data.images.finding import IMAGE_SUFFIX, ImageSet
-from bayes_transfer.data.texts import TextSet
+from bayes_transfer.data.texts import Gaps, TextSet
 from bayes_transfer.runtime.files import printable
 from bayes_transfer.runtime.notices import warn
 
@@ -56,7 +56,7 @@ def paired(
     """
     if values is None or isinstance(values, str):
         return values
-    if gaps := getattr(rows, "gaps", None):
+    if isinstance(gaps := getattr(rows, "gaps", None), Gaps):  # A table may have such a column.
         values = paired(values, gaps.rows, what, optional=optional, strict=strict, absent=absent)
         return gaps.without(values, what)
     if is_dask(values):

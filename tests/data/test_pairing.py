@@ -209,3 +209,8 @@ def test_declared_categories_keep_their_order_and_their_spellings():
     assert read.ordered and read.classes == ["well", "ill"]
     assert read.schema.levels == [["well", "ill"], ["AABB", "aabb"]]
     assert read.sample().target.tolist() == [0, 1, 0, 1]
+
+
+def test_a_column_may_be_called_gaps():
+    table = pd.DataFrame({"gaps": [1, 2]}, ["a", "b"])
+    assert paired(pd.Series([4, 3], ["b", "a"]), table, "y").tolist() == [3, 4]
