@@ -4,6 +4,8 @@ from . import invariance as invariance
 from . import irm as irm
 from . import mechanisms as mechanisms
 from . import multitask as multitask
+from .adaptation.estimators import AdaptedClassifier as AdaptedClassifier
+from .adaptation.estimators import AdaptedRegressor as AdaptedRegressor
 from .backbones.features import extract_features as extract_features
 from .data.columns import ExtrapolationWarning as ExtrapolationWarning
 from .data.columns import SuspectDataWarning as SuspectDataWarning

@@ -58,8 +58,8 @@ class Schema:
     details : for each predictor, those of the following that apply, as plain JSON. ``range`` is
         its least and greatest value in training, perhaps ``rounded``; ``codes`` are numbers that
         were found to mean "missing", and ``missing`` the codes that the user named; ``dates`` says
-        whether it held dates; ``left_out`` says why it is no predictor; and ``written`` says how
-        its cells were written in a file.
+        whether it held dates; ``left_out`` says why it is no predictor; ``written`` says how its
+        cells were written in a file; and ``added`` are levels that only an adapted fit's site has.
     """
 
     names: list[Any]
@@ -190,6 +190,7 @@ class Schema:
             if levels is None:
                 values[:, j] = _measured(column, facts)
                 continue
+            levels = levels + facts.get("added", [])
             values[:, j], unseen = positions(without(column, facts.get("missing", ())), levels)
             if unseen:
                 warn(

@@ -103,7 +103,7 @@ class Checks:
             "coverage": [np.interp(prob, LEVELS, curve) for curve in self.coverage],
             "pvalue": self.pvalue,
         }
-        return pd.DataFrame(columns, pd.Index(fitted.labels.sites, name="task"))
+        return pd.DataFrame(columns, pd.Index(fitted.labels.sites, name=fitted.labels.role))
 
 
 @dataclass(frozen=True)

@@ -37,12 +37,12 @@ def plot_gain(errors: pd.DataFrame, ax: Axes | None, shown: bool = True) -> Axes
 
 
 def plot_coverage(
-    fitted: Fitted[Findings], checks: Checks, ax: Axes | None, shown: bool = True
+    fitted: Fitted[object], checks: Checks, ax: Axes | None, shown: bool = True
 ) -> Axes:
     ax = ax or new_axes(6, 4.2, shown=shown)
     named = zip(fitted.labels.sites, checks.coverage, strict=True)
     curves = {name: (LEVELS, curve) for name, curve in named if not np.isnan(curve[0])}
-    plot_calibration_curves(ax, curves, points=False, legend="Task")
+    plot_calibration_curves(ax, curves, points=False, legend=fitted.labels.role.capitalize())
     ax.set(xlabel="Probability of the interval", ylabel="Share of left-out rows that it covered")
     return ax
 

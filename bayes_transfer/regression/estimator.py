@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -141,6 +141,38 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         public = [StackMember(m.name, m.weight, m.regression.family.name, m, self) for m in members]
         return self._cached("members", lambda _: public)
 
+    def adapt(
+        self,
+        X: TableLike,
+        y: ColumnLike,
+        *,
+        vague: float = 0.1,
+        random_state: Seed = None,
+        **per_row: Unpack[PerRow],
+    ) -> Any:
+        """A fit for one further site, with this fit's posterior as its prior.
+
+        The earlier rows are not needed, and this fit is unchanged. Adapting an adapted fit adds
+        rows of the same site.
+
+        Parameters
+        ----------
+        X, y, group, exposure, trials
+            As in ``fit``. A predictor that the site never measured may be empty or left out.
+        vague
+            The prior probability that the site is unlike the earlier ones, and borrows nothing. A
+            fit that is adapted already starts from its own posterior probability instead.
+        random_state
+            By default the draws follow from this fit's seed.
+
+        Returns
+        -------
+        AdaptedRegressor or AdaptedClassifier
+        """
+        from bayes_transfer.adaptation.estimators import adapted
+
+        return adapted(self, X, y, per_row, vague, self._generator(random_state))
+
     def effects(self, prob: float = 0.9, *, by: Hashable = None) -> pd.DataFrame:
         """Each predictor's association with the outcome within sites, adjusted for all the others.
 
@@ -271,10 +303,13 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
             self.classes_ = np.array(fitted.classes)
         return self
 
-    def _query(self, X: TableLike, sizes: Sizes, task: ColumnLike = None) -> Query:
-        fitted = self._predicting.for_new_rows
+    def _new_rows(self, X: TableLike) -> NewRows:
+        fitted = self._state
         codes = missing.named_codes(self.missing_values, fitted.schema.names, fitted.named.get("y"))
-        new = NewRows.read(fitted.schema, X, type(self).__name__, codes[1])
+        return NewRows.read(fitted.schema, X, type(self).__name__, codes[1])
+
+    def _query(self, X: TableLike, sizes: Sizes, task: ColumnLike = None) -> Query:
+        fitted, new = self._predicting.for_new_rows, self._new_rows(X)
         site = np.full(len(new.frame), fitted.new_site)
         if self._role == "task":
             site = new.tasks(task, fitted.labels.sites, fitted.named.get("site"))

@@ -197,6 +197,9 @@ class Sampler:
         for name, places, dims, link in builder.common_variables(regression):
             variables[name] = (*lead, *dims), builder.unlinked(drawn.common[..., places], link)
         coords = builder.coordinates(regression, self.problem.design.terms, labels)
+        if hierarchy.root is not None:
+            white = (drawn.common - hierarchy.mean) @ hierarchy.whitener.T
+            variables["common_offset"] = (*lead, "coefficient"), white
         if own := self._terms(member).values():
             slopes = variables["slope"][1]
             variables |= {p.variable: (lead, slopes[..., p.position] / p.scale) for p in own}

@@ -163,12 +163,12 @@ def prepare(
     link_error = link.error_term(moves, design.terms, full)
     problem, full = families.with_errors(problem, full, slopes, link_error, share)
 
-    far_rows, strange = _name_far(far_values, given, schema), _name_strange(full) if screen else []
+    far_rows, strange = _name_far(far_values, given, schema), name_strange(full) if screen else []
     facts = Facts(
         counts,
         measured / np.maximum([*map(len, by_site)], 1)[:, None],
         varied,
-        _outcome(labelled, counts[:, 0], len(classes or ())),
+        mean_outcome(labelled, counts[:, 0], len(classes or ())),
         int(far_values.found(given.values).any(axis=1).sum()),
         len(strange),
         np.zeros(len(sites), bool),
@@ -290,7 +290,7 @@ def _name_far(values: far.FarValues, rows: Observations, schema: Schema) -> list
     return named
 
 
-def _name_strange(fit: Approximation) -> list[str]:
+def name_strange(fit: Approximation) -> list[str]:
     """The few rows, if any, whose residuals are over three times as large as all others."""
     family, rows, expansion = fit.regression.family, fit.batch.rows, fit.expansion
     if family.classes or family.name == "bernoulli" or len(rows) < 30:
@@ -309,7 +309,7 @@ def _name_strange(fit: Approximation) -> list[str]:
     return named
 
 
-def _outcome(rows: Observations, counts: np.ndarray, classes: int) -> np.ndarray:
+def mean_outcome(rows: Observations, counts: np.ndarray, classes: int) -> np.ndarray:
     """``counts`` are the sites' labelled rows, of which ``rows`` may be a sample."""
     values = rows.target[:, None] == np.arange(classes) if classes else rows.target[:, None]
     return np.average(values, axis=0, weights=counts[rows.site] / np.bincount(rows.site)[rows.site])

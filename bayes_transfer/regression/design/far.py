@@ -59,6 +59,11 @@ class FarValues:
         reach = np.fmax(self.reach[0], low * width), np.fmin(self.reach[1], high * width)
         return replace(self, reach=np.array(reach))
 
+    def with_level(self, predictor: int, value: float) -> Self:
+        """Give the rows with this value a level of their own."""
+        more = {"predictor": predictor, "low": value, "high": value, "rare": False, "level": True}
+        return replace(self, **{k: np.append(getattr(self, k), x) for k, x in more.items()})
+
     def found(self, values: np.ndarray) -> np.ndarray:
         """Row x cluster."""
         own = values[:, self.predictor]
@@ -75,13 +80,14 @@ class FarValues:
 
     def names(self, schema: Schema) -> list[str]:
         """The name of each cluster, such as ``chol = 0``."""
-        clusters = enumerate(zip(self.predictor, self.low, self.high, self.rare, strict=True), 1)
-        return [
-            f"{schema.names[j]}, far value {i}"
-            if rare
-            else f"{schema.names[j]} = {low:.10g}" + f" to {high:.10g}" * bool(low < high)
-            for i, (j, low, high, rare) in clusters
-        ]
+        names, clusters = [], zip(self.predictor, self.low, self.high, self.rare, strict=True)
+        for i, (j, low, high, rare) in enumerate(clusters, 1):
+            if levels := schema.levels[j]:
+                value = f"[{(levels + schema.details[j]['added'])[int(low)]}]"
+            else:
+                value = f" = {low:.10g}" + f" to {high:.10g}" * bool(low < high)
+            names.append(f"{schema.names[j]}{f', far value {i}' if rare else value}")
+        return names
 
 
 class Cluster(NamedTuple):

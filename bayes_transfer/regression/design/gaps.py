@@ -57,6 +57,13 @@ class Joint:
         return cls(moments, between / (1 + seen * between / (within.diagonal() + 1e-12)))
 
 
+def updated(moments: np.ndarray, rows: float, z: np.ndarray) -> np.ndarray:
+    """One site's Gaussian, which rests on so many ``rows``, after further ones ``z`` with gaps."""
+    centre, weight = np.outer(moments[0], moments[0]), prior_rows(len(moments)) + rows
+    prior = weight * (moments - centre) + (_PRIOR_ROWS_OF_MEAN + rows) * centre
+    return _maximise(Patterns.of(z, np.zeros(len(z), int)), prior, weight, moments[None])[0]
+
+
 def prior_rows(width: int) -> float:
     """How many rows the prior of a site's covariance is worth."""
     return float(max(width, 8))

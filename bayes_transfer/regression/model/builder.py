@@ -16,10 +16,10 @@ from bayes_transfer.regression.design.observations import NEW_GROUP
 from bayes_transfer.regression.design.terms import ERROR, FAR, MEAN, STRAIGHT, Terms
 from bayes_transfer.regression.model.families.base import Local, Tensor, namespace
 from bayes_transfer.regression.model.hierarchy import LEAST_DISTANCE, NONE
-from bayes_transfer.regression.model.specification import NEW_SITE, Labels, Regression
+from bayes_transfer.regression.model.specification import ADAPTED, NEW_SITE, Labels, Regression
 
 # The dimension of each hyperparameter that has several elements.
-_DIMENSIONS = {"relative_spread": "predictor", "basis_scale": "block"}
+_DIMENSIONS = {"relative_spread": "predictor", "basis_scale": "block", "spread": "source"}
 # The dimensions of those of the model's data that have a value for each row.
 _DATA_DIMS = {
     "terms": ("row", "column"),
@@ -101,6 +101,7 @@ def coordinates(regression: Regression, terms: Terms, labels: Labels) -> dict[st
         "column": names,
         **{dim: own[regression.kinds[1:] == kind] for kind, (_, dim) in _SLOPES.items()},
         "component": hierarchy.component,
+        "coefficient": range(0 if hierarchy.root is None else len(hierarchy.mean)),
         "output": regression.family.outputs if regression.outputs > 1 else [],
         **{dim: hierarchy.label[hierarchy.places(name)] for name, dim in _DIMENSIONS.items()},
     }
@@ -151,13 +152,18 @@ def site_coefficients(
     return common, (factor * draws["offset"]).transpose(1, 0, 2)
 
 
+def has_own_coefficients(regression: Regression, role: str) -> bool:
+    """Whether the model has `site_variables`. All members of an adapted fit have them."""
+    return bool(len(regression.hierarchy.component)) or role == ADAPTED
+
+
 def site_variables(
     regression: Regression, coefficients: Tensor, role: str
 ) -> dict[str, tuple[tuple[str, ...], Tensor]]:
     """Each site's own intercept, slopes and noise with their dimensions, from (..., site, all)."""
     found = {}
     for name, places, dims, link in common_variables(regression):
-        if len(regression.hierarchy.component) and name in ("intercept", "slope", "noise"):
+        if has_own_coefficients(regression, role) and name in ("intercept", "slope", "noise"):
             found[f"{role}_{name}"] = (role, *dims), unlinked(coefficients[..., places], link)
     return found
 
@@ -208,6 +214,9 @@ def build_model(
     The sites' departures from the common coefficients are the scaled ``offset``. The last site has
     no rows, and stands for a new one. A row's missing values are integrated out: ``terms`` holds
     their expectations, and their covariance adds to the variance of the linear predictor.
+
+    In an adapted fit, the common coefficients are jointly normal as an earlier fit left them, and
+    ``common_offset`` is their standardised form. ``spread`` holds that fit's spreads.
     """
     hierarchy, family, sites = regression.hierarchy, regression.family, len(coords[role]) - 1
     with pm.Model(coords=coords) as model:
@@ -215,9 +224,13 @@ def build_model(
         given = {name: pm.Data(name, x, dims=_DATA_DIMS.get(name)) for name, x in data.items()}
         draws = {}
         for name, places in hierarchy.variables.items():
-            prior = np.log(hierarchy.median[places[0]]), hierarchy.width[places[0]]
+            places = places if name == "spread" else places[0]
+            prior = np.log(hierarchy.median[places]), hierarchy.width[places]
             own = hyperparameter_dims(name, role) or None
             draws[name] = pm.LogNormal(name, *prior, dims=own)[None]
+        if hierarchy.root is not None:
+            white = pm.Normal("common_offset", dims="coefficient")
+            joint = hierarchy.mean + hierarchy.deviation * pt.dot(hierarchy.root, white)
         for name, places, dims, link in common_variables(regression):
             deviation = hierarchy.deviation[places]
             if (shrunk_by := hierarchy.shrunk_by[places]).max() != NONE:
@@ -225,7 +238,10 @@ def build_model(
                 deviation = deviation * factor.reshape(places.shape)
             share = partial(pm.LogitNormal, default_transform=pm.distributions.transforms.logodds)
             kind = {"identity": pm.Normal, "log": pm.LogNormal, "logit": share}[link]
-            if name == "slope" and term_priors:
+            if hierarchy.root is not None:
+                value = unlinked(joint[places], link)
+                draws[name] = pm.Deterministic(name, value, dims=dims or None)[None]
+            elif name == "slope" and term_priors:
                 draws[name] = _slopes(hierarchy.mean[places], deviation, term_priors)[None]
             else:
                 draws[name] = kind(name, hierarchy.mean[places], deviation, dims=dims or None)[None]

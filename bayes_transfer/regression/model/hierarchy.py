@@ -41,6 +41,8 @@ class Hierarchy:
     scaled_by : each component's two hyperparameters, or `NONE`
     distant : which components the site's distance multiplies
     mapping : None for the identity
+    root : the Cholesky factor of the common coefficients' correlations, if they have any. None of
+        them is then shrunk.
     """
 
     name: np.ndarray
@@ -57,6 +59,7 @@ class Hierarchy:
     scaled_by: np.ndarray
     distant: np.ndarray
     mapping: np.ndarray | None = None
+    root: np.ndarray | None = None
 
     @classmethod
     def of(cls, mean: np.ndarray, deviation: np.ndarray) -> Self:
@@ -67,7 +70,7 @@ class Hierarchy:
         return cls(text, text, number, number, *common, *components)
 
     def with_variable(
-        self, name: str, prior: tuple[float, float], labels: Sequence[str] = ("",)
+        self, name: str, prior: Sequence[float | np.ndarray], labels: Sequence[str] = ("",)
     ) -> Self:
         """Add log-normal hyperparameters, given their median and their logarithm's width."""
         count = len(labels)
@@ -100,6 +103,12 @@ class Hierarchy:
             scaled_by=np.r_[self.scaled_by, scaled_by].astype(int),
             distant=np.r_[self.distant, np.full(count, distant)],
         )
+
+    @cached_property
+    def whitener(self) -> np.ndarray:
+        """Takes correlated common coefficients, less their mean, to standard normal ones."""
+        assert self.root is not None
+        return np.linalg.inv(self.root) / self.deviation
 
     def places(self, name: str) -> np.ndarray:
         """The positions of a variable's elements among the hyperparameters."""

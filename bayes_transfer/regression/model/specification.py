@@ -55,6 +55,8 @@ MAX_COMPONENTS = 64
 # With fewer rows than this for each straight term, slopes are shrunk by a scale that is learnt.
 ROWS_PER_SLOPE = 5
 NEW_SITE = "(new)"
+# The `Labels.role` of the one site of an adapted fit.
+ADAPTED = "site"
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Regression:
     groups : how many groups of repeated measures have an intercept of their own
     kinds : each column's `Terms.block`, with zero for all curves and interactions
     weighted : whether ``noise_index`` enters the likelihood, and not only the predictions
+    known_groups : `group_prior`, if an earlier fit gave it
     """
 
     family: Family
@@ -80,6 +83,7 @@ class Regression:
     groups: int
     kinds: np.ndarray
     weighted: bool
+    known_groups: np.ndarray | None = None
 
     @property
     def width(self) -> int:
@@ -106,6 +110,8 @@ class Regression:
     @property
     def group_prior(self) -> tuple[float, float]:
         """The mean and the standard deviation of the log of ``group_spread``."""
+        if self.known_groups is not None:
+            return float(self.known_groups[0]), float(self.known_groups[1])
         median, width = PRIORS["group_spread"]
         return float(np.log(median * self.unit)), width
 
@@ -182,6 +188,36 @@ def specify(setting: Setting, batch: Batch, columns: np.ndarray) -> tuple[Regres
     unit = residual if family.noisy and outputs == 1 else family.scale
     unit = min(unit, _LARGEST_UNIT[family.link])
 
+    shrunk = setting.shrunk or variation == "none" or len(batch.x) < ROWS_PER_SLOPE * straight
+    hierarchy = common_prior(family, terms, labels.schema, columns, residual, unit, shrunk)
+    regression = Regression(
+        family, columns, straight, hierarchy, unit, index, groups, block.clip(max=0), weighted
+    )
+    if variation != "none":
+        hierarchy = _with_variation(regression, setting, np.abs(slopes))
+        own_noise = weights != "equal" or not isinstance(family, Normal)
+        if family.noisy and own_noise and noise.is_at_every_site(batch.rows.target[known], site):
+            loadings = np.eye(1, len(hierarchy.mean), regression.n_linear)[None]
+            hierarchy = with_site_noise(with_prior(hierarchy, "noise_spread"), loadings)
+    if variation == "tasks":
+        hierarchy = with_prior(hierarchy, "departure", 1, [*labels.sites, NEW_SITE])
+    regression = replace(regression, hierarchy=hierarchy)
+    rest = np.tile(hierarchy.mean[regression.n_linear :], (sites, 1))
+    return regression, np.c_[own.reshape(sites, -1), rest]
+
+
+def common_prior(
+    family: Family,
+    terms: Terms,
+    schema: Schema,
+    columns: np.ndarray,
+    residual: float,
+    unit: float,
+    shrunk: bool,
+) -> Hierarchy:
+    """That of coefficients which all sites share, given a first estimate of the ``residual``."""
+    outputs, width = len(family.outputs), len(columns)
+    block, straight = terms.block[columns], int((columns < terms.n_straight).sum())
     mean, deviation = np.zeros((2, outputs, width))
     scale = np.r_[family.scale, np.ones(outputs - 1)][:, None]
     mean[0, 0], deviation[:] = family.centre, np.where(block < 0, COEFFICIENT_SCALE * scale, 1)
@@ -197,7 +233,6 @@ def specify(setting: Setting, batch: Batch, columns: np.ndarray) -> tuple[Regres
     trend = (0 if family.discrete else 1, TREND_WIDTH)
     rest = [(np.log(family.first_noise(residual)), NOISE_WIDTH), trend] * family.noisy
     centres, widths = np.reshape([*rest, *(shape[2:] for shape in family.shapes)], (-1, 2)).T
-    shrunk = setting.shrunk or variation == "none" or len(batch.x) < ROWS_PER_SLOPE * straight
     if shrunk := shrunk and straight > 1:
         deviation[:, 1:straight] = 1
     hierarchy = Hierarchy.of(np.r_[mean.ravel(), centres], np.r_[deviation.ravel(), widths])
@@ -207,7 +242,7 @@ def specify(setting: Setting, batch: Batch, columns: np.ndarray) -> tuple[Regres
         hierarchy = with_prior(hierarchy, "slope_scale", family.scale)
         shrunk_by[1:straight] = hierarchy.places("slope_scale")
     if len(used := np.unique(block[block >= 0])):
-        names = np.array(terms.block_names(labels.schema))[used]
+        names = np.array(terms.block_names(schema))[used]
         hierarchy = with_prior(hierarchy, "basis_scale", np.sqrt(unit * family.scale), names)
         places = np.searchsorted(used, block[block >= 0])
         shrunk_by[block >= 0] = hierarchy.places("basis_scale")[places]
@@ -215,21 +250,7 @@ def specify(setting: Setting, batch: Batch, columns: np.ndarray) -> tuple[Regres
         hierarchy = with_prior(hierarchy, "site_mean_scale")
         shrunk_by[block == MEAN] = hierarchy.places("site_mean_scale")
     shrunk_by = np.r_[np.tile(shrunk_by, outputs), np.full(len(centres), NONE)]
-    hierarchy = replace(hierarchy, shrunk_by=shrunk_by)
-
-    regression = Regression(
-        family, columns, straight, hierarchy, unit, index, groups, block.clip(max=0), weighted
-    )
-    if variation != "none":
-        hierarchy = _with_variation(regression, setting, np.abs(slopes))
-        own_noise = weights != "equal" or not isinstance(family, Normal)
-        if family.noisy and own_noise and noise.is_at_every_site(batch.rows.target[known], site):
-            loadings = np.eye(1, len(hierarchy.mean), regression.n_linear)[None]
-            hierarchy = with_site_noise(with_prior(hierarchy, "noise_spread"), loadings)
-    if variation == "tasks":
-        hierarchy = with_prior(hierarchy, "departure", 1, [*labels.sites, NEW_SITE])
-    regression = replace(regression, hierarchy=hierarchy)
-    return regression, np.c_[own.reshape(sites, -1), np.tile(centres, (sites, 1))]
+    return replace(hierarchy, shrunk_by=shrunk_by)
 
 
 def with_prior(

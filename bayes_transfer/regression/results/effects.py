@@ -127,6 +127,8 @@ def profiles(fitted: Fitted[object]) -> Profiles:
         if contrast.relative:
             values = with_rare_values_rounded(known.values[:, [contrast.predictor]])[:, 0]
             median, low, high = quantiles(values, np.array([0.5, 0.02, 0.98]))
+            if fitted.adapted and low == high:  # Its rows do not vary, but the earlier sites' did.
+                low, high = fitted.schema.details[contrast.predictor].get("range") or (low, high)
             contrast = contrast._replace(settings=np.r_[median, np.linspace(low, high, _GRID)])
         contrast, few = contrast._replace(step=1.0, relative=False), known.spaced(60)
         changes = [_mean_difference(drawn, contrast, x) for x in (few, few.at(sites))]
@@ -143,7 +145,7 @@ def table(
     # Sorted, as a file without rows holds them, so that the means agree to the last digit.
     drawn = np.sort(found.average if own is None else own)
     columns = dict(zip(("mean", "lower", "upper"), interval(drawn, prob, axis=2), strict=True))
-    if own is None:
+    if own is None and not fitted.adapted:
         columns["new_lower"], columns["new_upper"] = interval(found.new_site, prob, axis=2)[1:]
     if (name := fitted.family.ratio) and own is None:
         logs = [np.median(found.log_ratio, axis=2), *interval(found.log_ratio, prob, axis=2)[1:]]
@@ -188,12 +190,18 @@ def _contrasts(
             terms = [f"{name}[{level}]" for level in levels[1:]]
             settings = np.arange(len(levels), dtype=float)
             yield _Contrast(j, settings, 1, False, terms, levels[0]), known
-        elif len(values := _distinct_values(every.values[:, j])) == 2:
+        elif len(values := _values(fitted, every, j)) == 2:
             yield _Contrast(j, values, values[1] - values[0], False, [name], "per unit"), known
         else:
             step = min(encoding.scale[encoding.source == position][0], 1)
             unit = "per day" if schema.details[j].get("dates") else "per unit"
             yield _Contrast(j, np.array([0, step]), step, True, [name], unit), known
+
+
+def _values(fitted: Fitted[object], rows: Observations, j: int) -> np.ndarray:
+    """A number's distinct values. An adapted fit's few rows may not show that it has two."""
+    values, facts = _distinct_values(rows.values[:, j]), fitted.schema.details[j]
+    return np.array(facts.get("range") or ()) if len(values) < 2 and "balance" in facts else values
 
 
 def _distinct_values(column: np.ndarray) -> np.ndarray:
@@ -225,9 +233,11 @@ def _mean_difference(
     """The mean of `_differences` over rows that are all at a new site, or all at their own.
 
     In the latter case the sites' departures in this predictor's slope are centred over the rows.
-    The effect is then that in the population of sites, and not in the few that were seen.
+    The effect is then that in the population of sites, and not in the few that were seen. An
+    adapted fit has one site, and its effect is that site's own.
     """
-    if "offset" in drawn.draws and (rows.site < drawn.design.sites).all():
+    sites = drawn.design.sites
+    if "offset" in drawn.draws and sites > 1 and (rows.site < sites).all():
         position = int(np.searchsorted(drawn.design.terms.kept, contrast.predictor))
         own = np.isin(drawn.member.regression.hierarchy.predictor, [position, ALL_SLOPES])
         offsets = drawn.draws["offset"]

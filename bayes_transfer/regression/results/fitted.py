@@ -19,7 +19,7 @@ from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.members import Member, flat_draws
 from bayes_transfer.regression.model.builder import Centring, model_data
 from bayes_transfer.regression.model.families import Family, registered
-from bayes_transfer.regression.model.specification import Labels, Regression
+from bayes_transfer.regression.model.specification import ADAPTED, Labels, Regression
 from bayes_transfer.regression.preparation import Facts
 from bayes_transfer.regression.results.prediction import Mixture, Predictor
 
@@ -79,6 +79,10 @@ class Fitted[Findings]:
     @property
     def new_site(self) -> int:
         return len(self.labels.sites)
+
+    @property
+    def adapted(self) -> bool:
+        return self.labels.role == ADAPTED
 
     @property
     def for_new_rows(self) -> Self:

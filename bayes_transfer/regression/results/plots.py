@@ -38,13 +38,14 @@ def plot_effect(
     ticks = fitted.schema.levels[j] or ([f"{x:g}" for x in values] if len(values) == 2 else None)
     classes = fitted.classes if profiles.average.shape[1] > 1 else None
     points, at_new = own[np.argsort(values)], f"at a new {fitted.labels.role} ({prob:.0%})"
+    where = "at this site" if fitted.adapted else "on average"
     ax.axhline(0, color="0.8", linewidth=1)
     for c, name in enumerate(classes or [None]):
         colour = colormaps["tab10"](c % 10) if classes else BLUE
         shift = 0.5 * (c / (len(classes) - 1) - 0.5) if classes else 0
         x = np.arange(len(values)) + shift if ticks else profiles.value[points]
-        bands = [] if classes else [(profiles.new_site, 0.25, at_new)]
-        label = short_label(name) if classes else f"on average ({prob:.0%})"
+        bands = [] if classes or fitted.adapted else [(profiles.new_site, 0.25, at_new)]
+        label = short_label(name) if classes else f"{where} ({prob:.0%})"
         for changes, alpha, text in [*bands, (profiles.average, 0.55, label)]:
             _, lower, upper = interval(changes[points, c], prob, axis=1)
             if ticks:
@@ -119,7 +120,7 @@ def write_report(
 ) -> None:
     """``content`` names the subject's ``template``, and holds what that adds."""
     table, role = coefficients(fitted, drawn and drawn[0], prob), fitted.labels.role
-    told = drawn and (drawn[0].note != NOT_ESTIMABLE).any()
+    told = drawn and not fitted.adapted and (drawn[0].note != NOT_ESTIMABLE).any()
     failed = [m for m in fitted.members if (check := check_of(m.idata)) and not check.passed]
     write_page(
         path,
@@ -131,6 +132,7 @@ def write_report(
             "Predictors": listed(fitted.schema.names),
         },
         role=role,
+        adapted=fitted.adapted,
         prob=prob,
         effects=table,
         ratio=fitted.family.ratio,

@@ -5,7 +5,7 @@ import xarray as xr
 
 from bayes_transfer.regression.design.observations import Observations
 from bayes_transfer.regression.members import Member, flat_draws
-from bayes_transfer.regression.model.builder import site_variables
+from bayes_transfer.regression.model.builder import has_own_coefficients, site_variables
 from bayes_transfer.regression.model.specification import NEW_SITE, Labels
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Mixture
@@ -14,12 +14,13 @@ from bayes_transfer.regression.results.prediction import Mixture
 def posterior(fitted: Fitted[object], member: Member) -> xr.Dataset:
     """The member's, with each site's own intercept, slopes and noise."""
     drawn, role = member.idata["posterior"].to_dataset(), fitted.labels.role
-    varies = len(member.regression.hierarchy.component) and "offset" in drawn
-    if not varies or f"{role}_intercept" in drawn:
+    lost = len(member.regression.hierarchy.component) and "offset" not in drawn
+    if lost or not has_own_coefficients(member.regression, role) or f"{role}_intercept" in drawn:
         return drawn
     coefficients = member.coefficients(flat_draws(drawn)).swapaxes(0, 1)
     coefficients = coefficients.reshape(drawn.sizes["chain"], -1, *coefficients.shape[1:])
     own = site_variables(member.regression, coefficients, role)
+    drawn = drawn.assign_coords({role: [*fitted.labels.sites, NEW_SITE]})
     return drawn.assign({name: (("chain", "draw", *d), x) for name, (d, x) in own.items()})
 
 

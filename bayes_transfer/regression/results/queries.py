@@ -107,12 +107,14 @@ def as_numbers(
     """The rows at ``site``, with their far values treated as in training."""
     terms, values = fitted.design.terms, np.full((len(new.frame), len(fitted.schema.names)), np.nan)
     values[:, terms.kept] = fitted.schema.select(terms.kept).values(new.frame)
-    exposure = _exposure(fitted, new, given_columns(sizes, Sizes))
+    exposure = row_sizes(fitted, new, given_columns(sizes, Sizes))
     return terms.far.applied(Observations.of(values, site, exposure=exposure, label=new.labels))
 
 
-def _exposure(fitted: Fitted[object], new: NewRows, given: dict[str, ColumnLike]) -> np.ndarray:
-    """Each row's exposure or, for successes, its trials."""
+def row_sizes(
+    fitted: Fitted[object], new: NewRows, given: dict[str, ColumnLike], needed: bool = False
+) -> np.ndarray:
+    """Each row's exposure or, for successes, its trials. Unless ``needed``, they default to one."""
     name = "trials" if fitted.family.trials else "exposure"
     for other in given:
         if not (fitted.exposed and other == name):
@@ -120,6 +122,8 @@ def _exposure(fitted: Fitted[object], new: NewRows, given: dict[str, ColumnLike]
     if (size := given.get(name)) is None and fitted.named.get(name) in new.frame.columns:
         size = fitted.named[name]
     if size is None:
+        if fitted.exposed and needed:
+            raise ValueError(f"The fit had `{name}`. Pass it here too: one per row, or a column.")
         if fitted.exposed:
             one = "trial" if fitted.family.trials else "unit of it"
             warn(

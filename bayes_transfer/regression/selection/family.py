@@ -28,7 +28,7 @@ from bayes_transfer.regression.variational.approximation import ROUGH, Approxima
 type Posed = tuple[Problem, Approximation]
 
 # Each family with noise, and the one without it, which the first must beat by `_GAIN` in log score.
-_PLAINER: dict[type[Family], type[Family]] = {NegativeBinomial: Poisson, BetaBinomial: Binomial}
+PLAINER: dict[type[Family], type[Family]] = {NegativeBinomial: Poisson, BetaBinomial: Binomial}
 _GAIN = 2.0
 # A ratio of variances below this would widen an interval by under a tenth.
 _LEAST_RATIO = 1.2
@@ -78,7 +78,7 @@ def with_family(problem: Problem, kind: type[Family]) -> Problem:
 
 def plainest(problem: Problem, fit: Approximation) -> Posed:
     """Leave out the noise of counts or proportions, unless it earns its place."""
-    if kind := _PLAINER.get(type(problem.family)):
+    if kind := PLAINER.get(type(problem.family)):
         plainer = with_family(replace(problem, rows=fit.batch.rows), kind).fit(tolerance=ROUGH)
         if plainer.log_score() > fit.log_score() - _GAIN:
             return with_family(problem, kind), plainer

@@ -100,17 +100,9 @@ class Problem(Setting):
         columns = np.arange(len(self.design.terms.block)) if columns is None else columns
         batch = self.design.batch(self.rows, columns)
         regression, mean = specify(self, batch, columns)
-        groups = None
-        if self.groups:
-            site = np.zeros(self.groups, int)
-            site[self.rows.group] = self.rows.site
-            site, prior = np.maximum.accumulate(site), regression.group_prior
-            groups = GroupEffects.start(site, regression.outputs, mean.shape[1], prior)
-        estimate = Estimate(mean, np.zeros((*mean.shape, mean.shape[1])), groups)
-        start = np.zeros(len(regression.hierarchy.name))
         if self.variation != "tasks":
-            return _iterate(regression, batch, estimate, start, tolerance)
-        first = _iterate(regression, batch, estimate, start, ROUGH)
+            return approximate(regression, batch, mean, tolerance)
+        first = approximate(regression, batch, mean, ROUGH)
         if self.family.link == "logit" and not self.family.noisy:
             # Missing values flatten the log odds by as much as a gain would steepen them, so here
             # a gain is not identified.
@@ -124,6 +116,21 @@ class Problem(Setting):
         kept = np.random.default_rng(0).random(self.groups) < limit / len(self.rows)
         small = np.bincount(self.rows.site) < limit / len(self.labels.sites)
         return replace(self, rows=self.rows[kept[self.rows.group] | small[self.rows.site]])
+
+
+def approximate(
+    regression: Regression, batch: Batch, mean: np.ndarray, tolerance: float = FINE
+) -> Approximation:
+    """Fit, starting from each site's ``mean`` coefficients and the hyperparameters' medians."""
+    groups = None
+    if regression.groups:
+        site = np.zeros(regression.groups, int)
+        site[batch.rows.group] = batch.rows.site
+        site, prior = np.maximum.accumulate(site), regression.group_prior
+        groups = GroupEffects.start(site, regression.outputs, mean.shape[1], prior)
+    estimate = Estimate(mean, np.zeros((*mean.shape, mean.shape[1])), groups)
+    start = np.zeros(len(regression.hierarchy.name))
+    return _iterate(regression, batch, estimate, start, tolerance)
 
 
 def _quadratic(regression: Regression, estimate: Estimate, batch: Batch) -> Quadratic:

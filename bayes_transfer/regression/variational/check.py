@@ -18,6 +18,7 @@ from bayes_transfer.regression.model.families.base import Local
 from bayes_transfer.regression.model.specification import Regression
 from bayes_transfer.regression.variational.approximation import Approximation
 from bayes_transfer.regression.variational.expansion import Estimate, quadrature
+from bayes_transfer.regression.variational.marginal import FURTHEST
 
 # A mean may be off by this many standard deviations, and a standard deviation by this share.
 TOLERANCE = np.array([[0.2], [0.1]])
@@ -33,6 +34,7 @@ _STAGES = ((4, 2**24), (32, 2**28))
 _CELLS = 2**19
 # The groups' spread is drawn this much too widely, so that the weights see its tails.
 _WIDER = 1.5
+_EVIDENCE_DRAWS = 256
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,32 @@ def check(
         if found.passed:
             break
     return found
+
+
+def log_evidence(fit: Approximation, rng: np.random.Generator) -> float:
+    """The exact model's log marginal likelihood, by importance sampling from the approximation."""
+    mode, groups = fit.conditional, fit.estimate.groups
+    marginal, hierarchy = mode.marginal, fit.regression.hierarchy
+    white = rng.normal(size=(_EVIDENCE_DRAWS, mode.positions.shape[1]))
+    root = np.linalg.cholesky(mode.curvature())
+    positions = (mode.positions + white @ np.linalg.inv(root)).clip(-FURTHEST, FURTHEST)
+    parts = np.array_split(positions, _EVIDENCE_DRAWS // 16)
+    logs = np.concatenate([marginal.at(part).value for part in parts]) + (white**2).sum(axis=1) / 2
+    ratios, _, undone = _log_ratios(fit, positions, 2, rng)
+    total = logsumexp(ratios + (logs + undone)[:, None]) - np.log(ratios.size)
+
+    # What those leave out, since it is the same in every draw.
+    quadratic, step = marginal.quadratic, marginal.base - marginal.quadratic.point
+    total += np.vdot(step, quadratic.gradient - np.matvec(quadratic.information, step) / 2)
+    total -= np.log(root.diagonal()).sum() + marginal.sites * np.log(2) * bool(
+        len(hierarchy.component)
+    )
+    if hierarchy.root is not None:
+        total -= np.log(hierarchy.root.diagonal()).sum()
+    if groups is not None:
+        total += np.linalg.slogdet(groups.covariance)[1].sum() / 2
+        total += np.log(_WIDER / np.sqrt(groups.precision) / groups.prior[1])
+    return float(np.nan_to_num(total, nan=-np.inf))
 
 
 def _errors(

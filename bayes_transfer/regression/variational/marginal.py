@@ -50,6 +50,9 @@ class Marginal:
         self.cross = loadings @ both
         self.by_site = both if mapping is None else mapping.mT @ both
         self.total = self.by_site.sum(axis=0)
+        if hierarchy.root is not None:  # The prior's precision, beyond what `Conditional` adds.
+            precision = hierarchy.whitener.T @ hierarchy.whitener
+            self.total[:, :-1] += precision - np.diag(hierarchy.deviation**-2)
         self.mapping = np.eye(size) if mapping is None else mapping
 
     def at(self, positions: np.ndarray) -> Conditional:

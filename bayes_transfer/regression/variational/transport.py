@@ -58,6 +58,8 @@ def _variables(
     factor = centring.split(jnp.exp(hierarchy.incidence[1] @ logs)[None], sites - 1)[1][0]
     found = {name: logs[places] for name, places in hierarchy.variables.items()}
     found |= {variable.name: common[variable.places] for variable in common_variables(regression)}
+    if hierarchy.root is not None:
+        found["common_offset"] = hierarchy.whitener @ (common - hierarchy.mean)
     found["offset"] = departures / factor
     jacobian = jnp.log(scale / factor).sum() - _log_determinant(inner) - _log_determinant(outer)
     if regression.groups:

@@ -3,6 +3,7 @@
 import typer
 
 from tests.benchmarks.regression import (
+    adapting,
     calibration,
     exactness,
     local_rows,
@@ -14,6 +15,8 @@ from tests.benchmarks.regression import (
 
 app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
+    adapting.adapting,
+    adapting.no_harm,
     calibration.effects,
     calibration.sbc,
     exactness.exactness,

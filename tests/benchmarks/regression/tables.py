@@ -98,6 +98,7 @@ OUTCOMES = [
     "AER/Affairs affairs religiousness age yearsmarried rating gender children",
     "MASS/quine Days Age Eth Sex Lrn",
 ]
+STROKE = ["stroke_trial ID14 COUNTRY AGE SEX RSBP RDELAY RCONSC RATRIAL RVISINF STYPE RXASP RXHEP"]
 GROUPS = {
     "shared": SHARED,
     "tuning": TUNING,
@@ -105,6 +106,7 @@ GROUPS = {
     "binary": BINARY,
     "unseen-binary": UNSEEN_BINARY,
     "outcomes": OUTCOMES,
+    "stroke": STROKE,
 }
 
 

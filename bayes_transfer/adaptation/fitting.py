@@ -1,0 +1,172 @@
+"""Update each part of the prior with the local rows, and weigh the parts by their evidence."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import softmax
+
+from bayes_transfer.adaptation import priors
+from bayes_transfer.adaptation.priors import SITE, VAGUE
+from bayes_transfer.adaptation.rows import Local
+from bayes_transfer.inference.changes import Changes
+from bayes_transfer.inference.options import Options
+from bayes_transfer.multitask.checks import Checks
+from bayes_transfer.regression.design.terms import NOT_ESTIMABLE
+from bayes_transfer.regression.members import Member, Sampler, flat_draws
+from bayes_transfer.regression.model.specification import ADAPTED, Labels
+from bayes_transfer.regression.preparation import Facts, mean_outcome, name_strange
+from bayes_transfer.regression.results import effects
+from bayes_transfer.regression.results.effects import Effects, Profiles
+from bayes_transfer.regression.results.fitted import Fitted
+from bayes_transfer.regression.variational.approximation import Approximation, Problem, approximate
+from bayes_transfer.regression.variational.check import log_evidence
+
+# The note on an effect that the local rows say nothing of.
+BORROWED = "borrowed"
+# A part with less weight than the first is dropped. Under the second, it needs no chains or check.
+_NEGLIGIBLE, _SLIGHT = 1e-5, 0.02
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What an adapted fit adds to the regression.
+
+    Attributes
+    ----------
+    sites : how many the earlier fit had
+    rows : the earlier sites' labelled rows, and this site's in all adaptations so far
+    borrowed : how many more local rows the vague part would need to be as precise as the mixture
+    notes : the `Effects.note` of each straight term
+    converted : a mask of the predictors that seem to be in another unit
+    """
+
+    sites: int
+    rows: np.ndarray
+    borrowed: float
+    notes: np.ndarray
+    converted: np.ndarray
+    checks: Checks
+
+
+def adapt(
+    earlier: Fitted,
+    notes: np.ndarray,
+    local: Local,
+    vague: float,
+    options: Options,
+    rng: np.random.Generator,
+) -> Fitted[Findings]:
+    """``notes`` are those on the earlier fit's effects."""
+    design, rows = local.design, local.rows.labelled
+    parts, fits = priors.parts(earlier, local, vague), []
+    for name, _, regression in parts:
+        start = np.tile(regression.hierarchy.mean, (2, 1))
+        fit = approximate(regression, design.batch(rows, regression.columns), start)
+        fits.append(fit.shaped() if name == VAGUE and not earlier.adapted else fit)
+    with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+        logs = np.log([part.weight for part in parts]) + [log_evidence(fit, rng) for fit in fits]
+    weights = softmax(logs)
+    kept = [i for i, part in enumerate(parts) if weights[i] > _NEGLIGIBLE or part.name == VAGUE]
+    kept.sort(key=lambda i: (-fits[i].regression.width, -weights[i]))
+    fits, weights = [fits[i] for i in kept], weights[kept] / weights[kept].sum()
+
+    labels, members = Labels(local.schema, [SITE], ADAPTED, earlier.classes), []
+    problem = Problem(earlier.family, design, labels, rows, "sites", 0, "sites")
+    for i, weight, fit in zip(kept, weights.tolist(), fits, strict=True):
+        slight = members and weight < _SLIGHT and options.inference in ("auto", "variational")
+        own = replace(options, inference="laplace") if slight else options
+        sampler = Sampler(problem, own, Changes(), rng, first=not members)
+        members.append(sampler.member(parts[i].name, weight, fit))
+
+    x = design.terms.design(rows.values)[:, : design.terms.n_straight]
+    silent = ~(np.fmax.reduce(x) > np.fmin.reduce(x))[1:]
+    usual = np.isnan(x).mean(axis=0)[1:] <= 0.5
+    if before := earlier.findings if earlier.adapted else None:
+        silent, notes = silent & (notes == BORROWED), np.where(notes == BORROWED, "", notes)
+    findings = Findings(
+        before.sites if before else earlier.new_site,
+        np.add(before.rows if before else [earlier.facts.counts[:, 0].sum(), 0], [0, len(rows)]),
+        _borrowed(members, fits, design.joint.moments[0], np.r_[True, ~silent & usual]),
+        np.where(silent & (notes == ""), BORROWED, notes),
+        local.converted | (before.converted if before else False),
+        Checks.of(fits, weights),
+    )
+    strange, counts = name_strange(fits[0]), np.array([[len(rows), len(local.rows) - len(rows)]])
+    facts = Facts(
+        counts,
+        (~np.isnan(local.rows.values)).mean(axis=0)[None],
+        earlier.facts.varied,
+        mean_outcome(rows, counts[:, 0], len(earlier.classes or ())),
+        local.far,
+        len(strange),
+        np.zeros(1, bool),
+    )
+    seed, suspects = int(rng.integers(2**62)), local.suspects + strange
+    named, exposed = earlier.named, earlier.exposed
+    return Fitted(labels, named, exposed, design, facts, members, findings, seed, rows, suspects)
+
+
+def _borrowed(
+    members: list[Member], fits: list[Approximation], moments: np.ndarray, varied: np.ndarray
+) -> float:
+    """The rows that the mixture is worth, less those that its vague part is worth.
+
+    With p coefficients and n rows, a plain regression's predictions have on average p / n times
+    the variance of one row. This solves that for n, over the ``varied`` straight terms.
+    """
+    first, size = fits[0].regression, len(varied)
+    information = fits[0].expansion.information.diagonal(0, 1, 2).mean(axis=0)[: first.outputs]
+    means, covariances = [], []
+    for member in members:
+        own, columns = member.regression, member.regression.columns
+        drawn = member.coefficients(flat_draws(member.idata["posterior"].to_dataset()))[0]
+        drawn = drawn[:, : own.n_linear].reshape(len(drawn), own.outputs, -1)
+        drawn = (drawn @ (columns[:, None] == np.arange(size))).swapaxes(0, 1)
+        # The rows cannot tell a term that is constant or mostly missing from the level.
+        drawn[..., 0] += drawn[..., ~varied] @ moments[0, :size][~varied]
+        means.append((drawn := drawn[..., varied]).mean(axis=1, keepdims=True))
+        covariances.append((drawn - means[-1]).mT @ (drawn - means[-1]) / drawn.shape[1])
+    weights = np.array([member.weight for member in members])
+    apart = np.array(means) - np.tensordot(weights, means, 1)
+    mixture = np.tensordot(weights, covariances + apart.mT @ apart, 1)
+    alone = covariances[[member.name for member in members].index(VAGUE)]
+    unit = information[:, None, None] * moments[:size, :size][np.ix_(varied, varied)]
+    with np.errstate(divide="ignore", invalid="ignore"):  # A MAP estimate has no variance.
+        worth = [varied.sum() * first.outputs / np.vdot(unit, x) for x in (mixture, alone)]
+        return float(np.maximum(worth[0] - worth[1], 0))
+
+
+def vague_weight(fitted: Fitted[Findings]) -> float:
+    return fitted.weights[VAGUE]
+
+
+def mixed_effects(fitted: Fitted[Findings]) -> Effects:
+    """An effect that only the earlier sites could tell is not estimable if those are overruled."""
+    notes = fitted.findings.notes
+    if vague_weight(fitted) > 0.5:
+        notes = np.where(notes == BORROWED, NOT_ESTIMABLE, notes)
+    return replace(_mixed(fitted, effects.effects), note=notes)
+
+
+def mixed_profiles(fitted: Fitted[Findings]) -> Profiles:
+    return _mixed(fitted, effects.profiles)
+
+
+def _mixed[T: (Effects, Profiles)](fitted: Fitted[Findings], draw: Callable[[Fitted], T]) -> T:
+    """The draws of the members with all predictors, each with a share that follows its weight."""
+    first = draw(replace(fitted, members=fitted.members[:1]))
+    members = [
+        m for m in fitted.members if m.regression.width == fitted.members[0].regression.width
+    ]
+    weights = np.array([member.weight for member in members]) + 1e-300
+    count, mixed = first.average.shape[-1], {k: x.copy() for k, x in vars(first).items()}
+    ends = np.round(np.cumsum(weights / weights.sum()) * count).astype(int)
+    order = np.random.default_rng(0).permutation(count)
+    for member, own in zip(members[1:], np.split(order, ends[:-1])[1:], strict=True):
+        for name, values in (
+            vars(draw(replace(fitted, members=[member]))).items() if len(own) else ()
+        ):
+            if values.ndim > 1:
+                mixed[name][..., own] = values[..., own]
+    return type(first)(**mixed)
