@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
@@ -14,7 +15,7 @@ from bayes_transfer.inference.options import Options
 from bayes_transfer.multitask.checks import Checks
 from bayes_transfer.regression.design.terms import NOT_ESTIMABLE
 from bayes_transfer.regression.members import Member, Sampler, flat_draws
-from bayes_transfer.regression.model.specification import ADAPTED, Labels
+from bayes_transfer.regression.model.specification import ADAPTED, Labels, Regression
 from bayes_transfer.regression.preparation import Facts, mean_outcome, name_strange
 from bayes_transfer.regression.results import effects
 from bayes_transfer.regression.results.effects import Effects, Profiles
@@ -24,8 +25,11 @@ from bayes_transfer.regression.variational.check import log_evidence
 
 # The note on an effect that the local rows say nothing of.
 BORROWED = "borrowed"
-# A part with less weight than the first is dropped. Under the second, it needs no chains or check.
-_NEGLIGIBLE, _SLIGHT = 1e-5, 0.02
+# A part with less weight than the first is dropped. Under the second it needs no check, and under
+# the third no chains.
+_NEGLIGIBLE, _SLIGHT, _MINOR = 1e-5, 0.02, 0.25
+# The summary names a slope that lies this many standard deviations from its prior.
+_UNLIKE = 3.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Findings:
     borrowed : how many more local rows the vague part would need to be as precise as the mixture
     notes : the `Effects.note` of each straight term
     converted : a mask of the predictors that seem to be in another unit
+    unlike : a mask of the straight terms whose slopes have left the earlier sites'
     """
 
     sites: int
@@ -46,6 +51,7 @@ class Findings:
     borrowed: float
     notes: np.ndarray
     converted: np.ndarray
+    unlike: np.ndarray
     checks: Checks
 
 
@@ -71,12 +77,14 @@ def adapt(
     kept.sort(key=lambda i: (-fits[i].regression.width, -weights[i]))
     fits, weights = [fits[i] for i in kept], weights[kept] / weights[kept].sum()
 
-    labels, members = Labels(local.schema, [SITE], ADAPTED, earlier.classes), []
+    labels = Labels(local.schema, [SITE], ADAPTED, earlier.classes)
+    members: list[Member] = []
     problem = Problem(earlier.family, design, labels, rows, "sites", 0, "sites")
     for i, weight, fit in zip(kept, weights.tolist(), fits, strict=True):
         slight = members and weight < _SLIGHT and options.inference in ("auto", "variational")
         own = replace(options, inference="laplace") if slight else options
-        sampler = Sampler(problem, own, Changes(), rng, first=not members)
+        minor = bool(members) and weight < _MINOR
+        sampler = Sampler(problem, own, Changes(), rng, first=not members, minor=minor)
         members.append(sampler.member(parts[i].name, weight, fit))
 
     x = design.terms.design(rows.values)[:, : design.terms.n_straight]
@@ -84,12 +92,16 @@ def adapt(
     usual = np.isnan(x).mean(axis=0)[1:] <= 0.5
     if before := earlier.findings if earlier.adapted else None:
         silent, notes = silent & (notes == BORROWED), np.where(notes == BORROWED, "", notes)
+    moments = _moments(members, len(usual) + 1)
+    whole = [part for part in parts if part.regression.width == fits[0].regression.width]
     findings = Findings(
         before.sites if before else earlier.new_site,
         np.add(before.rows if before else [earlier.facts.counts[:, 0].sum(), 0], [0, len(rows)]),
-        _borrowed(members, fits, design.joint.moments[0], np.r_[True, ~silent & usual]),
+        _borrowed(moments, fits[0], design.joint.moments[0], np.r_[True, ~silent & usual]),
         np.where(silent & (notes == ""), BORROWED, notes),
         local.converted | (before.converted if before else False),
+        _unlike(moments, max(whole, key=lambda part: part.weight).regression)
+        | (before.unlike if before else False),
         Checks.of(fits, weights),
     )
     strange, counts = name_strange(fits[0]), np.array([[len(rows), len(local.rows) - len(rows)]])
@@ -107,34 +119,56 @@ def adapt(
     return Fitted(labels, named, exposed, design, facts, members, findings, seed, rows, suspects)
 
 
-def _borrowed(
-    members: list[Member], fits: list[Approximation], moments: np.ndarray, varied: np.ndarray
-) -> float:
+class _Moments(NamedTuple):
+    """Of the site's intercept and straight slopes in each linear predictor.
+
+    The first two are the mixture's, and the last is the covariance under the vague part alone.
+    """
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    alone: np.ndarray
+
+
+def _moments(members: list[Member], size: int) -> _Moments:
+    means, covariances = [], {}
+    for member in members:
+        own = member.regression
+        drawn = member.coefficients(flat_draws(member.idata["posterior"].to_dataset()))[0]
+        drawn = drawn[:, : own.n_linear].reshape(len(drawn), own.outputs, -1).swapaxes(0, 1)
+        drawn = drawn @ (own.columns[:, None] == np.arange(size))
+        means.append(drawn.mean(axis=1, keepdims=True))
+        covariances[member.name] = (drawn - means[-1]).mT @ (drawn - means[-1]) / drawn.shape[1]
+    weights = [member.weight for member in members]
+    apart = means - (mean := np.tensordot(weights, means, 1))
+    mixture = np.tensordot(weights, [*covariances.values()] + apart.mT @ apart, 1)
+    return _Moments(mean[:, 0], mixture, covariances[VAGUE])
+
+
+def _borrowed(found: _Moments, fit: Approximation, rows: np.ndarray, varied: np.ndarray) -> float:
     """The rows that the mixture is worth, less those that its vague part is worth.
 
     With p coefficients and n rows, a plain regression's predictions have on average p / n times
-    the variance of one row. This solves that for n, over the ``varied`` straight terms.
+    the variance of one row. This solves that for n, given the ``rows``' second moments.
     """
-    first, size = fits[0].regression, len(varied)
-    information = fits[0].expansion.information.diagonal(0, 1, 2).mean(axis=0)[: first.outputs]
-    means, covariances = [], []
-    for member in members:
-        own, columns = member.regression, member.regression.columns
-        drawn = member.coefficients(flat_draws(member.idata["posterior"].to_dataset()))[0]
-        drawn = drawn[:, : own.n_linear].reshape(len(drawn), own.outputs, -1)
-        drawn = (drawn @ (columns[:, None] == np.arange(size))).swapaxes(0, 1)
-        # The rows cannot tell a term that is constant or mostly missing from the level.
-        drawn[..., 0] += drawn[..., ~varied] @ moments[0, :size][~varied]
-        means.append((drawn := drawn[..., varied]).mean(axis=1, keepdims=True))
-        covariances.append((drawn - means[-1]).mT @ (drawn - means[-1]) / drawn.shape[1])
-    weights = np.array([member.weight for member in members])
-    apart = np.array(means) - np.tensordot(weights, means, 1)
-    mixture = np.tensordot(weights, covariances + apart.mT @ apart, 1)
-    alone = covariances[[member.name for member in members].index(VAGUE)]
-    unit = information[:, None, None] * moments[:size, :size][np.ix_(varied, varied)]
+    outputs, size = found.mean.shape
+    rows = rows[:size, :size]
+    # The rows cannot tell a term that has not ``varied``, or is mostly missing, from the level.
+    rows = np.where(np.outer(varied, varied), rows, np.outer(rows[0], rows[0]))
+    information = fit.expansion.information.diagonal(0, 1, 2).mean(axis=0)[:outputs, None, None]
     with np.errstate(divide="ignore", invalid="ignore"):  # A MAP estimate has no variance.
-        worth = [varied.sum() * first.outputs / np.vdot(unit, x) for x in (mixture, alone)]
+        worth = [varied.sum() * outputs / np.vdot(information * rows, x) for x in found[1:]]
         return float(np.maximum(worth[0] - worth[1], 0))
+
+
+def _unlike(found: _Moments, prior: Regression) -> np.ndarray:
+    """Compare the slopes with their ``prior``, at its median spreads."""
+    hierarchy, (outputs, size) = prior.hierarchy, found.mean.shape
+    deviation, scale = hierarchy.scales(np.log(hierarchy.median))
+    variance = deviation**2 + scale[0] ** 2 @ hierarchy.loadings[0] ** 2
+    places = prior.width * np.arange(outputs)[:, None] + np.arange(size)
+    variance = variance[places] + found.covariance.diagonal(0, 1, 2)
+    return ((found.mean - hierarchy.mean[places]) ** 2 > _UNLIKE**2 * variance).any(axis=0)[1:]
 
 
 def vague_weight(fitted: Fitted[Findings]) -> float:

@@ -1,6 +1,7 @@
 """An adapted fit in plain words."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -62,6 +63,9 @@ def describe_borrowing(fitted: Fitted[Findings]) -> str:
         text += "The site seems unlike the earlier ones, so its fit rests mostly on its own rows. "
     elif fitted.weights.get(RECALIBRATED, 0) > 0.5:
         text += "The site seems to differ from them in its level, its noise or its slopes' size. "
+    terms = fitted.design.terms.encoding.names(fitted.schema.select(fitted.design.terms.kept))
+    if unlike := listed(compress(terms, found.unlike)):
+        text += f"Its slopes of {unlike} have moved far from the earlier sites'. "
     text += f"The vague part of the prior has a posterior weight of {vague:.2f}"
     if np.isnan(found.borrowed):
         return f"{text}."

@@ -80,13 +80,17 @@ class Member:
 
 @dataclass(frozen=True)
 class Sampler:
-    """Turns a fit into a member. Only the ``first`` must have all variables that priors name."""
+    """Turns a fit into a member. Only the ``first`` must have all variables that priors name.
+
+    A ``minor`` one has no chains for its hyperparameters, however cheap they would be.
+    """
 
     problem: Problem
     options: Options
     changes: Changes
     rng: np.random.Generator
     first: bool = True
+    minor: bool = False
 
     def member(self, name: str, weight: float, fit: Approximation) -> Member:
         if self.first and fit.regression.family.classes:
@@ -150,7 +154,7 @@ class Sampler:
         Quick chains that miss their convergence check run again, with smaller steps.
         """
         options, share = self.options, 1 if self.first else _SHARE
-        if not reduced.needs_chains(mode, share) or _nearly_separated(fit):
+        if self.minor or not reduced.needs_chains(mode, share) or _nearly_separated(fit):
             drawn = reduced.laplace(mode, options, self.rng)
             return drawn.positions, self._labelled(member, fit, drawn, "variational")
         automatic = options.tune is None and options.target_accept is None

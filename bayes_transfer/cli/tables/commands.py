@@ -75,16 +75,20 @@ def multitask(
     job = Job("task", task, options, reading)
     own = {} if invariant is None else {"invariant": split_names(invariant)}
     job.read(table, target, predict, **own)
+    if job.adapted and in_task is not None:
+        raise ValueError("An adapted fit predicts at its own site. Leave out --in-task.")
     if predict:
         job.read_query(predict, task=None if in_task else job.site)
-    if job.query:
+    if job.query and job.adapted:
+        job.finish()
+    elif job.query:
         if job.site == "task" and in_task is None:  # The output has such a column of its own.
             job.query.used.append("task")
         job.finish(task=_tasks(job.query, job.site, in_task, job.sites))
     elif options.out:
         raise ValueError(
-            f"--out has nothing to write: {table} has no rows without a target. Name a table "
-            "to predict with --predict."
+            f"--out has nothing to write: {options.adapt or table} has no rows without a target. "
+            "Name a table to predict with --predict."
         )
     else:
         job.finish()

@@ -4,9 +4,10 @@ Importing this loads pandas, so the commands import it only when they run.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ import bayes_transfer as bt
 from bayes_transfer.cli.options import OUT, load_fit
 from bayes_transfer.cli.outputs import check_outputs, save_fit, unused
 from bayes_transfer.cli.tables.columns import describe
-from bayes_transfer.cli.tables.options import Options, Reading, per_row, split_names
+from bayes_transfer.cli.tables.options import PER_ROW, Options, Reading, per_row, split_names
 from bayes_transfer.data import columns
 from bayes_transfer.data.table_files.reading import TableFile
 from bayes_transfer.data.table_files.writing import rounded, write_table
@@ -34,6 +35,7 @@ _ESTIMATORS = {
     "environment": ["InvariantRegressor", "InvariantClassifier"],
     "task": ["MultiTaskRegressor", "MultiTaskClassifier"],
 }
+_ADAPTED = ["AdaptedRegressor", "AdaptedClassifier"]
 
 
 @dataclass(frozen=True)
@@ -68,18 +70,23 @@ class Job:
     def __init__(self, role: str, site: str | None, options: Options, reading: Reading) -> None:
         probability("--prob", options.prob)
         self.role, self.site, self.options, self.reading = role, site, options, reading
-        self.kinds, self.screen = _ESTIMATORS[role], not options.no_screen
+        self.kinds, self.screen = _ESTIMATORS[role] + _ADAPTED, not options.no_screen
         self.per_row, self.query_sheet = options.columns(), options.predict_sheet
         self.query: Query | None = None
         self.training: tuple[pd.DataFrame, str] | None = None
+        self.local: tuple[pd.DataFrame, str] | None = None
         self.descriptions: list[str] = []
+        self.adapted = bool(options.adapt)
+        # The predictors that a table to predict may lack, since its site never measured them.
+        self.unmeasured: list[str] = []
 
     def read(self, path: Path, target: str | None, predict: Path | None, **own: object) -> None:
         """Load the fit or read the table at ``path``. ``own`` are further estimator parameters."""
-        check_outputs(self.options.outputs(), [path, predict], self.kinds)
+        check_outputs(self.options.outputs(), [path, predict, self.options.adapt], self.kinds)
         if path.is_file() and formats.format_by_content(path) == formats.FIT:
             # With a saved fit, --task may still name the column of tasks in the table to predict.
             named = target is not None or (self.site is not None and self.role != "task")
+            named &= not self.options.adapt
             self._load(path, refused=named or bool(own) or self.options.change_the_fit())
         elif target is None or self.site is None or target == self.site:
             raise ValueError(
@@ -88,24 +95,16 @@ class Job:
             )
         else:
             self._read_training(path, target, self.site, self.options.settings() | own)
+        if self.options.adapt:
+            self._read_local(self.options.adapt, target or self.per_row.get("y"))
 
     def read_query(self, path: Path, **roles: str | None) -> None:
         """Read the table to predict, with the column types and conventions of the fitted one."""
-        schema, sizes = self.schema, per_row(self.per_row, "sizes")
-        names = {str(name): name for name in schema.names if name not in schema.left_out}
-        known = [level for levels in schema.levels for level in levels or ()]
-        pairs = zip(schema.names, schema.details, strict=True)
-        codes = {str(name): facts["missing"] for name, facts in pairs if facts.get("missing")}
-        file = TableFile.open(path, list(names), **vars(self.reading) | {"sheet": self.query_sheet})
-        file = replace(file, missing=codes).screened(self.site, known, statistics=self.screen)
-        X = file.table(names, fitted=schema).rename(columns=names)
-        if not schema.named:
-            X = X.reindex(columns=schema.names)
-        for name in sizes.values():
-            if name in file.cells:
-                X[name] = file.table([name], measured=[name])[name]
-        self.query = Query(file, X, list(names), file.cells.index)
-        self.descriptions.append(describe(file, X, roles | sizes, schema, new=True))
+        needed = [name for name in self._predictors if name not in self.unmeasured]
+        file, X = self._read_like_fit(path, needed, self.query_sheet, {})
+        self.query = Query(file, X, list(self._predictors), file.cells.index)
+        roles |= per_row(self.per_row, "sizes")
+        self.descriptions.append(describe(file, X, roles, self.schema, new=True))
 
     def finish(self, **sites: list[str]) -> None:
         """Fit, print the summary and write the files. ``sites`` go to ``predict_interval``."""
@@ -115,6 +114,8 @@ class Job:
             check_outputs(options.outputs() | {"--out": out}, [], self.kinds)
         if self.training:
             estimator.fit(*self.training, **{self.role: self.site}, **self.per_row)
+        if self.local:
+            estimator = estimator.adapt(*self.local, **self._columns)
         for text in [estimator.summary(), *self.descriptions]:
             typer.echo(printable(text))
         if options.save:  # First, since the fit is the costliest result to lose.
@@ -130,17 +131,65 @@ class Job:
             estimator.report(options.report, prob=options.prob)
             typer.echo(f"Wrote the report to {printable(options.report)}")
 
+    @property
+    def _predictors(self) -> dict[str, Hashable]:
+        """The fit's names for them, by their names in a file."""
+        return {str(name): name for name in self.schema.names if name not in self.schema.left_out}
+
+    @property
+    def _columns(self) -> dict[str, str]:
+        return {option: name for option, name in self.per_row.items() if option in PER_ROW}
+
+    def _read_like_fit(
+        self, path: Path, needed: list[str], sheet: str | None, missing: dict[str, list[str]]
+    ) -> tuple[TableFile, pd.DataFrame]:
+        """A file, and its predictors and sizes. ``missing`` are further columns' codes."""
+        schema, names = self.schema, self._predictors
+        known = [level for levels in schema.levels for level in levels or ()]
+        pairs = zip(schema.names, schema.details, strict=True)
+        codes = {str(name): facts["missing"] for name, facts in pairs if facts.get("missing")}
+        file = TableFile.open(path, needed, **vars(self.reading) | {"sheet": sheet})
+        file = replace(file, missing=codes | missing)
+        file = file.screened(self.site, known, statistics=self.screen)
+        X = file.table(names, fitted=schema).rename(columns=names)
+        if not schema.named:
+            X = X.reindex(columns=schema.names)
+        for name in per_row(self.per_row, "sizes").values():
+            if name in file.cells:
+                X[name] = file.table([name], measured=[name])[name]
+        return file, X
+
+    def _read_local(self, path: Path, target: str | None) -> None:
+        """Read the table of --adapt. Among tasks, its rows without a target become the `query`."""
+        if target is None:
+            raise ValueError(f"The fit does not name its target. Name it in {path} with --target.")
+        labels = [*per_row(self.per_row, "labels").values()]
+        codes = {target: self.options.missing_codes([target, *self._predictors]).get(target, [])}
+        file, X = self._read_like_fit(path, [target, *labels], self.reading.sheet, codes)
+        labels += [str(name) for name in (self.site, *self.schema.left_out) if name in file.cells]
+        data = X.join(file.table([target, *labels], text=labels, measured=[target]))
+        self.local, self.query = (data, target), None
+        self.unmeasured = [name for name in self._predictors if name not in file.cells]
+        roles = {"target": target, self.role: self.site, **self._columns}
+        self.descriptions.append(describe(file, data, roles, self.schema, new=True))
+        if self.role == "task" and len(lines := data.index[data[target].isna()]):
+            self.query = Query(file, data.loc[lines], [target, *self._predictors], lines)
+
     def _load(self, path: Path, refused: bool) -> None:
         """Take the columns from a saved fit, and add the codes of --missing to its own."""
         self.estimator = load_fit(path, self.kinds, refused)
-        schema, self.per_row = self.estimator._state.schema, self.estimator._state.named
+        fitted = self.estimator._state
+        schema, self.per_row = fitted.schema, fitted.named | self.per_row
+        if fitted.adapted:
+            empty = compress(schema.names, fitted.facts.measured[0] == 0)
+            self.adapted, self.unmeasured = True, [*map(str, empty)]
         codes = self.options.missing_codes([self.per_row.get("y", "y"), *schema.names])
         pairs = zip(schema.names, schema.details, strict=True)
         self.schema = schema.with_details(
             {n: {"missing": facts.get("missing", []) + codes.get(str(n), [])} for n, facts in pairs}
         )
         self.site = self.site or self.per_row.get("site")
-        self.sites = getattr(self.estimator, f"{self.role}s_")
+        self.sites = list(fitted.labels.sites)
         self.screen &= self.estimator.screen
         self.query_sheet = self.query_sheet or self.reading.sheet
 

@@ -47,6 +47,10 @@ class Reading:
 class Options:
     """What ``invariant`` and ``multitask`` both take: their outputs, columns and model."""
 
+    adapt: Annotated[
+        Path | None,
+        typer.Option(help="A table from one further site. All results are then for that site."),
+    ] = None
     out: Out = None
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report.")] = None
     effects: Annotated[Path | None, typer.Option(help="Also write the table of effects.")] = None
@@ -131,7 +135,8 @@ class Options:
     def change_the_fit(self) -> bool:
         """Whether any option was given that a saved fit cannot follow."""
         choices = self.predictors, self.ignore, self.categorical, self.classes, self.ordered
-        return bool(self.settings() or self.columns()) or any(x is not None for x in choices)
+        columns = not self.adapt and self.columns()  # They may be those of the local table.
+        return bool(self.settings() or columns) or any(x is not None for x in choices)
 
     def missing_codes(self, names: Iterable[Hashable]) -> dict[str, list[str]]:
         """The codes of --missing, for each of the columns ``names`` that has any."""

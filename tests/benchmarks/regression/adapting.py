@@ -64,7 +64,7 @@ def timed(function, *arguments):
 def adapting(
     groups: str = "shared,binary,stroke", each: int = 2, rows: int = 200, kind: str = "MultiTask"
 ):
-    """EACH site of a table is local in turn, and the others keep ROWS rows. KIND may be Invariant."""
+    """EACH site is local in turn, and the others keep ROWS rows. KIND may be Invariant."""
     warnings.simplefilter("ignore")
     records = []
     for name, earlier, (X, y) in sites(groups, each, rows):
