@@ -4,6 +4,7 @@ The earlier terms stay, so that the earlier coefficients keep their meaning. Wha
 has, such as a level or a code, gets a term of its own.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,6 +29,7 @@ from bayes_transfer.runtime.types import ColumnLike
 _SHIFTED, _FAR = 3.0, 4.0
 # The least factor between two units, and the one beyond which values are too small for the same.
 _UNIT, _SMALL = 2.0, 8.0
+_FEW_DRAWS = 200
 
 
 @dataclass(frozen=True)
@@ -66,41 +68,62 @@ def read(
     if not far.reach.size:
         far = replace(far, reach=np.outer([-np.inf, np.inf], np.ones(len(schema.names))))
     terms = replace(terms, far=far, means=SiteMeans(), errors=np.zeros((0, 0)))
-    converted, suspects, strays = np.zeros(len(schema.names), bool), [], np.isnan(values) & False
-    for j in terms.kept:
-        column, name = values[:, j], schema.names[j]
-        ordinary = ~np.isnan(column) & ~terms.far.found(values)[:, far.predictor == j].any(axis=1)
-        if levels := schema.levels[j]:
-            strays[:, j] = ordinary & (column >= len(levels))
-        elif ordinary.any():
-            terms, converted[j] = _in_local_unit(terms, schema, j, column[ordinary])
-            ends = None if converted[j] else schema.details[j].get("range")
-            if screen and ends:
-                strays[ordinary, j] = _far(terms, j, column[ordinary], ends)
-            schema = _with_range(schema, j, column[ordinary & ~strays[:, j]], ends)
-        for value, count in zip(*np.unique(column[strays[:, j]], return_counts=True), strict=True):
-            if count >= FEWEST_ROWS:
-                terms = replace(terms, far=(far := terms.far.with_level(j, value)))
-                known = [*schema.details[j].get("far", []), [float(value)] * 2]
-                schema = schema.with_details({} if levels else {name: {"far": known}})
-            else:
-                suspects.append(
-                    f"{name!r} is {value:.10g} in row {listed(rows.label[column == value])}"
-                )
-                column[column == value] = np.nan
-        far = terms.far
+    found, converted = far.found(values), np.zeros(len(schema.names), bool)
+    ordinary = ~np.isnan(values) & ~(found @ (far.predictor[:, None] == np.arange(len(converted))))
+    numbers = [j for j in terms.kept if not schema.levels[j] and ordinary[:, j].any()]
+    strays = ordinary & (values >= [len(levels or ()) or np.inf for levels in schema.levels])
+    for j in numbers:
+        terms, converted[j] = _in_local_unit(terms, schema, j, values[ordinary[:, j], j])
+        if screen and not converted[j]:
+            strays[ordinary[:, j], j] = _far(terms, schema, j, values[ordinary[:, j], j])
+    if strays[:, numbers].any() and not earlier.classes:
+        strays[:, numbers] &= ~_on_the_line(earlier, rows, strays, converted)[:, numbers]
+    for j in numbers:
+        schema = _with_range(schema, j, values[ordinary[:, j] & ~strays[:, j], j], converted[j])
+
+    suspects, count = [], int((strays.any(axis=1) | terms.far.found(values).any(axis=1)).sum())
+    for j, value, own in _clusters(values, strays):
+        if own.sum() < FEWEST_ROWS:
+            suspects.append(f"{schema.names[j]!r} is {value:.10g} in row {listed(rows.label[own])}")
+            values[own, j] = np.nan
+        else:
+            terms = replace(terms, far=terms.far.with_level(j, value))
+            known = [*schema.details[j].get("far", []), [value, value]]
+            schema = schema.with_details({schema.names[j]: {"far": known}})
     _warn_of(schema, converted, suspects)
-    count = (strays.any(axis=1) | terms.far.found(values).any(axis=1)).sum()
-    rows = terms.far.applied(rows)
+    rows = terms.far.applied(rows[np.argsort(rows.target, kind="stable")])
     design = Design(terms, _joint(earlier, terms, schema, rows))
-    return Local(
-        rows[np.argsort(rows.target, kind="stable")],
-        schema,
-        design,
-        converted,
-        suspects,
-        int(count),
-    )
+    return Local(rows, schema, design, converted, suspects, count)
+
+
+def _clusters(values: np.ndarray, strays: np.ndarray) -> Iterator[tuple[int, float, np.ndarray]]:
+    """Each predictor and value among the ``strays``, with the rows that have it."""
+    for j in np.flatnonzero(strays.any(axis=0)).tolist():
+        for value in np.unique(values[strays[:, j], j]).tolist():
+            yield j, value, values[:, j] == value
+
+
+def _on_the_line(
+    earlier: Fitted[object], rows: Observations, strays: np.ndarray, converted: np.ndarray
+) -> np.ndarray:
+    """Which ``strays`` have far outcomes too, and just where the earlier fit expects them."""
+    mixture, far = earlier.mixture(_FEW_DRAWS), earlier.design.terms.far
+    rows = rows.at(0 if earlier.adapted else earlier.new_site)
+
+    def residuals(values: np.ndarray) -> np.ndarray:
+        return rows.target - mixture.mean(far.applied(replace(rows, values=values)))
+
+    agree, without = np.zeros_like(strays), np.where(strays | converted, np.nan, rows.values)
+    plain = residuals(without)
+    if (usual := ~strays.any(axis=1) & ~np.isnan(plain)).sum() < FEWEST_ROWS:
+        return agree
+    level, noise = plain[usual].mean(), plain[usual].std()
+    believed = residuals(np.where(converted, np.nan, rows.values))
+    for j, _, own in _clusters(rows.values, strays):
+        if (known := own & ~np.isnan(plain)).any():
+            missed, left = (abs(x[known].mean() - level) for x in (plain, believed))
+            agree[own, j] = missed > 2 * max(left, noise)
+    return agree
 
 
 def is_in_another_unit(values: np.ndarray, centre: float, scale: float) -> bool:
@@ -140,17 +163,19 @@ def _in_local_unit(terms: Terms, schema: Schema, j: int, values: np.ndarray) -> 
     return replace(terms, encoding=encoding, far=far), True
 
 
-def _far(terms: Terms, j: int, values: np.ndarray, ends: list[float]) -> np.ndarray:
+def _far(terms: Terms, schema: Schema, j: int, values: np.ndarray) -> np.ndarray:
     """Which values lie beyond the earlier ones, and far from the site's others if it has any."""
     own = terms.kept[terms.encoding.source] == j
+    ends = schema.details[j].get("range") or [-np.inf, np.inf]
     margin = (ends[1] - ends[0]) / 10  # The ends were rounded by up to so much.
     beyond = (values < ends[0] - margin) | (values > ends[1] + margin)
     middle = np.median(values) if np.ptp(values) else terms.encoding.centre[own][0]
     return beyond & (np.abs(values - middle) > _FAR * terms.encoding.scale[own][0])
 
 
-def _with_range(schema: Schema, j: int, values: np.ndarray, ends: list[float] | None) -> Schema:
-    """Widen a predictor's range to hold ``values``."""
+def _with_range(schema: Schema, j: int, values: np.ndarray, converted: bool) -> Schema:
+    """Widen a predictor's range to hold ``values``, or replace it if they are ``converted``."""
+    ends = None if converted else schema.details[j].get("range")
     both = np.r_[values, ends or []]
     if len(values) < FEWEST_ROWS or (found := [float(both.min()), float(both.max())]) == ends:
         return schema

@@ -54,6 +54,7 @@ def test_a_predictor_that_was_never_measured(quick):
     assert np.ptp(local.plot_effect("dose").get_xlim()) > 3
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_new_level_is_learnt_here(quick, tmp_path):
     X, y, _ = site(10, 60, wards="abz")
     with pytest.warns(UserWarning, match=r"\['z'\], which the earlier fit lacks"):
@@ -88,6 +89,14 @@ def test_far_values_do_not_tilt_the_slopes(quick):
     clean = quick().adapt(X, y)
     np.testing.assert_allclose(local.effects()["mean"][:2], clean.effects()["mean"][:2], rtol=0.15)
     assert error(local, NEW.assign(age=0)) < 1.25
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_far_value_on_the_line_keeps_its_leverage(quick):
+    X, y, _ = site(10, 30)
+    high = X.index == 0
+    local = quick().adapt(X.assign(dose=X["dose"] + 20 * high), y + 20 * high)
+    assert local.effects().eval("upper - lower")["dose"] < 0.2
 
 
 @pytest.mark.parametrize(
