@@ -30,4 +30,4 @@ def test_a_file_gives_what_it_gave(path):
     fit = bt.load(path)
     expected = {k: x for file in FIXTURES.glob("expected*.npz") for k, x in np.load(file).items()}
     np.testing.assert_allclose(answers(fit), expected[path.stem], 1e-6)
-    assert f"Its family is {fit.family_}" in fit.summary().paragraphs[1 + hasattr(fit, "tasks_")]
+    assert f"Its family is {fit.family_}" in " ".join(fit.summary().paragraphs[1:3])

@@ -89,14 +89,14 @@ def describe_data(fitted: Fitted[object]) -> Iterator[str]:
     missing = {schema.names[j]: shares[j] for j in kept}
     ranked = sorted((name for name in missing if missing[name] > 1e-9), key=lambda n: -missing[n])
     if ranked:
-        gaps = listed(f"{name} ({100 * missing[name]:.2g}%)" for name in ranked)
+        gaps = listed(f"{name} ({float(f'{100 * missing[name]:.2g}'):g}%)" for name in ranked)
         notes.append(f"Values are missing in {gaps}, and are taken to be missing at random.")
     for j in kept[(facts.measured[:, kept] < _SPARSE).any(axis=0)][:6]:
         thin = facts.measured[:, j] < _SPARSE
         notes.append(
             f"{schema.names[j]} was measured in {rows[thin] @ facts.measured[thin, j]:,.0f} of the "
             f"{rows[thin].sum():,} rows of {listed(np.array(fitted.labels.sites)[thin])}, so what "
-            "is said of it rests on the rest."
+            f"is said of it rests on the {'earlier sites' if fitted.adapted else 'rest'}."
         )
     if notes:
         yield " ".join(notes)
