@@ -24,6 +24,9 @@ _MAX_SLOPES = 50_000
 # The prior scales of a covariate's slope and fade. A class without scores rests on its slopes
 # alone, so their priors and that of its error are wider.
 _SLOPE_SD, _FADE_SD, _NEW_SLOPE_SD, _NEW_ERROR_SD = 0.9, 0.35, 1.0, 3.0
+# The Dirichlet prior of the labels that a true class is given: its own label's concentration, and
+# the most that the others have together. Each of those has at most Jeffreys's half.
+_RIGHT, _WRONG = 3.0, 1.5
 # So many rows stand for the batch where the model needs its mean probabilities.
 _REPRESENTATIVE = 300
 # A group's mean prediction is shrunk to the batch's by this many rows.
@@ -117,6 +120,11 @@ class Batch:
         return any((x.values != x.values[0]).any() for x in self.covariates)
 
     @property
+    def tabulated(self) -> bool:
+        """Whether the labels are hard, and few enough for a whole table of their confusions."""
+        return not self.predictions.soft and len(self.known) * len(self.audit.classes) <= _MAX_PAIRS
+
+    @property
     def known(self) -> np.ndarray:
         """The classifier's own classes."""
         return self.audit.classes[: self.predictions.scores.shape[1]]
@@ -128,11 +136,7 @@ class Batch:
     def data(self, padded: bool) -> dict[str, np.ndarray]:
         """The arguments of `build_model`. If ``padded``, most batches share one compilation."""
         (some, weight), audited = self.representative, self.audit.rows
-        guess, scores = self.predictions.guess[some], self.predictions.scores[some].astype(float)
         weight = weight * len(self) / (len(self) + len(self.audit.classes))
-        # What a hard label leaves to the other classes is a convention, and so no share of theirs.
-        own, soft = guess[:, None] == np.arange(len(self.audit.classes)), self.predictions.soft
-        balance = weight[:, None] * (own | ~own.any(axis=0) | soft)
         data: dict[str, np.ndarray] = {}
         for prefix, index, weights, least in (
             ("", some, weight, _REPRESENTATIVE),
@@ -141,9 +145,7 @@ class Batch:
             size = standard_size(max(len(index), least)) if padded else len(index)
             arrays = self.rows(index) | {"weight": weights}
             data |= {prefix + name: pad(x.astype(float), size) for name, x in arrays.items()}
-        data["balance"] = pad(balance, len(data["weight"]))
-        data["floor"] = np.array((1 - weight.sum()) / own.shape[1] if soft else 1e-12)
-        data["margins"] = pad(scores - scores.max(axis=1, keepdims=True), *data["scores"].shape)
+        data |= self._confusions() if self.tabulated else self._errors(data["weight"])
         data["audited_labels"] = pad(self.audit.position[audited], size)
         # An audit of mostly doubtful rows tells little of what hides among the sure ones.
         sure = self.confidence.values == 0
@@ -155,31 +157,64 @@ class Batch:
         coords = {dim: x for dim, x in self.coords().items() if dim not in ("row", "audited")}
         return build_model(coords, **self.data(padded=False))
 
+    def _confusions(self) -> dict[str, np.ndarray]:
+        """The arrays of the Dirichlet priors, mostly label x class."""
+        guess, labels, classes = self.predictions.guess, len(self.known), len(self.audit.classes)
+        counts, own = np.bincount(guess, minlength=labels), np.eye(labels, classes, dtype=bool)
+        wrong = ~own & (counts[:, None] > 0)
+        wrong = wrong * np.minimum(0.5, _WRONG / wrong.sum(axis=0).clip(1))
+        concentration = wrong + _RIGHT * own * (counts[:, None] > 0)
+        # That a class is never predicted suggests that it is absent, unless the audit has it.
+        absent = ~np.isin(np.arange(classes), np.r_[guess, self.audit.position])
+        scores = np.zeros((labels, classes))
+        scores[counts > 0] = self.rows(np.unique(guess, return_index=True)[1])["scores"]
+        return {
+            "label_scores": scores,
+            "concentration": concentration,
+            "exponent": 1 - concentration.sum(axis=0) - _RIGHT * absent,
+            "frequency": self._mean_terms[self.owner == 0].astype(float),
+            "floor": np.array(1 / (len(self) + classes)),
+        }
+
+    def _errors(self, weight: np.ndarray) -> dict[str, np.ndarray]:
+        """Those of the priors on the bias and the sharpness. ``weight`` is the padded rows'."""
+        predictions, some, classes = self.predictions, self.representative[0], self.audit.classes
+        scores, soft = predictions.scores[some].astype(float), predictions.soft
+        # What a hard label leaves to the other classes is a convention, and so no share of theirs.
+        own = predictions.guess[some, None] == np.arange(len(classes))
+        arrays = {
+            "balance": weight[:, None] * pad(1.0 * (own | ~own.any(axis=0) | soft), len(weight)),
+            "floor": np.array((1 - weight.sum()) / len(classes) if soft else 1e-12),
+            "margins": pad(scores - scores.max(axis=1, keepdims=True), len(weight), len(classes)),
+            "error_sd": np.r_[predictions.error_sd, [_NEW_ERROR_SD] * self.audit.new],
+            # A hard label bounds the error, so long tails would give it a second mode at the bound.
+            "error_degrees": np.array(4.0 if soft else 100.0),
+            "sharpness_sd": np.array(predictions.sharpness_sd),
+        }
+        return arrays | ({"is_covariate": 1.0 * (self.owner > 1)} if self.covariates else {})
+
     def _priors(self) -> dict[str, np.ndarray]:
-        predictions, of_covariate, new = self.predictions, self.owner > 1, self.audit.new
-        own = predictions.confusion_sd * np.where(self.owner == 0, 1, 0.5)
+        of_covariate = self.owner > 1
+        own = self.predictions.confusion_sd * np.where(self.owner == 0, 1, 0.5)
         numeric = np.array([x.levels is None for x in self.predictors])[self.owner]
         # A number's slope is a difference, as between two levels.
         relative = np.where(numeric, np.sqrt(2), 1)
         slope_sd = np.tile(np.where(of_covariate, _SLOPE_SD, own), (len(self.audit.classes), 1))
         slope_sd[len(self.known) :] = _NEW_SLOPE_SD
-        priors = {
+        relative *= of_covariate | (not self.tabulated)
+        return {
             "owner": self.owner,
             # Batches share a compilation if their arrays' shapes agree, so one must count these.
             "scale_sd": np.full(len(self.predictors), 0.5),
             "slope_sd": relative * slope_sd,
             "fade_sd": relative * np.where(of_covariate, _FADE_SD, own / 3),
-            "error_sd": np.r_[predictions.error_sd, [_NEW_ERROR_SD] * new],
-            # A hard label bounds the error, so long tails would give it a second mode at the bound.
-            "error_degrees": np.array(4.0 if predictions.soft else 100.0),
-            "sharpness_sd": np.array(predictions.sharpness_sd),
         }
-        return priors | ({"is_covariate": of_covariate.astype(float)} if self.covariates else {})
 
     def coords(self) -> dict[str, np.ndarray]:
         """The labels of the model's dimensions, of which the last two are its rows."""
         return {
             "class": self.audit.classes,
+            "label": self.known,
             "predictor": np.array([x.name for x in self.predictors]),
             "term": np.array([name for x in self.predictors for name in x.names]),
             "row": self.samples[self.representative[0]].to_numpy(),

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,11 @@ from bayes_transfer.inference.deferred import pm, pt
 # The variables that `logits` reads, beside the coefficients of the `HINTS`, which a model may lack.
 PARAMETERS = ("intercept", "sharpness", "slope", "fade")
 HINTS = {"pattern": "pull", "likeness": "resemblance"}
+# It only trims the Dirichlet prior's far tails, which chains could not cross.
+_CONFUSION_SD = 8.0
+
+# Puts one of the arrays into the model, with these dimensions.
+type Reader = Callable[..., pt.TensorVariable]
 
 
 def logits(given: Mapping[str, Any], rows: Mapping[str, Any], exp: Any = np.exp) -> Any:
@@ -37,18 +41,16 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
     ``scale`` for its terms' ``slope`` and ``fade``, which pools them. ``lapse`` is the rate of
     mistakes that are made with full confidence, and ``unnamed`` the share of further classes.
 
-    Where a class is common, a prediction of it is more often right. So the intercept is the log of
-    the class's ``share`` plus the classifier's bias or ``error``, and the priors are on those two.
-    The shares must equal the batch's mean probabilities, so both follow from the intercept.
+    The ``share`` of each class is the batch's mean probability of it. The priors that tie it to the
+    predictions are those of `_confusion_prior` for hard labels, and otherwise of `_error_prior`.
 
     Each array of the rows comes twice. As ``audited_...`` it holds the rows whose classes are
     observed. The others represent the batch, with a ``weight`` whose shortfall from one is that of
-    the shares' Dirichlet prior. ``balance`` weights the rows whose probabilities stand for each
-    class's share in that prior, and ``margins`` are the scores less each row's best. A row with
-    a weight of zero is padding.
+    the shares' Dirichlet prior. A row with a weight of zero is padding.
     """
     classes, terms = data["slope_sd"].shape
     sizes = {"class": classes, "term": terms, "predictor": len(data["scale_sd"])}
+    sizes |= {"label": len(data["frequency"])} if "frequency" in data else {}
     coords = {dim: range(size) for dim, size in sizes.items()} | dict(coords or {})
     with pm.Model(coords=coords, check_bounds=False, model=None) as model:
 
@@ -60,40 +62,35 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
             return by_class | {"terms": read(f"{prefix}terms", dim, "term")}
 
         batch, audited = rows("", "row"), rows("audited_", "audited")
-        intercept = pm.ZeroSumNormal("intercept", 10, dims="class")
-        pm.LogNormal("sharpness", 0, read("sharpness_sd"))
+        moved = {"slope": 0.0, "fade": 0.0}
+        if free := "concentration" in data:
+            # Each label has its own odds of every class, which leaves nothing to the other two.
+            frequency = read("frequency", "label")
+            confusion = pm.ZeroSumNormal("confusion", _CONFUSION_SD, dims=("label", "class"))
+            pm.Deterministic("intercept", frequency @ confusion, dims="class")
+            pm.Deterministic("sharpness", 1 + 0 * confusion[0, 0])
+            moved["slope"] = confusion.T @ np.eye(len(data["frequency"]), terms)
+        else:
+            pm.ZeroSumNormal("intercept", 10, dims="class")
+            pm.LogNormal("sharpness", 0, read("sharpness_sd"))
         lapse = pm.Beta("lapse", 1, 50)
         scale = pm.LogNormal("scale", 0, read("scale_sd", "predictor"), dims="predictor")
         scale = scale[read("owner", "term")]
         for name, dims in (("slope", ("class", "term")), ("fade", ("term",))):
-            offset = pm.Normal(f"{name}_offset", dims=dims)
-            pm.Deterministic(name, scale * read(f"{name}_sd", *dims) * offset, dims=dims)
+            offset = pm.Normal(f"{name}_offset", dims=dims) * read(f"{name}_sd", *dims)
+            pm.Deterministic(name, scale * offset + moved[name], dims=dims)
         for name in filter(data.__contains__, HINTS):
             pm.Normal(HINTS[name], 1, 0.7)
 
-        weight, softmax = read("weight", "row"), partial(pt.special.softmax, axis=0)
+        weight = read("weight", "row")
         fitted, rest = logits(model.named_vars, batch, pt.exp), (1 - weight.sum()) / classes
-        share = pm.Deterministic("share", softmax(fitted) @ weight + rest, dims="class")
-        implied = intercept
-        if "pattern" in data:  # The shares that the covariates would give without any prediction.
-            moved = model["slope"] * read("is_covariate", "term") @ batch["terms"].T
-            moved += intercept[:, None] + model["pull"] * batch["pattern"].T
-            implied = pt.log(softmax(moved) @ weight)
-        error, error_sd = implied - pt.log(share), read("error_sd", "class")
-        centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
-        error = pm.Deterministic("error", error - centre, dims="class")
-        prior = pm.StudentT.dist(read("error_degrees"), sigma=error_sd)
-        pm.Potential("error_prior", pm.logp(prior, error))
-        # The Jacobian from the error and the shares to the intercept, at slopes of zero. Its value
-        # at an intercept of zero is divided out, so that it says nothing of the sharpness.
-        plain = model["sharpness"] * read("margins", "row", "class").T
-        balance, floor = read("balance", "row", "class").T, read("floor")
-        shifted, unshifted = (
-            (softmax(x) * balance).sum(axis=1) + floor for x in (plain + intercept[:, None], plain)
-        )
-        pm.Potential("share_prior", pt.log(shifted / unshifted))
+        share = pm.Deterministic("share", _softmax(fitted) @ weight + rest, dims="class")
+        if free:
+            _confusion_prior(model, read)
+        else:
+            _error_prior(model, read, batch)
 
-        expected = softmax(logits(model.named_vars, audited, pt.exp))
+        expected = _softmax(logits(model.named_vars, audited, pt.exp))
         expected = ((1 - lapse) * expected + lapse * share[:, None]).T
         expected = pm.Deterministic("expected", expected, dims=("audited", "class"))
         real, observed = read("audited_weight", "audited"), read("audited_labels", "audited")
@@ -102,3 +99,47 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         unnamed = pm.Beta("unnamed", 0.5, 1)
         pm.Potential("none_unnamed", read("searched") * pt.log1p(-unnamed))
     return model
+
+
+def _confusion_prior(model: pm.Model, read: Reader) -> None:
+    """Dirichlet priors on the shares, and on the labels that each true class is given.
+
+    The batch fixes how often each label is given. What is then left of those priors is this density
+    of each label's log odds, at the mean covariates.
+    """
+    logs = pt.special.log_softmax(read("label_scores", "label", "class") + model["confusion"], 1)
+    share = model["frequency"] @ pt.exp(logs) + read("floor")
+    prior = (read("concentration", "label", "class") * logs).sum()
+    prior += read("exponent", "class") @ pt.log(share)
+    pm.Potential("confusion_prior", prior)
+
+
+def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any]) -> None:
+    """Priors on the shares, and on the classifier's bias or ``error``.
+
+    Where a class is common, a prediction of it is more often right. So the intercept is the log of
+    the class's share plus that error, and both follow from it. ``balance`` weights the rows whose
+    probabilities stand for each class's share, and ``margins`` are the scores less each row's best.
+    """
+    implied = intercept = model["intercept"]
+    if "pattern" in batch:  # The shares that the covariates would give without any prediction.
+        moved = model["slope"] * read("is_covariate", "term") @ batch["terms"].T
+        moved += intercept[:, None] + model["pull"] * batch["pattern"].T
+        implied = pt.log(_softmax(moved) @ model["weight"])
+    error, error_sd = implied - pt.log(model["share"]), read("error_sd", "class")
+    centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
+    error = pm.Deterministic("error", error - centre, dims="class")
+    prior = pm.StudentT.dist(read("error_degrees"), sigma=error_sd)
+    pm.Potential("error_prior", pm.logp(prior, error))
+    # The Jacobian from the error and the shares to the intercept, at slopes of zero. Its value at
+    # an intercept of zero is divided out, so that it says nothing of the sharpness.
+    plain = model["sharpness"] * read("margins", "row", "class").T
+    balance, floor = read("balance", "row", "class").T, read("floor")
+    shifted, unshifted = (
+        (_softmax(x) * balance).sum(axis=1) + floor for x in (plain + intercept[:, None], plain)
+    )
+    pm.Potential("share_prior", pt.log(shifted / unshifted))
+
+
+def _softmax(logs: pt.TensorVariable) -> pt.TensorVariable:
+    return pt.special.softmax(logs, axis=0)

@@ -114,15 +114,16 @@ def acceptance(name, accepted, right):
     return {f"{name} holds": holds, f"{name} share": accepted.mean()}
 
 
-def image_sets(images, sets):
-    backbones = (scoring_features(images, name, sets) for name in ("dinov2-small", "resnet18"))
-    return list(zip(*backbones, strict=True))
+def image_sets(images, sets, source):
+    """Each set's features for our classifier and for the second, if ``source`` needs both."""
+    names = ("dinov2-small" if source == "ours" else "resnet18", "resnet18")
+    return list(zip(*(scoring_features(images, name, sets) for name in names), strict=True))
 
 
-def run(images, sets, batches, conditions, figures, seed):
+def run(images, sets, batches, conditions, figures, seed, source="ours"):
     """Print the means of ``figures(batch)`` by condition, and the least coverage among the sets."""
     records = []
-    for both in image_sets(images, sets):
+    for both in image_sets(images, sets, source):
         for condition in conditions:
             rng = np.random.default_rng([seed, len(condition), len(both[0].name)])
             for _ in range(batches):
@@ -157,7 +158,7 @@ def coverage(
         accepted = acceptance("accept", labels.accept(PRECISION), right)
         return {"accuracy": right.mean()} | ours(batch, labels) | ppi(batch, given) | accepted
 
-    run(images, sets, batches, conditions.split(","), figures, seed)
+    run(images, sets, batches, conditions.split(","), figures, seed, source)
 
 
 @app.command()
@@ -177,7 +178,7 @@ def stratified(
         found = ours(batch, fit(batch.audit(fit(None).audit_sheet(AUDITED).index)))
         return found | {"random count width": plain["count width"]}
 
-    run(images, sets, batches, conditions.split(","), figures, seed)
+    run(images, sets, batches, conditions.split(","), figures, seed, source)
 
 
 @app.command()

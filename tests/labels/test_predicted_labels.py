@@ -146,7 +146,7 @@ def test_an_unaudited_interval_holds_a_rare_class_that_is_predicted_rightly(tabl
     predicted = np.where(np.arange(len(table)) % 20, "deer", "fox")
     labels = bt.PredictedLabels(random_state=0).fit(predicted, None, table[["night"]])
     foxes = labels.count().sel({"class": "fox"}) / len(table)
-    assert foxes["lower"] < 0.05 < foxes["upper"]
+    assert foxes["lower"] < 0.05 < foxes["upper"] < 0.25 and foxes["mean"] < 0.08
 
 
 def test_a_stratified_sheet_takes_doubtful_rows_and_narrows_the_counts():
