@@ -17,6 +17,8 @@ from .invariance.estimators import InvariantRegressor as InvariantRegressor
 from .labels.estimator import PredictedLabels as PredictedLabels
 from .multitask.estimators import MultiTaskClassifier as MultiTaskClassifier
 from .multitask.estimators import MultiTaskRegressor as MultiTaskRegressor
+from .priors.studies.prior import LearntPrior as LearntPrior
+from .priors.studies.prior import learn_prior as learn_prior
 from .storage.loading import load as load
 
 __version__: str

@@ -13,6 +13,7 @@ from bayes_transfer.inference import convergence, mode
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.mcmc import chains
 from bayes_transfer.inference.options import Options, Recipe
+from bayes_transfer.inference.transforms import note_transforms
 from bayes_transfer.runtime.types import Seed
 
 
@@ -129,7 +130,9 @@ def sample(
     options = Options(inference, draws, tune, chains, target_accept, device, progressbar)
     if not isinstance(model := pm.modelcontext(model), pm.Model):
         raise TypeError(f"model must be a pymc.Model; got {type(model).__name__}.")
-    return infer(model, options, random_generator(random_state))
+    idata = infer(model, options, random_generator(random_state))
+    note_transforms(model, idata)
+    return idata
 
 
 def infer(

@@ -68,12 +68,8 @@ class MixturePrior(base.WeightPrior):
                 "variance by maximum likelihood. Use estimate='map'."
             )
 
-        density = _maximise(weights, shares, hyperprior, covariance)
-        for _ in range(0 if known else _MAX_ITERATIONS):
-            before, shares = shares, special.softmax(density.log_joint(weights), axis=1)
-            density = _maximise(weights, shares, hyperprior, covariance)
-            if before.shape == shares.shape and np.abs(shares - before).max() < 1e-5:
-                break
+        iterations = 0 if known else _MAX_ITERATIONS
+        density = expectation_maximisation(weights, shares, hyperprior, covariance, iterations)
         parameters = gaussian.describe(density.means, density.factors, covariance)
         parameters["proportion"] = ("gaussian", np.exp(density.log_proportions))
         labels = names.astype(str) if known else np.arange(len(density.means))
@@ -116,6 +112,23 @@ class MixturePrior(base.WeightPrior):
             pm.Potential("weights", joint[groups, np.arange(len(groups))], dims="base_class")
         else:
             pm.Potential("weights", pt.logsumexp(joint, axis=0), dims="base_class")
+
+
+def expectation_maximisation(
+    weights: np.ndarray,
+    shares: np.ndarray,
+    hyperprior: Conjugate | None,
+    covariance: str,
+    iterations: int,
+) -> Elliptical:
+    """The mixture that EM reaches from each row's first ``shares`` (row, Gaussian)."""
+    density = _maximise(weights, shares, hyperprior, covariance)
+    for _ in range(iterations):
+        before, shares = shares, special.softmax(density.log_joint(weights), axis=1)
+        density = _maximise(weights, shares, hyperprior, covariance)
+        if before.shape == shares.shape and np.abs(shares - before).max() < 1e-5:
+            break
+    return density
 
 
 def _maximise(

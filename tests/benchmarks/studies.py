@@ -1,0 +1,252 @@
+"""Priors learnt from earlier studies, beside quadrature, vague priors and pymc-extras."""
+
+import importlib.util
+import json
+import runpy
+import time
+import warnings
+import zipfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import typer
+from scipy import special, stats
+
+import bayes_transfer as bt
+from bayes_transfer.inference.options import Options, Recipe
+from bayes_transfer.inference.sampling import infer
+from tests.priors.studies import references
+
+app = typer.Typer()
+learn = partial(bt.learn_prior, progressbar=False)
+STATED = {"mean": pm.Normal.dist(0, 2), "spread": pm.HalfNormal.dist(1)}
+STUDIES, LOCAL_ROWS, LOCAL_SAMPLES = 4, 20, 5
+
+
+def show(rows, by):
+    print(pd.DataFrame(rows).groupby(by, sort=False).mean().round(3).to_string(), flush=True)
+
+
+def counted(function, *arguments, **options):
+    """The result, and whether it warned of convergence."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function(*arguments, **options)
+    return result, any(w.category is bt.ConvergenceWarning for w in caught)
+
+
+@app.command()
+def spondylitis(table: Path):
+    """The next placebo arm's rate, from a CSV file of responders ``r`` out of ``n``."""
+    trials, grid = pd.read_csv(table), np.linspace(-8, 6, 1401)
+    r, n, rate = trials["r"].to_numpy(), trials["n"].to_numpy(), special.expit(grid)
+    summaries = {
+        "maximum likelihood": (special.logit(r / n), np.sqrt(1 / r + 1 / (n - r))),
+        "posterior moments": (
+            special.digamma(r) - special.digamma(n - r),
+            np.sqrt(special.polygamma(1, r) + special.polygamma(1, n - r)),
+        ),
+    }
+
+    def binomial(mean, spread):
+        nodes, weights = np.polynomial.hermite_e.hermegauss(60)
+        p = special.expit(mean[..., None] + spread[..., None] * nodes)
+        pairs = zip(r, n, strict=True)
+        return sum(np.log(stats.binom.pmf(k, m, p) @ weights + 1e-300) for k, m in pairs)
+
+    def exact(name, log_likelihood, information):
+        density = references.next_study(log_likelihood, stats.norm(0, 2), stats.halfnorm(), grid)
+        weights = density / density.sum()
+        fisher = weights @ np.gradient(np.log(density), grid) ** 2
+        ends = references.quantiles(density, grid, [0.025, 0.975])
+        mean = weights @ rate
+        report(name, mean, np.sqrt(weights @ rate**2 - mean**2), ends, fisher / information)
+
+    def report(name, mean, sd, ends, size):
+        print(f"{name:40} {mean:.3f} {sd:.3f} {special.expit(ends).round(3)} ESS {size:.0f}")
+
+    exact("binomial, quadrature", binomial, (r * (n - r) / n).sum() / n.sum())
+    for name, (mean, sd) in summaries.items():
+        exact(f"{name}, quadrature", references.normal_likelihood(mean, sd), sum(sd**-2) / n.sum())
+        estimates = trials.assign(mean=mean, sd=sd)
+        prior = learn(estimates, ["log_odds"], vague=0, priors=STATED, random_state=0)
+        draws = prior.sample(400_000)["log_odds"].to_numpy().ravel()
+        rates, size = special.expit(draws), prior.summary()["ess_rows"].item()
+        ends = np.quantile(draws, [0.025, 0.975])
+        report(f"{name}, learn_prior", rates.mean(), rates.std(), ends, size)
+
+
+@app.command()
+def coverage(repeats: int = 300):
+    """The probability that a next study lies in the 90% interval, given the true mean and spread."""
+    rng = np.random.default_rng(0)
+    cases = {
+        "from its prior": (None, {"vague": 0, "priors": STATED}),
+        "0.05": (0.05, {}),
+        "2": (2.0, {}),
+        "2, vague=0": (2.0, {"vague": 0}),
+    }
+    for name, (fixed, options) in cases.items():
+        rows = []
+        for count in np.repeat([3, 8, 20], repeats if fixed is None else repeats // 3):
+            mean, spread = rng.normal(0, 2), fixed or abs(rng.normal())
+            sd = rng.uniform(0.1, 0.4, count)
+            table = pd.DataFrame({"mean": rng.normal(mean, np.hypot(spread, sd)), "sd": sd})
+            prior, warned = counted(learn, table, ["effect"], random_state=rng, **options)
+            ends = prior.summary().loc["effect", ["lower", "upper"]].to_numpy(float)
+            covered = np.diff(stats.norm.cdf(ends, mean, spread)).item()
+            rows.append(
+                {"studies": count, "covered": covered, "width": np.ptp(ends), "warned": warned}
+            )
+        print(
+            f"Spread {name}; standard errors",
+            pd.DataFrame(rows).groupby("studies")["covered"].sem().round(3).tolist(),
+        )
+        show(rows, "studies")
+
+
+@app.command()
+def lines(repeats: int = 40):
+    """Coverage for regressions on an uncentred predictor, whose level or slope differs by study."""
+    rng, rows = np.random.default_rng(0), []
+    for differs, spreads in {"level": (3, 0.005), "slope": (0.05, 0.6), "both": (1, 0.2)}.items():
+        for count in np.repeat([3, 8], repeats):
+            truths = rng.normal([10, 0.3], spreads, (count, 2))
+            fits = [
+                references.regression_fit(rng, *references.regression_rows(rng, 100, *truth))
+                for truth in truths
+            ]
+            for vague in (0, 0.1):
+                prior, warned = counted(learn, fits, ["b", "sigma"], vague=vague, random_state=rng)
+                draws = prior.sample(20_000)["b"].to_numpy()[0] @ [[1, 0], [50, 1]]
+                ends = stats.norm.cdf(np.quantile(draws, [0.05, 0.95], axis=0), [10, 0.3], spreads)
+                level, slope = ends[1] - ends[0]
+                case = {"differs": differs, "studies": count, "vague": vague}
+                rows.append(case | {"level": level, "slope": slope, "warned": warned})
+    show(rows, ["differs", "studies", "vague"])
+
+
+@app.command()
+def seconds():
+    """CPU seconds for six studies, with compiling, by the number of elements."""
+    rng = np.random.default_rng(0)
+    for width in (1, 3, 10, 30, 64):
+        truths = rng.normal(0, np.linspace(0, 3, width), (6, width))
+        fits = [
+            references.fit_of({"term": range(width)}, b=rng.normal(rng.normal(x), 1, (4000, width)))
+            for x in truths
+        ]
+        start = time.process_time()
+        _, warned = counted(learn, fits, ["b"], support={"b": "real"}, random_state=0)
+        print(width, f"{time.process_time() - start:.0f} s", "warned" * warned, flush=True)
+
+
+def regressions(archive):
+    """Each model's predictors, outcome, and own priors of ``beta`` and ``sigma``."""
+    stored = json.loads(zipfile.ZipFile(archive).read("posteriors.json"))
+    data = {
+        name.partition("-")[0]: {k: np.array(x, float) for k, x in case["data"].items()}
+        for name, case in stored.items()
+    }
+    kid, pay, nes, blr = (data[name] for name in ("kidiq", "earnings", "nes2000", "sblrc"))
+
+    def design(*columns):
+        return np.column_stack([np.ones(len(columns[0])), *columns])
+
+    def crossed(a, b):
+        return design(a, b, a * b)
+
+    ages = [nes["age_discrete"] == level for level in (2, 3, 4)]
+    voters = design(
+        nes["real_ideo"], nes["race_adj"], *ages, nes["educ1"], nes["gender"], nes["income"]
+    )
+    cauchy = partial(pm.HalfCauchy, beta=2.5)
+    return {
+        "kidiq": (crossed(kid["mom_hs"], kid["mom_iq"]), kid["kid_score"], pm.Flat, cauchy),
+        "earnings": (
+            crossed(pay["height"], pay["male"]),
+            np.log(pay["earn"]),
+            pm.Flat,
+            pm.HalfFlat,
+        ),
+        "nes2000": (voters, nes["partyid7"], pm.Flat, pm.HalfFlat),
+        "sblrc": (
+            blr["X"],
+            blr["y"],
+            partial(pm.Normal, sigma=10),
+            partial(pm.HalfNormal, sigma=10),
+        ),
+    }
+
+
+def regression(variables, X, y):
+    with pm.Model() as model:
+        given = variables()
+        mean = pm.Data("X", X) @ given["beta"]
+        pm.Normal("outcome", mean, given["sigma"], observed=pm.Data("y", y))
+    return model
+
+
+def own_priors(beta, sigma, width):
+    return {"beta": beta("beta", shape=width), "sigma": sigma("sigma")}
+
+
+def fit(build, X, y, rng):
+    return infer(Recipe(build, {"X": X, "y": y}), Options(progressbar=False), rng)
+
+
+def losses(idata, X, y):
+    beta, sigma = (
+        np.concatenate(idata["posterior"][name].to_numpy()) for name in ("beta", "sigma")
+    )
+    mean = beta @ X.T
+    density = special.logsumexp(stats.norm.logpdf(y, mean, sigma[:, None]), axis=0, b=1 / len(mean))
+    return {"log loss": -density.mean(), "squared error": np.mean((y - mean.mean(axis=0)) ** 2)}
+
+
+def identified(X, rows, sizes, rng):
+    """``rows`` in random parts of these sizes and a rest, in which flat priors are proper."""
+    while True:
+        parts = np.split(rng.permutation(rows), np.cumsum(sizes))
+        if all(np.linalg.matrix_rank(X[part]) == X.shape[1] for part in parts[:-1]):
+            return parts
+
+
+@app.command()
+def posteriordb(archive: Path, splits: int = 6):
+    """Held-out losses in a small new study, where studies are alike and where they differ."""
+    # It asks for an older PyMC, so it is installed without its dependencies, and one file is run.
+    folder = Path(importlib.util.find_spec("pymc_extras").origin).parent
+    prior_from_idata = runpy.run_path(folder / "utils" / "prior.py")["prior_from_idata"]
+    rng = np.random.default_rng(0)
+    for name, (X, outcome, *priors) in regressions(archive).items():
+        vague, rows = partial(regression, partial(own_priors, *priors, X.shape[1])), []
+        noise = np.std(outcome - X @ np.linalg.lstsq(X, outcome)[0])
+        for differ in np.repeat([False, True], splits):
+            sizes = [int(0.6 * len(X) / STUDIES)] * STUDIES
+            *earlier, new = identified(X, np.arange(len(X)), sizes, rng)
+            y = outcome.copy()
+            for part in [*earlier, new] * int(differ):
+                shift, tilt = rng.normal(0, [0.5 * noise, 0.25 * noise])
+                y[part] += shift * np.all(X[:, 0] == 1) + tilt * stats.zscore(X[:, 1])[part]
+            fits = [fit(vague, X[part], y[part], rng) for part in earlier]
+            learnt = learn(fits, ["beta", "sigma"], random_state=rng)
+            pooled = fit(vague, X[every := np.concatenate(earlier)], y[every], rng)
+            log = pm.distributions.transforms.log
+            peer = partial(prior_from_idata, pooled, var_names=["beta"], sigma=log)
+            builds = {"vague": vague, "pooled": partial(regression, peer)}
+            builds["learnt"] = partial(regression, learnt.variables)
+            for _ in range(LOCAL_SAMPLES):
+                local, rest = identified(X, new, [LOCAL_ROWS], rng)
+                for method, build in builds.items():
+                    idata, warned = counted(fit, build, X[local], y[local], rng)
+                    case = {"model": name, "differ": differ, "prior": method, "warned": warned}
+                    rows.append(case | losses(idata, X[rest], y[rest]))
+        show(rows, ["model", "differ", "prior"])
+
+
+if __name__ == "__main__":
+    app()
