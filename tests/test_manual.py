@@ -19,6 +19,7 @@ PAGES = {
 # These run beside their subjects' tests, whose material or compiled samplers they share.
 RUN_ELSEWHERE = {
     "cause-or-effect.md": "causal",
+    "earlier-studies.md": "priors",
     "invariance-classical.md": "invariance",
     "multitask.md": "multitask",
     "shortcuts.md": "irm",

@@ -80,8 +80,8 @@ def spondylitis(table: Path):
 
 
 @app.command()
-def coverage(repeats: int = 300):
-    """The probability that a next study lies in the 90% interval, given the true mean and spread."""
+def coverage(repeats: int = 240):
+    """The probability that a next study lies in the 90% interval, given the true parameters."""
     rng = np.random.default_rng(0)
     cases = {
         "from its prior": (None, {"vague": 0, "priors": STATED}),
@@ -109,7 +109,7 @@ def coverage(repeats: int = 300):
 
 
 @app.command()
-def lines(repeats: int = 40):
+def lines(repeats: int = 25):
     """Coverage for regressions on an uncentred predictor, whose level or slope differs by study."""
     rng, rows = np.random.default_rng(0), []
     for differs, spreads in {"level": (3, 0.005), "slope": (0.05, 0.6), "both": (1, 0.2)}.items():
@@ -204,7 +204,8 @@ def losses(idata, X, y):
     )
     mean = beta @ X.T
     density = special.logsumexp(stats.norm.logpdf(y, mean, sigma[:, None]), axis=0, b=1 / len(mean))
-    return {"log loss": -density.mean(), "squared error": np.mean((y - mean.mean(axis=0)) ** 2)}
+    squared_error = np.mean((y - mean.mean(axis=0)) ** 2)
+    return {"log loss": -density.mean(), "log squared error": np.log(squared_error)}
 
 
 def identified(X, rows, sizes, rng):
@@ -216,7 +217,7 @@ def identified(X, rows, sizes, rng):
 
 
 @app.command()
-def posteriordb(archive: Path, splits: int = 6):
+def posteriordb(archive: Path, splits: int = 4):
     """Held-out losses in a small new study, where studies are alike and where they differ."""
     # It asks for an older PyMC, so it is installed without its dependencies, and one file is run.
     folder = Path(importlib.util.find_spec("pymc_extras").origin).parent
@@ -231,7 +232,8 @@ def posteriordb(archive: Path, splits: int = 6):
             y = outcome.copy()
             for part in [*earlier, new] * int(differ):
                 shift, tilt = rng.normal(0, [0.5 * noise, 0.25 * noise])
-                y[part] += shift * np.all(X[:, 0] == 1) + tilt * stats.zscore(X[:, 1])[part]
+                y[part] += (shift * X[:, 0] / np.sqrt(np.mean(X[:, 0] ** 2)))[part]
+                y[part] += tilt * stats.zscore(X[:, 1])[part]
             fits = [fit(vague, X[part], y[part], rng) for part in earlier]
             learnt = learn(fits, ["beta", "sigma"], random_state=rng)
             pooled = fit(vague, X[every := np.concatenate(earlier)], y[every], rng)

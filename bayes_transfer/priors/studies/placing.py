@@ -50,7 +50,8 @@ def add_variables(
             for axis, (dim, labels) in enumerate(variable.coords.items()):
                 if model.coords.get(dim) is None and dim not in model.dim_lengths:
                     model.add_coord(dim, labels)
-                values = values if orders[dim] is None else values.take(orders[dim], axis=axis)
+                if (order := orders[dim]) is not None:
+                    values = values.take(order, axis=axis)
             added[variable.name] = pm.Deterministic(variable.name, values, dims=(*variable.coords,))
     return added
 

@@ -48,7 +48,7 @@ def learn_prior(
     support: Mapping[str, str | tuple[float | None, float | None]] | None = None,
     density: str = "mixture",
     sizes: ArrayLike | Mapping[str, float] | None = None,
-    draws: int = 1000,
+    draws: int | None = None,
     target_accept: float | None = None,
     progressbar: bool = True,
     random_state: Seed = None,
@@ -83,7 +83,7 @@ def learn_prior(
     sizes
         Each study's number of rows, to express the effective sample size in rows.
     draws, target_accept, progressbar, random_state
-        As for `sample`.
+        As for `sample`. A chain has 1,000 draws by default, or 2,500 if there is one element.
 
     Examples
     --------
@@ -93,14 +93,14 @@ def learn_prior(
     """
     vague, changes = validation.within("vague", vague, 0, 1), fitting.read_priors(priors)
     validation.one_of("density", density, DENSITIES)
+    rng = validation.random_generator(random_state)
+    read = read_studies(studies, var_names, support, sizes)
+    elements = element_names(read.variables)
+    if draws is None:
+        draws = 2500 if len(elements) == 1 else 1000
     options = Options(draws=draws, target_accept=target_accept, progressbar=progressbar)
-    rng, read = (
-        validation.random_generator(random_state),
-        read_studies(studies, var_names, support, sizes),
-    )
     recipe = fitting.recipes(read, changes)
     idata = fitting.sample_studies(recipe, read.estimates, read.covariances, options, rng)
-    elements = element_names(read.variables)
     labels = {dim: elements for dim in model.PAIR if dim in idata["posterior"].dims}
     idata["posterior"] = idata["posterior"].to_dataset().assign_coords(labels)
     learnt = approximate(fitting.next_studies(idata, rng), density, vague, rng)
@@ -187,7 +187,8 @@ class LearntPrior:
         levels, recipe = _levels(prob), fitting.recipes(studies, self._changes)
         options = Options(draws=self.idata_["posterior"].sizes["draw"], progressbar=progressbar)
         for left, (name, own) in enumerate(zip(studies.names, studies.estimates, strict=True)):
-            others = (np.delete(x, left, 0) for x in (studies.estimates, studies.covariances))
+            kept = np.arange(len(studies.names)) != left
+            others = studies.estimates[kept], studies.covariances[kept]
             true = fitting.next_studies(fitting.sample_studies(recipe, *others, options, rng), rng)
             predicted = rng.normal(true, np.sqrt(studies.covariances[left].diagonal()))
             median, lower, upper = np.quantile(predicted, levels, axis=0)
@@ -202,8 +203,9 @@ class LearntPrior:
         from bayes_transfer.priors.studies.plots import forest
 
         studies, density, rng = self._studies, self._density, self._generator()
+        noise = rng.normal(size=(_DRAWS // 4, studies.estimates.shape[1]))
         draws = [
-            mean + rng.normal(size=(_DRAWS // 10, len(mean))) @ np.linalg.cholesky(covariance).T
+            mean + np.r_[noise, -noise] @ np.linalg.cholesky(covariance).T
             for mean, covariance in zip(studies.estimates, studies.covariances, strict=True)
         ]
         priors = {"next study": replace(density, vague=0.0)}

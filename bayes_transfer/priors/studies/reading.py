@@ -203,7 +203,7 @@ def _recorded(
         attrs, others = posterior[name].attrs, getattr(fit, "children", {})
         kept = {*posterior, *others.get("unconstrained_posterior", ())}
         if "bounds" in attrs:
-            found.add(Support(*map(float, attrs["bounds"])))
+            found.add(Support(*np.asarray(attrs["bounds"]).tolist()))
         for transform, support in supports.TRANSFORMS.items():
             if attrs.get("transform") == transform or f"{name}_{transform}__" in kept:
                 found.add(support)

@@ -11,6 +11,8 @@ from scipy import special
 
 from bayes_transfer.inference.deferred import pt
 
+type Values = np.ndarray | pt.TensorVariable
+
 # Beyond these, a logistic function rounds to 1 and the square of an exponential overflows.
 _LOGIT_LIMIT, _LOG_LIMIT = 30, 300
 # Draws overturn a wider support if they are this much more probable, in nats, under a narrower one.
@@ -57,10 +59,10 @@ class Support:
             return np.concatenate([first, np.log(np.diff(values))], axis=-1)
         if self == REAL:
             return values
-        above = np.log(values - self.lower) if np.isfinite(self.lower) else 0
+        above = np.log(values - self.lower) if np.isfinite(self.lower) else 0 * values
         return above - (np.log(self.upper - values) if np.isfinite(self.upper) else 0)
 
-    def constrain[T: (np.ndarray, pt.TensorVariable)](self, free: T) -> T:
+    def constrain(self, free: Values) -> Values:
         """The inverse of `unconstrain`, for numbers and for a model's variables."""
         xp = np if isinstance(free, np.ndarray) else pt
         if self.drops_one:
@@ -112,7 +114,7 @@ TRANSFORMS = {
 }
 _CUSTOMARY = {
     REAL: "intercept slope slopes beta betas coef coefs coefficient coefficients effect effects "
-    "log logit diff difference",
+    "b log logit diff difference",
     POSITIVE: "sigma sigmas sd std stdev noise scale variance precision dispersion",
     UNIT: "p prob probability proportion prevalence",
 }
@@ -125,10 +127,10 @@ def read_support(name: str, given: object) -> Support:
     if isinstance(given, tuple | list) and len(given) == 2:
         ends = [end if x is None else x for x, end in zip(given, (-np.inf, np.inf), strict=True)]
         if all(isinstance(x, Real) for x in ends) and ends[0] < ends[1]:
-            return Support(*map(float, ends))
+            return Support(float(ends[0]), float(ends[1]))
     raise ValueError(
-        f"The support of {name!r} must be one of {list(SUPPORTS)}, or (lower, upper) with the lower "
-        f"bound first; got {given!r}."
+        f"The support of {name!r} must be one of {list(SUPPORTS)}, or (lower, upper) with the "
+        f"lower bound first; got {given!r}."
     )
 
 

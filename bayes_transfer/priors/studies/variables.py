@@ -10,8 +10,7 @@ from itertools import product
 import numpy as np
 
 from bayes_transfer.diagnostics.summaries import listed
-from bayes_transfer.inference.deferred import pt
-from bayes_transfer.priors.studies.supports import Support
+from bayes_transfer.priors.studies.supports import Support, Values
 
 
 @dataclass(frozen=True)
@@ -42,9 +41,7 @@ def element_names(variables: Iterable[Variable], free: bool = True) -> list[str]
     return [label for variable in variables for label in variable.labels(free)]
 
 
-def split[T: (np.ndarray, pt.TensorVariable)](
-    variables: Sequence[Variable], elements: T
-) -> list[T]:
+def split(variables: Sequence[Variable], elements: Values) -> list[Values]:
     """Each variable's unconstrained values, from the last axis of ``elements``."""
     ends = np.cumsum([0, *(math.prod(variable.free_shape) for variable in variables)]).tolist()
     leading = (-1,) * (elements.ndim - 1)
