@@ -20,7 +20,7 @@ def note_transforms(model: pm.Model, idata: xr.DataTree) -> None:
             name = f"positive_{name}"
         attrs = idata["posterior"][variable.name].attrs
         attrs["transform"] = name
-        if name == "interval" and (bounds := _bounds(transform, variable)):
+        if hasattr(transform, "get_a_and_b") and (bounds := _bounds(transform, variable)):
             attrs["bounds"] = bounds
 
 

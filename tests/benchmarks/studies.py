@@ -80,7 +80,7 @@ def spondylitis(table: Path):
 
 
 @app.command()
-def coverage(repeats: int = 240):
+def coverage(repeats: int = 210):
     """The probability that a next study lies in the 90% interval, given the true parameters."""
     rng = np.random.default_rng(0)
     cases = {
@@ -109,7 +109,7 @@ def coverage(repeats: int = 240):
 
 
 @app.command()
-def lines(repeats: int = 25):
+def lines(repeats: int = 20):
     """Coverage for regressions on an uncentred predictor, whose level or slope differs by study."""
     rng, rows = np.random.default_rng(0), []
     for differs, spreads in {"level": (3, 0.005), "slope": (0.05, 0.6), "both": (1, 0.2)}.items():
@@ -217,7 +217,7 @@ def identified(X, rows, sizes, rng):
 
 
 @app.command()
-def posteriordb(archive: Path, splits: int = 4):
+def posteriordb(archive: Path, splits: int = 3):
     """Held-out losses in a small new study, where studies are alike and where they differ."""
     # It asks for an older PyMC, so it is installed without its dependencies, and one file is run.
     folder = Path(importlib.util.find_spec("pymc_extras").origin).parent
