@@ -9,7 +9,7 @@ from bayes_transfer.inference.deferred import pm, pt
 
 
 def note_transforms(model: pm.Model, idata: xr.DataTree) -> None:
-    """Set the attribute ``transform`` to the name of PyMC's, and ``bounds`` if they are fixed."""
+    """Set the attribute ``transform`` to the name of PyMC's, and ``interval`` to fixed bounds."""
     from pymc.distributions.transforms import _default_transform
 
     for variable in model.free_RVs:
@@ -21,7 +21,7 @@ def note_transforms(model: pm.Model, idata: xr.DataTree) -> None:
         attrs = idata["posterior"][variable.name].attrs
         attrs["transform"] = name
         if hasattr(transform, "get_a_and_b") and (bounds := _bounds(transform, variable)):
-            attrs["bounds"] = bounds
+            attrs["interval"] = bounds
 
 
 def _bounds(

@@ -202,8 +202,8 @@ def _recorded(
     for fit, posterior in zip(fits.values(), posteriors.values(), strict=True):
         attrs, others = posterior[name].attrs, getattr(fit, "children", {})
         kept = {*posterior, *others.get("unconstrained_posterior", ())}
-        if "bounds" in attrs:
-            found.add(Support(*np.asarray(attrs["bounds"]).tolist()))
+        if "interval" in attrs:
+            found.add(Support(*np.asarray(attrs["interval"]).tolist()))
         for transform, support in supports.TRANSFORMS.items():
             if attrs.get("transform") == transform or f"{name}_{transform}__" in kept:
                 found.add(support)

@@ -5,6 +5,7 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+import xarray as xr
 
 import bayes_transfer as bt
 from bayes_transfer.priors.studies.reading import read_studies
@@ -67,12 +68,13 @@ def test_a_bound_that_no_fit_records_needs_evidence(name, draw, support, doubtfu
     assert len(recwarn) == doubtful
 
 
-def test_what_the_user_states_or_a_fit_records_comes_before_a_guess():
+def test_what_the_user_states_or_a_fit_records_comes_before_a_guess(tmp_path):
     with pm.Model():
         pm.Normal("sigma", 5, 0.1)
         pm.LogNormal("slope", 1, 0.01)
         pm.TruncatedNormal("x", 3, 0.1, lower=2, upper=7)
-        fit = bt.sample(inference="laplace", random_state=0)
+        bt.sample(inference="laplace", random_state=0).to_netcdf(tmp_path / "fit.nc")
+    fit = xr.load_datatree(tmp_path / "fit.nc")
     names = ["sigma", "slope", "x"]
     assert [str(v.support) for v in read([fit], names).variables] == ["real", "positive", "(2, 7)"]
     assert read([fit], names, {"slope": (None, 9)}).variables[1].support == Support(upper=9)
