@@ -73,7 +73,7 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         else:
             pm.ZeroSumNormal("intercept", 10, dims="class")
             pm.LogNormal("sharpness", 0, read("sharpness_sd"))
-        lapse = pm.Beta("lapse", 1, 50)
+        lapse = pm.Beta("lapse", 1, 10_000 if free else 50)  # The confusions hold any lapses.
         scale = pm.LogNormal("scale", 0, read("scale_sd", "predictor"), dims="predictor")
         scale = scale[read("owner", "term")]
         for name, dims in (("slope", ("class", "term")), ("fade", ("term",))):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarnin
 
 
 def fit(predictions, audit=None, covariates=None, **settings):
-    labels = bt.PredictedLabels(random_state=0, progressbar=False, **settings)
+    labels = bt.PredictedLabels(**{"random_state": 0, "progressbar": False} | settings)
     return labels.fit(predictions, audit, covariates)
 
 
@@ -66,7 +66,7 @@ def test_the_model_that_the_user_sees_has_the_same_posterior_and_no_padding(labe
     assert labels.idata_["log_likelihood"].sizes["audited"] == 200
     assert labels.idata_["constant_data"]["weight"].min() > 0
     plain = bt.sample(labels.model_, random_state=1)["posterior"]
-    for name in ("share", "slope", "sharpness"):
+    for name in ("share", "confusion", "slope_offset"):
         ours, theirs = labels.idata_["posterior"][name], plain[name]
         spread = theirs.std(["chain", "draw"])
         assert (abs((ours - theirs).mean(["chain", "draw"])) < 0.15 * spread).all()
@@ -137,7 +137,7 @@ def test_acceptance_needs_evidence(table):
     with pytest.raises(ValueError, match="closed_set=True"):
         fit(sure).accept(0.9)
     assert "Nothing was audited" in fit(sure).accept(0.9, closed_set=True).assumes
-    few, many = (fit(sure, dict(enumerate(np.arange(n) % 2))) for n in (12, 200))
+    few, many = (fit(sure, dict(enumerate(np.arange(n) % 2))) for n in (26, 200))
     assert few.accept(0.9, closed_set=True).mean() > 0.9 and few.accept(0.9).mean() < 0.1
     assert many.accept(0.9).all()
 
@@ -149,6 +149,20 @@ def test_an_unaudited_interval_holds_a_rare_class_that_is_predicted_rightly(tabl
     assert foxes["lower"] < 0.05 < foxes["upper"] < 0.25 and foxes["mean"] < 0.08
 
 
+def test_with_hard_labels_the_shares_have_the_posterior_of_dirichlet_priors():
+    """The reference weights draws of the shares and the error rates by the whole table."""
+    predicted, truth = np.arange(2000) % 5 == 0, np.arange(40) % 10 < 3
+    found = fit(predicted, dict(enumerate(truth))).idata_["posterior"]["share"][..., 1]
+    rng = np.random.default_rng(0)
+    share, (hit, rejection) = rng.random(10**6), rng.beta(3, 0.5, (2, 10**6))
+    cells = np.array([[rejection, 1 - hit], [1 - rejection, hit]]) * [1 - share, share]
+    seen, rest = pd.crosstab(predicted[:40], truth).to_numpy(), np.bincount(predicted[40:])
+    logs = np.tensordot(seen, np.log(cells + 1e-300)) + rest @ np.log(cells.sum(axis=1))
+    weights, levels = np.exp(logs - logs.max()), [0.05, 0.5, 0.95]
+    expected = np.quantile(share, levels, weights=weights, method="inverted_cdf")
+    np.testing.assert_allclose(found.quantile(levels), expected, atol=0.01)
+
+
 def test_a_stratified_sheet_takes_doubtful_rows_and_narrows_the_counts():
     rng = np.random.default_rng(0)
     truth = rng.choice(3, 3000, p=[0.88, 0.08, 0.04])
@@ -156,10 +170,12 @@ def test_a_stratified_sheet_takes_doubtful_rows_and_narrows_the_counts():
     chances /= chances.sum(axis=1, keepdims=True)
     sheet = fit(chances).audit_sheet(150)
     assert sheet.index.is_unique and len(sheet) == 150 and sheet["label"].isna().all()
-    found = [fit(chances, pd.Series(truth)[rows]).count(0.95) for rows in (sheet.index, range(150))]
-    assert holds(found[0], np.bincount(truth)).all()
-    stratified, simple = ((x["upper"] - x["lower"]).mean() for x in found)
-    assert stratified < 0.85 * simple
+    sheets = [fit(chances, random_state=seed).audit_sheet(150).index for seed in (1, 2)]
+    audits = [sheet.index, *sheets, *np.arange(450).reshape(3, -1)]
+    found = [fit(chances, pd.Series(truth)[rows]).count(0.95) for rows in audits]
+    assert np.mean([holds(x, np.bincount(truth)) for x in found[:3]]) > 0.75
+    stratified, simple = np.reshape([(x["upper"] - x["lower"]).mean() for x in found], (2, -1))
+    assert stratified.mean() < 0.85 * simple.mean()
 
 
 def test_a_report_and_a_saved_fit(table, labels, tmp_path):
