@@ -19,9 +19,14 @@ def pytest_make_parametrize_id(val, argname):
 
 @pytest.fixture(scope="session", autouse=True)
 def scratch_cache(tmp_path_factory):
-    """Keep the tests, and the processes that they start, out of the user's cache."""
+    """Keep the tests, and the processes that they start, out of the user's cache.
+
+    Parallel workers share one, so that what either has compiled serves both.
+    """
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(os.environ, "BAYES_TRANSFER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setitem(os.environ, "BAYES_TRANSFER_CACHE", str(folder / "shared-cache"))
         yield
 
 

@@ -26,6 +26,7 @@ RUN_ELSEWHERE = {
 }
 # What a page's text says of its examples, as a condition on the names that they leave.
 CLAIMS = {
+    "adapting.md": lambda names: names["later"].score(names["X"][60:], names["y"][60:]) > 0.5,
     "README.md": lambda names: Path("report.html").exists(),
     "counts.md": lambda names: names["slope"][0] < 1 < names["slope"][2],
     "texts.md": lambda names: names["interval"]["mean"].argmax("class").values.tolist() == [1, 0],

@@ -189,18 +189,15 @@ def mixed_profiles(fitted: Fitted[Findings]) -> Profiles:
 
 def _mixed[T: (Effects, Profiles)](fitted: Fitted[Findings], draw: Callable[[Fitted], T]) -> T:
     """The draws of the members with all predictors, each with a share that follows its weight."""
-    first = draw(replace(fitted, members=fitted.members[:1]))
-    members = [
-        m for m in fitted.members if m.regression.width == fitted.members[0].regression.width
-    ]
+    first, width = draw(replace(fitted, members=fitted.members[:1])), len(fitted.design.terms.block)
+    members = [member for member in fitted.members if member.regression.width == width]
     weights = np.array([member.weight for member in members]) + 1e-300
     count, mixed = first.average.shape[-1], {k: x.copy() for k, x in vars(first).items()}
     ends = np.round(np.cumsum(weights / weights.sum()) * count).astype(int)
     order = np.random.default_rng(0).permutation(count)
     for member, own in zip(members[1:], np.split(order, ends[:-1])[1:], strict=True):
-        for name, values in (
-            vars(draw(replace(fitted, members=[member]))).items() if len(own) else ()
-        ):
+        other = draw(replace(fitted, members=[member])) if len(own) else first
+        for name, values in vars(other).items():
             if values.ndim > 1:
                 mixed[name][..., own] = values[..., own]
     return type(first)(**mixed)

@@ -60,10 +60,8 @@ def _carried(earlier: Fitted[object], member: Member, local: Local) -> Regressio
     before, terms = member.regression, local.design.terms
     kept = np.flatnonzero(before.kinds >= FAR)
     added = np.arange((earlier.design.terms.block >= FAR).sum(), len(terms.block))
-    columns, draws = (
-        np.r_[before.columns[kept], added],
-        flat_draws(member.idata["posterior"].to_dataset()),
-    )
+    columns = np.r_[before.columns[kept], added]
+    draws = flat_draws(member.idata["posterior"].to_dataset())
     index = np.r_[before.noise_index[kept], 0 * added]
     regression = replace(before, columns=columns, kinds=terms.block[columns].clip(max=0))
     regression = replace(regression, noise_index=index, groups=int(local.rows.group.max()) + 1)
@@ -94,11 +92,11 @@ def _carried(earlier: Fitted[object], member: Member, local: Local) -> Regressio
     covariance += np.diag(np.r_[variance.ravel(), np.full(len(covariance) - variance.size, 1e-12)])
 
     deviation = np.sqrt(covariance.diagonal())
-    correlation = covariance / np.outer(deviation, deviation) + 1e-9 * np.eye(len(deviation))
-    hierarchy = Hierarchy.of(carried.mean(axis=0), deviation)
-    regression = replace(
-        regression, hierarchy=replace(hierarchy, root=np.linalg.cholesky(correlation))
-    )
+    # Too few draws for so many coefficients would leave some directions with no variance.
+    ridge = max(1 - len(carried) / (4 * len(deviation)), 1e-9) * np.eye(len(deviation))
+    correlation = covariance / np.outer(deviation, deviation) + ridge
+    root, mean = np.linalg.cholesky(correlation), carried.mean(axis=0)
+    regression = replace(regression, hierarchy=replace(Hierarchy.of(mean, deviation), root=root))
     if earlier.adapted:
         return regression
     return replace(regression, hierarchy=_with_spreads(regression, before.hierarchy, draws, carry))

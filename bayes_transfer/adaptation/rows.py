@@ -17,7 +17,7 @@ from bayes_transfer.data.tables.screening import INDIVIDUALS
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.regression.design import disclosure, gaps
 from bayes_transfer.regression.design.matrix import Design
-from bayes_transfer.regression.design.observations import Observations, check_trials
+from bayes_transfer.regression.design.observations import MAX_GROUPS, Observations, check_trials
 from bayes_transfer.regression.design.terms import SiteMeans, Terms
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.queries import row_sizes
@@ -128,10 +128,11 @@ def _on_the_line(
 
 def is_in_another_unit(values: np.ndarray, centre: float, scale: float) -> bool:
     """Whether ``values`` are far too large or too small for rows with this mean and deviation."""
-    size, ratio = np.hypot(centre, scale), np.median(np.abs(values)) / np.hypot(centre, scale)
+    values, size = np.unique(values), np.hypot(centre, scale)  # A code counts once.
+    ratio = np.median(np.abs(values)) / size
     if np.median(np.abs(values - centre)) > _SHIFTED * scale and not 1 / _UNIT < ratio < _UNIT:
         return True
-    return bool(len(np.unique(values)) >= FEWEST_ROWS and np.abs(values).max() < size / _SMALL)
+    return bool(len(values) >= FEWEST_ROWS and np.abs(values).max() < size / _SMALL)
 
 
 def _in_local_unit(terms: Terms, schema: Schema, j: int, values: np.ndarray) -> tuple[Terms, bool]:
@@ -169,7 +170,7 @@ def _far(terms: Terms, schema: Schema, j: int, values: np.ndarray) -> np.ndarray
     ends = schema.details[j].get("range") or [-np.inf, np.inf]
     margin = (ends[1] - ends[0]) / 10  # The ends were rounded by up to so much.
     beyond = (values < ends[0] - margin) | (values > ends[1] + margin)
-    middle = np.median(values) if np.ptp(values) else terms.encoding.centre[own][0]
+    middle = np.median(np.unique(values)) if np.ptp(values) else terms.encoding.centre[own][0]
     return beyond & (np.abs(values - middle) > _FAR * terms.encoding.scale[own][0])
 
 
@@ -190,10 +191,8 @@ def _with_added_levels(earlier: Fitted[object], frame: pd.DataFrame) -> Schema:
         name, facts = schema.names[j], schema.details[j]
         if not (levels := schema.levels[j]):
             continue
-        column, added = (
-            columns.without(frame[name], facts.get("missing", ())),
-            facts.get("added", []),
-        )
+        column = columns.without(frame[name], facts.get("missing", ()))
+        added = facts.get("added", [])
         places, unseen = columns.positions(column, levels + added)
         if unseen and np.isnan(places).all() and len(unseen) > 1:
             raise ValueError(
@@ -231,6 +230,8 @@ def _with_groups(
         codes = columns.encode(new.column(group, "group"), "The group")[0]
     own, known = np.where(codes < 0, -1 - np.arange(len(rows)), codes), ~np.isnan(rows.target)
     rows.group[known] = np.unique(own[known], return_inverse=True)[1]
+    if rows.group.max() >= MAX_GROUPS:
+        raise ValueError(f"The limit is {MAX_GROUPS:,} individuals. Adapt to them in batches.")
     return rows
 
 

@@ -89,6 +89,8 @@ def test_far_values_do_not_tilt_the_slopes(quick):
     clean = quick().adapt(X, y)
     np.testing.assert_allclose(local.effects()["mean"][:2], clean.effects()["mean"][:2], rtol=0.15)
     assert error(local, NEW.assign(age=0)) < 1.25
+    mostly = quick().adapt(X.assign(age=X["age"].mask(X.index < 40, 0)), y)
+    assert mostly.effects().loc["age", "mean"] == pytest.approx(0.05, abs=0.02)
 
 
 @pytest.mark.filterwarnings("error")
