@@ -45,9 +45,8 @@ def use_the_samplers_of_pymc():
     """The posterior is Gamma(6, 4)."""
     with pm.Model():
         pm.Poisson("count", pm.Gamma("rate", 2, 1), observed=[1, 0, 3])
-        for sampler in ("pymc", "blackjax"):
-            idata = pm.sample(nuts_sampler=sampler, cores=1, random_seed=0, progressbar=False)
-            assert abs(idata["posterior"]["rate"].mean() - 1.5) < 0.1
+        idata = pm.sample(nuts_sampler="pymc", cores=1, random_seed=0, progressbar=False)
+        assert abs(idata["posterior"]["rate"].mean() - 1.5) < 0.1
         drawn = pm.sample_posterior_predictive(idata, random_seed=0, progressbar=False)
     assert abs(drawn["posterior_predictive"]["count"].mean() - 1.5) < 0.15
 

@@ -14,6 +14,7 @@ from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.mcmc import chains
 from bayes_transfer.inference.options import Options, Recipe
 from bayes_transfer.inference.transforms import note_transforms
+from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import Seed
 
 
@@ -93,7 +94,8 @@ def sample(
         ``"nuts"``; ``"hmc"``, which is quicker on a nearly Gaussian posterior; ``"pymc"`` for
         ``pm.sample``, which also takes discrete variables; ``"laplace"`` for a Gaussian
         approximation; or ``"map"`` for the mode on the unconstrained scale. ``"auto"`` is NUTS,
-        except that the default few-shot model gets ``"hmc"``.
+        except that the default few-shot model gets ``"hmc"``, and a model that JAX cannot
+        differentiate gets ``"pymc"``. The posterior's attribute ``inference`` says which ran.
     draws, chains
         The draws in each chain. There are four chains by default, but on a GPU ``"hmc"`` shares
         their draws among 32. ``"laplace"`` has ``draws`` in all.
@@ -107,7 +109,8 @@ def sample(
     progressbar
         Show progress if sampling takes more than a moment.
     random_state
-        An int makes the result repeatable.
+        An int makes the result repeatable on one CPU. On a GPU it may differ within Monte Carlo
+        error.
 
     Returns
     -------
@@ -151,7 +154,19 @@ def infer(
         name = "hmc" if isinstance(model, Recipe) and model.standardised else "nuts"
     run = method_named(name).run
     assert run is not None
-    idata = run(model, replace(options, inference=name), rng)
+    try:
+        idata = run(model, replace(options, inference=name), rng)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        from bayes_transfer.inference.compiling.translation import obstacle
+
+        plain = name != "pymc" and not isinstance(model, Recipe) and not model.discrete_value_vars
+        if not (reason := plain and obstacle(model)):
+            raise
+        problem = f"JAX cannot differentiate this model ({reason})"
+        if options.inference != "auto":
+            raise ValueError(f"{problem}. Pass inference='pymc'.") from error
+        warn(f"{problem}, so it goes to PyMC's own sampler. inference='pymc' does so at once.")
+        idata, name = _by_pymc(model, options, rng), "pymc"
     idata["posterior"].attrs |= {"inference_library": "bayes-transfer", "inference": name}
     if (check := check_of(idata)) and not check.passed:
         convergence.warn(check.advice())

@@ -151,6 +151,20 @@ def test_a_long_variable_far_from_zero_keeps_its_spread():
     np.testing.assert_allclose(drawn.std(["chain", "draw"]), 10, rtol=0.1)
 
 
+def test_a_model_that_jax_cannot_differentiate_goes_to_pymc():
+    with pm.Model() as model:
+        share = pm.Beta.dist(pm.Gamma("shape", 2, 1), 3)
+        pm.Censored("y", share, None, 0.6, observed=[0.2, 0.3, 0.6, 0.6])
+    with pytest.raises(ValueError, match=r"cannot differentiate.*inference='pymc'"):
+        bt.sample(model, inference="nuts")
+    with pytest.warns(UserWarning, match="goes to PyMC's own sampler"):
+        posterior = bt.sample(model, tune=200, progressbar=False, random_state=0)["posterior"]
+    beta = stats.beta(grid := np.linspace(0.01, 20, 2000), 3)
+    weights = stats.gamma(2).pdf(grid) * beta.pdf(0.2) * beta.pdf(0.3) * beta.sf(0.6) ** 2
+    assert posterior.attrs["inference"] == "pymc"
+    assert float(posterior["shape"].mean()) == pytest.approx(grid @ weights / weights.sum(), 0.05)
+
+
 def test_pymc_is_a_method_and_takes_discrete_variables():
     with pm.Model() as model:
         pm.Bernoulli("y", 0.2 + 0.6 * pm.Bernoulli("state", 0.5), observed=1)
@@ -177,7 +191,7 @@ with pm.Model():
     pm.Normal("y", pm.Normal("x"), observed=[1.0])
     bt.sample()
     assert state() == before, state()
-    own = pm.sample(200, tune=100, chains=1, nuts_sampler="blackjax", progressbar=False)
+    own = pm.sample(200, tune=100, chains=1, nuts_sampler="numpyro", progressbar=False)
 assert own["posterior"]["x"].dtype == float
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -115,12 +115,7 @@ class Translation:
         JAX.including(checks).optimizer.rewrite(graph)
         if small:
             in2out(_expand_product).rewrite(graph)
-        try:
-            function = _converter()(graph)
-        except NotImplementedError as error:
-            raise ValueError(
-                f"JAX cannot run this model ({error}). Pass inference='pymc'."
-            ) from error
+        function = _converter()(graph)
         ends = np.cumsum([math.prod(shape) for shape in self._shapes])
 
         def evaluate(position: jax.Array, data: Mapping[str, jax.Array]) -> dict:
@@ -131,6 +126,18 @@ class Translation:
             return jax.tree.unflatten(tree, [jax.numpy.asarray(value) for value in values])
 
         return evaluate
+
+
+def obstacle(model: pm.Model) -> str | None:
+    """What keeps JAX from differentiating a continuous model's log density, if anything does."""
+    try:
+        with jax.enable_x64():
+            translation = Translation(model, from_zero=False)
+            gradient = jax.grad(translation.log_density(small=False))
+            jax.eval_shape(gradient, translation.start, translation.data)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    return None
 
 
 @cache
