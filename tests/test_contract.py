@@ -43,7 +43,13 @@ def test_no_estimator_is_left_out():
     packages += [bt, bt.invariance.classical, bt.multitask.classical]
     public = [getattr(package, name) for package in packages for name in package.__all__]
     kinds = {name_of(x) for x in public if inspect.isclass(x) and issubclass(x, BaseEstimator)}
-    assert kinds == {*cases(), "causal.WordPairClassifier"}  # That one needs a corpus: test_words.
+    # The first needs a corpus, and the others come from `adapt`. They have tests of their own.
+    apart = {
+        "causal.WordPairClassifier",
+        "adaptation.AdaptedRegressor",
+        "adaptation.AdaptedClassifier",
+    }
+    assert kinds == {*cases(), *apart}
 
 
 @every

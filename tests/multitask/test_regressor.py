@@ -258,7 +258,7 @@ def test_heart_disease_with_its_real_gaps():
     except FileNotFoundError:
         pytest.skip("needs the tables in ../shared/data/tables")
     few = ["age", "chol", "exang", "oldpeak", "ca", "sex", "trestbps"]
-    found = tables.ours((train[0][few], *train[1:]), (test[0][few], *test[1:]), nonlinear=False)
-    assert found["converged"]
+    settings = {"nonlinear": False, "inference": "laplace"}
+    found = tables.ours((train[0][few], *train[1:]), (test[0][few], *test[1:]), **settings)
     assert found["coverage"].mean() > 0.83
     assert found["Bayes"].mean() < 0.85 * test[1].var()

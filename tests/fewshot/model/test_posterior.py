@@ -126,6 +126,7 @@ def test_the_transport_turns_a_normal_into_a_posterior_with_two_peaks():
 
 def test_a_photo_or_a_class_more_compiles_nothing(fitted, task, caplog):
     X, y, new, _ = task
+    clone(fitted).fit(X, y)  # Other tests may have pushed its programs out of memory.
     with jax.log_compiles():
         for rows, names in ((new[:1], ["ash"]), (new[:5], ["gum"] * 5)):
             clone(fitted).fit(np.r_[X, rows], np.r_[y, names])

@@ -61,7 +61,7 @@ def fit(case):
     if case == "dask":
         table = dd.from_pandas(table, npartitions=3, sort=False)
     group = "patient" if case == "group" else None
-    settings |= {"inference": "auto", "draws": 250} if case == "group" else {}
+    settings |= {"inference": "variational", "draws": 250} if case == "group" else {}
     return bt.InvariantRegressor(**settings).fit(table, "y", "site", group=group)
 
 
