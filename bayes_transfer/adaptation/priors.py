@@ -38,6 +38,22 @@ class Part(NamedTuple):
 
 
 def parts(earlier: Fitted[object], local: Local, vague: float) -> list[Part]:
+    """Targets that are all equal would leave no noise, so they are not allowed to inform it."""
+    found, target = _parts(earlier, local, vague), local.rows.labelled.target
+    if len(target) == 1 or np.ptp(target):
+        return found
+    return [part._replace(regression=_with_known_noise(part.regression)) for part in found]
+
+
+def _with_known_noise(regression: Regression) -> Regression:
+    hierarchy = regression.hierarchy
+    others = np.ones(len(hierarchy.mean))
+    others[regression.n_linear : regression.first_shape] = 0.01
+    narrowed = {name: getattr(hierarchy, name) * others for name in ("deviation", "loadings")}
+    return replace(regression, hierarchy=replace(hierarchy, **narrowed))
+
+
+def _parts(earlier: Fitted[object], local: Local, vague: float) -> list[Part]:
     """An adapted fit's members go on as they are, with their weights."""
     if earlier.adapted:
         return [Part(m.name, m.weight, _carried(earlier, m, local)) for m in earlier.members]
@@ -55,7 +71,7 @@ def parts(earlier: Fitted[object], local: Local, vague: float) -> list[Part]:
     return [*(p for p in found if p.weight > 1e-9), Part(VAGUE, vague, _vague(earlier, local))]
 
 
-def _carried(earlier: Fitted[object], member: Member, local: Local) -> Regression:
+def _carried(earlier: Fitted, member: Member, local: Local) -> Regression:
     """The member's posterior for a new site, or for an adapted fit's own, on the local design."""
     before, terms = member.regression, local.design.terms
     kept = np.flatnonzero(before.kinds >= FAR)
@@ -90,6 +106,11 @@ def _carried(earlier: Fitted[object], member: Member, local: Local) -> Regressio
     of_means = coefficients[:, : before.n_linear].reshape(len(carried), before.outputs, -1)
     variance[:, 0] += (of_means[..., before.kinds == MEAN] ** 2).mean(axis=0) @ doubt
     covariance += np.diag(np.r_[variance.ravel(), np.full(len(covariance) - variance.size, 1e-12)])
+
+    if member.name in (RECALIBRATED, VAGUE) and before.family.noisy:
+        # A noise that `parts` held fixed is no better known than so many rows could make it.
+        noise, least = regression.n_linear, 1 / (1 + 2 * earlier.findings.rows[1])
+        covariance[noise, noise] = max(covariance[noise, noise], least)
 
     deviation = np.sqrt(covariance.diagonal())
     # Too few draws for so many coefficients would leave some directions with no variance.

@@ -41,6 +41,21 @@ def test_one_row_and_one_class(quick, tmp_path):
     assert local.classes_.tolist() == [0, 1] and local.effects()["upper"].notna().all()
 
 
+def test_equal_targets_do_not_take_the_noise_away():
+    def cost(y):
+        return (y - 11).clip(lower=0)
+
+    def coverage(fit, y):
+        found = fit.predict_interval(NEW)
+        return float(((found["lower"] <= y.values) & (y.values <= found["upper"])).mean())
+
+    (X, y, _, names), (x, own, _) = earlier_sites(), site(10, 200)
+    earlier = bt.MultiTaskRegressor(family="normal", **QUICK).fit(X, cost(y), names)
+    local = earlier.adapt(x[own < 11][:8], np.zeros(8))
+    assert coverage(local, cost(TRUTH)) > 0.87
+    assert coverage(local.adapt(x, 3 * cost(own)), 3 * cost(TRUTH)) > 0.87
+
+
 def test_a_predictor_that_was_never_measured(quick):
     X, y, _ = site(10, 60)
     with pytest.warns(UserWarning, match=r"lacks the columns \['dose'\], and has \['Dose'\]"):
