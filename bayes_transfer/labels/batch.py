@@ -164,14 +164,16 @@ class Batch:
         wrong = ~own & (counts[:, None] > 0)
         wrong = wrong * np.minimum(0.5, _WRONG / wrong.sum(axis=0).clip(1))
         concentration = wrong + _RIGHT * own * (counts[:, None] > 0)
-        # That a class is never predicted suggests that it is absent, unless the audit has it.
-        absent = ~np.isin(np.arange(classes), np.r_[guess, self.audit.position])
+        # A class that is never predicted is taken to be all but absent. The classifier may be blind
+        # to it, though, so if there is an audit then that decides, under Jeffreys's prior.
+        absent = np.r_[counts == 0, np.zeros(classes - labels)]
+        absent *= 0.5 if len(self.audit.rows) else _RIGHT
         scores = np.zeros((labels, classes))
         scores[counts > 0] = self.rows(np.unique(guess, return_index=True)[1])["scores"]
         return {
             "label_scores": scores,
             "concentration": concentration,
-            "exponent": 1 - concentration.sum(axis=0) - _RIGHT * absent,
+            "exponent": 1 - concentration.sum(axis=0) - absent,
             "frequency": self._mean_terms[self.owner == 0].astype(float),
             "floor": np.array(1 / (len(self) + classes)),
         }

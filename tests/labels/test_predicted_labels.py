@@ -149,6 +149,12 @@ def test_an_unaudited_interval_holds_a_rare_class_that_is_predicted_rightly(tabl
     assert foxes["lower"] < 0.05 < foxes["upper"] < 0.25 and foxes["mean"] < 0.08
 
 
+def test_a_class_that_is_never_predicted_is_as_rare_as_the_audit_shows():
+    labels = fit(pd.Categorical(["deer"] * 2000, ["deer", "fox"]), dict.fromkeys(range(40), "deer"))
+    upper = float(labels.count()["upper"][1]) / 1960
+    assert upper == pytest.approx(stats.beta(0.5, 41).ppf(0.95), rel=0.4)
+
+
 def test_with_hard_labels_the_shares_have_the_posterior_of_dirichlet_priors():
     """The reference weights draws of the shares and the error rates by the whole table."""
     predicted, truth = np.arange(2000) % 5 == 0, np.arange(40) % 10 < 3
