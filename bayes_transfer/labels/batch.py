@@ -193,6 +193,10 @@ class Batch:
             "error_degrees": np.array(4.0 if soft else 100.0),
             "sharpness_sd": np.array(predictions.sharpness_sd),
         }
+        if predictions.unknown:
+            arrays["has_scores"] = 1.0 * (np.arange(len(classes)) < len(self.known))
+            mean = np.exp(predictions.scores).mean(axis=0, dtype=float)
+            arrays["base_rates"] = pad(np.log(mean * len(mean)), len(classes))
         return arrays | ({"is_covariate": 1.0 * (self.owner > 1)} if self.covariates else {})
 
     def _priors(self) -> dict[str, np.ndarray]:

@@ -88,7 +88,12 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         if free:
             _confusion_prior(model, read)
         else:
-            _error_prior(model, read, batch)
+            _error_prior(model, read, batch, "base_rates" in data)
+        if "has_scores" in data:
+            # A class's rows tend to be given a high probability of it. Without this, the long tail
+            # of the error would let most of the batch belong to a class that is hardly predicted.
+            given = (_softmax(fitted) * pt.exp(batch["scores"].T)) @ weight + rest
+            pm.Potential("recall_prior", read("has_scores", "class") @ pt.log(given / share))
 
         expected = _softmax(logits(model.named_vars, audited, pt.exp))
         expected = ((1 - lapse) * expected + lapse * share[:, None]).T
@@ -114,12 +119,13 @@ def _confusion_prior(model: pm.Model, read: Reader) -> None:
     pm.Potential("confusion_prior", prior)
 
 
-def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any]) -> None:
+def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknown: bool) -> None:
     """Priors on the shares, and on the classifier's bias or ``error``.
 
     Where a class is common, a prediction of it is more often right. So the intercept is the log of
     the class's share plus that error, and both follow from it. ``balance`` weights the rows whose
     probabilities stand for each class's share, and ``margins`` are the scores less each row's best.
+    ``unknown`` marks the probabilities of an unknown classifier.
     """
     implied = intercept = model["intercept"]
     if "pattern" in batch:  # The shares that the covariates would give without any prediction.
@@ -127,6 +133,8 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any]) -> Non
         moved += intercept[:, None] + model["pull"] * batch["pattern"].T
         implied = pt.log(_softmax(moved) @ model["weight"])
     error, error_sd = implied - pt.log(model["share"]), read("error_sd", "class")
+    if unknown:  # Such scores may allow for the classes' base rates already, wholly or in part.
+        error += pm.Beta("allowed", 0.5, 0.5) * read("base_rates", "class")
     centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
     error = pm.Deterministic("error", error - centre, dims="class")
     prior = pm.StudentT.dist(read("error_degrees"), sigma=error_sd)

@@ -28,12 +28,14 @@ class Predictions:
     error_sd : for each class, of a bias towards it
     sharpness_sd : of the log of the factor by which the scores are too sure or too timid
     confusion_sd : of what one predicted class says about another class, beyond the scores
+    unknown : true for probabilities of which nothing says how far they may be off
     """
 
     scores: np.ndarray
     error_sd: np.ndarray
     sharpness_sd: float
     confusion_sd: float
+    unknown: bool | None = None
 
     @classmethod
     def of_labels(cls, positions: np.ndarray, classes: int) -> Self:
@@ -46,7 +48,7 @@ class Predictions:
     def of_probabilities(cls, probabilities: np.ndarray) -> Self:
         """They come from an unknown classifier, which may be far from calibrated."""
         scores = np.log(probabilities + _FLOOR, dtype="f4")
-        return cls(scores, np.ones(scores.shape[1]), 0.7, 0.4)
+        return cls(scores, np.ones(scores.shape[1]), 0.7, 0.4, unknown=True)
 
     @classmethod
     def calibrated(cls, probabilities: np.ndarray, error_sd: np.ndarray) -> Self:

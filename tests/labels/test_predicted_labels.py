@@ -7,7 +7,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 import statsmodels.formula.api as smf
-from scipy import stats
+from scipy import special, stats
 
 import bayes_transfer as bt
 from tests.labels.simulations import camera
@@ -147,6 +147,13 @@ def test_an_unaudited_interval_holds_a_rare_class_that_is_predicted_rightly(tabl
     labels = bt.PredictedLabels(random_state=0).fit(predicted, None, table[["night"]])
     foxes = labels.count().sel({"class": "fox"}) / len(table)
     assert foxes["lower"] < 0.05 < foxes["upper"] < 0.25 and foxes["mean"] < 0.08
+
+
+def test_probabilities_that_allow_for_a_rare_class_do_not_count_it_away():
+    truth, noise = np.arange(2000) % 100 == 0, np.random.default_rng(1).normal(size=2000)
+    chance = special.expit(10 * truth - 5 + np.sqrt(10) * noise - np.log(99))
+    labels = fit(np.c_[1 - chance, chance], dict.fromkeys(range(1, 51), 0))
+    assert holds(labels.count(), [1980, 20]).all()
 
 
 def test_a_class_that_is_never_predicted_is_as_rare_as_the_audit_shows():
