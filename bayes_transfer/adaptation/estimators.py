@@ -94,8 +94,7 @@ class AdaptedEstimator(OneSiteEstimator[Findings, Checks]):
 
     def _query(self, X: TableLike, sizes: Sizes, task: ColumnLike = None) -> Query:
         fitted = self._state
-        unmeasured = np.array(fitted.schema.names, object)[fitted.facts.measured[0] == 0]
-        query = super()._query(_with_columns(fitted.schema, X, unmeasured)[0], sizes)
+        query = super()._query(_with_columns(fitted.schema, X, fitted.unmeasured)[0], sizes)
         return replace(query, rows=query.rows.at(0))
 
     def _site_checks(self) -> Checks:

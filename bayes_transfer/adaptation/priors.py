@@ -135,8 +135,7 @@ def _carrier(
     kept, own = np.flatnonzero(before.kinds >= FAR), np.eye(before.width, width)
     own[len(kept) :], doubt = 0, np.zeros(0)
     # A single row's far value says nothing of another site, and must not reach its file.
-    rare = np.flatnonzero(terms.block == FAR)[terms.far.rare[terms.far.level]]
-    own[np.isin(before.columns, rare)] = 0
+    own[np.isin(before.columns, terms.rare_levels)] = 0
     if MEAN in before.kinds:
         which, between = terms.means.columns, terms.means.spread**2
         centre, total = moments[1, 0, which], moments[1, which, which]

@@ -10,13 +10,10 @@ from bayes_transfer.adaptation.fitting import BORROWED, Findings, vague_weight
 from bayes_transfer.adaptation.priors import RECALIBRATED
 from bayes_transfer.diagnostics.pages import figure
 from bayes_transfer.diagnostics.summaries import Explanation, listed
-from bayes_transfer.multitask.checks import Checks
+from bayes_transfer.multitask.checks import MISFIT, Checks
 from bayes_transfer.regression.results import reporting
 from bayes_transfer.regression.results.effects import Effects
 from bayes_transfer.regression.results.fitted import Fitted
-
-# The p-value below which the summary speaks of misfit.
-_MISFIT = 0.001
 
 
 class Summary(Explanation):
@@ -79,7 +76,7 @@ def _checked(checks: Checks) -> Iterator[str]:
             f"The leave-one-out error is {figure(checks.error[0])}, against "
             f"{figure(checks.own_error[0])} for a ridge regression on the site's own rows."
             + " The outcomes do not follow their predictive distributions closely. See their "
-            "coverage in the checks." * bool(checks.pvalue[0] < _MISFIT)
+            "coverage in the checks." * bool(checks.pvalue[0] < MISFIT)
         )
 
 

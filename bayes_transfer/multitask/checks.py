@@ -20,6 +20,8 @@ from bayes_transfer.regression.variational.approximation import Approximation
 
 _PENALTIES = np.logspace(-3, 3, 13)
 _LEAST_OWN_ROWS, _DRAWS = 3, 1000
+# The p-value below which a summary speaks of misfit.
+MISFIT = 0.001
 
 
 class _LeftOut(NamedTuple):

@@ -7,17 +7,16 @@ import pandas as pd
 
 from bayes_transfer.diagnostics.pages import figure
 from bayes_transfer.diagnostics.summaries import Explanation, listed
-from bayes_transfer.multitask.checks import Checks, Findings
+from bayes_transfer.multitask.checks import MISFIT, Checks, Findings
 from bayes_transfer.regression.model.hierarchy import LEAST_DISTANCE
 from bayes_transfer.regression.results import pointwise, reporting
 from bayes_transfer.regression.results.effects import Effects
 from bayes_transfer.regression.results.fitted import Fitted
 
 TASKS_SHOWN = 30
-# These choose the summary's words: a slight drift, a task that strays, a p-value of misfit.
+# These choose the summary's words: a slight drift, and a task that strays.
 _SLIGHT_DRIFT = 0.2
 _STRAYING = 2.0
-_MISFIT = 0.001
 
 
 class Summary(Explanation):
@@ -116,7 +115,7 @@ def _cautions(table: pd.DataFrame, checks: pd.DataFrame) -> Iterator[str]:
             f"No labels in {listed(unlabelled)}: predictions there assume a task like the others, "
             "and nothing in the data can check that."
         )
-    if len(misfit := table.index[checks["pvalue"] < _MISFIT]):
+    if len(misfit := table.index[checks["pvalue"] < MISFIT]):
         yield (
             f"The outcomes in {listed(misfit)} do not follow their predictive distributions "
             "closely. See their coverage in the checks."

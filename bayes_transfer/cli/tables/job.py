@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -181,8 +180,7 @@ class Job:
         fitted = self.estimator._state
         schema, self.per_row = fitted.schema, fitted.named | self.per_row
         if fitted.adapted:
-            empty = compress(schema.names, fitted.facts.measured[0] == 0)
-            self.adapted, self.unmeasured = True, [*map(str, empty)]
+            self.adapted, self.unmeasured = True, [*map(str, fitted.unmeasured)]
         codes = self.options.missing_codes([self.per_row.get("y", "y"), *schema.names])
         pairs = zip(schema.names, schema.details, strict=True)
         self.schema = schema.with_details(

@@ -169,6 +169,11 @@ class Terms:
         return np.unique(self.pairs[self.pairs[:, 2] != BEND, :2], axis=0)
 
     @property
+    def rare_levels(self) -> np.ndarray:
+        """The columns of far values that have too few rows to be shared."""
+        return np.flatnonzero(self.block == FAR)[self.far.rare[self.far.level]]
+
+    @property
     def _last(self) -> np.ndarray:
         """The kinds of the columns after the interactions."""
         counts = self.far.level.sum(), len(self.means.columns), self.errors.shape[1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import ClassVar, Self
 
 import numpy as np
@@ -83,6 +84,11 @@ class Fitted[Findings]:
     @property
     def adapted(self) -> bool:
         return self.labels.role == ADAPTED
+
+    @property
+    def unmeasured(self) -> list[Hashable]:
+        """The predictors that have no value at any site."""
+        return list(compress(self.schema.names, (self.facts.measured == 0).all(axis=0)))
 
     @property
     def for_new_rows(self) -> Self:

@@ -26,8 +26,7 @@ def without_rows[Findings](fitted: Fitted[Findings]) -> Fitted[Findings]:
     withheld = facts.withheld | too_few(sizes)
     lengths = {facts.counts[:, 0].sum(), len(rows or ()), fitted.members[0].regression.groups}
     measured = np.where(too_few(facts.counts.sum(axis=1))[:, None], np.nan, facts.measured)
-    terms = fitted.design.terms
-    rare = np.flatnonzero(terms.block == FAR)[terms.far.rare[terms.far.level]]
+    rare = fitted.design.terms.rare_levels
     return replace(
         fitted.for_new_rows,
         facts=replace(facts, measured=measured, withheld=withheld),
