@@ -32,6 +32,9 @@ def scratch_cache(tmp_path_factory):
 
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
+    from bayes_transfer.inference.compiling.programs import Store
+
+    Store.shared.cache_clear()
     monkeypatch.setenv("BAYES_TRANSFER_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

@@ -43,8 +43,8 @@ def test_processes_share_a_cache_and_outlive_damage_to_it(tmp_path, resnet18):
     assert heavy == []
     np.testing.assert_allclose(warm, expected, atol=1e-5)
 
-    damaged = [*(cache / "compiled").iterdir(), *(cache / "traced").iterdir()]
-    assert len(damaged) > 4
+    damaged = [*(cache / "compiled").iterdir()]
+    assert len(damaged) > 3
     for path in damaged:
         path.write_bytes(path.read_bytes()[:40])
     [(heavy, healed)] = run("a")
@@ -62,8 +62,8 @@ def test_a_model_whose_programs_are_partly_on_disk(empty_cache):
         return case.answer(fit, case.data())
 
     expected = answer()
-    programs = [p for p in (empty_cache / "traced").iterdir() if b'"start"' not in p.read_bytes()]
-    assert 1 < len(programs) < len([*(empty_cache / "traced").iterdir()])
+    programs = [p for p in (empty_cache / "compiled").iterdir() if b'"start"' not in p.read_bytes()]
+    assert 1 < len(programs) < len([*(empty_cache / "compiled").iterdir()])
     for path in programs:
         path.unlink()
     np.testing.assert_allclose(answer(), expected)

@@ -74,15 +74,34 @@ def energies(compiled: CompiledModel, positions: np.ndarray) -> tuple[np.ndarray
     return np.array(values), np.array(gradients)
 
 
-def covariance_factor(compiled: CompiledModel, position: np.ndarray) -> np.ndarray | None:
-    """``F`` with ``F @ F.T`` the inverse curvature, or None if ``position`` is no maximum."""
+def curvature(compiled: CompiledModel, position: np.ndarray) -> np.ndarray:
+    """The Hessian of minus the log density."""
     size = len(position)
     step = min(size, _DIRECTIONS_PER_CALL)
     multiply = compiled.program(_curvature_times, position, compiled.data, np.eye(step, size))
     directions = (np.eye(step, size, start) for start in range(0, size, step))
-    blocks = [multiply(position, compiled.data, block) for block in directions]
+    return np.concatenate([multiply(position, compiled.data, block) for block in directions])[:size]
+
+
+def rough_curvature(compiled: CompiledModel, position: np.ndarray) -> np.ndarray:
+    """`curvature` from differences of gradients, which needs nothing more to be compiled.
+
+    A first pass finds each parameter's scale, and the second steps by a small part of that.
+    """
+    steps = 1e-6 * (1 + np.abs(position))
+    for _ in range(2):
+        above, below = (energies(compiled, position + np.diag(x))[1] for x in (steps, -steps))
+        with np.errstate(all="ignore"):
+            hessian = (above - below) / (2 * steps[:, None])
+            scales = hessian.diagonal() ** -0.5
+        steps = np.where(np.isfinite(scales) & (scales > 0), 1e-3 * scales, steps)
+    return (hessian + hessian.T) / 2
+
+
+def covariance_factor(hessian: np.ndarray) -> np.ndarray | None:
+    """``F`` with ``F @ F.T`` the inverse of the curvature, or None if that is no maximum's."""
     try:
-        upper = linalg.cholesky(np.concatenate(blocks)[:size], overwrite_a=True)
+        upper = linalg.cholesky(hessian, overwrite_a=True)
     except (linalg.LinAlgError, ValueError):
         return None
     return linalg.lapack.dtrtri(upper, overwrite_c=True)[0]
@@ -136,7 +155,7 @@ def laplace(model: pm.Model | Recipe, options: Options, rng: np.random.Generator
                 "inference='laplace' would describe only one. Use 'nuts' or 'map'."
             )
         mode = highest_mode(target)
-        if (factor := covariance_factor(target, mode)) is None:
+        if (factor := covariance_factor(curvature(target, mode))) is None:
             raise ValueError(
                 "The posterior has no peak to fit a Gaussian to: it is flat or curves upwards in "
                 "some direction. Use inference='nuts'."

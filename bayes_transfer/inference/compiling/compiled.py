@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_transfer.inference.compiling.devices import choose_device
-from bayes_transfer.inference.compiling.programs import Program, TraceCache
+from bayes_transfer.inference.compiling.programs import Store
 from bayes_transfer.inference.compiling.sizes import is_small
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options, Recipe, Transport
@@ -43,16 +43,14 @@ class Source:
     dims, coords : its variables' dimensions, and their labels
     """
 
-    def __init__(self, model: pm.Model | Recipe, traces: TraceCache | None = None) -> None:
-        self._model, self.traces = model, traces
-        self.programs: dict[tuple, Program] = {}
+    def __init__(self, model: pm.Model | Recipe, name: str | None = None) -> None:
+        self._model, self.store = model, Store(name)
         self.functions: dict[tuple, Callable] = {}
-        if traces and (content := traces.get("outline")):
+        if content := self.store.read("outline"):
             outline = json.loads(content)
         else:
-            outline = self._outline()
-            if traces:
-                traces.put("outline", json.dumps(outline).encode())
+            outline = self._outline(plain=name is not None)
+            self.store.write("outline", lambda: json.dumps(outline).encode())
         self.start, self.dtypes = np.array(outline["start"]), outline["data"]
         self.dims, self.coords = outline["dims"], outline["coords"]
 
@@ -67,8 +65,7 @@ class Source:
         if (key := (*functions, form)) not in _RECENT:
             # Only this package's own functions are known to be the same in the next process.
             names = [f"{f.__module__}.{f.__qualname__}" for f in functions if _is_ours(f)]
-            traces = TraceCache(f"{names} {form}") if len(names) == len(functions) else None
-            _RECENT[key] = cls(model, traces)
+            _RECENT[key] = cls(model, f"{names} {form}" if len(names) == len(functions) else None)
             if len(_RECENT) > _MAX_RECENT:
                 _RECENT.popitem(last=False)
         _RECENT.move_to_end(key)
@@ -82,7 +79,7 @@ class Source:
             return Translation(self._model.model(), from_zero=True)
         return Translation(self._model, from_zero=False)
 
-    def _outline(self) -> dict[str, Any]:
+    def _outline(self, plain: bool) -> dict[str, Any]:
         """All that is needed of the model besides its functions."""
         model = self.translation.model
         coords = {dim: labels for dim, labels in model.coords.items() if labels is not None}
@@ -90,7 +87,7 @@ class Source:
             "start": self.translation.start.tolist(),
             "data": {name: values.dtype.str for name, values in self.translation.data.items()},
             "dims": dict(model.named_vars_to_dims),
-            "coords": {d: np.array(v).tolist() if self.traces else [*v] for d, v in coords.items()},
+            "coords": {d: np.array(v).tolist() if plain else [*v] for d, v in coords.items()},
         }
 
 
@@ -99,7 +96,7 @@ class CompiledModel:
 
     Attributes
     ----------
-    data : the values of the `pm.Data`, on the device
+    data : on the device, the values of a recipe's `pm.Data`, or all the constants of a model
     recipe : None for a model that was given as it is
     small : whether it is compiled as `sizes` describes
     """
@@ -108,12 +105,17 @@ class CompiledModel:
         self.source = source = Source.of(model)
         self.recipe = recipe = model if isinstance(model, Recipe) else None
         given = recipe.data if recipe else source.translation.data
-        data = {name: np.array(given[name], kind) for name, kind in source.dtypes.items()}
+        self._given = data = {name: np.array(given[name], x) for name, x in source.dtypes.items()}
+        self.transport = options.guide if isinstance(options.guide, Transport) else None
+        self.start, self._omit, self._store = source.start, options.omit, source.store
+        if not recipe:
+            lifted = source.translation.lift(options.omit)
+            data = lifted.data
+            if lifted.digest and not self.transport:
+                self._store = Store.shared(lifted.digest, lifted.private)
         size = sum(values.size for values in data.values())
         large = len(source.start) >= _LARGE_PARAMETERS or size >= _LARGE_DATA
-        self.device, self._omit = choose_device(options.device, large), options.omit
-        self.transport = options.guide if isinstance(options.guide, Transport) else None
-        self.start, self._given = source.start, data
+        self.device = choose_device(options.device, large)
         if self.transport:
             data = {**data, **{f"transport/{k}": x for k, x in self.transport.arrays.items()}}
         self.data = jax.device_put(data, self.device)
@@ -143,14 +145,10 @@ class CompiledModel:
         batch = 2 ** int(np.log2(max(1, min(len(rows), room // largest))))
         return jax.lax.map(function, rows, batch_size=batch)
 
-    def program(self, function: Callable, *arguments: object, **static: object) -> Program:
+    def program(self, function: Callable, *arguments: object, **static: object) -> Callable:
         """``function(self, ..., **static)``, compiled once for such arguments."""
-        name = f"{function.__module__}.{function.__qualname__} {static}"
-        key = (name, self.device, self._form, *map(np.shape, jax.tree.leaves(arguments)))
-        if key not in self.source.programs:
-            bound, traces = partial(function, self, **static), self.source.traces
-            self.source.programs[key] = Program(bound, name, arguments, self.device, traces)
-        return self.source.programs[key]
+        name = f"{function.__module__}.{function.__qualname__} {static} {self.small}"
+        return self._store.program(partial(function, self, **static), name, arguments, self.device)
 
     def result(self, positions: np.ndarray, statistics: Data | None = None) -> xr.DataTree:
         """The labelled variables at ``positions`` (chain, draw, ...), as ArviZ takes them."""

@@ -1,21 +1,19 @@
-"""Compiled JAX functions, and what is kept on disk so that a later process need not make them.
-
-Two steps are costly: tracing a model to StableHLO, which needs PyMC, and compiling that with XLA.
-A `TraceCache` keeps the result of the first, and JAX's own cache that of the second.
-"""
+"""Compiled JAX functions, and the store that spares a later fit or process from making them."""
 
 import hashlib
-import threading
+import os
+import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
+import numpy as np
+from jax.experimental import serialize_executable
 
 from bayes_transfer.runtime.files import cache_directory, read_cached, write_cached
 
@@ -23,72 +21,88 @@ _OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
 }
-_COMPILING = threading.Lock()
-_TRACERS = ("blackjax", "jax", "jaxlib", "pymc", "pytensor")
+# A store only saves time, and some programs or devices cannot be written or read.
+_UNSTORABLE = (TypeError, ValueError, pickle.PickleError, RuntimeError)
+_COMPILERS = ("jax", "jaxlib", "pymc", "pytensor")
 
 
-class TraceCache:
-    """The files of one model. Any change to this package or to its tracers gives it new ones."""
+class Store:
+    """The programs of all models with one structure. With a ``name``, they are also kept on disk.
 
-    def __init__(self, model: str) -> None:
-        self._prefix = f"{_code_digest()} {model}"
+    Any change to this package or to its compilers gives the store new files.
+    """
 
-    def get(self, name: str) -> bytes | None:
-        return read_cached(self._path(name))
+    def __init__(self, name: str | None = None) -> None:
+        self._name, self._executables = name, dict[str, jax.stages.Compiled]()
 
-    def put(self, name: str, content: bytes) -> None:
-        write_cached(self._path(name), content)
+    @staticmethod
+    @lru_cache(maxsize=32)
+    def shared(name: str, private: bool) -> "Store":
+        """The one store of that name. A ``private`` one is only in memory."""
+        return Store(None if private else name)
 
-    def _path(self, name: str) -> Path:
-        digest = hashlib.sha256(f"{self._prefix} {name}".encode()).hexdigest()
-        return cache_directory() / "traced" / digest[:32]
+    def read(self, entry: str) -> bytes | None:
+        return read_cached(self._path(entry)) if self._name else None
+
+    def write(self, entry: str, content: Callable[[], bytes]) -> None:
+        if self._name:
+            with suppress(*_UNSTORABLE):
+                write_cached(self._path(entry), content())
+
+    def program(
+        self, function: Callable, name: str, arguments: tuple, device: jax.Device
+    ) -> Callable[..., Any]:
+        """``function``, compiled for arguments like these, in JAX's present precision."""
+        (leaves, tree), x64 = jax.tree.flatten(arguments), jax.config.jax_enable_x64
+        entry = f"{name} {_machine(device)} {x64} {tree} {[*map(jax.typeof, leaves)]}"
+        if entry not in self._executables and (content := self.read(entry)):
+            with suppress(*_UNSTORABLE):
+                self._executables[entry] = _load(content, device)
+        if entry not in self._executables:
+            made = _compile(lambda *flat: function(*tree.unflatten(flat)), leaves, device)
+            self.write(entry, lambda: pickle.dumps(serialize_executable.serialize(made)))
+            self._executables[entry] = made
+        executable = self._executables[entry]
+
+        def run(*arguments: object) -> Any:
+            with jax.enable_x64(x64):  # The caller may be another thread.
+                return executable(*jax.tree.leaves(arguments))
+
+        return run
+
+    def _path(self, entry: str) -> Path:
+        digest = hashlib.sha256(f"{_code_digest()} {self._name} {entry}".encode()).hexdigest()
+        return cache_directory() / "compiled" / digest[:32]
 
 
-class Program:
-    """``function``, compiled for arguments like these on ``device``, in JAX's present precision."""
-
-    def __init__(
-        self,
-        function: Callable,
-        name: str,
-        arguments: tuple,
-        device: jax.Device,
-        traces: TraceCache | None,
-    ) -> None:
-        leaves, tree = jax.tree.flatten(arguments)
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
-        traced = jax.jit(lambda *flat: function(*jax.tree.unflatten(tree, flat)))
-        on_cpu, self._x64 = device.platform == "cpu", jax.config.jax_enable_x64
-        # A GPU would otherwise multiply float32 matrices with only ten bits of each number.
-        with warnings.catch_warnings(), jax.default_matmul_precision("highest"):
-            warnings.filterwarnings("ignore", "Explicitly requested dtype")
-            if traces is not None:
-                kinds = [(x.shape, x.dtype.str) for x in shapes]
-                key = f"{name} {device.platform} {self._x64} {tree} {kinds}"
-                if (content := traces.get(key)) is None:
-                    export = jax.export.export(traced, platforms=["cpu"] if on_cpu else None)
-                    traces.put(key, content := bytes(export(*shapes).serialize()))
-                traced = jax.jit(jax.export.deserialize(bytearray(content)).call)
-            lowered = traced.lower(*jax.device_put(leaves, device))
-        self._executable = _compile(lowered, _cpu_options() if on_cpu else {})
-
-    def __call__(self, *arguments: object) -> Any:
-        with jax.enable_x64(self._x64):  # The caller may be another thread.
-            return self._executable(*jax.tree.leaves(arguments))
+def _compile(function: Callable, leaves: list, device: jax.Device) -> jax.stages.Compiled:
+    # A GPU would otherwise multiply float32 matrices with only ten bits of each number.
+    with warnings.catch_warnings(), jax.default_matmul_precision("highest"):
+        warnings.filterwarnings("ignore", "Explicitly requested dtype")
+        lowered = jax.jit(function).lower(*jax.device_put(leaves, device))
+    return lowered.compile(_cpu_options() if device.platform == "cpu" else {})
 
 
-def _compile(lowered: jax.stages.Lowered, options: dict[str, str]) -> jax.stages.Compiled:
-    """JAX never replaces a cache entry that a kill cut short, so ours are then cleared."""
-    with _COMPILING, _compilation_cache() as folder:
-        if folder is not None:
-            with suppress(UserWarning), warnings.catch_warnings():
-                warnings.filterwarnings("error", "Error reading persistent compilation cache")
-                warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
-                return lowered.compile(options)
-            for entry in folder.glob("*-cache"):
-                with suppress(OSError):
-                    entry.unlink()
-        return lowered.compile(options)
+def _load(content: bytes, device: jax.Device) -> jax.stages.Compiled:
+    _link_lapack(device)
+    parts = pickle.loads(content)
+    return serialize_executable.deserialize_and_load(*parts, device.client, [device])
+
+
+@cache
+def _link_lapack(device: jax.Device) -> None:
+    """JAX does so when it first lowers a call to LAPACK. A loaded program would crash without."""
+    jax.jit(jax.lax.linalg.cholesky).lower(jax.device_put(np.eye(2), device))
+
+
+@cache
+def _machine(device: jax.Device) -> str:
+    """What a program is compiled for. Machines of several kinds may share a home folder."""
+    from llvmlite import binding
+
+    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    kind = device.device_kind, device.client.platform_version, os.environ.get("XLA_FLAGS")
+    return f"{device} {kind} {processor}"
 
 
 @cache
@@ -105,36 +119,9 @@ def _cpu_options() -> dict[str, str]:
     return _OPTIONS
 
 
-@contextmanager
-def _compilation_cache() -> Iterator[Path | None]:
-    """Within the block, keep XLA's output in our folder, unless the user has chosen another."""
-    folder = cache_directory() / "compiled"
-    with suppress(OSError):  # Compiling again is slower, but no less correct.
-        folder.mkdir(parents=True, exist_ok=True)
-    if jax.config.jax_compilation_cache_dir is not None or not folder.is_dir():
-        yield None
-        return
-    settings = {
-        "jax_compilation_cache_dir": str(folder),
-        "jax_persistent_cache_min_compile_time_secs": 0.1,
-    }
-    earlier = {name: getattr(jax.config, name) for name in settings}
-    try:
-        _configure(settings)
-        yield folder
-    finally:
-        _configure(earlier)
-
-
-def _configure(settings: Mapping[str, object]) -> None:
-    for name, value in settings.items():
-        jax.config.update(name, value)
-    compilation_cache.reset_cache()
-
-
 @cache
 def _code_digest() -> str:
-    digest = hashlib.sha256(" ".join(map(metadata.version, _TRACERS)).encode())
+    digest = hashlib.sha256(" ".join(map(metadata.version, _COMPILERS)).encode())
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.math import Dot
 
+from bayes_transfer.inference.compiling.constants import Lifted
 from bayes_transfer.inference.compiling.sizes import MAX_ARRAY_SIZE
 
 _DISPATCH = "pytensor.link.jax.dispatch"
@@ -41,8 +43,9 @@ class Translation:
                 "Marginalise them, or pass inference='pymc'."
             )
         self.model = model
+        self._lifted: Lifted | None = None
         self.data = {variable.name: variable.get_value() for variable in model.data_vars}
-        with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):  # With no C compiler.
             point = model.initial_point(random_seed=0)
         parts = [
             np.zeros_like(point[value.name])
@@ -68,13 +71,24 @@ class Translation:
             parts.append(given.reshape(count, -1))
         return np.hstack(parts, dtype=float)
 
+    def lift(self, omit: Collection[str]) -> Lifted:
+        """From now on, the functions' data are all the model's constants."""
+        self._graphs = {"lp": self.model.logp(), "groups": self._groups(omit)}
+        outputs, tree = jax.tree.flatten(self._graphs)
+        self._lifted = Lifted(
+            self.model.value_vars, outputs, f"{self._shapes} {tree} {self.model.check_bounds}"
+        )
+        return self._lifted
+
     def log_density(self, small: bool) -> Callable:
         """The unnormalised log posterior, Jacobians included."""
-        function = self._convert({"lp": self.model.logp()}, small)
-        return lambda position, data: function(position, data)["lp"]
+        return self._convert(self._graphs["lp"] if self._lifted else self.model.logp(), small)
 
     def outputs(self, small: bool, omit: Collection[str]) -> Callable:
         """The groups of a DataTree at one position, less the Deterministics named in ``omit``."""
+        return self._convert(self._graphs["groups"] if self._lifted else self._groups(omit), small)
+
+    def _groups(self, omit: Collection[str]) -> dict[str, dict[str, pt.TensorVariable]]:
         model, observed = self.model, [v for v in self.model.observed_RVs if v.name not in omit]
         named = model.free_RVs + [v for v in model.deterministics if v.name not in omit]
         groups = {
@@ -82,30 +96,32 @@ class Translation:
             "log_likelihood": (observed, model.logp(observed, sum=False) if observed else []),
             "observed_data": (observed, [model.rvs_to_values[v] for v in observed]),
         }
-        graphs = {
+        return {
             group: {v.name: value for v, value in zip(*pairs, strict=True)}
             for group, pairs in groups.items()
         }
-        return self._convert(graphs, small)
 
-    def _convert(self, graphs: dict, small: bool) -> Callable:
-        model, (outputs, tree) = self.model, jax.tree.flatten(graphs)
-        free = [
-            pt.tensor(v.name, dtype=v.dtype, shape=shape)
-            for v, shape in zip(model.value_vars, self._shapes, strict=True)
-        ]
-        given = [
-            pt.tensor(v.name, dtype=v.dtype, shape=self.data[v.name].shape) for v in model.data_vars
-        ]
-        # Any other shared variable, such as the length of a dimension, is fixed at its value.
-        replacements = {
-            v: pt.constant(v.get_value())
-            for v in graph_inputs(outputs)
-            if isinstance(v, SharedVariable)
+    def _with_data(self, free: dict, outputs: list) -> tuple[list, list, Callable]:
+        """`Lifted.graph`, with the `pm.Data` as the only arguments."""
+        given = {
+            v: pt.tensor(v.name, dtype=v.dtype, shape=self.data[v.name].shape)
+            for v in self.model.data_vars
         }
-        replacements |= dict(zip([*model.value_vars, *model.data_vars], free + given, strict=True))
+        # Any other shared variable, such as the length of a dimension, is fixed at its value.
+        shared = [v for v in graph_inputs(outputs) if isinstance(v, SharedVariable)]
+        replacements = {v: pt.constant(v.get_value()) for v in shared} | free | given
         replaced = graph_replace([output.copy() for output in outputs], replacements, strict=False)
-        graph = FunctionGraph(free + given, replaced)
+        return [*given.values()], replaced, lambda data: [data[v.name] for v in given]
+
+    def _convert(self, graphs: Any, small: bool) -> Callable:
+        model, (outputs, tree) = self.model, jax.tree.flatten(graphs)
+        free = {
+            v: pt.tensor(v.name, dtype=v.dtype, shape=shape)
+            for v, shape in zip(model.value_vars, self._shapes, strict=True)
+        }
+        rebuild = self._lifted.graph if self._lifted else self._with_data
+        given, replaced, arguments = rebuild(free, outputs)
+        graph = FunctionGraph([*free.values(), *given], replaced)
         # JAX cannot raise inside a trace, so an invalid parameter must become a density of zero.
         checks = (
             "local_check_parameter_to_ninf_switch"
@@ -118,11 +134,9 @@ class Translation:
         function = _converter()(graph)
         ends = np.cumsum([math.prod(shape) for shape in self._shapes])
 
-        def evaluate(position: jax.Array, data: Mapping[str, jax.Array]) -> dict:
+        def evaluate(position: jax.Array, data: Mapping[str, jax.Array]) -> Any:
             parts = zip(jax.numpy.split(position, ends[:-1]), self._shapes, strict=True)
-            values = function(
-                *(part.reshape(shape) for part, shape in parts), *(data[v.name] for v in given)
-            )
+            values = function(*(part.reshape(shape) for part, shape in parts), *arguments(data))
             return jax.tree.unflatten(tree, [jax.numpy.asarray(value) for value in values])
 
         return evaluate
@@ -133,8 +147,8 @@ def obstacle(model: pm.Model) -> str | None:
     try:
         with jax.enable_x64():
             translation = Translation(model, from_zero=False)
-            gradient = jax.grad(translation.log_density(small=False))
-            jax.eval_shape(gradient, translation.start, translation.data)
+            data = translation.lift(omit=()).data
+            jax.eval_shape(jax.grad(translation.log_density(False)), translation.start, data)
     except (NotImplementedError, TypeError, ValueError) as error:
         return str(error).partition("\n")[0].rstrip(".")
     return None

@@ -1,19 +1,12 @@
-"""Markov chains: warm-up, sampling in blocks, and a second run if the first misses the check.
-
-The kernels are BlackJAX's, for a posterior that is nearly white noise. Their integrator follows a
-standard normal's orbits exactly, and corrects for the rest of the density (Shahbaba et al., 2014).
-Its steps are then limited by how far the posterior is from that normal, and not by the number of
-parameters as the leapfrog's are: three often make a draw.
-"""
+"""Markov chains: warm-up, sampling in blocks, and a second run if the first misses the check."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -24,14 +17,13 @@ import xarray as xr
 from bayes_transfer.inference import convergence
 from bayes_transfer.inference.compiling.compiled import CompiledModel, Data, compiled
 from bayes_transfer.inference.deferred import pm
+from bayes_transfer.inference.mcmc import kernels
+from bayes_transfer.inference.mcmc.kernels import STATISTICS, Point
 from bayes_transfer.inference.mcmc.whitening import Whitening, guided, initial_guess
 from bayes_transfer.inference.options import Options, Recipe
 from bayes_transfer.runtime.progress import progress
 
 if TYPE_CHECKING:
-    from blackjax.mcmc.hmc import HMCInfo, HMCState
-    from blackjax.mcmc.integrators import IntegratorState
-    from blackjax.mcmc.nuts import NUTSInfo
     from tqdm import tqdm
 
 # With fewer draws than this in all, a healthy sampler may miss the check for want of them alone.
@@ -44,11 +36,8 @@ _TRANSPORTED_WINDOWS = 3
 # Impatient chains give up if, well into warm-up, a draw takes more steps than the first of these.
 # Above the second they do not run again.
 _STALLED_STEPS, _SLOW_STEPS = 300, 50
-type Density = Callable[[jax.Array], jax.Array]
-# The new state, and its statistics by ArviZ's names.
-type Moved = tuple[HMCState, dict[str, jax.Array]]
-
-_MAX_DOUBLINGS = 10
+# The most rows of uniform numbers that each kernel's trajectory reads.
+_REACH = {"nuts": kernels.MAX_STEPS, "hmc": 1}
 
 
 class Stalled(RuntimeError):
@@ -111,8 +100,9 @@ class _Chains:
         self.log_step = np.full(len(self.batches), np.log(0.5))
         # Blocks let one compilation serve any number of draws, and a long run be interrupted.
         self.block = int(np.clip(2**19 // self.white[self.batches[0]].size, 16, 512))
-        example = self._arguments(0, np.zeros(2, np.uint32), self._averaging(0), 0, 0.0)
-        self.advance = target.program(_advance, *example, kernel=kernel, block=self.block)
+        self.kernel, self.dtype = kernel, jax.dtypes.canonicalize_dtype(float)
+        example = self._arguments(0, np.random.default_rng(0), np.zeros(5), 0, 0.0)
+        self.advance = target.program(_advance, *example, kernel=kernel)
 
     def warm_up(self, tune: int | None, accept: float) -> None:
         """Fit the whitening and the step size, in ``tune`` draws or as few as will do."""
@@ -147,57 +137,71 @@ class _Chains:
     ) -> tuple[np.ndarray, dict[str, np.ndarray], list]:
         """Move all chains; with an ``accept`` of zero, at a fixed step size.
 
-        Gives the draws if they are to be kept, their statistics, and the sums of the last two
-        thirds that `Whitening.refit` takes.
+        Gives the draws if they are to be kept, their statistics, and otherwise the sums of the last
+        two thirds that `Whitening.refit` takes.
         """
-        # White noise needs no more digits than these, and a large model's draws are many.
-        stopped, kept = threading.Event(), self.target.transport and np.float32
+        # White noise needs no more digits than float32's, and a large model's draws are many.
+        kept = np.float32 if self.target.transport else self.dtype
+        count, size = self.white.shape
+        white = np.empty((count, length * keep, size), kept)
+        table, stopped = np.empty((len(STATISTICS), count, length)), threading.Event()
 
-        def blocks(batch: int, key: jax.Array) -> Iterator[tuple]:
-            averaging = self._averaging(batch)
-            for part, counted in ((length // 3, False), (length - length // 3, True)):
-                for done in range(0, part, self.block):
-                    if stopped.is_set():
-                        return
-                    n = min(self.block, part - done)
-                    arguments = self._arguments(batch, key, averaging, n, accept)
-                    key, last, averaging, white, statistics, sums = self.advance(*arguments)
-                    self.white[self.batches[batch]] = last
-                    yield (
-                        np.asarray(white)[:n].astype(kept or white.dtype)
-                        if keep
-                        else np.zeros((n, len(last), 0)),
-                        {name: np.asarray(values)[:n] for name, values in statistics.items()},
-                        [np.asarray(total, float) * counted for total in sums],
+        def run(batch: int, rng: np.random.Generator) -> list:
+            chains, step, done = self.batches[batch], self.log_step[batch], 0
+            tuning, sums = np.array([step, step, 1, 0, step + np.log(2)]), [np.zeros(())] * 2
+            while done < length and not stopped.is_set():
+                wanted = min(self.block, length - done)
+                arguments = self._arguments(batch, rng, tuning, wanted, accept)
+                n, tuning, *rows = map(self._near, self.advance(*arguments))
+                drawn, gradients, statistics = (x[: int(n)] for x in rows)
+                part, early = slice(done, done + len(drawn)), max(length // 3 - done, 0)
+                self.white[chains], table[:, chains, part] = drawn[-1], statistics.T
+                if keep:
+                    white[chains, part] = drawn.swapaxes(0, 1)
+                    self.bar.update(len(drawn) * len(chains))
+                else:
+                    new = self.whitening.sums(
+                        *(x[early:].reshape(-1, size) for x in (drawn, gradients))
                     )
-                    self.bar.update(n * len(last) * keep)
-            self.log_step[batch] = np.asarray(averaging)[1]
+                    sums = [old + np.asarray(x, float) for old, x in zip(sums, new, strict=True)]
+                done += len(drawn)
+            self.log_step[batch] = tuning[1]
+            return sums
 
-        keys = self.rng.integers(2**32, size=(len(self.batches), 2), dtype=np.uint32)
-        with ThreadPoolExecutor(min(len(keys), os.cpu_count() or 1)) as pool:
+        def threaded(batch: int, seed: int) -> list:
+            with jax.enable_x64(self.dtype == float), np.errstate(all="ignore"):
+                return run(batch, np.random.default_rng(seed))
+
+        seeds = self.rng.integers(2**63, size=len(self.batches))
+        with ThreadPoolExecutor(min(len(seeds), os.cpu_count() or 1)) as pool:
             try:
-                runs = list(pool.map(lambda b: list(blocks(b, keys[b])), range(len(keys))))
+                sums = list(pool.map(threaded, range(len(seeds)), seeds))
             finally:
                 stopped.set()
+        statistics = dict(zip(STATISTICS, table, strict=True))
+        statistics |= {"diverging": table[2] > 0, "n_steps": table[4].astype(int)}
+        if self.kernel == "nuts":
+            statistics["tree_depth"] = np.log2(2 * table[4]).astype(int)
+        return white, statistics, [sum(parts) for parts in zip(*sums, strict=True)]
 
-        def join(*pieces: np.ndarray) -> np.ndarray:
-            return np.concatenate(pieces).swapaxes(0, 1)
-
-        batches = [jax.tree.map(join, *(block[:2] for block in run)) for run in runs]
-        white, statistics = jax.tree.map(lambda *pieces: np.concatenate(pieces), *batches)
-        sums = [sum(block[2][i] for run in runs for block in run) for i in range(2)]
-        return white, statistics, sums
-
-    def _averaging(self, batch: int) -> np.ndarray:
-        """The five numbers with which BlackJAX's dual averaging starts from the present step."""
-        step = self.log_step[batch]
-        return np.array([step, step, 1, 0, step + np.log(2)])
+    def _near(self, array: jax.Array) -> Any:
+        """For NumPy on a CPU. A GPU's arrays stay there until they are needed."""
+        return np.asarray(array) if self.target.device.platform == "cpu" else array
 
     def _arguments(
-        self, batch: int, key: jax.Array, averaging: jax.Array, n: int, accept: float
+        self, batch: int, rng: np.random.Generator, tuning: np.ndarray, n: int, accept: float
     ) -> tuple:
-        white = self.white[self.batches[batch]]
-        return key, white, averaging, self.target.data, self.whitening, n, accept
+        white, key = self.white[self.batches[batch]], rng.integers(2**32, size=2, dtype=np.uint32)
+        shape = (self.block, *white.shape)
+        if self.target.device.platform == "cpu":
+            momenta = np.zeros(shape, self.dtype)
+            rng.standard_normal(dtype=self.dtype, out=momenta[:n])
+        else:
+            seed = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32), self.target.device)
+            momenta = jax.random.normal(_key(seed), shape, self.dtype)
+        reach = _REACH[self.kernel]
+        uniforms = rng.random((len(white), 4 * reach + 2 * self.block, 3), self.dtype)
+        return white, tuning, momenta, uniforms, key, self.target.data, self.whitening, n, accept
 
 
 def _batches(chains: int, kernel: str, platform: str) -> np.ndarray:
@@ -209,22 +213,23 @@ def _batches(chains: int, kernel: str, platform: str) -> np.ndarray:
 
 def _advance(
     target: CompiledModel,
-    key: jax.Array,
     white: jax.Array,
-    averaging: jax.Array,
+    tuning: jax.Array,
+    momenta: jax.Array,
+    uniforms: jax.Array,
+    key: jax.Array,
     data: Data,
     whitening: Whitening,
     length: jax.Array,
     accept: jax.Array,
     *,
     kernel: str,
-    block: int,
 ) -> tuple:
-    """Move a batch of chains by ``length`` draws, which fill the first rows of a ``block``."""
-    import blackjax  # Only tracing needs it, and it is slow to import.
-    from blackjax.adaptation import step_size
+    """Move a batch of chains by ``length`` draws, or by fewer if the ``uniforms`` run low.
 
-    _, adapt, _ = step_size.dual_averaging_adaptation(accept)
+    Gives that number, the new ``tuning``, and each draw's position, gradient and statistics.
+    """
+    density = jax.value_and_grad(lambda x: target.log_density(whitening.position(x), data))
 
     def each(function: Callable[..., Any], *batched: Any) -> Any:
         """A lone chain is spared the masks with which a batch waits for its slowest member."""
@@ -232,111 +237,60 @@ def _advance(
             return jax.vmap(function)(*batched)
         return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batched)))
 
-    def log_density(white: jax.Array) -> jax.Array:
-        return target.log_density(whitening.position(white), data)
+    def iterate(carry: tuple) -> tuple:
+        i, used, tuning, points, rows = carry
+        # Draw -1 has a step of zero. It only evaluates the density, with no second copy to compile.
+        step = jnp.where(i < 0, 0, jnp.exp(jnp.where(accept > 0, tuning[0], tuning[1])))
+        row, jitter = jnp.maximum(i, 0), _at(uniforms[0], used)[0]
 
-    def move(shared_key: jax.Array, step: jax.Array, key: jax.Array, state: HMCState) -> Moved:
-        if target.jump is not None:  # Such a model's whitening is diagonal.
-            key, jump_key = jax.random.split(key)
-            position = whitening.position(state.position)
-            landed = target.jump(jump_key, position, data, target.log_density)
-            state = blackjax.hmc.init(whitening.white(landed), log_density)
-        return (nuts if kernel == "nuts" else hmc)(key, shared_key, state, log_density, step)
+        def move(point: Point, own: jax.Array, chain: jax.Array) -> tuple[Point, jax.Array]:
+            if target.jump is not None:  # Such a model's whitening is diagonal.
+                stream = jax.random.fold_in(_key(key), (i + 1) * len(white) + chain)
+                position = whitening.position(point.position)
+                landed = whitening.white(target.jump(stream, position, data, target.log_density))
+                point = Point(landed, point.momentum, *density(landed))
+            return getattr(kernels, kernel)(
+                density, point, step, jitter, lambda n: _at(own, used + n)
+            )
 
-    def transition(
-        key: jax.Array, state: HMCState, tuning: step_size.DualAveragingAdaptationState
-    ) -> tuple:
-        keys = jax.random.split(key, len(white) + 2)
-        step = jnp.exp(jnp.where(accept > 0, tuning.log_step_size, tuning.log_step_size_avg))
-        state, statistics = each(partial(move, keys[1], step), keys[2:], state)
-        tuned = adapt(tuning, statistics["acceptance_rate"].mean())
-        # Where every step is accepted, the size would grow without bound.
-        tuned = tuned._replace(
-            log_step_size=jnp.minimum(tuned.log_step_size, 0.7),
-            log_step_size_avg=jnp.minimum(tuned.log_step_size_avg, 0.7),
-        )
-        tuning = jax.tree.map(partial(jnp.where, accept > 0), tuned, tuning)
-        return (keys[0], state, tuning), (state.position, state.logdensity_grad, statistics)
+        points = points._replace(momentum=_at(momenta, row))
+        points, statistics = each(move, points, uniforms, jnp.arange(len(white)))
+        tuned = _tuned(tuning, accept - statistics[:, 3].mean())
+        used += 1 + jnp.minimum(statistics[:, 4].max().astype("i4"), _REACH[kernel])
+        new = points.position, points.gradient, statistics
+        rows = [
+            jax.lax.dynamic_update_index_in_dim(*x, row, 0) for x in zip(rows, new, strict=True)
+        ]
+        return i + 1, used, jnp.where((accept > 0) & (i >= 0), tuned, tuning), points, rows
 
-    def iterate(i: jax.Array, carry: tuple) -> tuple:
-        moved, row = transition(*carry[0])
-        return moved, jax.tree.map(lambda rows, new: rows.at[i].set(new), carry[1], row)
+    def unfinished(carry: tuple) -> jax.Array:
+        return (carry[0] < length) & (carry[1] + _REACH[kernel] < uniforms.shape[1])
 
-    first = (
-        # Under vmap, only threefry keys give each chain a stream of its own.
-        jax.random.wrap_key_data(key, impl="threefry2x32"),
-        each(lambda position: blackjax.hmc.init(position, log_density), white),
-        step_size.DualAveragingAdaptationState(*averaging),
-    )
-    transition = jax.jit(transition)  # Traced once, for its shapes and for the loop.
-    _, row = jax.eval_shape(transition, *first)
-    empty = jax.tree.map(lambda x: jnp.zeros((block, *x.shape), x.dtype), row)
-    last = jax.lax.fori_loop(0, length, iterate, (first, empty))
-    (key, state, tuning), (drawn, gradients, statistics) = last
-    sums = whitening.sums(*(rows.reshape(-1, white.shape[1]) for rows in (drawn, gradients)))
-    return jax.random.key_data(key), state.position, jnp.stack(tuning), drawn, statistics, sums
+    unknown = Point(white, white, jnp.full(len(white), -1e30, white.dtype), jnp.zeros_like(white))
+    sizes = (white.shape[1], white.shape[1], len(STATISTICS))
+    empty = [jnp.zeros((*momenta.shape[:2], size), white.dtype) for size in sizes]
+    first = jnp.int32(-1), jnp.int32(0), tuning, unknown, empty
+    done, _, tuning, _, rows = jax.lax.while_loop(unfinished, iterate, first)
+    return done, tuning, *rows
 
 
-def nuts(
-    key: jax.Array, shared_key: jax.Array, state: HMCState, log_density: Density, step: jax.Array
-) -> Moved:
-    """The no-U-turn sampler."""
-    import blackjax  # Only tracing needs it, and it is slow to import.
+def _tuned(tuning: jax.Array, shortfall: jax.Array) -> jax.Array:
+    """Dual averaging (Hoffman and Gelman, 2014), given a draw's shortfall in acceptance.
 
-    step = _off_resonance(step) * jax.random.uniform(shared_key, minval=0.95, maxval=1.05)
-    kernel = blackjax.nuts.build_kernel(_split_integrator)
-    state, info = kernel(key, state, log_density, step, jnp.ones_like(state[0]), _MAX_DOUBLINGS)
-    return state, _statistics(state, info, step) | {"tree_depth": info.num_trajectory_expansions}
-
-
-def hmc(
-    key: jax.Array, shared_key: jax.Array, state: HMCState, log_density: Density, step: jax.Array
-) -> Moved:
-    """A trajectory of about a quarter of an orbit, after which a normal's draws are independent.
-
-    Its length is random, but follows from ``shared_key``, so that many chains move in lockstep.
+    ``tuning`` is the log step size, its average, the count, the mean shortfall and the centre.
     """
-    import blackjax
-
-    length = jnp.pi / 2 * jax.random.uniform(shared_key, minval=0.8, maxval=1.4)
-    steps = jnp.minimum(jnp.ceil(length / step), 2**_MAX_DOUBLINGS).astype(jnp.int32)
-    step = jnp.minimum(step, length / steps)
-    kernel = blackjax.hmc.build_kernel(_split_integrator)
-    state, info = kernel(key, state, log_density, step, jnp.ones_like(state[0]), steps)
-    return state, _statistics(state, info, step)
+    _, average, count, mean, centre = tuning
+    mean += (shortfall - mean) / (count + 10)
+    # Where every step is accepted, the size would grow without bound.
+    log_step = jnp.minimum(centre - 20 * jnp.sqrt(count) * mean, 0.7)
+    average += (log_step - average) * count**-0.75
+    return jnp.stack([log_step, average, count + 1, mean, centre])
 
 
-def _statistics(state: HMCState, info: HMCInfo | NUTSInfo, step: jax.Array) -> dict[str, jax.Array]:
-    return {
-        "lp": state.logdensity,
-        "energy": info.energy,
-        "diverging": info.is_divergent,
-        "acceptance_rate": info.acceptance_rate,
-        "n_steps": jnp.asarray(info.num_integration_steps),
-        "step_size": step,
-    }
+def _at(rows: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(rows, index, keepdims=False, allow_negative_indices=False)
 
 
-def _split_integrator(log_density: Density, kinetic_energy: Callable) -> Callable:
-    value_and_gradient = jax.value_and_grad(log_density)
-
-    def one_step(state: IntegratorState, step: jax.Array) -> IntegratorState:
-        position, momentum, _, gradient = state
-        momentum += step / 2 * (gradient + position)
-        cos, sin = jnp.cos(step), jnp.sin(step)
-        position, momentum = cos * position + sin * momentum, cos * momentum - sin * position
-        value, gradient = value_and_gradient(position)
-        return type(state)(position, momentum + step / 2 * (gradient + position), value, gradient)
-
-    return one_step
-
-
-def _off_resonance(step: jax.Array) -> jax.Array:
-    """The nearby step size at which a trajectory ends well inside a standard normal's U-turn.
-
-    Trajectories have 2^k - 1 steps, and look turned only between half an orbit (pi) and a whole
-    one. If one falls just short of half, every doubling falls just past a whole number of orbits,
-    and the sampler runs to its maximum depth. Smaller steps mean a posterior without such orbits.
-    """
-    steps = 2 ** jnp.maximum(jnp.ceil(jnp.log2(1.1 * jnp.pi / step + 1)), 2) - 1
-    return jnp.where(steps > 31, step, jnp.clip(step * steps, 1.1 * jnp.pi, 1.25 * jnp.pi) / steps)
+def _key(seed: jax.Array) -> jax.Array:
+    """Under vmap, only threefry keys give each chain a stream of its own."""
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")

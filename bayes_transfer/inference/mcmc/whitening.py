@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import linalg
 
@@ -37,7 +36,7 @@ class Whitening(NamedTuple):
 
     def sums(self, white: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The sums and the sums of squares or products of both, which `refit` needs."""
-        both = jnp.stack([white, gradient])
+        both = white.__array_namespace__().stack([white, gradient])
         return both.sum(axis=1), (both**2).sum(axis=1) if self.factor.ndim == 1 else both.mT @ both
 
     def refit(self, first: np.ndarray, second: np.ndarray, count: int) -> Whitening:
@@ -84,7 +83,11 @@ def initial_guess(
     peaks = [mode.find_mode(target, start) for start in jittered]
     best = min(peaks, key=lambda peak: (peak.failure is not None, peak.energy))
     if best.failure is None:
-        factor = (mode.covariance_factor if dense else mode.marginal_scales)(target, best.position)
+        factor = (
+            mode.covariance_factor(mode.rough_curvature(target, best.position))
+            if dense
+            else mode.marginal_scales(target, best.position)
+        )
         if factor is not None:
             whitening = Whitening(best.position, factor)
             # A peak far lower than the best holds none of the posterior, and would trap a chain.
