@@ -6,7 +6,6 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import batched, chain
 from typing import TYPE_CHECKING, Any
@@ -23,7 +22,7 @@ from bayes_transfer.data.texts import TextSet, find_texts, is_texts
 from bayes_transfer.data.validation import one_of, positive_integer
 from bayes_transfer.runtime.progress import progress
 from bayes_transfer.runtime.types import ImagesLike
-from bayes_transfer.runtime.workers import spread
+from bayes_transfer.runtime.workers import spread, threads
 
 if TYPE_CHECKING:
     from dask.distributed import Client
@@ -260,7 +259,7 @@ def _in_turn[T](read: Callable[[int], T], batches: Iterable[Iterable[int]]) -> I
 
 def _ahead[T](read: Callable[[int], T], batches: Iterable[Iterable[int]]) -> Iterator[list[T]]:
     """Yield each batch while threads read the next two. Forking would hang after JAX."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with threads(16) as pool:
         waiting: deque[Iterator[T]] = deque()
         for batch in batches:
             waiting.append(pool.map(read, batch))

@@ -1,5 +1,10 @@
 """The ``bayes-transfer`` command. Numerical libraries load only once a job starts."""
 
+import atexit
+import gc
+import os
+import sys
+
 import typer
 
 from bayes_transfer.cli.check_gpu import check_gpu
@@ -35,3 +40,26 @@ for command in (
     check_gpu,
 ):
     app.command()(with_groups(plain_messages()(command)))
+
+
+def main() -> None:
+    """Run `app` as a process of its own.
+
+    Torch, JAX and PyMC make a million objects as they load. Searching those for garbage, and taking
+    them apart at the end, would add a third to a short job.
+    """
+    gc.set_threshold(200_000)
+    status: list[int] = []
+
+    @atexit.register  # Those that are registered later run before it.
+    def leave() -> None:
+        if status:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(*status)
+
+    try:
+        app()
+    except SystemExit as stop:
+        status += [stop.code] if isinstance(stop.code, int) else []
+        raise

@@ -4,8 +4,6 @@ R-hat and the effective sample sizes are those of Vehtari et al. (2021), as in A
 computed here for all parameters at once because ArviZ's loop takes longer than the sampling.
 """
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Self
@@ -15,6 +13,7 @@ import xarray as xr
 from scipy import fft, special
 
 from bayes_transfer.runtime import notices
+from bayes_transfer.runtime.workers import threads
 
 # The limits that Vehtari et al. (2021) and Betancourt (2016) recommend.
 MAX_R_HAT = 1.01
@@ -113,7 +112,7 @@ def check(idata: xr.DataTree) -> Convergence:
         low, high = flat.min(axis=(0, 1)).astype(float), flat.max(axis=(0, 1)).astype(float)
         columns.append(flat[..., ~np.isclose(low, high, rounding, 0)])
     series = np.concatenate(columns, axis=-1, dtype=float).transpose(2, 0, 1)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # In parts that fit a processor's cache.
+    with threads() as pool:  # In parts that fit a processor's cache.
         parts = pool.map(diagnose, np.array_split(series, -(-len(series) // 12)))
         r_hat, ess_bulk, ess_tail = np.concatenate(list(parts), axis=1)
     stuck = any((np.ptp(values, axis=1) == 0).any() and np.ptp(values) > 0 for values in density)

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from distributed import Client, Future
+
+
+def threads(most: int = 8) -> ThreadPoolExecutor:
+    """A thread for each core, up to ``most``."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, most))
 
 
 def spread[S, J, R](

@@ -1,17 +1,23 @@
 """Every weight prior: calibration, convergence on resnet18, and the speed of batched episodes."""
 
 import time
+from itertools import product
 from pathlib import Path
 
+import arviz as az
 import numpy as np
+import nutpie
+import pymc as pm
 import typer
 from sklearn.cluster import KMeans
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 import bayes_transfer as bt
+from bayes_transfer.diagnostics.calibration import measures
 from bayes_transfer.fewshot.episodes.sampling import Episodes
 from bayes_transfer.inference.convergence import Convergence
+from bayes_transfer.inference.sampling import check_of
 from tests.benchmarks.episodes import scoring_features
 from tests.weight_priors import base_weights, calibration_p_values, every_prior
 
@@ -44,6 +50,48 @@ def checks(images: Path, simulations: int = 200):
         ess = min(check.ess_bulk, check.ess_tail)
         cells = f"{least:.3f} | {check.passed} | {check.r_hat:.3f} | {ess:.0f} | {seconds:.0f}"
         print(f"| {name} | {cells} |", flush=True)
+
+
+def least_ess(idata):
+    """Of the examples' log likelihoods, which mean the same in any parametrisation."""
+    return float(az.ess(idata["log_likelihood"].to_dataset()).to_dataarray().min())
+
+
+@app.command()
+def nuts(images: Path, episodes: int = 3, peer_draws: int = 200, only: str = ""):
+    """The thesis's priors at default settings, in so many 5-way episodes of each image set.
+
+    Speed is that of the second episode. nutpie samples its `model_`, and its compiling is not timed.
+    """
+    sets, weights = [*scoring_features(images, "resnet18")], bt.fewshot.softmax_weights()
+    priors = {
+        "Default": "hierarchical",
+        "Gaussian": bt.fewshot.GaussianPrior().fit(weights),
+        "Gaussian, full": bt.fewshot.GaussianPrior("full").fit(weights),
+        "Mixture": bt.fewshot.MixturePrior().fit(weights),
+        "Laplace": bt.fewshot.LaplacePrior().fit(weights),
+    }
+    print("| Prior | Shots | Accuracy | NLL | ECE | Passed | Seconds | ESS a second | nutpie's |")
+    for name, shots in product(only.split(";") if only else priors, (1, 5)):
+        rng, found, truths, passed, rates = np.random.default_rng(1), [], [], [], []
+        for seed, data in enumerate(episodes * sets):
+            X, y, new, truth = data.episode(rng, [shots] * 5)
+            clf = bt.FewShotClassifier("resnet18", prior=priors[name], progressbar=False)
+            _, seconds = timed(clf.set_params(random_state=seed).fit, X, y)
+            found.append(clf.predict_proba(new))
+            truths.append(truth)
+            passed.append(check_of(clf._state.idata).passed)
+            if seed == 1 and peer_draws:
+                compiled, options = nutpie.compile_pymc_model(clf.model_), {"chains": 4, "seed": 0}
+                plain, spent = timed(
+                    nutpie.sample, compiled, draws=peer_draws, progress_bar=False, **options
+                )
+                pm.compute_log_likelihood(plain, model=clf.model_, progressbar=False)
+                rates = [seconds, least_ess(clf._state.idata) / seconds, least_ess(plain) / spent]
+        scores = measures(np.vstack(found), np.concatenate(truths))
+        cells = [name, shots, f"{100 * scores['accuracy']:.0f}", f"{scores['nll']:.2f}"]
+        cells += [f"{scores['ece']:.3f}", f"{sum(passed)} of {len(passed)}"]
+        print("", *cells, *(f"{x:.1f}" for x in rates), "", sep=" | ", flush=True)
 
 
 @app.command()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +14,7 @@ from bayes_transfer.inference import forward
 from bayes_transfer.inference.compiling.sizes import blas_threads_for
 from bayes_transfer.inference.deferred import pm, pt
 from bayes_transfer.labels.categorical import BLOCK, choose, softmax
+from bayes_transfer.runtime.workers import threads
 
 # Rows are taken in chunks whose draws hold about this many numbers, which bounds the memory.
 _CHUNK_ELEMENTS = 2**23
@@ -195,7 +194,7 @@ class Predictive:
         if len(chunks) < 2 or isinstance(self.head, ModelHead):  # A model has one set of data.
             list(map(work, chunks))
             return
-        with blas_threads_for(0), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        with blas_threads_for(0), threads() as pool:
             list(pool.map(work, chunks))
 
 

@@ -19,6 +19,7 @@ from bayes_transfer.inference.compiling.programs import Store
 from bayes_transfer.inference.compiling.sizes import is_small
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.inference.options import Options, Recipe, Transport
+from bayes_transfer.runtime.workers import threads
 
 if TYPE_CHECKING:
     from bayes_transfer.inference.compiling.translation import Translation
@@ -150,19 +151,31 @@ class CompiledModel:
         name = f"{function.__module__}.{function.__qualname__} {static} {self.small}"
         return self._store.program(partial(function, self, **static), name, arguments, self.device)
 
+    def outputs(self, count: int) -> tuple[Callable, np.ndarray]:
+        """The program that `result` needs for so many positions, and the shape of its input."""
+        rows = 1 if count == 1 else 512 if self.small else 128
+        example = np.zeros((rows, len(self.start)), jax.dtypes.canonicalize_dtype(float))
+        return self.program(_outputs, example, self.data, omit=self._omit), example
+
     def result(self, positions: np.ndarray, statistics: Data | None = None) -> xr.DataTree:
         """The labelled variables at ``positions`` (chain, draw, ...), as ArviZ takes them."""
-        flat, groups = positions.reshape(-1, positions.shape[-1]), None
-        step = 1 if len(flat) == 1 else 512 if self.small else 128
-        example = np.zeros((step, len(self.start)))
-        evaluate = self.program(_outputs, example, self.data, omit=self._omit)
-        for first in range(0, len(flat), step):
-            rows = flat[first : first + step]
-            block, observed = evaluate(np.resize(rows.astype(float), example.shape), self.data)
-            if groups is None:
-                groups = jax.tree.map(lambda x: np.empty((len(flat), *x.shape[1:]), x.dtype), block)
-            for whole, part in zip(*map(jax.tree.leaves, (groups, block)), strict=True):
-                whole[first : first + step] = np.asarray(part)[: len(rows)]
+        flat = positions.reshape(-1, positions.shape[-1])
+        evaluate, example = self.outputs(len(flat))
+
+        def block(first: int) -> tuple:
+            rows = flat[np.minimum(first + np.arange(len(example)), len(flat) - 1)]
+            return evaluate(rows.astype(example.dtype, copy=False), self.data)
+
+        def fill(first: int, made: dict | None = None) -> None:
+            parts = jax.tree.leaves(block(first)[0] if made is None else made)
+            for whole, part in zip(jax.tree.leaves(groups), parts, strict=True):
+                whole[first : first + len(part)] = np.asarray(part)[: len(flat) - first]
+
+        made, observed = block(0)
+        groups = jax.tree.map(lambda x: np.empty((len(flat), *x.shape[1:]), x.dtype), made)
+        fill(0, made)
+        with threads() as pool:
+            list(pool.map(fill, range(len(example), len(flat), len(example))))
         drawn = jax.tree.map(lambda x: x.reshape(*positions.shape[:2], *x.shape[1:]), groups)
         drawn["sample_stats"] = statistics
         fixed = {"observed_data": jax.tree.map(np.array, observed), "constant_data": self._given}

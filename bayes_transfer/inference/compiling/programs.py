@@ -5,6 +5,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import metadata
@@ -33,7 +34,7 @@ class Store:
     """
 
     def __init__(self, name: str | None = None) -> None:
-        self._name, self._executables = name, dict[str, jax.stages.Compiled]()
+        self._name, self._executables = name, dict[str, Future[jax.stages.Compiled]]()
 
     @staticmethod
     @lru_cache(maxsize=32)
@@ -52,21 +53,34 @@ class Store:
     def program(
         self, function: Callable, name: str, arguments: tuple, device: jax.Device
     ) -> Callable[..., Any]:
-        """``function``, compiled for arguments like these, in JAX's present precision."""
+        """``function``, compiled for arguments like these, in JAX's present precision.
+
+        XLA works in the background, and the first call waits for it.
+        """
         (leaves, tree), x64 = jax.tree.flatten(arguments), jax.config.jax_enable_x64
         entry = f"{name} {_machine(device)} {x64} {tree} {[*map(jax.typeof, leaves)]}"
+
+        def finish(lowered: jax.stages.Lowered, options: dict[str, str]) -> jax.stages.Compiled:
+            with jax.enable_x64(x64):
+                made = lowered.compile(options)
+                self.write(entry, lambda: pickle.dumps(serialize_executable.serialize(made)))
+            return made
+
         if entry not in self._executables and (content := self.read(entry)):
             with suppress(*_UNSTORABLE):
-                self._executables[entry] = _load(content, device)
+                (loaded := Future[jax.stages.Compiled]()).set_result(_load(content, device))
+                self._executables[entry] = loaded
         if entry not in self._executables:
-            made = _compile(lambda *flat: function(*tree.unflatten(flat)), leaves, device)
-            self.write(entry, lambda: pickle.dumps(serialize_executable.serialize(made)))
-            self._executables[entry] = made
+            lowered = _lower(lambda *flat: function(*tree.unflatten(flat)), leaves, device)
+            options = _cpu_options() if device.platform == "cpu" else {}
+            worker = ThreadPoolExecutor(1)
+            self._executables[entry] = worker.submit(finish, lowered, options)
+            worker.shutdown(wait=False)
         executable = self._executables[entry]
 
         def run(*arguments: object) -> Any:
             with jax.enable_x64(x64):  # The caller may be another thread.
-                return executable(*jax.tree.leaves(arguments))
+                return executable.result()(*jax.tree.leaves(arguments))
 
         return run
 
@@ -75,12 +89,11 @@ class Store:
         return cache_directory() / "compiled" / digest[:32]
 
 
-def _compile(function: Callable, leaves: list, device: jax.Device) -> jax.stages.Compiled:
+def _lower(function: Callable, leaves: list, device: jax.Device) -> jax.stages.Lowered:
     # A GPU would otherwise multiply float32 matrices with only ten bits of each number.
     with warnings.catch_warnings(), jax.default_matmul_precision("highest"):
         warnings.filterwarnings("ignore", "Explicitly requested dtype")
-        lowered = jax.jit(function).lower(*jax.device_put(leaves, device))
-    return lowered.compile(_cpu_options() if device.platform == "cpu" else {})
+        return jax.jit(function).lower(*jax.device_put(leaves, device))
 
 
 def _load(content: bytes, device: jax.Device) -> jax.stages.Compiled:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +20,7 @@ from bayes_transfer.inference.mcmc.kernels import STATISTICS, Point
 from bayes_transfer.inference.mcmc.whitening import Whitening, guided, initial_guess
 from bayes_transfer.inference.options import Options, Recipe
 from bayes_transfer.runtime.progress import progress
+from bayes_transfer.runtime.workers import threads
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -58,6 +57,7 @@ def sample(model: pm.Model | Recipe, options: Options, rng: np.random.Generator)
 
 def _checked(target: CompiledModel, options: Options, rng: np.random.Generator) -> xr.DataTree:
     count, draws = options.chains or 4, options.draws
+    target.outputs(count * draws)  # It compiles while the sampler does.
     with progress(None, "Sampling", "draw", options.progressbar, total=count * draws) as bar:
         chains = _Chains(target, options, rng, bar)
         chains.warm_up(options.tune, options.target_accept or (0.9 if options.guide else 0.8))
@@ -126,24 +126,24 @@ class _Chains:
 
     def draw(self, draws: int, thin: int = 1) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Positions (chain, draw, parameter) and their statistics, of every ``thin``-th step."""
-        white, statistics, _ = self._run(draws * thin, 0.0, keep=True)
-        diverging = statistics["diverging"].reshape(len(white), draws, thin).any(axis=2)
+        positions, statistics, _ = self._run(draws * thin, 0.0, keep=True)
+        diverging = statistics["diverging"].reshape(-1, draws, thin).any(axis=2)
         kept = {name: values[:, ::thin] for name, values in statistics.items()}
-        whitening = Whitening(*(part.astype(white.dtype) for part in self.whitening))
-        return whitening.position(white[:, ::thin]), kept | {"diverging": diverging}
+        return positions[:, ::thin], kept | {"diverging": diverging}
 
     def _run(
         self, length: int, accept: float, keep: bool
     ) -> tuple[np.ndarray, dict[str, np.ndarray], list]:
         """Move all chains; with an ``accept`` of zero, at a fixed step size.
 
-        Gives the draws if they are to be kept, their statistics, and otherwise the sums of the last
-        two thirds that `Whitening.refit` takes.
+        Gives the positions if they are to be kept, their statistics, and otherwise the sums of the
+        last two thirds that `Whitening.refit` takes.
         """
         # White noise needs no more digits than float32's, and a large model's draws are many.
         kept = np.float32 if self.target.transport else self.dtype
         count, size = self.white.shape
-        white = np.empty((count, length * keep, size), kept)
+        positions = np.empty((count, length * keep, size), kept)
+        whitening = Whitening(*(part.astype(self.dtype) for part in self.whitening))
         table, stopped = np.empty((len(STATISTICS), count, length)), threading.Event()
 
         def run(batch: int, rng: np.random.Generator) -> list:
@@ -157,7 +157,7 @@ class _Chains:
                 part, early = slice(done, done + len(drawn)), max(length // 3 - done, 0)
                 self.white[chains], table[:, chains, part] = drawn[-1], statistics.T
                 if keep:
-                    white[chains, part] = drawn.swapaxes(0, 1)
+                    positions[chains, part] = whitening.position(drawn).swapaxes(0, 1)
                     self.bar.update(len(drawn) * len(chains))
                 else:
                     new = self.whitening.sums(
@@ -173,7 +173,7 @@ class _Chains:
                 return run(batch, np.random.default_rng(seed))
 
         seeds = self.rng.integers(2**63, size=len(self.batches))
-        with ThreadPoolExecutor(min(len(seeds), os.cpu_count() or 1)) as pool:
+        with threads(len(seeds)) as pool:
             try:
                 sums = list(pool.map(threaded, range(len(seeds)), seeds))
             finally:
@@ -182,7 +182,7 @@ class _Chains:
         statistics |= {"diverging": table[2] > 0, "n_steps": table[4].astype(int)}
         if self.kernel == "nuts":
             statistics["tree_depth"] = np.log2(2 * table[4]).astype(int)
-        return white, statistics, [sum(parts) for parts in zip(*sums, strict=True)]
+        return positions, statistics, [sum(parts) for parts in zip(*sums, strict=True)]
 
     def _near(self, array: jax.Array) -> Any:
         """For NumPy on a CPU. A GPU's arrays stay there until they are needed."""
