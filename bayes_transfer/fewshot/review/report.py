@@ -13,6 +13,7 @@ from bayes_transfer.backbones.framing import thumbnail
 from bayes_transfer.data.texts import TextSet
 from bayes_transfer.data.validation import FeatureTable
 from bayes_transfer.diagnostics.calibration import (
+    bin_of,
     bins_for,
     credible_sets,
     describe,
@@ -66,15 +67,16 @@ class Gallery:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Predictions with known classes, and the ``quality`` that `validate` finds in them.
+    """The ``quality`` of some predictions, as `validate` gives it.
 
-    ``source`` describes the samples in words. ``fair`` says that they were held out of the fit.
-    ``chance`` is the share of the commonest class.
+    ``measures`` are their calibration in words, and ``bins`` their `reliability`. ``source``
+    describes the samples, and ``fair`` says that they were held out of the fit. ``chance`` is the
+    share of the commonest class.
     """
 
-    probabilities: np.ndarray
-    truth: np.ndarray
     quality: xr.Dataset
+    measures: dict[str, str]
+    bins: pd.DataFrame
     source: str
     fair: bool
     chance: float
@@ -87,7 +89,7 @@ class Evidence:
                 "Give the report labelled test samples or an audit, or label more examples."
             )
         mean, lower, upper = self.quality["accuracy"].to_numpy()
-        chance = self.chance if self.chance < 1 else 1 / self.probabilities.shape[1]
+        chance = self.chance if self.chance < 1 else 1 / self.quality.sizes["class"]
         found = (
             f"It is right about {mean:.0%} of the time ({100 * self.quality.attrs['prob']:g}% "
             f"interval {lower:.0%} to {upper:.0%}), on {self.source}. Always naming one class "
@@ -132,15 +134,13 @@ class Report:
         self, path: PathLike, facts: dict[str, str], tally: Tally | None, table: pd.DataFrame
     ) -> None:
         """``table`` is the estimator's summary of its classes."""
-        classes, measured = table.filter(["examples", "independent"]), {}
+        classes = table.filter(["examples", "independent"])
         if evidence := self.evidence():
             tested = evidence.quality["counts"].sum("predicted").to_series().rename("tested")
             classes = pd.concat([classes, tested[tested > 0]], axis=1).fillna(0).astype(int)
             for name in ("recall", "precision") if evidence.fair else ():
                 estimates = evidence.quality[name].to_pandas().loc[classes.index]
                 classes[name] = estimates.apply(_with_interval, axis=1)
-            measures = describe(evidence.probabilities, evidence.truth, self.prob)
-            measured = {"measures": measures, "diagram": _reliability_png(evidence)}
         if "description_share" in table:
             classes["share of its description"] = table["description_share"].map("{:.2f}".format)
         write_page(
@@ -154,7 +154,7 @@ class Report:
             tally=tally,
             galleries=self._galleries(),
             classes=classes,
-            **measured,
+            diagram=evidence and _reliability_png(evidence.bins),
         )
 
     def facts(self, prior: str, changes: Changes) -> dict[str, str]:
@@ -213,17 +213,50 @@ class Report:
             probabilities, truth, fair = self.own.mean(arrays.features), arrays.labels, False
             source = "the examples that the model was fitted to"
         quality = validate(probabilities, truth, self.fitted.classes, self.prob, self.rng)
-        chance = np.bincount(truth).max() / len(truth)
         if self.audited is not None:
-            # An audit may be stratified, or name other classes, so its own shares would mislead.
-            for name, drawn in self.audited.quality(self.probabilities.argmax(axis=1)).items():
-                ends = interval(drawn, self.prob).T
-                quality[name][:] = ends if ends.ndim == 1 else ends[: len(self.fitted.classes)]
-            chance = self.audited.probabilities.mean(axis=0).max()
-            source = (
-                f"the batch, as its {len(self.audited.batch.audit.rows)} audited samples show it"
-            )
-        return Evidence(probabilities, truth, quality, source, fair, chance)
+            return self._audited_evidence(self.audited, quality)
+        bins = reliability(probabilities, truth, bins_for(len(truth)))
+        chance = np.bincount(truth).max() / len(truth)
+        return Evidence(
+            quality, describe(probabilities, truth, self.prob), bins, source, fair, chance
+        )
+
+    def _audited_evidence(self, true: TrueClasses, quality: xr.Dataset) -> Evidence:
+        """That of the whole batch, from the draws of its true classes.
+
+        An audit may be stratified, or name other classes, so its own shares would mislead.
+        """
+        guess, confidence = self.probabilities.argmax(axis=1), self.probabilities.max(axis=1)
+        audited, classes = len(true.batch.audit.rows), len(self.fitted.classes)
+        drawn = true.quality(guess)
+        drawn["overconfidence"] = confidence.mean() - drawn["accuracy"]
+        for name, values in drawn.items():
+            ends = interval(values, self.prob).T
+            quality[name][:] = ends if ends.ndim == 1 else ends[:classes]
+
+        sets = credible_sets(self.probabilities, self.prob)
+        sets = np.pad(sets, [(0, 0), (0, true.shape[1] - classes)])
+        member = pd.get_dummies(bin_of(confidence, bins_for(audited))).to_numpy(float)
+        hits = covered = np.zeros(1)
+        for part, rows, _ in true.parts():
+            hits = hits + (rows == guess[part]) @ member[part]
+            covered = covered + np.take_along_axis(sets[part].T, rows, axis=0).sum(axis=1)
+        count = member.sum(axis=0)
+        bins = pd.DataFrame(interval(hits / count, 0.9).T, columns=["accuracy", "lower", "upper"])
+        bins = bins.assign(confidence=confidence @ member / count, count=count.astype(int))
+
+        share = "{:.1%} ({:.1%} to {:.1%})".format
+        coverage = interval(covered / len(guess), self.prob)
+        measures = {
+            "Accuracy": share(*quality["accuracy"].to_numpy()),
+            "Mean confidence": f"{confidence.mean():.1%}",
+            f"{100 * self.prob:g}% sets hold the true class": share(*coverage),
+            "Mean classes in a set": f"{sets.sum(axis=1).mean():.1f}",
+        }
+        source = f"the batch, as its {audited} audited samples show it"
+        return Evidence(
+            quality, measures, bins, source, True, true.probabilities.mean(axis=0).max()
+        )
 
     def _galleries(self) -> list[Gallery]:
         bars = f"; bars are their {100 * self.prob:g}% credible intervals"
@@ -329,16 +362,15 @@ def _with_interval(estimate: pd.Series) -> str:
     return "none" if estimate.isna().any() else "{:.2f} ({:.2f} to {:.2f})".format(*estimate)
 
 
-def _reliability_png(evidence: Evidence) -> bytes:
+def _reliability_png(table: pd.DataFrame) -> bytes:
     """Accuracy against confidence. A calibrated classifier follows the diagonal."""
     # Every fit imports this module, and most draw nothing, so Matplotlib is imported late.
     from bayes_transfer.diagnostics.figures import BLUE, new_axes
 
-    table = reliability(evidence.probabilities, evidence.truth, bins_for(len(evidence.truth)))
     ax, confidence = new_axes(4.2, 4.2, shown=False), table["confidence"]
     ax.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="perfect calibration")
     ax.vlines(confidence, table["lower"], table["upper"], BLUE, alpha=0.45, label="90% interval")
-    ax.plot(confidence, table["accuracy"], "o", color=BLUE, label="observed (count)")
+    ax.plot(confidence, table["accuracy"], "o", color=BLUE, label="accuracy (samples)")
     for count, x, y in zip(table["count"], confidence, table["accuracy"], strict=True):
         ax.annotate(count, (x, y), (5, -9), textcoords="offset points", fontsize=8, color="0.3")
     ax.set(

@@ -1,3 +1,4 @@
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 
 import bayes_transfer as bt
-from tests.samples import image_folder, picture, tiny_network
+from tests.samples import embeddings, image_folder, picture, tiny_network
 
 MARKUP = '<b onclick="x">&amp;{{7}}$'
 
@@ -81,3 +82,17 @@ def test_test_labels_decide_the_verdict_the_class_table_and_the_mistakes(fitted,
     assert text.partition("Confident mistakes")[2].split("sample ")[1].split()[0] == str(surest)
     counts = fitted.count(new).sel({"class": "ash"})
     assert f"{int(counts['lower'])} to {int(counts['upper'])}" in text
+
+
+def test_an_audit_of_mostly_doubtful_rows_gives_the_whole_batchs_calibration(tmp_path):
+    X, y, new, truth = embeddings(np.random.default_rng(0), [8] * 3, queries=200, separation=0.4)
+    clf = bt.FewShotClassifier(None, inference="laplace", random_state=0).fit(X, y)
+    right, order = clf.predict(new) == truth, np.argsort(clf.predict_proba(new).max(axis=1))
+    rows = np.r_[order[:150:2], order[150::30]]
+    clf.report(tmp_path / "a.html", new, audit=dict(zip(rows.tolist(), truth[rows], strict=True)))
+    text = Page(tmp_path / "a.html").text.partition("Calibration")[2]
+    held = clf.predict_set(new).to_numpy()[range(600), truth]
+    assert right[rows].mean() < right.mean() - 0.1
+    for name, actual in {"Accuracy": right, "hold the true class": held}.items():
+        shown = float(re.search(rf"{name}([\d.]+)%", text)[1])
+        assert shown == pytest.approx(100 * actual.mean(), abs=5)
