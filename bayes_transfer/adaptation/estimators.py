@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from numbers import Real
 from typing import TYPE_CHECKING, NoReturn, Self
 
 import numpy as np
@@ -166,8 +165,7 @@ def adapted(
 ) -> AdaptedEstimator:
     """See `TableEstimator.adapt`."""
     state, options = estimator._state, estimator._options()
-    if not isinstance(vague, Real) or not 0 <= vague <= 1:
-        raise ValueError(f"vague must be a probability, such as 0.1; got {vague!r}.")
+    vague = validation.within("vague", vague, 0, 1)
     if state.caveat:
         raise ValueError(
             "This fit's file is too old to adapt, since it holds no posterior for a new site. Ask "
@@ -190,7 +188,10 @@ def adapted(
     with warnings.catch_warnings(action="ignore", category=columns.ExtrapolationWarning):
         new = estimator._new_rows(X)
     if (site := earlier.named.get("site")) in new.frame and new.frame[site].nunique() > 1:
-        warn(f"{site!r} names several sites, but adapt takes all rows to be of one.")
+        raise ValueError(
+            f"{site!r} names several sites, whose differences would enter the effects. Adapt to "
+            "each site's rows in turn, or remove that column if they are all of one site."
+        )
     local = rows.read(earlier, new, y, given_columns(per_row, PerRow), estimator.screen)
     if earlier.adapted:
         notes = earlier.findings.notes
@@ -201,7 +202,7 @@ def adapted(
     kind = AdaptedClassifier if is_classifier(estimator) else AdaptedRegressor
     names = set(kind._get_param_names()) - {"priors", "model"}
     fit = kind(**{name: getattr(estimator, name) for name in names})
-    return fit._adopt(fitting.adapt(earlier, notes, local, float(vague), options, rng))
+    return fit._adopt(fitting.adapt(earlier, notes, local, vague, estimator.screen, options, rng))
 
 
 def _with_columns(schema: Schema, X: TableLike, names: Iterable) -> tuple[TableLike, list]:

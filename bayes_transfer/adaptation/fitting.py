@@ -60,6 +60,7 @@ def adapt(
     notes: np.ndarray,
     local: Local,
     vague: float,
+    screen: bool,
     options: Options,
     rng: np.random.Generator,
 ) -> Fitted[Findings]:
@@ -104,7 +105,8 @@ def adapt(
         | (before.unlike if before else False),
         Checks.of(fits, weights),
     )
-    strange, counts = name_strange(fits[0]), np.array([[len(rows), len(local.rows) - len(rows)]])
+    strange = name_strange(fits[0]) if screen else []
+    counts = np.array([[len(rows), len(local.rows) - len(rows)]])
     facts = Facts(
         counts,
         (~np.isnan(local.rows.values)).mean(axis=0)[None],

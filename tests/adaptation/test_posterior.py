@@ -112,5 +112,5 @@ def test_the_vague_weight_may_be_none_or_all(network):
     X, y, _ = site(10, 20)
     none, alone = (network().adapt(X, y, vague=weight) for weight in (0, 1))
     assert (none.vague_weight_, alone.vague_weight_, alone.borrowed_rows_) == (0, 1, 0)
-    with pytest.raises(ValueError, match="vague must be a probability"):
+    with pytest.raises(ValueError, match="vague must lie between 0 and 1"):
         network().adapt(X, y, vague=10)

@@ -1,6 +1,7 @@
 """Local rows that differ from the earlier ones, every kind of outcome, and the files."""
 
 import re
+import warnings
 from copy import copy
 
 import numpy as np
@@ -216,3 +217,20 @@ def test_the_commands_adapt_as_python_does(command, role, tmp_path, monkeypatch)
     for name in ("a.csv", "b.csv"):
         np.testing.assert_allclose(pd.read_csv(name)["prediction"], expected, rtol=1e-4)
     assert pd.read_csv("effects.csv", index_col="term").loc["male", "note"] == "borrowed"
+
+
+def test_a_strange_outcome_is_named_only_by_the_screen(quick):
+    X, y, _ = site(10, 40)
+    y[3] = 60
+    with pytest.warns(UserWarning, match="the target is 60 in row 3"):
+        quick().adapt(X, y)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert "To check" not in quick().set_params(screen=False).adapt(X, y).summary()
+
+
+def test_rows_of_several_sites_are_refused():
+    X, y, _, names = earlier_sites()
+    table = X.assign(y=y, hospital=names)
+    network = bt.MultiTaskRegressor(**QUICK).fit(table[:450], "y", "hospital")
+    with pytest.raises(ValueError, match="'hospital' names several sites"):
+        network.adapt(table[450:], "y")
