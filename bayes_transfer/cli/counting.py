@@ -88,3 +88,29 @@ class Counting:
             typer.echo(
                 f"Fill in the labels of {printable(self.audit_sheet)}, and pass it as --audit."
             )
+
+
+def row_names(column: pd.Series, path: Path) -> pd.Index:
+    """The rows' names, without the apostrophe that guards a cell of a CSV file."""
+    import pandas as pd
+
+    from bayes_transfer.data.columns import label
+
+    names = column.map(label, na_action="ignore").astype("str").str.removeprefix("'")
+    if (bad := names.isna() | names.duplicated()).any():
+        raise ValueError(
+            f"{path}: The column {column.name!r} must name each row once, but on line "
+            f"{bad.idxmax()} it is empty or repeats a name."
+        )
+    return pd.Index(names)
+
+
+def read_sheet(path: Path, key: str, encoding: str | None) -> pd.DataFrame:
+    """An audit sheet's ``label``, and its ``text`` if it has one, by the names in ``key``."""
+    from bayes_transfer.data.table_files.reading import TableFile
+
+    file = TableFile.open(path, names := [key, "label"], encoding=encoding)
+    sheet = file.table(names, text=names)
+    if sheet["label"].isna().all():
+        raise ValueError(f"{path}: The column 'label' is empty. Put the true classes there.")
+    return sheet.assign(**file.cells.filter(["text"])).set_axis(row_names(sheet[key], path))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bayes_transfer.cli.counting import read_sheet
 from bayes_transfer.runtime.notices import warn
 
 if TYPE_CHECKING:
@@ -21,13 +22,15 @@ class Texts:
 
     unit = "text"
 
-    def __init__(self, new: list[Path], text: str, label: str | None, **how: Any) -> None:
+    def __init__(
+        self, new: list[Path], text: str, label: str | None, by: str | None, **how: Any
+    ) -> None:
         from bayes_transfer.data.texts import find_texts
 
         if len(new) > 1:
             raise ValueError("With --text, NEW is one table. Join the tables, or run each in turn.")
         self.text, self.label, self.how = text, label or "label", how
-        self.file = self._open(new[0])
+        self.file = self._open(new[0], *filter(None, [by]))
         self.column = _numbered(self.file, self.file.cells[text])
         self.samples = find_texts(self.column)
 
@@ -47,29 +50,23 @@ class Texts:
 
     def audit(self, path: Path) -> dict[int, object]:
         """A sheet names its rows by number, and its texts show whether those are still the same."""
-        from bayes_transfer.data.table_files.reading import TableFile
-
-        file = TableFile.open(path, ["row", "label"], encoding=self.how["encoding"])
-        rows, labels = (
-            file.table(["row"], measured=["row"])["row"],
-            file.table(["label"], text=["label"])["label"],
-        )
-        if not (rows.isin(self.column.index).all() and rows.is_unique):
+        sheet = read_sheet(path, "row", self.how["encoding"])
+        rows = 1 + self.column.index.astype(str).get_indexer(sheet.index)
+        if not rows.all():
+            raise ValueError(f"{path}: The column 'row' must name rows of {self.file.path}.")
+        if (
+            "text" in sheet
+            and (differ := _letters(self.column[rows]) != _letters(sheet.text)).any()
+        ):
             raise ValueError(
-                f"{path}: The column 'row' must name rows of {self.file.path}, once each."
+                f"{path}: Its texts are not those of {self.file.path}, as in row "
+                f"{rows[differ.argmax()]}. Pass the table that the sheet was drawn from or, if "
+                "only the sheet's texts were altered, delete its column of those."
             )
-        if "text" in file.cells:
-            own, shown = _letters(self.column.loc[rows]), _letters(file.cells["text"][rows.index])
-            if (differ := own != shown).any():
-                raise ValueError(
-                    f"{path}: Its texts are not those of {self.file.path}, as in row "
-                    f"{rows.iloc[differ.argmax()]:g}. Pass the table that the sheet was drawn "
-                    "from or, if only the sheet's texts were altered, delete its column of those."
-                )
-        return dict(zip(rows.astype(int), labels, strict=True))
+        return dict(zip(rows.tolist(), sheet["label"], strict=True))
 
     def groups(self, by: str) -> pd.Series:
-        return self._names(self._open(Path(self.file.path), by), by)
+        return self._names(self.file, by)
 
     def sheet(self, sheet: pd.DataFrame) -> pd.DataFrame:
         shown = sheet.assign(text=self.column)[["text", "label"]]

@@ -138,7 +138,7 @@ def classify(
         random_state=seed,
     )
     how = {name: getattr(reading, name) for name in ("encoding", "separator", "sheet")}
-    source = Texts(new, text, label, **how) if text else photos.Photos(new, reading)
+    source = Texts(new, text, label, by, **how) if text else photos.Photos(new, reading)
     if saved := labelled.is_file() and (
         not text or formats.format_by_content(labelled) == formats.FIT
     ):

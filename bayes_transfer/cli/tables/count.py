@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import bayes_transfer as bt
-from bayes_transfer.cli.counting import Counting
+from bayes_transfer.cli.counting import Counting, read_sheet, row_names
 from bayes_transfer.cli.outputs import check_outputs
 from bayes_transfer.cli.tables.options import Reading, split_names
 from bayes_transfer.runtime import formats
@@ -84,14 +84,14 @@ def count(
     key = key or ("image" if "image" in file.names else None)
     text = [*filter(None, [prediction, key, checked])]
     rows = file.table([*text, *given, *scored * (not prediction)], text=text, categorical=factors)
-    rows.index = _names(rows[key], table) if key else _row_numbers(file.cells, rows)
+    rows.index = row_names(rows[key], table) if key else _row_numbers(file.cells, rows)
     if prediction:
         predictions = rows[prediction]
     else:
         predictions = rows[scored].rename(columns=lambda name: name.removeprefix(probabilities))
     audit = rows[checked] if checked else None
     if counting.audit:
-        audit = _read_sheet(counting.audit, key or "row", reading)
+        audit = read_sheet(counting.audit, key or "row", reading.encoding)["label"].to_dict()
 
     labels = bt.PredictedLabels(random_state=seed).fit(predictions, audit, rows[given])
     counting.show(labels, by, prob)
@@ -118,28 +118,3 @@ def _row_numbers(cells: pd.DataFrame, rows: pd.DataFrame) -> pd.Index:
     import pandas as pd
 
     return pd.Index(cells.index.get_indexer(rows.index) + 1).astype(str)
-
-
-def _names(column: pd.Series, path: Path) -> pd.Index:
-    """The rows' names, without the apostrophe that guards a cell of a CSV file."""
-    import pandas as pd
-
-    from bayes_transfer.data.columns import label
-
-    names = column.map(label, na_action="ignore").astype("str").str.removeprefix("'")
-    if (bad := names.isna() | names.duplicated()).any():
-        raise ValueError(
-            f"{path}: The column {column.name!r} must name each row once, but on line "
-            f"{bad.idxmax()} it is empty or repeats a name."
-        )
-    return pd.Index(names)
-
-
-def _read_sheet(path: Path, key: str, reading: Reading) -> dict[str, object]:
-    from bayes_transfer.data.table_files.reading import TableFile
-
-    file = TableFile.open(path, [key, "label"], encoding=reading.encoding)
-    sheet = file.table([key, "label"], text=[key, "label"])
-    if sheet["label"].isna().all():
-        raise ValueError(f"{path}: The column 'label' is empty. Put the true classes there.")
-    return dict(zip(_names(sheet[key], path), sheet["label"], strict=True))
