@@ -25,7 +25,7 @@ def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: obj
         trim_blocks=True,
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    environment.filters["figure"] = figure
+    environment.filters |= {"figure": figure, "ratio": ratio}
     page = environment.get_template(template).render(
         method=method_of(idata), check=check_of(idata), **content
     )
@@ -36,6 +36,11 @@ def write_page(path: PathLike, template: str, idata: xr.DataTree, **content: obj
 def figure(value: float) -> str:
     """Three significant digits, with an exponent only if the number is very large or small."""
     return f"{float(f'{value:.3g}'):,.9g}"
+
+
+def ratio(value: float) -> str:
+    """As `figure`, but a ratio near one keeps two digits of its distance from one."""
+    return f"{1 + float(f'{value - 1:.2g}'):.9g}" if abs(value - 1) < 0.1 else figure(value)
 
 
 def png(plot: Figure | SubFigure) -> bytes:

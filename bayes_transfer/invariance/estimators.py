@@ -92,11 +92,11 @@ class InvariantEstimator(OneSiteEstimator[Findings, Checks]):
 
         return reporting.plot_inclusion(self._state, ax)
 
-    def plot_coefficients(self, terms: list[str] | None = None) -> Figure:
+    def plot_coefficients(self, terms: list[str] | None = None, prob: float = 0.9) -> Figure:
         """Each environment's effect of some ``terms``; by default, of the 12 clearest."""
         from bayes_transfer.regression.results.plots import plot_by_site
 
-        return plot_by_site(self._state, self._drawn(), terms)
+        return plot_by_site(self._state, self._drawn(), terms, validation.probability("prob", prob))
 
     def plot_coverage(self, ax: Axes | None = None) -> Axes:
         """Stated against observed probabilities, for each environment as `check_environments`."""

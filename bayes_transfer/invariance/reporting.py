@@ -58,7 +58,7 @@ def write_report(
         prob,
         template="invariance.html",
         title=f"Invariant {'regression' if fitted.classes is None else 'classification'}",
-        favourable=fitted.findings.verdict == "invariant",
+        favourable=summary.is_undisputed(fitted),
         paragraphs=summary.summarise(fitted, drawn and drawn[0]).paragraphs,
         sets=[(listed(names) or "no predictor", chance) for names, chance in sets],
         checks=checks.table(fitted, prob),

@@ -67,6 +67,11 @@ def sets(fitted: Fitted[Findings]) -> pd.DataFrame:
     return pd.DataFrame({"predictors": members, "probability": posterior.probability})
 
 
+def is_undisputed(fitted: Fitted[Findings]) -> bool:
+    """Whether the best set is invariant, and a test at the customary level agrees."""
+    return fitted.findings.verdict == "invariant" and fitted.findings.check.p_value >= 0.05
+
+
 def describe_verdict(fitted: Fitted[Findings]) -> str:
     table, best = roles(fitted), sets(fitted).iloc[0]
     names, check = listed(best["predictors"]), fitted.findings.check
@@ -74,14 +79,19 @@ def describe_verdict(fitted: Fitted[Findings]) -> str:
     where = "both environments" if count == 2 else f"all {count} environments"
     unstable = listed(table.index[table["unstable"] > 0.5])
     breaks = f" The target's relation to {unstable} differs between them." if unstable else ""
+    if fitted.findings.verdict == "invariant" and not is_undisputed(fitted):
+        return (
+            f"Verdict: invariant, but in doubt. Given {names or 'no predictor'}, a test suggests "
+            f"that the environments still differ (p = {check.p_value:.2g}), though the set is "
+            f"rejected only below {LEVEL}. It has probability {best['probability']:.2f}.{breaks}"
+        )
     if fitted.findings.verdict == "invariant" and not names:
         return f"Verdict: invariant. The target behaves alike in {where}, but no predictor helps."
     if fitted.findings.verdict == "invariant":
         return (
             f"Verdict: invariant. Given {names}, the target behaves the same way in {where}, as "
             f"far as the data can tell (this set has probability {best['probability']:.2f}; a "
-            f"test of the differences gives p = {check.p_value:.2g}, and would reject it below "
-            f"{LEVEL}).{breaks}"
+            f"test of the differences gives p = {check.p_value:.2g}).{breaks}"
         )
     if fitted.findings.verdict == "approximate":
         return (

@@ -100,14 +100,14 @@ def test_names_stay_text_in_the_report(tmp_path):
 def test_the_plots_show_the_fit(regressor):
     bars = regressor.plot_inclusion().containers[0]
     np.testing.assert_allclose(sorted(bars.datavalues), sorted(regressor.inclusion_))
-    (panel,) = regressor.plot_coefficients(["marker"]).axes
+    (panel,) = regressor.plot_coefficients(["marker"], prob=0.99).axes
     gains = np.array([1.5, 0.4, -0.8])
     slopes = panel.containers[0].lines[0].get_xdata().astype(float)
     np.testing.assert_allclose(slopes, gains / (1 + gains**2), atol=0.1)
     X, y, site = clinic()
     design = sm.add_constant(pd.get_dummies(X, drop_first=True, dtype=float))[site == "site 0"]
     lower, upper = panel.containers[0].lines[2][0].get_segments()[0][:, 0]
-    expected = sm.OLS(y[site == "site 0"], design).fit().conf_int(0.1).loc["marker"]
+    expected = sm.OLS(y[site == "site 0"], design).fit().conf_int(0.01).loc["marker"]
     np.testing.assert_allclose([lower, upper], expected, atol=0.015)
     _, *curves = regressor.plot_coverage().lines
     at_90 = [curve.get_ydata()[90] for curve in curves]

@@ -68,7 +68,11 @@ def plot_effect(
 
 
 def plot_by_site(
-    fitted: Fitted[object], drawn: Drawn | None, terms: Sequence[str] | None, shown: bool = True
+    fitted: Fitted[object],
+    drawn: Drawn | None,
+    terms: Sequence[str] | None,
+    prob: float,
+    shown: bool = True,
 ) -> Figure:
     """Each site's effects beside the average. With several classes, on the last of them."""
     if drawn is None:
@@ -98,9 +102,9 @@ def plot_by_site(
     axes = canvas.subplots(down, across, sharey=True, squeeze=False).ravel()
     for ax, j in zip(axes, places, strict=False):
         ax.axvline(0, color="0.8", linewidth=1)
-        ends = [] if average is None else [interval(average[j], 0.9)[1:]]
+        ends = [] if average is None else [interval(average[j], prob)[1:]]
         bands = [ax.axvspan(*each, color=ORANGE, alpha=0.25, lw=0) for each in ends]
-        handles: list = [plots.plot_intervals(ax, *interval(own[:, j], 0.9, axis=1)), *bands]
+        handles: list = [plots.plot_intervals(ax, *interval(own[:, j], prob, axis=1)), *bands]
         ax.set_title(short_label(names[j]), fontsize=10)
         ax.set_xlabel("Slope" if average is None else "Effect", fontsize=8)
     for ax in axes[: len(places) : across]:
@@ -108,7 +112,7 @@ def plot_by_site(
     for ax in axes[len(places) :]:
         ax.remove()
     plots.name_rows(axes[0], sites)
-    legend = [f"in each {role} (90%)", "on average (90%)"][: len(handles)]
+    legend = [f"in each {role} ({100 * prob:g}%)", f"on average ({100 * prob:g}%)"][: len(handles)]
     canvas.legend(handles, legend, loc="outside lower center", ncols=2, frameon=False)
     if len(fitted.classes or ()) > 2:
         canvas.suptitle(f"On the probability of {short_label((fitted.classes or [])[-1])}", size=10)
@@ -139,6 +143,6 @@ def write_report(
         first_class=fitted.classes[0] if table.index.nlevels > 1 and fitted.classes else None,
         ordered=fitted.family.name == "ordinal",
         members=fitted.members,
-        by_site=png(plot_by_site(fitted, drawn, None, shown=False)) if told else None,
+        by_site=png(plot_by_site(fitted, drawn, None, prob, shown=False)) if told else None,
         **content,
     )

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.columns import FEWEST_ROWS
-from bayes_transfer.diagnostics.pages import figure
+from bayes_transfer.diagnostics.pages import figure, ratio
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.sampling import method_of
 from bayes_transfer.regression.design.terms import BETWEEN, NOT_ESTIMABLE
@@ -170,5 +170,6 @@ def coefficients(fitted: Fitted[object], found: Effects | None, prob: float = 0.
 def brief_effects(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """The part of the table of effects that a summary prints, by its heading."""
     shown = table.drop(columns=table.filter(regex="_lower|_upper").columns).head(_EFFECTS_SHOWN)
+    shown = shown.assign(**shown.filter(regex="ratio$").map(ratio, na_action="ignore"))
     more = f" (the first {len(shown)} of {len(table):,})" * (len(shown) < len(table))
     return {f"Effects, with 90% intervals{more}": shown} if len(table) else {}
