@@ -27,7 +27,7 @@ RUN_ELSEWHERE = {
 # What a page's text says of its examples, as a condition on the names that they leave.
 CLAIMS = {
     "adapting.md": lambda names: names["later"].score(names["X"][60:], names["y"][60:]) > 0.5,
-    "README.md": lambda names: Path("report.html").exists(),
+    "README.md": lambda names: Path("report.html").exists() and names["local"].vague_weight_ < 0.1,
     "counts.md": lambda names: names["slope"][0] < 1 < names["slope"][2],
     "texts.md": lambda names: names["interval"]["mean"].argmax("class").values.tolist() == [1, 0],
     "development.md": lambda names: 1.4 < names["effects"]["rate_ratio"].item() < 1.9,
