@@ -180,7 +180,8 @@ def adapted(
     X, absent = _with_columns(schema, X, schema.names)
     used = [schema.names[j] for j in earlier.design.terms.kept]
     if lacking := [name for name in used if name in absent]:
-        others = [name for name in X.columns if name not in [*schema.names, *state.named.values()]]
+        known = [*schema.names, *state.named.values()]
+        others = [name for name in columns.as_frame(X)[0].columns if name not in known]
         text = f"X lacks the columns {lacking[:10]}" + f", and has {others[:10]}" * bool(others)
         if lacking == used:
             raise ValueError(f"{text}. Give its columns the earlier fit's names.")
