@@ -90,10 +90,10 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         else:
             _error_prior(model, read, batch, "base_rates" in data)
         if "has_scores" in data:
-            # A class's rows tend to be given a high probability of it. Without this, the long tail
-            # of the error would let most of the batch belong to a class that is hardly predicted.
-            given = (_softmax(fitted) * pt.exp(batch["scores"].T)) @ weight + rest
-            pm.Potential("recall_prior", read("has_scores", "class") @ pt.log(given / share))
+            # A class can be far more common than its mean probability only if the classifier misses
+            # most of it. So that mean is the scale of a half-Cauchy factor in the share's prior.
+            excess = classes * share / pt.exp(model["base_rates"])
+            pm.Potential("recall_prior", -read("has_scores", "class") @ pt.log1p(excess**2))
 
         expected = _softmax(logits(model.named_vars, audited, pt.exp))
         expected = ((1 - lapse) * expected + lapse * share[:, None]).T

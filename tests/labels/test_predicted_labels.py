@@ -156,6 +156,27 @@ def test_probabilities_that_allow_for_a_rare_class_do_not_count_it_away():
     assert holds(labels.count(), [1980, 20]).all()
 
 
+@pytest.mark.parametrize(("every", "distance"), [(20, 3), (20, 5), (100, 5)])
+def test_without_an_audit_calibrated_probabilities_give_about_their_sum(every, distance):
+    truth, noise = np.arange(2000) % every == 0, np.random.default_rng(2).normal(size=2000)
+    chance = special.expit(
+        distance * (2 * truth - 1) + np.sqrt(2 * distance) * noise - np.log(every - 1)
+    )
+    rare = fit(np.c_[1 - chance, chance], None).count().sel({"class": 1})
+    assert 0.67 < rare["mean"] / chance.sum() < 1.5
+    assert rare["lower"] < truth.sum() < rare["upper"] < 5 * truth.sum()
+
+
+def test_the_priors_of_many_classes_do_not_make_the_scores_look_surer():
+    rng = np.random.default_rng(0)
+    truth = rng.integers(30, size=1500)
+    chances = special.softmax(2.2 * (2.2 * np.eye(30)[truth] + rng.normal(size=(1500, 30))), 1)
+    labels = bt.PredictedLabels(draws=100, chains=2, random_state=0)
+    with pytest.warns(bt.ConvergenceWarning):
+        believed = labels.fit(chances).predict_proba()[range(1500), chances.argmax(axis=1)]
+    assert believed.mean() < np.mean(chances.argmax(axis=1) == truth) + 0.07
+
+
 def test_a_class_that_is_never_predicted_is_as_rare_as_the_audit_shows():
     labels = fit(pd.Categorical(["deer"] * 2000, ["deer", "fox"]), dict.fromkeys(range(40), "deer"))
     upper = float(labels.count()["upper"][1]) / 1960
