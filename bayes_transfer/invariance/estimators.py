@@ -58,6 +58,22 @@ class InvariantEstimator(OneSiteEstimator[Findings, Checks]):
         """
         return self._fit(X, y, environment, per_row)
 
+    def predict_draws(self, X: TableLike, **sizes: Unpack[Sizes]) -> xr.Dataset:
+        """``expected`` and ``outcome`` over ``(draw, sample)``; a classifier's also over ``class``.
+
+        One draw is one new environment for all rows, under the ``member`` that it names. So
+        ``draws["outcome"].mean("sample")`` is the distribution of that environment's mean. A row's
+        predictors also hint at its environment's level, so take contrasts from `effects`.
+        """
+        query = self._query(X, sizes)
+        if self._stacked and (names := listed(query.held_fixed())):
+            warn(
+                f"All these rows have the same {names}. If you set that to compare two "
+                "predictions, use effects() instead: their difference is not the effect, since it "
+                "includes how the environments with more of it differ in other ways."
+            )
+        return query.draws()
+
     def sample_prior_predictive(
         self,
         X: TableLike,
@@ -120,13 +136,18 @@ class InvariantEstimator(OneSiteEstimator[Findings, Checks]):
         keep_link = self.family != "auto" or self.priors or self.model or prepared.table.exposed
         return stack(search, search.run(), least_squares=not keep_link)
 
+    @property
+    def _stacked(self) -> bool:
+        """Whether anything but the invariant sets has a share in the predictions."""
+        return any(m.weight and not m.name.startswith(SETS) for m in self._state.members)
+
     def _query(self, X: TableLike, sizes: Sizes, task: ColumnLike = None) -> Query:
         query, fitted = super()._query(X, sizes), self._state
         if (extrapolation := fitted.findings.extrapolation) is None:
             return query
         rows = extrapolation.bounded(query.rows)
         # A set that predicts alone never reads the unstable predictors.
-        if any(member.weight and not member.name.startswith(SETS) for member in fitted.members):
+        if self._stacked:
             unlike = extrapolation.implausible(fitted.design.for_new_rows, query.rows)
             rows = replace(rows, values=np.where(unlike, np.nan, rows.values))
             if unlike.any() and not query.given.out_of_range.any():

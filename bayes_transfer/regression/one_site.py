@@ -33,8 +33,7 @@ class OneSiteEstimator[Findings, Checks](TableEstimator[Findings, Checks]):
         """``expected`` and ``outcome`` over ``(draw, sample)``; a classifier's also over ``class``.
 
         One draw is one state of the site for all rows, under the ``member`` that it names. So
-        ``draws["outcome"].mean("sample")`` is the distribution of the site's mean. At a new site,
-        a row's predictors also hint at the site's level, so take contrasts from `effects`.
+        ``draws["outcome"].mean("sample")`` is the distribution of the site's mean.
         """
         return self._query(X, sizes).draws()
 

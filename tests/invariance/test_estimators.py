@@ -1,6 +1,7 @@
 """What the estimators find and predict."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -126,6 +127,22 @@ def test_where_no_set_holds_a_far_value_cannot_take_the_prediction_with_it():
         assert varying.verdict_ == "none" and 40 < varying.predict(far) < 150
     with pytest.warns(bt.ExtrapolationWarning):
         assert quick(X, y, site).predict(far) == pytest.approx(2000, rel=0.1)
+
+
+def test_a_contrast_of_predictions_is_warned_of_where_sites_confound_it():
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(8), 100)
+    share = np.linspace(0.1, 0.9, 8)[site]
+    X = pd.DataFrame({"health": np.where(rng.random(800) < share, "poor", "good")})
+    X = X.assign(age=rng.normal(share), rare=1.0 * (rng.random(800) < share / 8))
+    fitted = quick(X, (X["health"] == "poor") + 4 * share + rng.normal(size=800), site)
+    assert fitted.effects().loc["health[poor]", "mean"] == pytest.approx(1, abs=0.2)
+    rows = X[300:330].assign(rare=0.0)  # That nobody has it is no surprise.
+    for name, value in {"health": "poor", "age": 0.5, "rare": 1.0}.items():
+        with pytest.warns(UserWarning, match=f"have the same {name}. .*effects"):
+            fitted.predict_draws(rows.assign(**{name: value}))
+    with warnings.catch_warnings(action="error"):
+        fitted.predict_draws(rows)
+        fitted.predict_draws(rows[:1])
 
 
 def test_every_member_lets_a_new_environments_level_differ():

@@ -1,5 +1,6 @@
 """Rows to predict, and their predictions as labelled arrays."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,6 +24,9 @@ from bayes_transfer.regression.results.prediction import Mixture
 from bayes_transfer.runtime import memory
 from bayes_transfer.runtime.notices import warn
 from bayes_transfer.runtime.types import ColumnLike
+
+# Rows that would all share a value with less chance than this are taken to have been given it.
+_CHANCE = 0.001
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,19 @@ class Query:
         variables = {"expected": (dims[: expected.ndim], expected), "outcome": (dims[:2], outcome)}
         coords = self._coords | {"draw": np.arange(len(names)), "member": ("draw", names)}
         return xr.Dataset(variables, coords)
+
+    def held_fixed(self) -> list[Hashable]:
+        """The predictors with a term for the sites' means that seem to be set to one value."""
+        terms, schema, found = self.fitted.design.terms, self.fitted.schema, []
+        first = terms.encoding.terms(self.rows.values[:1, terms.kept])[0]
+        for own in np.unique(terms.encoding.owner[terms.means.columns - 1]):
+            values, j = self.rows.values[:, terms.kept[own]], terms.kept[own]
+            # Of two values, one that lies z standard deviations out has the share 1 / (1 + z²).
+            squares = (first[terms.encoding.owner == own] ** 2).sum()
+            share = 1 / (1 + squares) if "balance" in schema.details[j] else 0.5
+            if np.ptp(values) == 0 and share ** len(values) < _CHANCE:
+                found.append(schema.names[j])
+        return found
 
     def with_target(self, y: ColumnLike) -> Self:
         target = self.given.target(y, self.fitted.classes)
