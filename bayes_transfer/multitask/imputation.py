@@ -6,6 +6,7 @@ import xarray as xr
 from bayes_transfer.diagnostics.summaries import interval
 from bayes_transfer.regression.design.gaps import complete_rows
 from bayes_transfer.regression.design.observations import Observations
+from bayes_transfer.regression.model.families import Normal
 from bayes_transfer.regression.results.prediction import Predictor
 from bayes_transfer.regression.results.queries import Query
 from bayes_transfer.runtime.memory import check_size
@@ -51,6 +52,8 @@ def impute(query: Query, prob: float, draws: int, rng: np.random.Generator) -> x
             mean, filled = _levels(centre + scale * means[places], len(levels), draws, rng)
         else:
             mean, filled = (centre + scale * x[..., places] for x in (means, drawn))
+            if bounds := schema.details[j].get("bounds"):
+                mean, filled = Normal(0, 1, *bounds).confined(mean, filled)
         table = np.repeat(known[None].astype(float), 3, axis=0)
         table[:, gaps] = mean, *interval(filled, prob, whole=True)[1:]
         for i, label in enumerate([f"{name}[{level}]" for level in levels or []] or [str(name)]):

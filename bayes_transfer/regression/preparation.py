@@ -196,7 +196,7 @@ def _screened(
 
 
 def _with_details(schema: Schema, rows: Observations, far_values: far.FarValues) -> Schema:
-    """Mark the predictors that are constant within every site, and those with two values.
+    """Mark the predictors that are constant within every site, have two values, or have bounds.
 
     A far value is no part of its column's range.
     """
@@ -211,11 +211,16 @@ def _with_details(schema: Schema, rows: Observations, far_values: far.FarValues)
     for j in np.flatnonzero((low < high) & ~between & ~level):
         balance = 2 * np.nanstd(rows.values[:, j]) / (high[j] - low[j])
         details[schema.names[j]] = {"balance": float(balance)}
+    bounds = {
+        schema.names[j]: {"bounds": [0.0, 1.0][: 1 + (high[j] <= 1)]}
+        for j in np.flatnonzero(low >= 0)
+        if not schema.levels[j]
+    }
     ranges, ends = {}, np.c_[far_values.low, far_values.high]
     for j in np.unique(far_values.predictor):
         known = ends[(far_values.predictor == j) & ~far_values.rare].tolist()
         ranges[schema.names[j]] = {"range": [float(low[j]), float(high[j])], "far": known}
-    return schema.with_details(details).with_details(ranges)
+    return schema.with_details(details).with_details(bounds).with_details(ranges)
 
 
 def _named_pairs(

@@ -115,6 +115,24 @@ def test_imputations_cover_the_truth_and_use_the_target(regressor, table):
     assert regressor.impute(X.dropna(), task="Bern").sizes["cell"] == 0
 
 
+def test_imputations_keep_to_a_columns_bounds_and_to_its_mean():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(3, 1200)) + rng.normal(size=1200)
+    truth = pd.DataFrame({"crp": np.exp(0.7 * z[0]), "share": 1 / (1 + np.exp(z[1])), "z": z[2]})
+    X, task = truth.mask(rng.random(truth.shape) < 0.3), np.arange(1200) % 3
+    fitted = bt.MultiTaskRegressor(inference="laplace", progressbar=False, random_state=0)
+    filled = fitted.fit(X, z[2] + rng.normal(size=1200), task).impute(X, task=task)
+    draws = filled["draws"].groupby("cell_column")
+    assert draws["crp"].min() >= 0 and draws["z"].min() < 0
+    assert draws["share"].min() >= 0 and draws["share"].max() <= 1
+    for name in ("crp", "share"):
+        gaps = X[name].isna().to_numpy()
+        own, true = filled.sel(column=name, sample=gaps), truth[name][gaps]
+        assert 0.86 < np.mean((own["lower"].values <= true) & (true <= own["upper"].values)) < 0.98
+        assert own["mean"].mean() == pytest.approx(X[name].mean(), rel=0.1)
+        assert own["mean"].mean() == pytest.approx(draws[name].mean().item(), rel=0.02)
+
+
 def test_checks_flag_a_task_whose_errors_are_skewed():
     X, y, task = clinics()
     y[task == "Bern"] += np.random.default_rng(0).lognormal(0, 1.5, 300)

@@ -324,6 +324,12 @@ class Normal(Family):
     def simulated(self, *parameters: Tensor) -> Tensor:
         return self._outcome(pt, pm.Normal.dist(pt.zeros_like(parameters[0])), *parameters)
 
+    def confined(self, mean: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the draws that stand, within the bounds, for Gaussian ones (draw first)."""
+        scale = np.sqrt(np.mean((draws - mean) ** 2, axis=0))
+        inside = mean.clip(self.lower + _NEAREST * scale, self.upper - _NEAREST * scale)
+        return inside, self._outcome(NUMPY, (draws - mean) / scale, mean, None, np.log(scale))
+
     def _cdf(self, y: Tensor, *parameters: Tensor) -> Tensor:
         location, scale = self._placed(NUMPY, *parameters)
         z = (y - location) / scale
