@@ -225,7 +225,8 @@ class InvariantRegressor(InvariantEstimator, Regressor):
     verdict_ : str
         ``"invariant"``, ``"approximate"`` or ``"none"``; `summary` explains it.
     inclusion_ : pandas.Series
-        Each predictor's probability of being in the invariant set.
+        Each predictor's probability of being in the invariant set. If none holds, it is that of
+        having the same slope in all environments, given the other predictors.
     sets_ : pandas.DataFrame
         The most probable sets: ``predictors`` and ``probability``.
     family_ : str

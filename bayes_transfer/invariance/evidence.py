@@ -17,6 +17,7 @@ from scipy.special import gammaln
 from bayes_transfer.data.tables.moments import Moments
 from bayes_transfer.regression.design.terms import PRODUCT
 from bayes_transfer.regression.model.families import Normal
+from bayes_transfer.regression.model.specification import PRIORS
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
 from bayes_transfer.regression.variational.expansion import Block
 
@@ -30,6 +31,8 @@ type Score = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 # The most numbers that a step of the walk holds: few enough to stay in a processor's cache.
 _BLOCK = 2**18
+# The normal scores over which a log-normal spread is integrated.
+_GRID = np.linspace(-5, 5, 41)
 
 
 @dataclass(frozen=True)
@@ -194,6 +197,47 @@ class SetFits:
         bartlett = stats.chi2.sf(unequal / correction, others) if others else 1.0
         drift = np.log(common / (total + extra) / variance) + (unequal - others) / total
         return Check(float(min(2 * chow, 2 * bartlett, 1)), float(max(drift, 0)))
+
+    def slope_roles(self) -> np.ndarray:
+        """The probabilities, from equal ones, of each predictor's slopes: alike, zero, unlike.
+
+        No set need hold: each environment has its own level, noise, and slopes for all the others.
+        """
+        gram, unit, width = self.moments.gram, 1.0, _PRIOR_SCALE[False]
+        if not self.unit_noise:
+            squares, ranks = self.moments.least_squares()
+            spare = np.maximum(self.moments.count - ranks, 0)
+            unit, width = squares.sum() / spare.sum() if spare.any() else 1.0, 1.0
+            noise = (squares + PRIOR_DEGREES * unit) / (spare + PRIOR_DEGREES)
+            gram = gram / noise[:, None, None]
+        logs = []
+        for j in range(self.parents.max() + 1):
+            own = np.r_[False, (self.parents == j).any(axis=1), True]
+            cross, others = gram[:, ~own][:, :, own], gram[:, ~own][:, :, ~own]
+            left = gram[:, own][:, :, own] - cross.mT @ np.linalg.solve(others, cross)
+            logs.append(_slope_evidence(left, np.sqrt(unit), width))
+        return special.softmax(logs, axis=1)
+
+
+def _slope_evidence(gram: np.ndarray, unit: float, width: float) -> list[float]:
+    """Of common slopes, of none, and of scattered ones, given cross-products with unit noise.
+
+    Common slopes are Normal(0, width). The scatter has the regression's prior, in this ``unit``.
+    """
+    values, axes = np.linalg.eigh(gram[:, :-1, :-1])
+    values, scores = values.clip(0), np.vecmat(gram[:, :-1, -1], axes)
+
+    def given(spread: float) -> float:
+        kept = 1 / (1 + spread**2 * values)
+        precision = ((axes * (kept * values)[:, None]) @ axes.mT).sum(axis=0) * width**2
+        precision += np.eye(len(precision))
+        pull = np.matvec(axes, kept * scores).sum(axis=0) * width
+        common = pull @ np.linalg.solve(precision, pull) - np.linalg.slogdet(precision)[1]
+        return (common + (spread**2 * kept * scores**2 + np.log(kept)).sum()) / 2
+
+    medians, widths = zip(PRIORS["slope_spread"], PRIORS["relative_spread"], strict=True)
+    logs = [given(unit * np.prod(medians) * np.exp(np.hypot(*widths) * z)) for z in _GRID]
+    return [given(0), 0.0, special.logsumexp(logs, b=special.softmax(-(_GRID**2) / 2))]
 
 
 def slope_conflict(moments: Moments) -> float:

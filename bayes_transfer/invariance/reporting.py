@@ -28,7 +28,8 @@ def plot_inclusion(fitted: Fitted[Findings], ax: Axes | None, shown: bool = True
     ax.set_yticks(places, [short_label(name) for name in table.index])
     ax.set(xlim=(0, 1), ylim=(len(table) - 0.5, -0.5), ylabel="Predictor")
     plots.legend_above(ax, 3)
-    ax.set_xlabel("Probability" + ", tolerating small differences" * (not fitted.findings.exact))
+    tolerant = fitted.findings.verdict == "approximate"
+    ax.set_xlabel("Probability" + ", tolerating small differences" * tolerant)
     return ax
 
 

@@ -92,6 +92,8 @@ def stack(search: Search, found: Findings, least_squares: bool) -> tuple[list[Ca
     members = [(name, weights[name], fit) for name, fit in others.items()] + members
     members = [members[0], *(member for member in members[1:] if member[1] >= _LEAST_WEIGHT)]
     total = sum(weight for _, weight, _ in members)
+    if found.verdict == "none":  # The sets' posterior assumed that one holds.
+        found = replace(found, sets=replace(found.sets, roles=search.whole.slope_roles()))
     found = replace(found, extrapolation=_extrapolation(search, found))
     return [(name, weight / total, fit) for name, weight, fit in members], found
 

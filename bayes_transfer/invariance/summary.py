@@ -36,7 +36,9 @@ class Summary(Explanation):
 def summarise(fitted: Fitted[Findings], effects: Effects | None) -> Summary:
     """The verdict, the model, the predictions, the data, the effects and what to be wary of."""
     predictors, table = roles(fitted), reporting.coefficients(fitted, effects)
-    unstable = list(predictors.index[predictors["unstable"] > 0.5])
+    # Where no set holds, slopes that differ are no sign that a predictor follows the outcome.
+    holds = fitted.findings.verdict != "none"
+    unstable = list(predictors.index[(predictors["unstable"] > 0.5) & holds])
     text = [describe_verdict(fitted), reporting.describe_model(fitted), _predictions(fitted)]
     text += reporting.describe_data(fitted)
     text += [reporting.describe_effects(fitted, effects, unstable), _cautions(fitted)]
@@ -117,15 +119,13 @@ def _predictions(fitted: Fitted[Findings]) -> str:
 
 def _cautions(fitted: Fitted[Findings]) -> str:
     found, notes = fitted.findings, []
-    if not found.exact:
+    if found.verdict == "approximate":
         notes.append(
             "The probabilities of sets and predictors are those of approximate invariance: they "
             f"overlook differences that {TOLERANCE_ROWS} rows per environment would not show."
         )
-    if found.verdict == "none" and not found.exact:
-        notes.append(
-            "They take for granted that some set holds, so here they show only the closest."
-        )
+    if found.verdict == "none":
+        notes.append("The sets' probabilities assume that one holds, so they show the closest.")
     if len(found.searched) < len(fitted.design.terms.kept):
         notes.append(f"Sets were searched among the {len(found.searched)} strongest predictors.")
     if not np.isnan(disagreement := found.sets.disagreement):

@@ -54,6 +54,7 @@ class Search:
     ----------
     conflict : whether the slopes on all predictors differ greatly between environments
     uninformative : whether the best set predicts poorly although they do not
+    whole : the cross-products near the fit on all predictors, once `run` has made them
     """
 
     problem: Problem
@@ -62,6 +63,7 @@ class Search:
     progressbar: bool
     conflict: bool = False
     uninformative: bool = False
+    whole: SetFits = field(init=False)
     _fits: dict[bytes, Approximation] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -123,7 +125,7 @@ class Search:
         # That the empty set holds is no finding, unless there is nothing to predict from.
         if not posterior.members[0].any() and posterior.rejects_some:
             verdict = "none"
-        searched = self.problem.design.terms.kept[self.searched]
+        searched, self.whole = self.problem.design.terms.kept[self.searched], whole
         return Findings(searched, posterior, check, bool(exact), verdict)
 
     def _exact(self, fits: SetFits) -> SetPosterior:

@@ -92,6 +92,18 @@ def test_opposite_slopes_are_not_called_invariant_for_the_empty_set():
     assert quick(X, (2 * site - 1) * X[:, 0] + rng.normal(size=1000), site).verdict_ == "none"
 
 
+def test_where_no_set_holds_each_role_follows_the_predictors_own_slopes():
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(6), 500)
+    X = pd.DataFrame(rng.normal(size=(3000, 2)), columns=["age", "noise"])
+    X["treated"] = rng.integers(2, size=3000)
+    y = np.linspace(-0.1, -0.7, 6)[site] * X["treated"] + 0.5 * X["age"]
+    y += rng.permutation(np.linspace(-1, 1, 6))[site] + 0.7 * rng.normal(size=3000)
+    summary = (fitted := quick(X, y, site)).summary()
+    assert fitted.verdict_ == "none" and fitted.inclusion_["treated"] < 0.01
+    assert summary.predictors.idxmax(axis=1).tolist() == ["invariant", "irrelevant", "unstable"]
+    assert "fit again" not in " ".join(summary.paragraphs)
+
+
 def test_slopes_that_differ_a_little_are_approximate_even_if_the_empty_set_holds():
     rng = np.random.default_rng(0)
     X, site = rng.normal(size=(6000, 2)), np.arange(6000) % 2

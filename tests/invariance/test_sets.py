@@ -118,3 +118,19 @@ def test_logistic_evidence_matches_quadrature():
     shared = logsumexp(logs.sum(axis=1) + prior)
     separate = sum(logsumexp(logs[:, group == e].sum(axis=1) + prior) for e in range(3))
     assert fits.shared(first) - fits.separate(first) == pytest.approx(shared - separate, abs=0.4)
+
+
+def test_roles_without_a_set_match_the_dense_gaussian_evidence():
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(3), 15)
+    design = np.c_[np.ones(45), rng.normal(size=(45, 3))]
+    y = design[:, 1] * group / 2 + design[:, 3] / 2 + rng.normal(size=45)
+    fits = SetFits(Moments.of(design, y, group, 3), own([0, 0, 1]), unit_noise=True)
+    same = group[:, None] == group
+    spreads = stats.lognorm(np.hypot(1, 0.9), scale=0.07).ppf((np.arange(400) + 0.5) / 400)
+    for found, columns in zip(fits.slope_roles(), ([1, 2], [3]), strict=True):
+        x, others = design[:, columns], np.delete(design, columns, axis=1)
+        rest, products = np.eye(45) + 1e5 * same * (others @ others.T), x @ x.T
+        added = [6.25, 0, *(6.25 + same * spread**2 for spread in spreads)]
+        logs = [stats.multivariate_normal.logpdf(y, cov=rest + v * products) for v in added]
+        logs = np.r_[logs[:2], logsumexp(logs[2:], b=1 / 400)]
+        np.testing.assert_allclose(found, np.exp(logs - logsumexp(logs)), atol=0.003)
