@@ -8,13 +8,25 @@ from bayes_transfer.runtime.files import printable
 BLUE, GREY, ORANGE = "#1f5fa8", "#c9ced4", "#d9822b"
 
 
+class _ShownOnce(Figure):
+    """Jupyter shows a cell's result, and then each open figure. So a result closes itself."""
+
+    def _repr_mimebundle_(self, **options: object) -> None:
+        from IPython import get_ipython
+        from matplotlib import pyplot
+
+        shell = get_ipython()
+        if shell and shell.displayhook.is_active and "inline" in pyplot.get_backend():
+            pyplot.close(self)
+
+
 def new_figure(width: float, height: float, *, shown: bool = True) -> Figure:
     """A figure that pyplot will show or, unless ``shown``, one that is only for saving."""
     if not shown:
         return Figure((width, height), layout="constrained")
     from matplotlib import pyplot
 
-    return pyplot.figure(figsize=(width, height), layout="constrained")
+    return pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=_ShownOnce)
 
 
 def new_axes(width: float, height: float, *, shown: bool = True) -> Axes:

@@ -1,10 +1,11 @@
 """The picture of an evaluation."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from bayes_transfer.diagnostics.figures import new_figure
 
 _TITLES = {
     "accuracy": "Accuracy",
@@ -19,7 +20,7 @@ _LEAST_IN_BIN = 20
 def plot_evaluation(results: xr.Dataset, figure: Figure | None = None) -> Figure:
     """A row of panels per number of shots: the measures of `evaluate`, and reliability diagrams."""
     rows, methods = results.sizes["shots"], results.sizes["classifier"]
-    figure = figure or plt.figure()
+    figure = figure or new_figure(13, 3)
     figure.set(size_inches=(13, rows * max(3, 0.3 * methods + 1)), layout_engine="constrained")
     colours = [f"C{i}" for i in range(methods)]
     for axes, shots in zip(figure.subplots(rows, 4, squeeze=False), results["shots"], strict=True):

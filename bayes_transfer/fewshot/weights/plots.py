@@ -9,6 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.manifold import TSNE
 
 from bayes_transfer.data import validation
+from bayes_transfer.diagnostics.figures import new_figure
 from bayes_transfer.fewshot.centres.embedding import unit_rows
 from bayes_transfer.priors.base import WeightPrior
 from bayes_transfer.runtime.types import Seed, TableLike
@@ -34,7 +35,8 @@ def plot_prior_check(
     drawn = [_statistics(prior.sample(len(weights), rng)) for _ in range(_REPLICATES)]
 
     panels = len(real) + (X is not None)
-    figure, axes = plt.subplots(1, panels, figsize=(3.3 * panels, 3), layout="constrained")
+    figure = new_figure(3.3 * panels, 3)
+    axes = figure.subplots(1, panels)
     for ax, (name, values) in zip(axes, real.items(), strict=False):
         every = np.concatenate([values, drawn[0][name]])
         edges = np.linspace(every.min(), every.max(), min(60, 5 + int(len(values) ** 0.5)))
