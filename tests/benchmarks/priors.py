@@ -61,7 +61,7 @@ def least_ess(idata):
 def nuts(images: Path, episodes: int = 3, peer_draws: int = 200, only: str = ""):
     """The thesis's priors at default settings, in so many 5-way episodes of each image set.
 
-    Speed is that of the second episode. nutpie samples its `model_`, and its compiling is not timed.
+    Speed is that of the second episode. nutpie samples its `model_`. Compiling is not timed.
     """
     sets, weights = [*scoring_features(images, "resnet18")], bt.fewshot.softmax_weights()
     priors = {

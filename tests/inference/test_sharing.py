@@ -8,6 +8,7 @@ import sys
 import jax
 import numpy as np
 import pymc as pm
+import pymc.dims as pmd
 import pytensor
 import pytensor.tensor as pt
 import pytest
@@ -50,6 +51,9 @@ LIKELIHOODS = {
     "normal": lambda mean, y: pm.Normal("y", mean, 3, observed=y + 0.5),
     "poisson": lambda mean, y: pm.Poisson("y", pt.exp(mean / 9), observed=y),
     "bernoulli": lambda mean, y: pm.Bernoulli("y", logit_p=mean / 9, observed=y % 2),
+    "classes": lambda mean, y: pm.Categorical(
+        "y", logit_p=mean[:, None] * [0, 1, 3], observed=y % 3
+    ),
 }
 STRUCTURES = [*itertools.product(PRIORS, TERMS, LIKELIHOODS)]
 
@@ -79,7 +83,7 @@ def test_two_models_have_one_digest_if_and_only_if_they_have_one_structure():
 @pytest.mark.parametrize("seed", range(6))
 def test_a_shared_program_gives_each_model_the_density_that_pymc_does(seed, caplog):
     rng = np.random.default_rng(seed)
-    structure = [*PRIORS][seed], [*TERMS][2 * seed], [*LIKELIHOODS][seed % 3]
+    structure = [*PRIORS][seed], [*TERMS][2 * seed], [*LIKELIHOODS][seed % 4]
     for _ in range(3):
         model = build(*structure, rng)
         caplog.clear()
@@ -89,6 +93,42 @@ def test_a_shared_program_gives_each_model_the_density_that_pymc_does(seed, capl
         expected = model.logp().eval({model.value_vars[0]: position}, mode=Mode("py", None))
         assert -energy[0] == pytest.approx(expected, rel=1e-6)
     assert "Compiling" not in caplog.text
+
+
+def with_a_gap(y, gap):
+    pm.Normal("y", pm.Normal("mean"), observed=np.where(np.arange(4) == gap, np.nan, y))
+
+
+def with_dimensions(y, gap):
+    pm.modelcontext(None).add_coord("row", range(4))
+    pmd.Normal("y", pmd.Normal("mean", gap), observed=pmd.Data("data", y, dims="row"))
+
+
+def with_neighbours(y, gap):
+    neighbours = np.roll(np.eye(4, k=1) + np.eye(4, k=-1), gap, (0, 1))
+    pm.CAR("y", np.zeros(4), neighbours, pm.Beta("alpha", 2, 2), 1, observed=y)
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("define", [with_a_gap, with_dimensions, with_neighbours])
+def test_data_that_pymc_turns_into_other_forms_are_arguments_too(define):
+    digests = set()
+    for gap in (1, 2):
+        with pm.Model() as model:
+            define(np.random.default_rng(gap).normal(size=4), gap)
+        with compiled(model, Options()) as target:
+            energy = mode.energies(target, target.start[None])[0]
+        assert -energy[0] == pytest.approx(
+            model.compile_logp(mode=Mode("py", "fast_compile"))(model.initial_point())
+        )
+        digests.add((lifted(model).digest, lifted(model).private))
+    assert len(digests) == 1 and not digests.pop()[1]
+
+
+def test_sites_that_are_numbered_from_one_are_not_read_as_their_neighbours():
+    with pm.Model(coords={"site": ["a", "b"]}), pytest.raises(IndexError, match="2 is out of"):
+        pm.Normal("y", pm.Normal("x", dims="site")[pm.Data("index", [1, 2])], observed=[0, 1])
+        bt.sample()
 
 
 def test_an_operation_of_the_users_own_is_never_shared():
@@ -120,9 +160,9 @@ def test_no_data_reach_the_disk(empty_cache):
             bt.sample(inference="laplace")
         return b"".join(path.read_bytes() for path in empty_cache.rglob("*") if path.is_file())
 
-    # A mask and a constant within a loop cannot be arguments.
+    # A mask of a matrix and a constant within a loop cannot be arguments.
     assert not stored(lambda x: recursion(x, rate))
-    assert not stored(lambda x: x[np.array([True, False, True])].sum())
+    assert not stored(lambda x: pt.outer(x, x)[np.eye(3) > 0].sum())
     content = stored(lambda x: x * rate)
     assert content and not any(number.tobytes() in content for number in np.r_[values, rate])
 

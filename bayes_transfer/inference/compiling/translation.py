@@ -21,8 +21,10 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.math import Dot
+from pytensor.xtensor.type import XTensorType
 
 from bayes_transfer.inference.compiling.constants import Lifted
 from bayes_transfer.inference.compiling.sizes import MAX_ARRAY_SIZE
@@ -43,7 +45,6 @@ class Translation:
                 "Marginalise them, or pass inference='pymc'."
             )
         self.model = model
-        self._lifted: Lifted | None = None
         self.data = {variable.name: variable.get_value() for variable in model.data_vars}
         with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):  # With no C compiler.
             point = model.initial_point(random_seed=0)
@@ -55,6 +56,11 @@ class Translation:
         ]
         self._shapes = [part.shape for part in parts]
         self.start = np.concatenate([part.ravel() for part in parts]).astype(float)
+        self._free = [
+            pt.tensor(v.name, dtype=v.dtype, shape=shape)
+            for v, shape in zip(model.value_vars, self._shapes, strict=True)
+        ]
+        self._lifted: Lifted | None = None
 
     def positions(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
         """Draw x parameter, with NaN for a variable of which these are no possible values."""
@@ -73,20 +79,21 @@ class Translation:
 
     def lift(self, omit: Collection[str]) -> Lifted:
         """From now on, the functions' data are all the model's constants."""
-        self._graphs = {"lp": self.model.logp(), "groups": self._groups(omit)}
-        outputs, tree = jax.tree.flatten(self._graphs)
-        self._lifted = Lifted(
-            self.model.value_vars, outputs, f"{self._shapes} {tree} {self.model.check_bounds}"
-        )
+        outputs, tree = jax.tree.flatten((self.model.logp(), self._groups(omit)))
+        outputs = self._with_shapes([getattr(v, "values", v) for v in outputs], {})
+        if any(isinstance(v.type, XTensorType) for v in ancestors(outputs)):  # From pymc.dims.
+            outputs = rewrite_graph(outputs, include=["lower_xtensor"])
+        self._graphs = tree.unflatten(outputs)
+        self._lifted = Lifted(self._free, outputs, f"{tree} {self.model.check_bounds}")
         return self._lifted
 
     def log_density(self, small: bool) -> Callable:
         """The unnormalised log posterior, Jacobians included."""
-        return self._convert(self._graphs["lp"] if self._lifted else self.model.logp(), small)
+        return self._convert(self._graphs[0] if self._lifted else self.model.logp(), small)
 
     def outputs(self, small: bool, omit: Collection[str]) -> Callable:
         """The groups of a DataTree at one position, less the Deterministics named in ``omit``."""
-        return self._convert(self._graphs["groups"] if self._lifted else self._groups(omit), small)
+        return self._convert(self._graphs[1] if self._lifted else self._groups(omit), small)
 
     def _groups(self, omit: Collection[str]) -> dict[str, dict[str, pt.TensorVariable]]:
         model, observed = self.model, [v for v in self.model.observed_RVs if v.name not in omit]
@@ -101,27 +108,28 @@ class Translation:
             for group, pairs in groups.items()
         }
 
-    def _with_data(self, free: dict, outputs: list) -> tuple[list, list, Callable]:
+    def _with_shapes(self, outputs: list, given: dict) -> list:
+        """With inputs of fixed shapes. Any shared variable that is not ``given`` is a constant."""
+        shared = [v for v in graph_inputs(outputs) if isinstance(v, SharedVariable)]
+        replacements = {v: pt.constant(v.get_value(borrow=True)) for v in shared} | given
+        replacements |= zip(self.model.value_vars, self._free, strict=True)
+        return graph_replace([output.copy() for output in outputs], replacements, strict=False)
+
+    def _with_data(self, outputs: list) -> tuple[list, list, Callable]:
         """`Lifted.graph`, with the `pm.Data` as the only arguments."""
         given = {
             v: pt.tensor(v.name, dtype=v.dtype, shape=self.data[v.name].shape)
             for v in self.model.data_vars
         }
-        # Any other shared variable, such as the length of a dimension, is fixed at its value.
-        shared = [v for v in graph_inputs(outputs) if isinstance(v, SharedVariable)]
-        replacements = {v: pt.constant(v.get_value()) for v in shared} | free | given
-        replaced = graph_replace([output.copy() for output in outputs], replacements, strict=False)
+        replaced = self._with_shapes(outputs, given)
         return [*given.values()], replaced, lambda data: [data[v.name] for v in given]
 
     def _convert(self, graphs: Any, small: bool) -> Callable:
         model, (outputs, tree) = self.model, jax.tree.flatten(graphs)
-        free = {
-            v: pt.tensor(v.name, dtype=v.dtype, shape=shape)
-            for v, shape in zip(model.value_vars, self._shapes, strict=True)
-        }
-        rebuild = self._lifted.graph if self._lifted else self._with_data
-        given, replaced, arguments = rebuild(free, outputs)
-        graph = FunctionGraph([*free.values(), *given], replaced)
+        given, replaced, arguments = (self._lifted.graph if self._lifted else self._with_data)(
+            outputs
+        )
+        graph = FunctionGraph([*self._free, *given], replaced)
         # JAX cannot raise inside a trace, so an invalid parameter must become a density of zero.
         checks = (
             "local_check_parameter_to_ninf_switch"
