@@ -148,24 +148,23 @@ class _Chains:
 
         def run(batch: int, rng: np.random.Generator) -> list:
             chains, step, done = self.batches[batch], self.log_step[batch], 0
-            tuning, sums = np.array([step, step, 1, 0, step + np.log(2)]), [np.zeros(())] * 2
+            tuning, sums = np.array([step, step, 1, 0, step + np.log(2)]), [np.zeros(1)] * 2
             while done < length and not stopped.is_set():
                 wanted = min(self.block, length - done)
                 arguments = self._arguments(batch, rng, tuning, wanted, accept)
-                n, tuning, *rows = map(self._near, self.advance(*arguments))
-                drawn, gradients, statistics = (x[: int(n)] for x in rows)
-                part, early = slice(done, done + len(drawn)), max(length // 3 - done, 0)
-                self.white[chains], table[:, chains, part] = drawn[-1], statistics.T
+                made, tuning, drawn, gradients, statistics = self.advance(*arguments)
+                drawn, n = np.asarray(drawn)[: int(made)], int(made)
+                self.white[chains] = drawn[-1]
+                table[:, chains, done : done + n] = np.asarray(statistics)[:n].T
                 if keep:
-                    positions[chains, part] = whitening.position(drawn).swapaxes(0, 1)
-                    self.bar.update(len(drawn) * len(chains))
+                    positions[chains, done : done + n] = whitening.position(drawn).swapaxes(0, 1)
+                    self.bar.update(n * len(chains))
                 else:
-                    new = self.whitening.sums(
-                        *(x[early:].reshape(-1, size) for x in (drawn, gradients))
-                    )
-                    sums = [old + np.asarray(x, float) for old, x in zip(sums, new, strict=True)]
-                done += len(drawn)
-            self.log_step[batch] = tuning[1]
+                    late = slice(max(length // 3 - done, 0), n)
+                    rows = (np.asarray(x)[late].reshape(-1, size) for x in (drawn, gradients))
+                    sums = [a + b for a, b in zip(sums, whitening.sums(*rows), strict=True)]
+                done += n
+            self.log_step[batch] = np.asarray(tuning)[1]
             return sums
 
         def threaded(batch: int, seed: int) -> list:
@@ -184,21 +183,17 @@ class _Chains:
             statistics["tree_depth"] = np.log2(2 * table[4]).astype(int)
         return positions, statistics, [sum(parts) for parts in zip(*sums, strict=True)]
 
-    def _near(self, array: jax.Array) -> Any:
-        """For NumPy on a CPU. A GPU's arrays stay there until they are needed."""
-        return np.asarray(array) if self.target.device.platform == "cpu" else array
-
     def _arguments(
         self, batch: int, rng: np.random.Generator, tuning: np.ndarray, n: int, accept: float
     ) -> tuple:
-        white, key = self.white[self.batches[batch]], rng.integers(2**32, size=2, dtype=np.uint32)
+        key, seed = rng.integers(2**32, size=(2, 2), dtype=np.uint32)
+        white, device = self.white[self.batches[batch]], self.target.device
         shape = (self.block, *white.shape)
-        if self.target.device.platform == "cpu":
+        if device.platform == "cpu":
             momenta = np.zeros(shape, self.dtype)
             rng.standard_normal(dtype=self.dtype, out=momenta[:n])
-        else:
-            seed = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32), self.target.device)
-            momenta = jax.random.normal(_key(seed), shape, self.dtype)
+        else:  # The host could not keep a GPU supplied.
+            momenta = jax.random.normal(_key(jax.device_put(seed, device)), shape, self.dtype)
         reach = _REACH[self.kernel]
         uniforms = rng.random((len(white), 4 * reach + 2 * self.block, 3), self.dtype)
         return white, tuning, momenta, uniforms, key, self.target.data, self.whitening, n, accept

@@ -34,9 +34,9 @@ class Whitening(NamedTuple):
             return offsets / self.factor
         return np.linalg.solve(self.factor, offsets.T).T
 
-    def sums(self, white: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def sums(self, white: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sums and the sums of squares or products of both, which `refit` needs."""
-        both = white.__array_namespace__().stack([white, gradient])
+        both = np.stack([white, gradient])
         return both.sum(axis=1), (both**2).sum(axis=1) if self.factor.ndim == 1 else both.mT @ both
 
     def refit(self, first: np.ndarray, second: np.ndarray, count: int) -> Whitening:
