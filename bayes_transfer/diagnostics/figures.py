@@ -9,14 +9,12 @@ BLUE, GREY, ORANGE = "#1f5fa8", "#c9ced4", "#d9822b"
 
 
 class _ShownOnce(Figure):
-    """Jupyter shows a cell's result, and then each open figure. So a result closes itself."""
+    """Jupyter shows a cell's result, and then each open figure. So showing this one closes it."""
 
     def _repr_mimebundle_(self, **options: object) -> None:
-        from IPython import get_ipython
         from matplotlib import pyplot
 
-        shell = get_ipython()
-        if shell and shell.displayhook.is_active and "inline" in pyplot.get_backend():
+        if "inline" in pyplot.get_backend():
             pyplot.close(self)
 
 
