@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, cycle, pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -41,26 +40,18 @@ SCORES = (
     "evidence, where its model fits",
     "evidence with additive noise, where that fits",
     "additive noise fits this way only",
-    "fewer distinct values",
     "less skewed",
     "RCC",
     "NCC",
 )
 
-# Simulated pairs, and real ones.
-type Groups = tuple[list[Sample], list[Sample]]
+# Simulated pairs, and real ones. Each is (2, row), with the cause first.
+type Groups = tuple[list[np.ndarray], list[np.ndarray]]
 
 
-class Sample(NamedTuple):
-    """The rows as (2, row) with the cause first, and each variable's count of distinct values."""
-
-    pair: np.ndarray
-    distinct: np.ndarray
-
-
-def cause_first(given: ArrayLike, rng: np.random.Generator) -> Sample:
-    pair, distinct, swapped = prepare(np.array(given), rng)
-    return Sample(pair[::-1], distinct[::-1]) if swapped else Sample(pair, distinct)
+def cause_first(given: ArrayLike, rng: np.random.Generator) -> np.ndarray:
+    pair, swapped = prepare(np.array(given), rng)
+    return pair[::-1] if swapped else pair
 
 
 def real_pairs(listing: str) -> Iterator[np.ndarray]:
@@ -76,7 +67,7 @@ def simulated(
     rng: np.random.Generator,
     common_cause: bool,
     families: Iterable[str | None] = (None,),
-) -> list[Sample]:
+) -> list[np.ndarray]:
     return [
         cause_first(simulate_pair(rows, rng, family=family, common_cause=common_cause), rng)
         for rows, family in zip(sizes, cycle(families))
@@ -109,7 +100,7 @@ def main(pairs: int = 20_000, steps: int = 5000, calibration_pairs: int = 900) -
 def _networks(count: int, steps: int, rng: np.random.Generator) -> Weights:
     frequencies = draw_frequencies(rng)
     pairs, confounded = (
-        np.array([sample.pair for sample in simulated([500] * size, rng, common)], "f4")
+        np.array(simulated([500] * size, rng, common), "f4")
         for common, size in ((False, count), (True, count // 2))
     )
     embedded, embedded_confounded = (
@@ -160,11 +151,11 @@ def _calibration(groups: Groups, weights: Weights) -> dict[str, np.ndarray]:
     samples, worth = [*chain(*groups)], _worth(groups)
     scores, identifiable = [], []
     for sample in samples:
-        comparison = Comparison(sample.pair)
-        scores.append(comparison.scores(sample.distinct, weights))
+        comparison = Comparison(sample)
+        scores.append(comparison.scores(weights))
         identifiable.append(comparison.identifiable())
     others = {"anm": additive_noise_score, "rcc": weights.rcc_score, "ncc": weights.ncc_score}
-    tables = {name: np.array([[score(s.pair)] for s in samples]) for name, score in others.items()}
+    tables = {name: np.array([[score(s)] for s in samples]) for name, score in others.items()}
     fitted = {name: _slopes(table, worth, 10) for name, table in tables.items()}
     return {"bayes": _slopes(np.array(scores), worth * identifiable, 100), **fitted}
 
@@ -181,7 +172,7 @@ def _slopes(scores: np.ndarray, worth: np.ndarray, precision: float) -> np.ndarr
 
 def _confounding_calibration(directed: Groups, confounded: Groups, weights: Weights) -> np.ndarray:
     """The directed pairs stand for two of the three answers, and so count twice."""
-    scores = [[weights.confounding_score(s.pair)] for s in chain(*directed, *confounded)]
+    scores = [[weights.confounding_score(s)] for s in chain(*directed, *confounded)]
     direct, common = _worth(directed), _worth(confounded)
     labels = np.repeat([0, 1], [len(direct), len(common)])
     regression = LogisticRegression(alpha=10.0).fit(scores, labels, np.r_[2 * direct, common])

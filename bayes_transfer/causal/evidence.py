@@ -246,7 +246,7 @@ class Comparison:
         """A soft test that the ranks are dependent. Unlike the models, it is robust to outliers."""
         return float(1 - _passes(hsic_test(*stats.rankdata(self.pair, axis=1)).pvalue))
 
-    def scores(self, distinct: np.ndarray, weights: Weights) -> np.ndarray:
+    def scores(self, weights: Weights) -> np.ndarray:
         """What the calibration weighs, as its recipe names them. Each changes sign with a swap.
 
         Under misspecification a log Bayes factor grows with the rows, whichever direction is true.
@@ -261,13 +261,12 @@ class Comparison:
         fits = _passes(self.pvalue)
         independence = np.array([*map(_less_dependent, self.dependence)])
         adequacy = fits.max(axis=1)
-        # Measured causes are often set by design: on a coarse grid, and evenly.
-        marginals = np.diff([np.log(distinct), np.arcsinh(np.abs(stats.skew(self.pair, axis=1)))])
+        # Measured causes are often set evenly by design. That they are often on a coarse grid too
+        # is not weighed, since an effect that was rounded looks just the same.
+        skew = np.arcsinh(np.diff(np.arcsinh(np.abs(stats.skew(self.pair, axis=1)))))
         only = fits[1, 0] - fits[1, 1]
         learnt = np.arcsinh([weights.rcc_score(self.pair), weights.ncc_score(self.pair)])
-        return np.r_[
-            factors, independence, adequacy * factors[:2], only, np.arcsinh(marginals[:, 0]), learnt
-        ]
+        return np.r_[factors, independence, adequacy * factors[:2], only, skew, learnt]
 
 
 def additive_noise_score(pair: np.ndarray) -> float:

@@ -159,12 +159,12 @@ def direction(
         chances = _probabilities(0.5, 1 / 3 if common_cause else None)
         return Direction(0.5, "undecided", reason, method, evidence, data, chances)
 
-    pair, distinct, swapped = samples.prepare(given, rng)
+    pair, swapped = samples.prepare(given, rng)
     weights, fits = learned.shipped(), None
     reason = "Both directions describe the data about equally well."
     if method == "bayes":
         comparison = Comparison(pair)
-        scores, related = comparison.scores(distinct, weights), comparison.related()
+        scores, related = comparison.scores(weights), comparison.related()
         share = related * comparison.identifiable()
         fits = comparison, swapped
         evidence[:] = comparison.log_evidence()[[1, 0, 2, 3] if swapped else slice(None)]

@@ -51,10 +51,10 @@ def read_pair(
     return pair
 
 
-def prepare(pair: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, bool]:
+def prepare(pair: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
     """A canonical form of the pair, whatever its units and the order of its rows or variables.
 
-    Also gives each variable's count of distinct values, and whether the two changed places.
+    Also gives whether the two changed places.
     """
     pair = np.array([_canonical(values) for values in pair])
     first, second = (np.sort(values).tolist() for values in pair)
@@ -63,8 +63,7 @@ def prepare(pair: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.
     if swapped := second < first:
         pair = pair[::-1]
     pair = pair[:, np.lexsort(pair)[rng.permutation(pair.shape[1])[:MOST_ROWS]]]
-    untied = np.array([standardised(_untied(values, rng)) for values in pair])
-    return untied, np.array([len(np.unique(values)) for values in pair]), swapped
+    return np.array([standardised(_untied(values, rng)) for values in pair]), swapped
 
 
 def standardised(values: np.ndarray) -> np.ndarray:

@@ -235,3 +235,15 @@ def test_a_row_of_sums_and_a_code_are_left_out():
     said = " ".join(str(warning.message) for warning in caught)
     assert "row 201" in said and "holds -999" in said
     assert result.probability == bt.causal.direction(dose, response).probability
+
+
+def test_rounding_the_effect_does_not_make_it_the_cause():
+    """A fiftieth of a standard deviation hides nothing, but leaves a fifth of the values."""
+    moves = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=1000)
+        y = x + 0.15 * np.sin(2 * x) + rng.logistic(size=1000) / 2
+        odds = [direction(x, v).probability for v in (y, np.round(50 * y / y.std()))]
+        moves.append(odds[1] - odds[0])
+    assert abs(np.mean(moves)) < 0.02
