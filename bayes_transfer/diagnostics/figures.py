@@ -8,7 +8,7 @@ from bayes_transfer.runtime.files import printable
 BLUE, GREY, ORANGE = "#1f5fa8", "#c9ced4", "#d9822b"
 
 
-class _ShownOnce(Figure):
+class NotebookFigure(Figure):
     """Jupyter shows a cell's result, and then each open figure. So showing this one closes it."""
 
     def _repr_mimebundle_(self, **options: object) -> None:
@@ -24,7 +24,7 @@ def new_figure(width: float, height: float, *, shown: bool = True) -> Figure:
         return Figure((width, height), layout="constrained")
     from matplotlib import pyplot
 
-    return pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=_ShownOnce)
+    return pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=NotebookFigure)
 
 
 def new_axes(width: float, height: float, *, shown: bool = True) -> Axes:
