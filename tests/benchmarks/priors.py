@@ -58,7 +58,7 @@ def least_ess(idata):
 
 
 @app.command()
-def nuts(images: Path, episodes: int = 3, peer_draws: int = 200, only: str = ""):
+def nuts(images: Path, episodes: int = 2, peer_draws: int = 1000, only: str = ""):
     """The thesis's priors at default settings, in so many 5-way episodes of each image set.
 
     Speed is that of the second episode. nutpie samples its `model_`. Compiling is not timed.

@@ -102,7 +102,7 @@ def models(archive: Path):
                 subprocess.check_output([*command, x], env=os.environ | caches) for x in ("01", "2")
             ]
             found.append(pd.concat([pd.DataFrame(json.loads(run)) for run in runs]).T)
-    table = found[0].join(found[0] / found[1], rsuffix=" ratio")
+    table = found[0].join((found[0] / found[1]).add_suffix(" ratio"))
     print(pd.concat([table, table.agg(["median", "min", "max"])]).round(2).to_string())
 
 
