@@ -139,7 +139,8 @@ class Lifted:
         moves = node.outputs[0] in self._moving or node.outputs[0] in self._outputs
         if not (isinstance(op, elemwise.Elemwise) and moves):
             readable = isinstance(op, _READERS) and moves and value.ndim and value.dtype != bool
-            return value.dtype.kind != "f" and not readable
+            # The shape of a scalar is an empty array of floats.
+            return not value.size or (value.dtype.kind != "f" and not readable)
         if value.size != 1:
             return False
         if isinstance(op.scalar_op, ps.Pow):
