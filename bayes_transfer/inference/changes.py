@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -191,7 +192,10 @@ def describe(model: pm.Model) -> pd.DataFrame:
     def distribution(variable: pt.TensorVariable) -> str:
         if variable not in model.observed_RVs and (form := _form(variable)):
             return f"{form[0]}({', '.join(map(_brief, form[1]))})"
-        return str_for_dist(variable).partition(" ~ ")[2]
+        text = str_for_dist(variable).partition(" ~ ")[2]
+        # A likelihood's parameters would each list nearly all the other variables.
+        listing = re.sub(r"\bf\([^()]*\)", "…", text) if variable in model.observed_RVs else text
+        return re.sub(r"\(…(, …)*\)$", "", listing)
 
     rows = {
         v.name: {

@@ -43,6 +43,7 @@ def test_priors_replace_the_named_variables_and_survive_a_file(saved):
     prior += stats.gamma.logpdf(2, 4, scale=0.25)
     assert log_density(model) == pytest.approx(prior + likelihood())
     assert describe(model).loc["slope", "distribution"] == "Laplace(0 to 1, 3)"
+    assert not describe(model).query("role == 'likelihood'")["distribution"].str.count(r"f\(").any()
     assert model.named_vars_to_dims["slope"] == ("term",)
 
 
