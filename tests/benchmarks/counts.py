@@ -36,19 +36,23 @@ def scored(name, lower, upper, counts):
 
 
 def count_peers(X, y, new, truth, probabilities):
-    """QuaPy's EM with its bootstrap region, and prediction-powered means of the audit."""
+    """QuaPy's Bayesian method at its defaults, and prediction-powered means of the audit.
+
+    Both give shares, so their ends are rounded to whole photos: a count of 0 can then be covered.
+    `BayesianCC` needs ``pip install "quapy[bayes]"``.
+    """
+    from numpyro import validation_enabled
     from ppi_py import ppi_mean_ci
-    from quapy.method.aggregative import EMQ
-    from quapy.method.confidence import AggregativeBootstrap
+    from quapy.method.confidence import BayesianCC
     from sklearn.linear_model import LogisticRegression
 
     counts, seen = np.bincount(truth, minlength=WAYS), np.eye(WAYS)[truth[:AUDITED]]
     given = seen, probabilities[:AUDITED], probabilities[AUDITED:]
-    ends = np.clip(ppi_mean_ci(*given, alpha=0.1), 0, 1) * (ROWS - AUDITED) + seen.sum(axis=0)
-    em = AggregativeBootstrap(EMQ(LogisticRegression()), n_test_samples=100, random_state=0)
-    region = em.fit(X, y).predict_conf(new, confidence_level=0.9)[1]
-    bootstrap = ROWS * np.quantile(region.samples, [0.05, 0.95], axis=0)
-    return scored("ppi-python", *ends, counts) | scored("QuaPy", *bootstrap, counts)
+    ppi = np.clip(ppi_mean_ci(*given, alpha=0.1), 0, 1) * (ROWS - AUDITED) + seen.sum(axis=0)
+    with validation_enabled(False):  # NumPyro 0.22's check of a multinomial cannot be traced.
+        region = BayesianCC(LogisticRegression()).fit(X, y).predict_conf(new, 0.9)[1]
+    quapy = ROWS * np.array([region.I_low, region.I_high])
+    return scored("ppi-python", *ppi.round(), counts) | scored("QuaPy", *quapy.round(), counts)
 
 
 def accepted_by_mapie(probabilities, right):
