@@ -7,9 +7,7 @@ from tests.benchmarks.regression import (
     calibration,
     exactness,
     local_rows,
-    new_site,
     peer,
-    release,
     soak,
 )
 
@@ -20,14 +18,12 @@ for command in (
     calibration.effects,
     calibration.sbc,
     exactness.exactness,
-    new_site.new_site,
     local_rows.local_rows,
     peer.agreement,
     peer.speed,
     peer.timed,
     peer.memory,
     soak.soak,
-    release.release_speed,
 ):
     app.command()(command)
 
