@@ -8,7 +8,6 @@ import numpy as np
 import typer
 from PIL import Image
 from scipy import stats
-from sklearn.metrics import roc_auc_score
 
 import bayes_transfer as bt
 from bayes_transfer.diagnostics.calibration import measures
@@ -110,43 +109,6 @@ def domains(images: Path, backbone: str = DEFAULT, repeats: int = 5, ways: int =
             f"(standard error {stats.sem(change):.2f}, worst episode {change.min():+.1f})",
             flush=True,
         )
-
-
-@app.command()
-def intervals(
-    images: Path, backbone: str = DEFAULT, episodes: int = 15, sets: str = "flowers,pacs,mnist"
-):
-    """How often the predicted class's 90% interval holds its probability after many examples."""
-    for data in scoring_features(images, backbone, sets):
-        many = min(np.unique(data.labels, return_counts=True)[1].min() - 10, 85)
-        rng, found = np.random.default_rng(0), {1: [], 5: []}
-        for _ in range(episodes):
-            X, y, new, _ = data.episode(rng, [many] * 5, 10)
-            settled = fit(backbone, X, y).predict_proba(new)
-            for shots, results in found.items():
-                few = np.arange(len(y)) % many < shots
-                interval = fit(backbone, X[few], y[few]).predict_interval(new).to_dataarray().values
-                top = np.arange(len(new)), interval[0].argmax(axis=1)
-                lower, upper, later = interval[1][top], interval[2][top], settled[top]
-                held = (lower - 0.005 <= later) & (later <= upper + 0.005)  # To two decimals.
-                results.append([held.mean(), np.mean(upper - lower)])
-        cells = {
-            shots: np.mean(results, axis=0).round(2).tolist() for shots, results in found.items()
-        }
-        print(f"{data.name}, against {many} shots; coverage and width:", cells, flush=True)
-
-
-@app.command()
-def novelty(images: Path, backbone: str = DEFAULT, episodes: int = 30):
-    """False alarms at 0.95, and the AUROC for a fifth class of the same set."""
-    for data in scoring_features(images, backbone):
-        rng, found = np.random.default_rng(0), []
-        for _ in range(episodes):
-            X, y, new, truth = data.episode(rng, [5] * 5)
-            clf = bt.FewShotClassifier(backbone, inference="map").fit(X[y < 4], y[y < 4])
-            scores = clf.novelty_score(new).to_numpy()
-            found.append([np.mean(scores[truth < 4] > 0.95), roc_auc_score(truth == 4, scores)])
-        print(data.name, np.mean(found, axis=0).round(3), flush=True)
 
 
 if __name__ == "__main__":

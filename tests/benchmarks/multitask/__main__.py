@@ -8,7 +8,6 @@ app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
     generator.generator,
     tables.tables,
-    tables.bambi,
     figures.figures,
 ):
     app.command()(command)
