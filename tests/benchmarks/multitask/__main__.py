@@ -2,12 +2,11 @@
 
 import typer
 
-from tests.benchmarks.multitask import figures, generator, tables
+from tests.benchmarks.multitask import figures, generator
 
 app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
     generator.generator,
-    tables.tables,
     figures.figures,
 ):
     app.command()(command)

@@ -2,27 +2,14 @@
 
 import typer
 
-from tests.benchmarks.regression import (
-    adapting,
-    calibration,
-    exactness,
-    local_rows,
-    peer,
-    soak,
-)
+from tests.benchmarks.regression import adapting, exactness, memory, soak
 
 app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
     adapting.adapting,
     adapting.no_harm,
-    calibration.effects,
-    calibration.sbc,
     exactness.exactness,
-    local_rows.local_rows,
-    peer.agreement,
-    peer.speed,
-    peer.timed,
-    peer.memory,
+    memory.memory,
     soak.soak,
 ):
     app.command()(command)

@@ -9,8 +9,8 @@ from sklearn.metrics import roc_auc_score
 
 import bayes_transfer as bt
 from bayes_transfer.data.columns import SuspectDataWarning
-from tests.benchmarks.regression.calibration import effect_coverage, ranks
 from tests.invariance.simulations import clinic
+from tests.regression.calibration import effect_coverage, ranks
 from tests.regression.simulations import estimator, sites
 
 

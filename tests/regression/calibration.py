@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pymc as pm
-from scipy import stats
 
 from bayes_transfer.inference import forward
 from tests.regression.simulations import OUTCOMES, estimator, sites
@@ -57,23 +56,3 @@ def ranks(outcome, seed):
         n: (posterior[n].to_numpy() < drawn["prior"][n].to_numpy()).mean(axis=(0, 1)) for n in names
     }
     return {f"{name} {i}": rank for name, x in below.items() for i, rank in enumerate(x.flat)}
-
-
-def effects(runs: int = 100, outcomes: str = ",".join(OUTCOMES)):
-    """By family, the share of RUNS tables in which a 90% interval held the true effect."""
-    warnings.simplefilter("ignore")
-    for outcome in outcomes.split(","):
-        covered = np.mean([effect_coverage(outcome, seed) for seed in range(runs)], axis=0)
-        print(f"{outcome}: zero, small, large, two levels {covered.round(2)}", flush=True)
-
-
-def sbc(runs: int = 100, outcomes: str = ",".join(OUTCOMES)):
-    """By family, the coverage of 90% intervals and the least p-value of uniform ranks."""
-    for outcome in outcomes.split(","):
-        found = pd.DataFrame([ranks(outcome, seed) for seed in range(runs)])
-        least = min(stats.kstest(found[name], "uniform").pvalue for name in found)
-        coverage = found.stack().between(0.05, 0.95).mean()
-        print(
-            f"{outcome}: coverage {coverage:.3f}, least p {least:.3f} of {found.shape[1]}",
-            flush=True,
-        )
