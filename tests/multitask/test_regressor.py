@@ -22,7 +22,7 @@ from statsmodels.api import Logit
 import bayes_transfer as bt
 from bayes_transfer.multitask import classical, sharing
 from tests.benchmarks.multitask import generator, tables
-from tests.benchmarks.regression.tables import BINARY, FOLDER
+from tests.benchmarks.regression.tables import BINARY, FOLDER, SHARED
 from tests.multitask.simulations import CAUSES, basel, clinics, coverage, error, quick
 
 # The variance of the target in Basel, given all the predictors.
@@ -252,7 +252,7 @@ def test_the_guide_runs(tmp_path, monkeypatch):
 
 
 def test_heart_disease_with_its_real_gaps():
-    line = next(line for line in tables.GROUPS["shared"] if line.startswith("heart"))
+    line = next(line for line in SHARED if line.startswith("heart"))
     try:
         (*_, train, test), *_ = tables.splits(line, 1, 1000, fits=2)
     except FileNotFoundError:
