@@ -2,13 +2,11 @@
 
 import typer
 
-from tests.benchmarks.multitask import figures, generator, tables
+from tests.benchmarks.multitask import figures, generator
 
 app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
     generator.generator,
-    tables.tables,
-    tables.bambi,
     figures.figures,
 ):
     app.command()(command)
