@@ -22,6 +22,8 @@ _PANELS, _ROWS = 12, 60
 def summarise(drawn: xr.DataArray, prob: float) -> xr.Dataset:
     """``mean``, ``lower`` and ``upper`` of draws of counts, whose first dimension is the draw."""
     mean, lower, upper = interval(drawn.to_numpy(), prob, whole=True)
+    # The quantiles of a very skewed count may not enclose its mean.
+    lower, upper = np.minimum(lower, np.floor(mean)), np.maximum(upper, np.ceil(mean))
     parts = {"mean": mean, "lower": lower.astype(int), "upper": upper.astype(int)}
     variables = {name: (drawn.dims[1:], values) for name, values in parts.items()}
     return xr.Dataset(variables, {dim: drawn[dim] for dim in drawn.dims[1:]}, {"prob": prob})
@@ -73,8 +75,8 @@ def plot(counts: xr.Dataset, shown: bool = True) -> Figure:
     axes = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
     for ax, own in zip(axes, panels, strict=False):
         label = f"estimate, with {100 * counts.attrs['prob']:g}% interval"
-        ax.hlines(places, own["lower"], own["upper"], color=BLUE, clip_on=False)
-        ax.plot(own["mean"], places, "o", color=BLUE, label=label, clip_on=False)
+        ends = [own["mean"] - own["lower"], own["upper"] - own["mean"]]
+        ax.errorbar(own["mean"], places, xerr=ends, fmt="o", color=BLUE, label=label, clip_on=False)
         ax.plot(own["predicted"], places, "x", color="0.4", label="predicted", clip_on=False)
         ax.set_title(short_label(own["class"].item()) if dim == "group" else "", fontsize=10)
         ax.set(xlim=(0, None), xlabel="Number", ylim=(len(places) - 0.5, -0.5))

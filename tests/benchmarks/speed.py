@@ -39,7 +39,7 @@ def task(images, size, queries=1):
     [data] = scoring_features(images, "resnet18", ["cifar100"])
     ways, shots = map(int, size.split("x"))
     X, y, new, _ = data.episode(np.random.default_rng(0), [shots] * ways, queries)
-    bt.FewShotClassifier("resnet18", draws=10, tune=10).fit(X, y)  # It compiles.
+    bt.FewShotClassifier("resnet18", progressbar=False).fit(X, y)  # It compiles.
     return X, y, new
 
 

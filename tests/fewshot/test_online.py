@@ -60,7 +60,9 @@ def test_new_classes_are_learnt_and_old_ones_kept(world, tmp_path):
     np.testing.assert_allclose(
         (labels[..., None] == np.arange(23)).mean(axis=0), interval["mean"], atol=0.06
     )
-    assert (interval["lower"] <= interval["upper"]).all()
+    assert (interval["lower"] <= interval["mean"]).all() and (
+        interval["mean"] <= interval["upper"]
+    ).all()
 
     clf.save(tmp_path / "fit.nc")
     loaded = bt.load(tmp_path / "fit.nc")

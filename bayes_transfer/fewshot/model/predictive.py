@@ -148,6 +148,8 @@ class Predictive:
                 ordered = np.ascontiguousarray(draws[:, outcome].T)
                 ordered.sort()
                 parts[1:, outcome] = ordered[:, tail], ordered[:, -1 - tail]
+            # A very skewed posterior can have its mean beyond a quantile.
+            parts[1], parts[2] = np.minimum(parts[1], parts[0]), np.maximum(parts[2], parts[0])
             return parts
 
         return self._summarised(X, summarise, 3, float)

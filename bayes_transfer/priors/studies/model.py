@@ -15,9 +15,6 @@ PAIR = ("element", "other_element")
 LONE_SCATTER = 5
 # The prior of the mean is this many times as wide as the scatter of the estimates.
 _MEAN_WIDTH = 100
-# The degrees of freedom of a spread's prior. Each one counts as a further study that agrees with
-# the rest, and only in the improper limit of none are intervals exact however far studies differ.
-_DEGREES = 0.1
 
 
 def model_data(estimates: np.ndarray, covariances: np.ndarray) -> dict[str, np.ndarray]:
@@ -42,7 +39,6 @@ def model_data(estimates: np.ndarray, covariances: np.ndarray) -> dict[str, np.n
         "covariances": covariances,
         "centre": scale * np.linalg.solve(precisions.sum(axis=0), weighted),
         "unit": size * scale[:, None] * np.linalg.solve(root.T, axes),
-        "degrees": np.array(_DEGREES if count > 1 else 1.0),
         "geometry": np.concatenate([[count, size**-2.0], np.maximum(squares, 0) / size**2]),
     }
 
@@ -52,7 +48,6 @@ def build_model(
     covariances: np.ndarray,
     centre: np.ndarray,
     unit: np.ndarray,
-    degrees: np.ndarray,
     geometry: np.ndarray | None = None,
     *,
     priors: Priors | None = None,
@@ -62,14 +57,13 @@ def build_model(
 
         mean        ~ Normal(centre, 100^2 U)                 U = unit @ unit.T
         scale       ~ HalfNormal(1)
-        between     ~ InverseWishart(elements - 1 + degrees, scale^2 U)
+        between     ~ InverseWishart(elements, scale^2 U)
         estimate[s] ~ Normal(mean, covariances[s] + between)
 
     ``spread`` and ``correlation`` are the standard deviations and correlations of ``between``. The
-    spread of any element, or of any weighted sum of elements, is half-Student-t: flat up to the
-    size that ``U`` gives it, and beyond that nearly flat in its logarithm. So no result depends on
-    units, or on where predictors are centred. A prior on ``spread`` replaces those, and the
-    correlations then have the prior that one degree of freedom gives them.
+    spread of any element, or of any weighted sum of elements, is half-Cauchy with the scale that
+    ``U`` gives it. So no result depends on units, or on where predictors are centred. A prior on
+    ``spread`` replaces those half-Cauchys, and leaves the prior of the correlations as it is.
 
     With ``geometry`` it is the form that is sampled, which has the same posterior without its
     funnels. That array holds the number of studies, and then, in the coordinates of ``unit``, a
@@ -81,13 +75,11 @@ def build_model(
         estimates = pm.Data("estimates", estimates, dims=("study", "element"))
         covariances = pm.Data("covariances", covariances, dims=("study", *PAIR))
         centre, unit = pm.Data("centre", centre, dims="element"), pm.Data("unit", unit)
-        degrees = pm.Data("degrees", degrees)
         geometry = None if geometry is None else pm.Data("geometry", geometry)
         if width == 1:
-            size = pt.abs(unit[0]) / pt.sqrt(degrees)
-            between = pm.HalfStudentT("spread", degrees, size, dims="element")[:, None] ** 2
+            between = pm.HalfCauchy("spread", pt.abs(unit[0]), dims="element")[:, None] ** 2
         else:
-            between = _between(unit, degrees, geometry, width, own_spread="spread" in priors)
+            between = _between(unit, geometry, width, own_spread="spread" in priors)
         if geometry is None or "mean" in priors:
             mean = pm.MvNormal("mean", centre, _MEAN_WIDTH**2 * unit @ unit.T, dims="element")
         else:
@@ -107,15 +99,11 @@ def build_model(
 
 
 def _between(
-    unit: pt.TensorVariable,
-    degrees: pt.TensorVariable,
-    geometry: pt.TensorVariable | None,
-    width: int,
-    own_spread: bool,
+    unit: pt.TensorVariable, geometry: pt.TensorVariable | None, width: int, own_spread: bool
 ) -> pt.TensorVariable:
     """The covariance between studies, from Bartlett's triangular factor of a Wishart matrix."""
-    scale, extra = (1.0, 1.0) if own_spread else (pm.HalfNormal("scale"), degrees)
-    diagonal = pm.ChiSquared("wishart_diagonal", np.arange(width)[::-1] + extra)
+    scale = 1.0 if own_spread else pm.HalfNormal("scale")
+    diagonal = pm.ChiSquared("wishart_diagonal", np.arange(width, 0, -1))
     rows, columns = np.tril_indices(width, -1)
     if geometry is None:
         below = pm.Normal("wishart_below", shape=len(rows))

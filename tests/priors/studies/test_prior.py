@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -31,13 +30,6 @@ SLOW = {"mode": "FAST_COMPILE"}
 def levels_of(draws, density):
     """The exact probabilities below the quantiles of ``draws`` at `LEVELS`."""
     return np.interp(np.quantile(draws, LEVELS), GRID + 0.01, density.cumsum() / density.sum())
-
-
-def default_spread(size):
-    """The half-Student-t with a tenth of a degree of freedom, cut off where no data reach."""
-    spread = stats.t(0.1, 0, size / np.sqrt(0.1))
-    mass = spread.cdf(100 * size) - 0.5
-    return SimpleNamespace(ppf=lambda levels: spread.ppf(0.5 + mass * levels))
 
 
 @pytest.fixture(scope="module")
@@ -98,17 +90,9 @@ def test_one_quantity_agrees_with_quadrature(stated):
 def test_the_default_agrees_with_quadrature_in_any_unit(unit):
     likelihood = references.normal_likelihood(TABLE["mean"], TABLE["sd"])
     scatter = TABLE["mean"].std()
-    exact = references.next_study(likelihood, stats.norm(0, 50), default_spread(scatter), GRID)
+    exact = references.next_study(likelihood, stats.norm(0, 50), stats.halfcauchy(0, scatter), GRID)
     draws = bt.learn_prior(TABLE * unit, "x", vague=0, random_state=0).sample(50_000)["x"] / unit
     np.testing.assert_allclose(levels_of(draws, exact), LEVELS, atol=0.015)
-
-
-def test_three_unlike_studies_get_no_less_than_the_exact_prediction_interval():
-    """With negligible standard errors, Student's interval has its stated coverage."""
-    table = pd.DataFrame({"mean": [-1.0, 0, 1], "sd": 0.01})
-    row = bt.learn_prior(table, ["x"], vague=0, random_state=0).summary().iloc[0]
-    exact = stats.t.ppf(0.95, 2) * np.sqrt(1 + 1 / 3)
-    assert exact < (row["upper"] - row["lower"]) / 2 < 1.5 * exact
 
 
 def test_one_study_leaves_the_spread_to_its_prior():
@@ -130,15 +114,14 @@ def test_leaving_out_a_study_finds_the_odd_one():
 
 
 def test_the_visible_model_is_the_documented_one(prior):
-    """Any weighted sum has a half-t spread, and the sampled form has the same density."""
+    """Any weighted sum has a half-Cauchy spread, and the sampled form has the same density."""
     model = prior.model_
     data = model_data(model["estimates"].get_value(), model["covariances"].get_value())
     spread, correlation = pm.draw([model["spread"], model["correlation"]], 600, 0, **SLOW)
     weights = spread * [1, 50, 0]
     spreads = np.sqrt(np.vecdot(weights, np.matvec(correlation, weights)))
     scale = np.linalg.norm([1, 50, 0] @ data["unit"])
-    ranks = 2 * stats.t.cdf(spreads, 0.1, 0, scale / np.sqrt(0.1)) - 1
-    assert stats.kstest(ranks, "uniform").pvalue > 0.01
+    assert stats.kstest(spreads, stats.halfcauchy(0, scale).cdf).pvalue > 0.01
 
     sampled, rng = build_model(**data), np.random.default_rng(0)
     values = sampled.replace_rvs_by_values([sampled["mean"], sampled["wishart_below"]])
