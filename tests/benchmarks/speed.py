@@ -44,11 +44,11 @@ def task(images, size, queries=1):
 
 
 @app.command()
-def peer(images: Path, tasks: str = "5x1,5x5,20x20,50x20", peer_draws: int = 1000):
+def peer(images: Path, tasks: str = "5x1,5x5,20x20"):
     """Effective draws a second, for ways x shots of CIFAR-100 on resnet18.
 
     Our time is the whole of a second fit. nutpie's is its warm-up and sampling of the same model
-    written plainly, with each of its adaptations. It tunes no longer than it draws.
+    written plainly, at its defaults. Its low-rank adaptation is far slower on this model.
     """
     for size in tasks.split(","):
         X, y, new = task(images, size)
@@ -58,12 +58,10 @@ def peer(images: Path, tasks: str = "5x1,5x5,20x20,50x20", peer_draws: int = 100
         r_hat = clf._state.idata["posterior"].attrs["check_r_hat"]
         print(f"{size}: {seconds:.2f} s, {ess / seconds:.0f} ESS/s, R-hat {r_hat:.3f}", flush=True)
         compiled = nutpie.compile_pymc_model(plain_model(clf))
-        options = {"draws": peer_draws, "tune": min(peer_draws, 400), "chains": 4, "seed": 0}
-        for adaptation in ("diag", "low_rank"):
-            options |= {"adaptation": adaptation, "cores": len(os.sched_getaffinity(0))}
-            plain, spent = timed(nutpie.sample, compiled, progress_bar=False, **options)
-            rate = least_ess(plain_logits(clf, plain, new[:5])) / spent
-            print(f"  {adaptation}: {rate:.1f} ESS/s; ratio {ess / seconds / rate:.1f}", flush=True)
+        options = {"chains": 4, "seed": 0, "progress_bar": False}
+        plain, spent = timed(nutpie.sample, compiled, **options, cores=len(os.sched_getaffinity(0)))
+        rate = least_ess(plain_logits(clf, plain, new[:5])) / spent
+        print(f"  nutpie: {rate:.1f} ESS/s; ratio {ess / seconds / rate:.1f}", flush=True)
 
 
 @app.command()

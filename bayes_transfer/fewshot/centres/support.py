@@ -11,6 +11,7 @@ from bayes_transfer.fewshot.centres.discriminant import Discriminant
 from bayes_transfer.fewshot.centres.embedding import Embedding, unit_rows
 from bayes_transfer.fewshot.centres.groups import Groups
 from bayes_transfer.fewshot.centres.scatter import effective_dimension, group_means
+from bayes_transfer.runtime.workers import threads
 
 _COVARIATES = 12
 
@@ -148,14 +149,18 @@ def held_out_fits(
     shift: np.ndarray | float = 0.0,
 ) -> tuple[Discriminant, np.ndarray, list[Discriminant]]:
     """The fit to all rows; each row's scores from the fit without its fold; and those fits."""
-    weight, others = groups.weight, []
+    weight = groups.weight
     full = Discriminant.fit(rows, labels, weight, directional, width, shift)
     scores = full.scores(rows)
-    for out in groups.splits():
+
+    def without(out: np.ndarray) -> Discriminant:
         rest = rows[..., ~out, :], labels[~out], weight[~out]
-        others.append(Discriminant.fit(*rest, directional, width, shift))
-        scores[..., out, :] = others[-1].scores(rows[..., out, :])
-    return full, scores, others
+        other = Discriminant.fit(*rest, directional, width, shift)
+        scores[..., out, :] = other.scores(rows[..., out, :])
+        return other
+
+    with threads() as pool:
+        return full, scores, list(pool.map(without, groups.splits()))
 
 
 def geometry(
