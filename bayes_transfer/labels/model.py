@@ -89,11 +89,6 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
             _confusion_prior(model, read)
         else:
             _error_prior(model, read, batch, "base_rates" in data)
-        if "has_scores" in data:
-            # A class can be far more common than its mean probability only if the classifier misses
-            # most of it. So that mean is the scale of a half-Cauchy factor in the share's prior.
-            excess = classes * share / pt.exp(model["base_rates"])
-            pm.Potential("recall_prior", -read("has_scores", "class") @ pt.log1p(excess**2))
 
         expected = _softmax(logits(model.named_vars, audited, pt.exp))
         expected = ((1 - lapse) * expected + lapse * share[:, None]).T
@@ -135,6 +130,10 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknow
     error, error_sd = implied - pt.log(model["share"]), read("error_sd", "class")
     if unknown:  # Such scores may allow for the classes' base rates already, wholly or in part.
         error += pm.Beta("allowed", 0.5, 0.5) * read("base_rates", "class")
+        # A class can be far more common than its mean probability only if the classifier misses
+        # most of it. So that mean is the scale of a half-Cauchy factor in the share's prior.
+        excess = len(model.coords["class"]) * model["share"] / pt.exp(model["base_rates"])
+        pm.Potential("recall_prior", -read("has_scores", "class") @ pt.log1p(excess**2))
     centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
     error = pm.Deterministic("error", error - centre, dims="class")
     prior = pm.StudentT.dist(read("error_degrees"), sigma=error_sd)

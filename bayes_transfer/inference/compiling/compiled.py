@@ -50,7 +50,7 @@ class Source:
         if content := self.store.read("outline"):
             outline = json.loads(content)
         else:
-            outline = self._outline(plain=name is not None)
+            outline = self._outline(as_json=name is not None)
             self.store.write("outline", lambda: json.dumps(outline).encode())
         self.start, self.dtypes = np.array(outline["start"]), outline["data"]
         self.dims, self.coords = outline["dims"], outline["coords"]
@@ -80,7 +80,7 @@ class Source:
             return Translation(self._model.model(), from_zero=True)
         return Translation(self._model, from_zero=False)
 
-    def _outline(self, plain: bool) -> dict[str, Any]:
+    def _outline(self, as_json: bool) -> dict[str, Any]:
         """All that is needed of the model besides its functions."""
         model = self.translation.model
         coords = {dim: labels for dim, labels in model.coords.items() if labels is not None}
@@ -88,7 +88,7 @@ class Source:
             "start": self.translation.start.tolist(),
             "data": {name: values.dtype.str for name, values in self.translation.data.items()},
             "dims": dict(model.named_vars_to_dims),
-            "coords": {d: np.array(v).tolist() if plain else [*v] for d, v in coords.items()},
+            "coords": {d: np.array(v).tolist() if as_json else [*v] for d, v in coords.items()},
         }
 
 
@@ -166,16 +166,17 @@ class CompiledModel:
             rows = flat[np.minimum(first + np.arange(len(example)), len(flat) - 1)]
             return evaluate(rows.astype(example.dtype, copy=False), self.data)
 
-        def fill(first: int, made: dict | None = None) -> None:
-            parts = jax.tree.leaves(block(first)[0] if made is None else made)
+        def fill(first: int, made: dict) -> None:
+            parts = jax.tree.leaves(made)
             for whole, part in zip(jax.tree.leaves(groups), parts, strict=True):
                 whole[first : first + len(part)] = np.asarray(part)[: len(flat) - first]
 
         made, observed = block(0)
         groups = jax.tree.map(lambda x: np.empty((len(flat), *x.shape[1:]), x.dtype), made)
         fill(0, made)
+        rest = range(len(example), len(flat), len(example))
         with threads() as pool:
-            list(pool.map(fill, range(len(example), len(flat), len(example))))
+            list(pool.map(lambda first: fill(first, block(first)[0]), rest))
         drawn = jax.tree.map(lambda x: x.reshape(*positions.shape[:2], *x.shape[1:]), groups)
         drawn["sample_stats"] = statistics
         fixed = {"observed_data": jax.tree.map(np.array, observed), "constant_data": self._given}

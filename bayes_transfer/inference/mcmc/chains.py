@@ -146,6 +146,7 @@ class _Chains:
         whitening = Whitening(*(part.astype(self.dtype) for part in self.whitening))
         table, stopped = np.empty((len(STATISTICS), count, length)), threading.Event()
 
+        @np.errstate(all="ignore")
         def run(batch: int, rng: np.random.Generator) -> list:
             chains, step, done = self.batches[batch], self.log_step[batch], 0
             tuning, sums = np.array([step, step, 1, 0, step + np.log(2)]), [np.zeros(1)] * 2
@@ -167,20 +168,17 @@ class _Chains:
             self.log_step[batch] = np.asarray(tuning)[1]
             return sums
 
-        def threaded(batch: int, seed: int) -> list:
-            with jax.enable_x64(self.dtype == float), np.errstate(all="ignore"):
-                return run(batch, np.random.default_rng(seed))
-
         seeds = self.rng.integers(2**63, size=len(self.batches))
         with threads(len(seeds)) as pool:
             try:
-                sums = list(pool.map(threaded, range(len(seeds)), seeds))
+                sums = list(pool.map(run, range(len(seeds)), map(np.random.default_rng, seeds)))
             finally:
                 stopped.set()
         statistics = dict(zip(STATISTICS, table, strict=True))
-        statistics |= {"diverging": table[2] > 0, "n_steps": table[4].astype(int)}
+        steps = statistics["n_steps"].astype(int)
+        statistics |= {"diverging": statistics["diverging"] > 0, "n_steps": steps}
         if self.kernel == "nuts":
-            statistics["tree_depth"] = np.log2(2 * table[4]).astype(int)
+            statistics["tree_depth"] = np.log2(2 * steps).astype(int)
         return positions, statistics, [sum(parts) for parts in zip(*sums, strict=True)]
 
     def _arguments(
@@ -193,7 +191,8 @@ class _Chains:
             momenta = np.zeros(shape, self.dtype)
             rng.standard_normal(dtype=self.dtype, out=momenta[:n])
         else:  # The host could not keep a GPU supplied.
-            momenta = jax.random.normal(_key(jax.device_put(seed, device)), shape, self.dtype)
+            with jax.enable_x64(self.dtype == float):  # This may be another thread.
+                momenta = jax.random.normal(_key(jax.device_put(seed, device)), shape, self.dtype)
         reach = _REACH[self.kernel]
         uniforms = rng.random((len(white), 4 * reach + 2 * self.block, 3), self.dtype)
         return white, tuning, momenta, uniforms, key, self.target.data, self.whitening, n, accept
@@ -250,8 +249,9 @@ def _advance(
 
         points = points._replace(momentum=_at(momenta, row))
         points, statistics = each(move, points, uniforms, jnp.arange(len(white)))
-        tuned = _tuned(tuning, accept - statistics[:, 3].mean())
-        used += 1 + jnp.minimum(statistics[:, 4].max().astype("i4"), _REACH[kernel])
+        named = dict(zip(STATISTICS, statistics.T, strict=True))
+        tuned = _tuned(tuning, accept - named["acceptance_rate"].mean())
+        used += 1 + jnp.minimum(named["n_steps"].max().astype("i4"), _REACH[kernel])
         new = points.position, points.gradient, statistics
         rows = [
             jax.lax.dynamic_update_index_in_dim(*x, row, 0) for x in zip(rows, new, strict=True)
