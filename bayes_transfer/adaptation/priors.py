@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import ndtri
 
+from bayes_transfer.adaptation import again
 from bayes_transfer.adaptation.rows import Local, is_in_another_unit
 from bayes_transfer.regression.design.disclosure import rounded_distance
 from bayes_transfer.regression.design.terms import FAR, MEAN
@@ -105,22 +106,24 @@ def _carried(earlier: Fitted, member: Member, local: Local) -> Regression:
     variance = np.outer(scale**2, unknown + 1e-12)
     of_means = coefficients[:, : before.n_linear].reshape(len(carried), before.outputs, -1)
     variance[:, 0] += (of_means[..., before.kinds == MEAN] ** 2).mean(axis=0) @ doubt
-    covariance += np.diag(np.r_[variance.ravel(), np.full(len(covariance) - variance.size, 1e-12)])
-
+    variance = np.r_[variance.ravel(), np.full(len(covariance) - variance.size, 1e-12)]
     if member.name in (RECALIBRATED, VAGUE) and before.family.noisy:
         # A noise that `parts` held fixed is no better known than so many rows could make it.
         noise, least = regression.n_linear, 1 / (1 + 2 * earlier.findings.rows[1])
-        covariance[noise, noise] = max(covariance[noise, noise], least)
+        variance[noise] += max(least - covariance[noise, noise], 0)
 
-    deviation = np.sqrt(covariance.diagonal())
     # Too few draws for so many coefficients would leave some directions with no variance.
-    ridge = max(1 - len(carried) / (4 * len(deviation)), 1e-9) * np.eye(len(deviation))
-    correlation = covariance / np.outer(deviation, deviation) + ridge
-    root, mean = np.linalg.cholesky(correlation), carried.mean(axis=0)
-    regression = replace(regression, hierarchy=replace(Hierarchy.of(mean, deviation), root=root))
-    if earlier.adapted:
+    ridge = max(1 - len(carried) / (4 * len(variance)), 1e-9)
+    gaussian = Hierarchy.correlated(carried.mean(axis=0), covariance + np.diag(variance), ridge)
+    regression, prior = replace(regression, hierarchy=gaussian), before.hierarchy
+    if not earlier.adapted:
+        return replace(regression, hierarchy=_with_spreads(regression, prior, draws, carry))
+    if local.converted.any():  # The prior was for another unit.
         return regression
-    return replace(regression, hierarchy=_with_spreads(regression, before.hierarchy, draws, carry))
+    prior = again.extended(prior, carry, variance)
+    carried += np.sqrt(variance) * np.random.default_rng(0).normal(size=carried.shape)
+    rows = again.likelihood(prior, gaussian, carried, prior.drawn_logs(draws))
+    return replace(regression, hierarchy=prior, earlier_rows=rows)
 
 
 def _carrier(
@@ -155,13 +158,13 @@ def _with_spreads(
 ) -> Hierarchy:
     """Add the ways in which the earlier sites differed, and the site's own distance from them."""
     hierarchy, loadings = regression.hierarchy, before.loadings[-1] @ carry
-    logs = [np.log(draws[name]).reshape(-1, len(own)) for name, own in before.variables.items()]
     used = np.flatnonzero(before.scaled_by[:, 0] != NONE)
     _, first, source = np.unique(
         before.scaled_by[used], axis=0, return_index=True, return_inverse=True
     )
+    logs = before.drawn_logs(draws) @ before.incidence[1][used[first]].T
     # A spread's upper tail decides how far a site may lie, so the log-normal is fitted there.
-    median, upper = np.quantile(np.hstack(logs) @ before.incidence[1][used[first]].T, [0.5, 0.9], 0)
+    median, upper = np.quantile(logs, [0.5, 0.9], 0)
     prior = np.exp(median), np.maximum((upper - median) / ndtri(0.9), 0.01)
     hierarchy = hierarchy.with_variable("spread", prior, before.component[used[first]].tolist())
     hierarchy = replace(

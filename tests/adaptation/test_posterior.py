@@ -12,6 +12,7 @@ from scipy.special import expit, logsumexp, softmax
 from scipy.stats import multivariate_normal
 
 import bayes_transfer as bt
+from bayes_transfer.regression.model.hierarchy import Hierarchy
 from bayes_transfer.regression.variational.approximation import approximate
 from bayes_transfer.regression.variational.check import log_evidence
 from tests.adaptation.conftest import QUICK, earlier_sites, site
@@ -45,12 +46,12 @@ def test_the_evidence_with_individuals_is_that_of_a_gaussian(network):
     X, y, _ = site(10, 12)
     person = np.arange(12) // 3
     earlier = copy(network()).set_params(**QUICK)
-    local = earlier.adapt(X, y, group=person).adapt(X, y, group=person)._state
+    local = earlier.adapt(X, y, group=person)._state
     regression = local.members[0].regression
     hierarchy, width = regression.hierarchy, regression.width
     deviation = np.r_[hierarchy.deviation[:width], 1e-4, 1e-4]
     root = np.linalg.cholesky(0.5 + np.eye(width + 2) / 2)
-    hierarchy = replace(hierarchy, deviation=deviation, root=root)
+    hierarchy = replace(Hierarchy.of(hierarchy.mean, deviation), root=root)
     regression = replace(regression, hierarchy=hierarchy, known_groups=np.array([0, 0.01]))
     batch = local.design.batch(local.rows, regression.columns)
     fit = approximate(regression, batch, np.tile(hierarchy.mean, (2, 1)))
@@ -106,6 +107,32 @@ def test_two_batches_give_what_one_does(network, tmp_path):
     columns = ["lower", "upper"]
     np.testing.assert_allclose(twice.effects()[columns], once.effects()[columns], atol=0.15)
     assert "adapted to 40 rows" in twice.summary().paragraphs[0]
+
+
+@pytest.mark.parametrize("dose", [0.4, -1])
+def test_a_slope_that_only_later_rows_show_gets_away(network, tmp_path, dose):
+    X, y, _ = site(10, 70, dose=dose)
+    y[:30] -= dose * (X["dose"][:30] - 5)
+    X.loc[:29, "dose"] = 5
+    network().adapt(X[:30], y[:30]).save(tmp_path / "first.nc")
+    thrice = bt.load(tmp_path / "first.nc").adapt(X[30:50], y[30:50]).adapt(X[50:], y[50:])
+    once = network().adapt(X, y)
+    found, expected = (x.effects().loc["dose", ["lower", "upper"]] for x in (thrice, once))
+    np.testing.assert_allclose(found, expected.to_numpy(float), atol=0.12 * np.ptp(expected))
+    assert thrice.vague_weight_ == pytest.approx(once.vague_weight_, abs=0.15)
+
+
+def test_the_pymc_model_holds_the_earlier_rows(network):
+    """One more row says little, so plain importance sampling from its prior gives the posterior."""
+    X, _, ill = site(10, 13, level=1.5)
+    local = network("MultiTaskClassifier").adapt(X[:12], ill[:12]).adapt(X[12:], ill[12:])
+    model = local.model_
+    logs = [pm.logp(model[x], model.rvs_to_values[model[x]], False) for x in ("earlier_rows", "y")]
+    variables = [model["site_intercept"][0], sum(x.sum() for x in logs)]
+    level, logs = pm.draw(variables, 4000, random_seed=0, mode="FAST_COMPILE")
+    drawn = local.idata_["posterior"]["site_intercept"].sel(site="local").to_numpy()
+    assert softmax(logs) @ level == pytest.approx(drawn.mean(), abs=0.15 * drawn.std())
+    assert abs(level.mean() - drawn.mean()) > 0.5 * drawn.std()
 
 
 def test_the_vague_weight_may_be_none_or_all(network):

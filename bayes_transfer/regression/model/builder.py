@@ -216,7 +216,8 @@ def build_model(
     their expectations, and their covariance adds to the variance of the linear predictor.
 
     In an adapted fit, the common coefficients are jointly normal as an earlier fit left them, and
-    ``common_offset`` is their standardised form. ``spread`` holds that fit's spreads.
+    ``common_offset`` is their standardised form. ``spread`` holds that fit's spreads, and
+    ``earlier_rows`` stands for the site's rows in former adaptations.
     """
     hierarchy, family, sites = regression.hierarchy, regression.family, len(coords[role]) - 1
     with pm.Model(coords=coords) as model:
@@ -259,6 +260,10 @@ def build_model(
             coefficients = pt.repeat(common, sites + 1, axis=0)
         for name, (dims, values) in site_variables(regression, coefficients, role).items():
             pm.Deterministic(name, values, dims=dims)
+        if (earlier := regression.earlier_rows) is not None:
+            model.add_coord("earlier_row", length=len(earlier))
+            fitted = pt.dot(earlier[:, :-1], coefficients[0])
+            pm.Normal("earlier_rows", fitted, observed=earlier[:, -1], dims="earlier_row")
 
         local = _local(regression, coefficients, given, len(coords["column"]))
         by_row = ("row", "class") if family.classes else "row"

@@ -10,7 +10,7 @@ differ. Its scale is a product of up to two *hyperparameters*, which are positiv
 multi-task model also of the site's distance.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -69,6 +69,13 @@ class Hierarchy:
         components = (text, place, place.reshape(0, 2), place.astype(bool))
         return cls(text, text, number, number, *common, *components)
 
+    @classmethod
+    def correlated(cls, mean: np.ndarray, covariance: np.ndarray, ridge: float = 1e-9) -> Self:
+        """All sites alike, with a ``ridge`` added to the coefficients' correlation matrix."""
+        deviation = np.sqrt(covariance.diagonal())
+        correlation = covariance / np.outer(deviation, deviation) + ridge * np.eye(len(mean))
+        return replace(cls.of(mean, deviation), root=np.linalg.cholesky(correlation))
+
     def with_variable(
         self, name: str, prior: Sequence[float | np.ndarray], labels: Sequence[str] = ("",)
     ) -> Self:
@@ -121,6 +128,13 @@ class Hierarchy:
     def logs(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log hyperparameters and their derivatives at a position, whose prior is N(0, 1)."""
         return np.log(self.median) + self.width * position, self.width
+
+    def drawn_logs(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The log hyperparameters (draw x hyperparameter), from draws of the model's variables."""
+        logs = np.empty((len(draws["intercept"]), len(self.name)))
+        for name, places in self.variables.items():
+            logs[:, places] = np.log(draws[name]).reshape(len(logs), -1)
+        return logs
 
     @cached_property
     def incidence(self) -> tuple[np.ndarray, np.ndarray]:

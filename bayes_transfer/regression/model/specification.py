@@ -72,6 +72,8 @@ class Regression:
     kinds : each column's `Terms.block`, with zero for all curves and interactions
     weighted : whether ``noise_index`` enters the likelihood, and not only the predictions
     known_groups : `group_prior`, if an earlier fit gave it
+    earlier_rows : the likelihood of rows that the first site no longer has. It is that of a linear
+        regression with unit noise, of the last column on the others, with the site's coefficients.
     """
 
     family: Family
@@ -84,6 +86,7 @@ class Regression:
     kinds: np.ndarray
     weighted: bool
     known_groups: np.ndarray | None = None
+    earlier_rows: np.ndarray | None = None
 
     @property
     def width(self) -> int:

@@ -152,6 +152,8 @@ def _iterate(
         quadratic, likelihood = expansion.quadratic()
         if total:
             quadratic = total(partial(_quadratic, regression, estimate))
+        if regression.earlier_rows is not None:
+            quadratic += Quadratic.of_rows(regression.earlier_rows, estimate.mean)
         marginal = Marginal(regression.hierarchy, quadratic)
         conditional = marginal.mode(position, steps=4, tolerance=tolerance)
         mean, own, inherited = conditional.sites()

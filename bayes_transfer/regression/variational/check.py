@@ -18,7 +18,12 @@ from bayes_transfer.regression.model.families.base import Local
 from bayes_transfer.regression.model.specification import Regression
 from bayes_transfer.regression.variational.approximation import Approximation
 from bayes_transfer.regression.variational.expansion import Estimate, quadrature
-from bayes_transfer.regression.variational.marginal import FURTHEST
+from bayes_transfer.regression.variational.marginal import (
+    FURTHEST,
+    Conditional,
+    Marginal,
+    Quadratic,
+)
 
 # A mean may be off by this many standard deviations, and a standard deviation by this share.
 TOLERANCE = np.array([[0.2], [0.1]])
@@ -90,29 +95,48 @@ def check(
 
 
 def log_evidence(fit: Approximation, rng: np.random.Generator) -> float:
-    """The exact model's log marginal likelihood, by importance sampling from the approximation."""
-    mode, groups = fit.conditional, fit.estimate.groups
-    marginal, hierarchy = mode.marginal, fit.regression.hierarchy
+    """The log marginal likelihood of the exact model's rows, given any earlier ones.
+
+    It is found by importance sampling from the approximation.
+    """
+    regression, groups = fit.regression, fit.estimate.groups
+    positions, logs = _quadratic_evidence(fit.conditional, rng)
+    ratios, _, undone = _log_ratios(fit, positions, 2, rng)
+    total = logsumexp(ratios + (logs + undone)[:, None]) - np.log(ratios.size)
+    total -= fit.conditional.marginal.sites * np.log(2) * bool(len(regression.hierarchy.component))
+    if groups is not None:
+        total += np.linalg.slogdet(groups.covariance)[1].sum() / 2
+        total += np.log(_WIDER / np.sqrt(groups.precision) / groups.prior[1])
+    if (earlier := regression.earlier_rows) is not None:
+        quadratic = Quadratic.of_rows(earlier, fit.conditional.marginal.quadratic.point)
+        mode = Marginal(regression.hierarchy, quadratic).mode(np.zeros(positions.shape[1]))
+        total -= logsumexp(_quadratic_evidence(mode, rng)[1]) - np.log(_EVIDENCE_DRAWS)
+        total -= _of_earlier(earlier, quadratic.point[0])
+    return float(np.nan_to_num(total, nan=-np.inf))
+
+
+def _quadratic_evidence(
+    mode: Conditional, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Positions near the mode, and log weights whose mean is the quadratic's evidence."""
+    marginal, hierarchy = mode.marginal, mode.marginal.hierarchy
     white = rng.normal(size=(_EVIDENCE_DRAWS, mode.positions.shape[1]))
     root = np.linalg.cholesky(mode.curvature())
     positions = (mode.positions + white @ np.linalg.inv(root)).clip(-FURTHEST, FURTHEST)
     parts = np.array_split(positions, _EVIDENCE_DRAWS // 16)
     logs = np.concatenate([marginal.at(part).value for part in parts]) + (white**2).sum(axis=1) / 2
-    ratios, _, undone = _log_ratios(fit, positions, 2, rng)
-    total = logsumexp(ratios + (logs + undone)[:, None]) - np.log(ratios.size)
 
     # What those leave out, since it is the same in every draw.
     quadratic, step = marginal.quadratic, marginal.base - marginal.quadratic.point
-    total += np.vdot(step, quadratic.gradient - np.matvec(quadratic.information, step) / 2)
-    total -= np.log(root.diagonal()).sum() + marginal.sites * np.log(2) * bool(
-        len(hierarchy.component)
-    )
+    logs += np.vdot(step, quadratic.gradient - np.matvec(quadratic.information, step) / 2)
     if hierarchy.root is not None:
-        total -= np.log(hierarchy.root.diagonal()).sum()
-    if groups is not None:
-        total += np.linalg.slogdet(groups.covariance)[1].sum() / 2
-        total += np.log(_WIDER / np.sqrt(groups.precision) / groups.prior[1])
-    return float(np.nan_to_num(total, nan=-np.inf))
+        logs -= np.log(hierarchy.root.diagonal()).sum()
+    return positions, logs - np.log(root.diagonal()).sum()
+
+
+def _of_earlier(rows: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    """The log likelihood of `Regression.earlier_rows`, for coefficients on the last axis."""
+    return -((rows[:, -1] - coefficients @ rows[:, :-1].T) ** 2).sum(axis=-1) / 2
 
 
 def _errors(
@@ -169,6 +193,8 @@ def _log_ratios(
         step = coefficients - quadratic.point[..., None]
         slope = quadratic.gradient[..., None] - quadratic.information @ step / 2
         by_site = (total(of_rows) if total else of_rows(fit.batch)) - (step * slope).sum(axis=1)
+        if regression.earlier_rows is not None:
+            by_site[0] += _of_earlier(regression.earlier_rows, coefficients[0].T)
         averaged = logsumexp(by_site.reshape(sites, len(inner), 2, len(part)), axis=1)
         undone.append(((z / _WIDER) ** 2 - z**2) / 2)
         ratios.append((averaged.sum(axis=0) + correction).T)

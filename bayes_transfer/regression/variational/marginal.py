@@ -28,6 +28,12 @@ class Quadratic:
     gradient: np.ndarray
     point: np.ndarray
 
+    @classmethod
+    def of_rows(cls, rows: np.ndarray, point: np.ndarray) -> Quadratic:
+        """That of `Regression.earlier_rows`."""
+        x, first = rows[:, :-1], np.arange(len(point))[:, None] == 0
+        return cls(first[..., None] * (x.T @ x), first * ((rows[:, -1] - x @ point[0]) @ x), point)
+
     def __add__(self, other: Quadratic) -> Quadratic:
         """Add the likelihood of other rows, expanded about the same point."""
         information = self.information + other.information

@@ -7,6 +7,7 @@ from tests.benchmarks.regression import adapting, exactness, memory, soak
 app = typer.Typer(help=__doc__, add_completion=False)
 for command in (
     adapting.adapting,
+    adapting.again,
     adapting.no_harm,
     exactness.exactness,
     memory.memory,

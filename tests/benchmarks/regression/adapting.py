@@ -86,6 +86,25 @@ def adapting(
         print(ratios.join([worst, grouped["coverage"].mean(), grouped.size().rename("n")]).round(3))
 
 
+def again(groups: str = "shared,binary,stroke", each: int = 2, rows: int = 200):
+    """Batches of 10, 20 and 70 rows, each from the last one's file, beside one update with all."""
+    warnings.simplefilter("ignore")
+    records = []
+    for name, earlier, (X, y) in sites(groups, each, rows):
+        if len(y) < (n := SIZES[-1]) + LEAST_TESTED:
+            continue
+        local = network = shared(estimator(y).fit(*earlier))
+        for batch in map(slice, (0, *SIZES), SIZES):
+            local = shared(local.adapt(X[batch], y[batch]))
+        fits = local, network.adapt(X[:n], y[:n])
+        found, once = (fit.predict_draws(X[n:])["expected"].to_numpy() for fit in fits)
+        shift = np.sqrt(np.mean(((found.mean(0) - once.mean(0)) / once.std(0)) ** 2))
+        errors = [scored(fit, X[n:], y[n:])[0] for fit in fits]
+        records.append((name, shift, np.median(found.std(0) / once.std(0)), errors[0] / errors[1]))
+        print(*(f"{x:.3f}" if isinstance(x, float) else x for x in records[-1]))
+    print(pd.DataFrame(records, columns=["table", "shift", "width", "error"]).describe().round(3))
+
+
 def alone(X, y, new):
     """Ridge or penalised logistic regression, with the penalty chosen by cross-validation."""
     x, new = numeric(X.dropna(axis=1, how="all"), new[X.dropna(axis=1, how="all").columns])
