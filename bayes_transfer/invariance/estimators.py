@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -63,16 +64,54 @@ class InvariantEstimator(OneSiteEstimator[Findings, Checks]):
 
         One draw is one new environment for all rows, under the ``member`` that it names. So
         ``draws["outcome"].mean("sample")`` is the distribution of that environment's mean. A row's
-        predictors also hint at its environment's level, so take contrasts from `effects`.
+        predictors also hint at its environment's level, so compare two tables by `contrast`.
         """
         query = self._query(X, sizes)
         if self._stacked and (names := listed(query.held_fixed())):
             warn(
                 f"All these rows have the same {names}. If you set that to compare two "
-                "predictions, use effects() instead: their difference is not the effect, since it "
+                "predictions, use contrast() instead: their difference is not the effect, since it "
                 "includes how the environments with more of it differ in other ways."
             )
         return query.draws()
+
+    def contrast(self, X: TableLike, baseline: TableLike, **sizes: Unpack[Sizes]) -> xr.DataArray:
+        """Draws of how each row's expected outcome changes from ``baseline`` to ``X``.
+
+        Both rows of a pair are at the same new environment, so this is a difference within
+        environments, as `effects` are. It is over ``(draw, sample)``, and a classifier's is also
+        over ``class``.
+        """
+        query = super()._query
+        return query(X, sizes).contrast(query(baseline, sizes))
+
+    def effects(
+        self, prob: float = 0.9, environment: Hashable = None, *, by: Hashable = None
+    ) -> pd.DataFrame:
+        """Each predictor's association with the outcome within sites, adjusted for all the others.
+
+        Parameters
+        ----------
+        environment
+            One of ``environments_``, for that one's own effects in place of the average.
+        by
+            A factor, or a predictor with two values. The model is then fitted again with its
+            interactions, which needs the training rows. The table has the effects in each of its
+            levels, such as ``"no"`` and ``"yes"``, and their differences, such as ``"yes - no"``.
+
+        Returns
+        -------
+        pandas.DataFrame
+            By term, such as ``age`` or ``health[poor]``, and with several classes also by class.
+            ``mean``, ``lower`` and ``upper`` are the average difference in the expected outcome,
+            or in the event's probability, for one unit more or against the ``reference`` level.
+            They hold for the average site; ``new_lower`` and ``new_upper`` are the range to expect
+            at a new one. Under a log or logit link, a ratio and its interval follow. A ``note``
+            marks any effect that is one between sites, or is not estimable and so is NaN.
+        """
+        if environment is None:
+            return super().effects(prob, by=by)
+        return self._effects_in(environment, prob, by)
 
     def sample_prior_predictive(
         self,

@@ -19,7 +19,7 @@ from bayes_transfer.multitask.sharing import stack
 from bayes_transfer.regression.design.observations import PerRow, Sizes
 from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor, TableEstimator
 from bayes_transfer.regression.preparation import Prepared
-from bayes_transfer.regression.results.effects import Drawn, table
+from bayes_transfer.regression.results.effects import Drawn
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.withholding import blanked
 from bayes_transfer.runtime.estimators import with_constructor
@@ -106,18 +106,10 @@ class MultiTaskEstimator(TableEstimator[Findings, Checks]):
         return query.validate(y, np.array(self.tasks_)[query.rows.site], group, prob)
 
     def effects(
-        self, prob: float = 0.9, task: ColumnLike = None, *, by: Hashable = None
+        self, prob: float = 0.9, task: Hashable = None, *, by: Hashable = None
     ) -> pd.DataFrame:
         """As `InvariantRegressor.effects`, or with ``task`` those in that task alone."""
-        if task is None:
-            return super().effects(prob, by=by)
-        if by is not None:
-            raise ValueError("Pass `task` or `by`, but not both.")
-        if (name := str(task)) not in self.tasks_:
-            raise ValueError(f"task must be one of {self.tasks_[:30]}; got {task!r}.")
-        own = self._profiles().by_site[self.tasks_.index(name)]
-        prob = validation.probability("prob", prob)
-        return table(self._state, self._effects(), prob, own)
+        return super().effects(prob, by=by) if task is None else self._effects_in(task, prob, by)
 
     def impute(
         self,

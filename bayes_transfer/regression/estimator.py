@@ -15,7 +15,7 @@ import xarray as xr
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 
 from bayes_transfer import storage
-from bayes_transfer.data import validation
+from bayes_transfer.data import columns, validation
 from bayes_transfer.data.tables import missing
 from bayes_transfer.data.tables.new_rows import NewRows
 from bayes_transfer.estimator.base import Contents
@@ -174,30 +174,25 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
         return adapted(self, X, y, per_row, vague, self._generator(random_state))
 
     def effects(self, prob: float = 0.9, *, by: Hashable = None) -> pd.DataFrame:
-        """Each predictor's association with the outcome within sites, adjusted for all the others.
-
-        Parameters
-        ----------
-        by
-            A factor, or a predictor with two values. The model is then fitted again with its
-            interactions, which needs the training rows. The table has the effects in each of its
-            levels, such as ``"no"`` and ``"yes"``, and their differences, such as ``"yes - no"``.
-
-        Returns
-        -------
-        pandas.DataFrame
-            By term, such as ``age`` or ``health[poor]``, and with several classes also by class.
-            ``mean``, ``lower`` and ``upper`` are the average difference in the expected outcome,
-            or in the event's probability, for one unit more or against the ``reference`` level.
-            They hold for the average site; ``new_lower`` and ``new_upper`` are the range to expect
-            at a new one. Under a log or logit link, a ratio and its interval follow. A ``note``
-            marks any effect that is one between sites, or is not estimable and so is NaN.
-        """
+        """See `InvariantRegressor.effects`."""
         prob = validation.probability("prob", prob)
         if by is None:
             return effects.table(self._state, self._effects(), prob)
         split = self._cached(f"split by {by}", lambda _: self._split(by))
         return effects.table_by_level(split._predicting, by, prob)
+
+    def _effects_in(self, site: Hashable, prob: float, by: Hashable) -> pd.DataFrame:
+        """The table of `effects` in one of the fit's sites."""
+        sites, role = list(self._state.labels.sites), self._role
+        if by is not None:
+            raise ValueError(f"Pass `{role}` or `by`, but not both.")
+        if (name := columns.label(site)) not in sites:
+            raise ValueError(f"{role} must be one of {sites[:30]}; got {site!r}.")
+        own, prob = (
+            self._profiles().by_site[sites.index(name)],
+            validation.probability("prob", prob),
+        )
+        return effects.table(self._state, self._effects(), prob, own)
 
     def _split(self, by: Hashable) -> Self:
         """A copy whose only member is the model with all predictors, with products with ``by``."""

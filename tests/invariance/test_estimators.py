@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from scipy.special import expit
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import log_loss
@@ -150,11 +151,44 @@ def test_a_contrast_of_predictions_is_warned_of_where_sites_confound_it():
     assert fitted.effects().loc["health[poor]", "mean"] == pytest.approx(1, abs=0.2)
     rows = X[300:330].assign(rare=0.0)  # That nobody has it is no surprise.
     for name, value in {"health": "poor", "age": 0.5, "rare": 1.0}.items():
-        with pytest.warns(UserWarning, match=f"have the same {name}. .*effects"):
+        with pytest.warns(UserWarning, match=f"have the same {name}. .*contrast"):
             fitted.predict_draws(rows.assign(**{name: value}))
     with warnings.catch_warnings(action="error"):
         fitted.predict_draws(rows)
         fitted.predict_draws(rows[:1])
+
+
+@pytest.mark.parametrize("kind", [bt.InvariantRegressor, bt.InvariantClassifier])
+def test_a_contrast_is_within_sites(kind, tmp_path):
+    """Sites with older patients have higher levels, so a pooled slope is twice the true one."""
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(8), 300)
+    level = np.linspace(-1, 1, 8)[site]
+    X = pd.DataFrame({"age": rng.normal(level), "weight": rng.normal(size=2400)})
+    X["weight"] += X["age"]
+    mean, classes = X["age"] / 2 + 1.5 * level, kind is bt.InvariantClassifier
+    y = mean + rng.logistic(size=2400)
+    fitted = kind(inference="laplace", random_state=0, progressbar=False)
+    fitted.fit(X, y > 0 if classes else y, site).save(tmp_path / "fit.nc")
+    rows = X[::10].assign(weight=X["weight"].mask(X.index % 20 == 0))
+    drawn = bt.load(tmp_path / "fit.nc").contrast(rows.assign(age=rows["age"] + 1), rows)
+    found = drawn.isel({"class": 1}, missing_dims="ignore").mean("sample")
+    truth = (expit(mean + 0.5) - expit(mean)).mean() if classes else 0.5
+    assert float(found.mean()) == pytest.approx(truth, rel=0.3)
+    assert found.quantile(0.05) < truth < found.quantile(0.95)
+    with pytest.raises(ValueError, match="weight is missing, far or of an unknown level"):
+        fitted.contrast(rows, X[::10])
+    with pytest.raises(ValueError, match="compared row by row"):
+        fitted.contrast(rows, X)
+
+
+def test_each_environment_has_its_own_effects():
+    rng, site = np.random.default_rng(0), np.repeat([1, 2, 3], 300)
+    X = pd.DataFrame({"dose": rng.normal(size=900)})
+    fitted = quick(X, site * X["dose"] + rng.normal(size=900), site)
+    found = [fitted.effects(environment=k).loc["dose", "mean"] for k in (1, 2, 3)]
+    np.testing.assert_allclose(found, [1, 2, 3], atol=0.15)
+    with pytest.raises(ValueError, match="environment must be one of"):
+        fitted.effects(environment=4)
 
 
 def test_every_member_lets_a_new_environments_level_differ():

@@ -5,14 +5,14 @@ They are taken over all rows, at each site, or in each level of another predicto
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, compress
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bayes_transfer.data.columns import FEWEST_ROWS
-from bayes_transfer.diagnostics.summaries import interval
+from bayes_transfer.diagnostics.summaries import interval, listed
 from bayes_transfer.regression.design.disclosure import with_rare_values_rounded
 from bayes_transfer.regression.design.encoding import quantiles
 from bayes_transfer.regression.design.matrix import Batch
@@ -25,6 +25,7 @@ from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Predictor
 from bayes_transfer.regression.selection.family import with_errors
 from bayes_transfer.regression.variational.approximation import Approximation, Problem
+from bayes_transfer.runtime import memory
 
 _DRAWS, _FEW_DRAWS, _GRID = 1000, 400, 21
 # The rows that each draw averages over, and those that a few draws do; see `_average`.
@@ -161,6 +162,27 @@ def table(
     return result.assign(**{k: np.repeat(x, drawn.shape[1]).tolist() for k, x in texts.items()})
 
 
+def between(fitted: Fitted[object], rows: Observations, baseline: Observations) -> np.ndarray:
+    """Row x draw (x class): how the expected outcome changes from each row of the ``baseline``."""
+    if fitted.caveat:
+        raise ValueError(fitted.caveat)
+    if len(rows) != len(baseline):
+        raise ValueError(
+            f"X has {len(rows):,} rows and the baseline {len(baseline):,}, but they are compared "
+            "row by row. Make both from one table, as with X.assign(dose=2)."
+        )
+    if (unknown := (np.isnan(rows.values) != np.isnan(baseline.values)).any(axis=0)).any():
+        raise ValueError(
+            f"{listed(compress(fitted.schema.names, unknown))} is missing, far or of an unknown "
+            "level in a row of one table, and not of the other. Compare values that the fit knows."
+        )
+    memory.check_draws(len(rows), 8 * _DRAWS * len(fitted.classes or [0]))
+    drawn = _predictor(fitted, _DRAWS)
+    pairs = zip(rows.chunks(_ROWS), map(drawn.batch, baseline.chunks(_ROWS)), strict=True)
+    chunks = ([_changed(drawn, before, after) - drawn.expected(before)] for after, before in pairs)
+    return memory.joined(chunks, len(rows))[0]
+
+
 def _predictor(fitted: Fitted[object], count: int) -> Predictor:
     """Predict from the first member, with a normal family's mean not clipped at its bounds.
 
@@ -249,21 +271,31 @@ def _mean_difference(
 def _differences(
     drawn: Predictor, contrast: _Contrast, rows: Observations, linked: bool = False
 ) -> np.ndarray:
-    """Setting x row x class x draw. Other predictors' missing values keep their distribution."""
-    terms, batch, count = drawn.design.terms, drawn.batch(rows), len(contrast.settings)
+    """Setting x row x class x draw."""
+    count = len(contrast.settings)
     copies = np.tile(np.arange(len(rows)), count)
     changed = rows[copies]
     changed.values[:, contrast.predictor] *= contrast.relative
     changed.values[:, contrast.predictor] += np.repeat(contrast.settings, len(rows))
-    x = terms.design(changed.values)
-    x = np.where(np.isnan(x), batch.x[copies], x)
-    gaps = replace(batch.gaps, pattern=batch.gaps.pattern[copies])
-    expected = drawn.expected(Batch(changed, x, gaps))
+    expected = _changed(drawn, drawn.batch(rows), changed, copies)
     expected = expected.reshape(count, len(rows), expected.shape[1], -1).swapaxes(2, 3)
     if linked:
         expected = _link(drawn.member.regression.family, expected)
     expected = expected[:, :, 1:] if expected.shape[2] == 2 else expected
     return (expected[1:] - expected[0]) / contrast.step
+
+
+def _changed(
+    drawn: Predictor, batch: Batch, changed: Observations, origin: np.ndarray | slice = slice(None)
+) -> np.ndarray:
+    """The expected values of rows that were ``changed`` from those at ``origin`` in the batch.
+
+    The site's means stay as they were, and missing values keep their distribution.
+    """
+    x = drawn.design.terms.design(changed.values)
+    x = np.where(np.isnan(x), batch.x[origin], x)
+    gaps = replace(batch.gaps, pattern=batch.gaps.pattern[origin])
+    return drawn.expected(Batch(changed, x, gaps))
 
 
 def _link(family: Family, expected: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from bayes_transfer.regression.design.observations import (
     check_trials,
     given_columns,
 )
+from bayes_transfer.regression.results.effects import between
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Mixture
 from bayes_transfer.runtime import memory
@@ -67,6 +68,11 @@ class Query:
         variables = {"expected": (dims[: expected.ndim], expected), "outcome": (dims[:2], outcome)}
         coords = self._coords | {"draw": np.arange(len(names)), "member": ("draw", names)}
         return xr.Dataset(variables, coords)
+
+    def contrast(self, baseline: Self) -> xr.DataArray:
+        drawn = between(self.fitted, self.rows, baseline.rows).swapaxes(0, 1)
+        coords = self._coords | {"draw": np.arange(len(drawn))}
+        return xr.DataArray(drawn, coords, ("draw", "sample", "class")[: drawn.ndim], "contrast")
 
     def held_fixed(self) -> list[Hashable]:
         """The predictors with a term for the sites' means that seem to be set to one value."""
