@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.inference.changes import Changes, Priors
 from bayes_transfer.inference.compiling.sizes import pad, standard_size
 from bayes_transfer.inference.deferred import pm
@@ -36,6 +37,19 @@ def read_priors(priors: Priors | None) -> Changes:
     return changes
 
 
+def check_bounded(studies: Studies, changes: Changes) -> None:
+    """Refuse counts that bound the mean on one side only, unless the user's prior bounds it."""
+    if not (counts := studies.counts) or "mean" in changes.priors:
+        return
+    if not counts.events.any() or (counts.binomial and (counts.events == counts.totals).all()):
+        which, side = ("nothing but", "high") if counts.events.any() else ("no", "low")
+        raise ValueError(
+            f"The studies {listed(studies.names)} have {which} events, so they cannot say how "
+            f"{side} the rate is. Say what you believe of the mean log odds or log rate, as in "
+            "priors={'mean': pm.Normal.dist(centre, 2)}."
+        )
+
+
 def plain_model(studies: Studies, changes: Changes) -> pm.Model:
     """The model as the user sees it, with its labels."""
     if changes.lost:
@@ -45,6 +59,7 @@ def plain_model(studies: Studies, changes: Changes) -> pm.Model:
         )
     data = model_data(studies.estimates, studies.covariances)
     del data["geometry"]
+    data |= studies.counts.data if studies.counts else {}
     coords = {"study": studies.names, "element": element_names(studies.variables)}
     return build_model(**data, priors=changes.priors, coords=coords)
 
@@ -64,18 +79,20 @@ def _with_priors(form: str, **data: Any) -> pm.Model:
 
 def sample_studies(
     recipe: Callable[[dict[str, np.ndarray]], Recipe],
-    estimates: np.ndarray,
-    covariances: np.ndarray,
+    studies: Studies,
     options: Options,
     rng: np.random.Generator,
 ) -> xr.DataTree:
     """The posterior and the sampler's statistics, checked for convergence."""
+    estimates, covariances = studies.estimates, studies.covariances
     data, (count, width) = model_data(estimates, covariances), estimates.shape
     centre, unit = data["centre"], data["unit"]
     if width <= _PADDED_WIDTH:  # A study of so vast a variance says nothing.
         data["estimates"] = centre + pad(estimates - centre, standard_size(count))
         data["covariances"] = pad(covariances, standard_size(count))
         data["covariances"][count:] = 1e16 * unit @ unit.T
+    if studies.counts:
+        data |= {name: pad(x, standard_size(count)) for name, x in studies.counts.data.items()}
     noise = rng.normal(size=(2, 2000, width))
     guide = {
         "mean": centre + noise[0] @ unit.T / np.sqrt(count),

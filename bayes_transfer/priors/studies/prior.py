@@ -63,7 +63,10 @@ def learn_prior(
     studies
         A list of fits, or a dict of them by name. Only their ``posterior`` groups are needed, and
         their own priors are taken to be weak. Or, for one variable, a DataFrame with a row per
-        study and the columns ``mean`` and ``sd``, and perhaps ``study`` and ``n``.
+        study, perhaps named in ``study``. Its columns are ``events`` and ``n`` (binomial counts,
+        for the log odds), ``events`` and ``exposure`` (Poisson counts, for the log rate), or
+        ``mean`` and ``sd`` (estimates and standard errors). Counts enter by their exact
+        likelihood, so give them rather than estimates or fits whenever you have them.
     var_names
         The continuous variables to carry over, with at most 64 elements in all.
     vague
@@ -76,12 +79,14 @@ def learn_prior(
     support
         By variable: ``"real"``, ``"positive"``, ``"unit"``, ``"ordered"``, ``"positive_ordered"``,
         ``"simplex"``, ``"zero_sum"`` or ``(lower, upper)``. By default it is what the fits record.
-        Failing that it is guessed from the name and the draws, with a warning if in doubt.
+        Failing that it is guessed from the name and the draws, with a warning if in doubt. With
+        counts, ``"unit"`` makes the variable the probability, and ``"positive"`` the rate.
     density
         The form of the learnt part. A ``"mixture"`` of Gaussians keeps the heavy tails that come
         from having few studies; one ``"gaussian"`` or a ``"laplace"`` density does not.
     sizes
-        Each study's number of rows, to express the effective sample size in rows.
+        Each study's number of rows, to express the effective sample size in rows. A table's
+        column ``n`` gives them by default.
     draws, target_accept, progressbar, random_state
         As for `sample`. A chain has 1,000 draws by default, or 2,500 if there is one element.
 
@@ -99,8 +104,8 @@ def learn_prior(
     if draws is None:
         draws = 2500 if len(elements) == 1 else 1000
     options = Options(draws=draws, target_accept=target_accept, progressbar=progressbar)
-    recipe = fitting.recipes(read, changes)
-    idata = fitting.sample_studies(recipe, read.estimates, read.covariances, options, rng)
+    fitting.check_bounded(read, changes)
+    idata = fitting.sample_studies(fitting.recipes(read, changes), read, options, rng)
     labels = {dim: elements for dim in model.PAIR if dim in idata["posterior"].dims}
     idata["posterior"] = idata["posterior"].to_dataset().assign_coords(labels)
     learnt = approximate(fitting.next_studies(idata, rng), density, vague, rng)
@@ -127,7 +132,7 @@ class LearntPrior:
 
     @property
     def model_(self) -> pm.Model:
-        """The hierarchical model of the studies' estimates, on the unconstrained scale."""
+        """The hierarchical model of the estimates or counts, on the unconstrained scale."""
         return fitting.plain_model(self._studies, self._changes)
 
     def variables(self, model: pm.Model | None = None) -> dict[str, pt.TensorVariable]:
@@ -166,6 +171,7 @@ class LearntPrior:
         table = pd.DataFrame(ends.T, pd.Index(names, name="element"), ["median", "lower", "upper"])
         table.insert(0, "support", [str(v.support) for v in variables for _ in v.labels(False)])
         precision = (1 / studies.covariances.diagonal(0, 1, 2)).mean(axis=0)
+        precision = studies.counts.information() if studies.counts else precision
         free = {
             "spread": self.idata_["posterior"]["spread"].median(("chain", "draw")).to_numpy(),
             "ess_studies": 1 / (precision * self._density.variances(rng)),
@@ -175,25 +181,30 @@ class LearntPrior:
         return table.join(pd.DataFrame(free, element_names(variables)))
 
     def leave_one_out(self, prob: float = 0.9, progressbar: bool = True) -> pd.DataFrame:
-        """Fit the model without each study in turn, and predict that study's estimates.
+        """Fit the model without each study in turn, and predict that study's estimates or events.
 
         The rows are (study, element), on the unconstrained scale. ``lower`` and ``upper`` allow for
         the study's own uncertainty, and not for the vague part. ``quantile`` is the estimate's
         place in the prediction: one near 0 or 1 marks a study that is unlike the others.
+        With counts, ``events`` takes the place of ``estimate``, and the prediction is in events.
         """
         studies, rng, tables = self._studies, self._generator(), {}
         if len(studies.names) < 2:
             raise ValueError("Leaving one study out needs at least two. Learn the prior from more.")
         levels, recipe = _levels(prob), fitting.recipes(studies, self._changes)
         options = Options(draws=self.idata_["posterior"].sizes["draw"], progressbar=progressbar)
-        for left, (name, own) in enumerate(zip(studies.names, studies.estimates, strict=True)):
-            kept = np.arange(len(studies.names)) != left
-            others = studies.estimates[kept], studies.covariances[kept]
-            true = fitting.next_studies(fitting.sample_studies(recipe, *others, options, rng), rng)
-            predicted = rng.normal(true, np.sqrt(studies.covariances[left].diagonal()))
+        for left, name in enumerate(studies.names):
+            fitting.check_bounded(others := studies.without(left), self._changes)
+            true = fitting.next_studies(fitting.sample_studies(recipe, others, options, rng), rng)
+            if counts := studies.counts:
+                own, predicted = counts.events[[left]], counts.predict(left, true, rng)
+            else:
+                own = studies.estimates[left]
+                predicted = rng.normal(true, np.sqrt(studies.covariances[left].diagonal()))
             median, lower, upper = np.quantile(predicted, levels, axis=0)
-            columns = {"estimate": own, "median": median, "lower": lower, "upper": upper}
-            columns |= {"quantile": (predicted < own).mean(axis=0)}
+            columns = {"events" if counts else "estimate": own}
+            columns |= {"median": median, "lower": lower, "upper": upper}
+            columns |= {"quantile": ((predicted < own) + (predicted == own) / 2).mean(axis=0)}
             columns |= {"inside": (lower <= own) & (own <= upper)}
             tables[name] = pd.DataFrame(columns, element_names(studies.variables))
         return pd.concat(tables, names=["study", "element"])
@@ -203,11 +214,12 @@ class LearntPrior:
         from bayes_transfer.priors.studies.plots import forest
 
         studies, density, rng = self._studies, self._density, self._generator()
-        noise = rng.normal(size=(_DRAWS // 4, studies.estimates.shape[1]))
-        draws = [
-            mean + np.r_[noise, -noise] @ np.linalg.cholesky(covariance).T
-            for mean, covariance in zip(studies.estimates, studies.covariances, strict=True)
-        ]
+        if studies.counts:
+            draws = [*studies.counts.alone(_DRAWS // 2, rng).T[..., None]]
+        else:
+            noise = rng.normal(size=(_DRAWS // 4, studies.estimates.shape[1]))
+            roots = np.linalg.cholesky(studies.covariances)
+            draws = [*(studies.estimates[:, None] + np.r_[noise, -noise] @ roots.mT)]
         priors = {"next study": replace(density, vague=0.0)}
         priors |= {"with the vague part": density} if density.vague else {}
         draws += [each.sample(_DRAWS, rng) for each in priors.values()]
@@ -218,7 +230,7 @@ class LearntPrior:
     def save(self, path: PathLike) -> None:
         """Write one netCDF file without code, which `load` restores.
 
-        It holds each study's name, estimates, covariance and size, and none of their draws.
+        It holds each study's name, estimates, covariance, size and counts, and none of their draws.
         """
         studies = self._studies
         settings = {
@@ -229,6 +241,7 @@ class LearntPrior:
         }
         arrays = {name: getattr(studies, name) for name in ("estimates", "covariances", "sizes")}
         groups = {"studies": storage.pack(arrays), "density": storage.pack(self._density)}
+        groups |= {"counts": storage.pack(studies.counts)} if studies.counts else {}
         groups |= storage.Saved.folder_of(self.idata_)
         storage.write(path, storage.Saved(LearntPrior.__name__, settings, groups))
 
@@ -237,7 +250,8 @@ class LearntPrior:
         settings, groups = saved.settings, saved.groups
         variables = [Variable(n, coords, Support(*s)) for n, coords, s in settings["variables"]]
         arrays = storage.unpack(dict[str, np.ndarray], groups["studies"])
-        studies = Studies(settings["studies"], variables, **arrays)
+        counts = storage.unpack(model.Counts, groups["counts"]) if "counts" in groups else None
+        studies = Studies(settings["studies"], variables, **arrays, counts=counts)
         density = storage.unpack(NextStudy, groups["density"])
         changes = Changes.from_json(settings["changes"])
         return cls(saved.tree(), studies, density, changes, settings["seed"])

@@ -1,4 +1,4 @@
-"""Earlier fits or published estimates, as one estimate with its covariance for each study."""
+"""Earlier fits, published estimates or counts, with an estimate and a covariance for each study."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from bayes_transfer.data.validation import read_numbers
 from bayes_transfer.diagnostics.summaries import listed
 from bayes_transfer.priors.studies import supports
+from bayes_transfer.priors.studies.model import Counts
 from bayes_transfer.priors.studies.reuse import pooled, used_learnt_prior, without_prior
 from bayes_transfer.priors.studies.supports import Support
 from bayes_transfer.priors.studies.variables import Variable, element_names, label_difference
@@ -29,7 +30,8 @@ _DRAWS_PER_ELEMENT = 10
 class Studies:
     """``estimates`` (study, element) and their ``covariances`` are on the unconstrained scale.
 
-    ``sizes`` are the studies' numbers of rows, if they are known.
+    ``sizes`` are the studies' numbers of rows, if they are known. Where there are ``counts``,
+    those are the data, and the estimates serve only as scales.
     """
 
     names: list[str]
@@ -37,6 +39,15 @@ class Studies:
     estimates: np.ndarray
     covariances: np.ndarray
     sizes: np.ndarray | None = None
+    counts: Counts | None = None
+
+    def without(self, study: int) -> Studies:
+        """The others, without their sizes."""
+        kept = np.arange(len(self.names)) != study
+        if counts := self.counts:
+            counts = Counts(counts.events[kept], counts.totals[kept], counts.binomial)
+        names, moments = np.array(self.names)[kept], (self.estimates[kept], self.covariances[kept])
+        return Studies(names.tolist(), self.variables, *moments, counts=counts)
 
 
 def read_studies(
@@ -75,27 +86,65 @@ def read_studies(
 
 
 def _from_table(table: pd.DataFrame, names: list[str], stated: Mapping[str, Support]) -> Studies:
-    if len(names) > 1 or not len(table) or any([*table].count(c) != 1 for c in ("mean", "sd")):
+    columns = ["mean", "sd"]
+    if "events" in table:
+        if "mean" in table and "sd" in table:
+            raise ValueError(
+                "The table has both counts ('events') and estimates ('mean' and 'sd'). If those "
+                "estimate the events' own odds or rate, drop them, since counts are exact. If they "
+                "estimate something else, such as a treatment's effect, drop 'events'."
+            )
+        columns = ["events", "exposure" if "exposure" in table else "n"]
+    if len(names) > 1 or not len(table) or any([*table].count(c) != 1 for c in columns):
         raise ValueError(
-            "A table of estimates describes one variable, with a row per study and the columns "
-            f"'mean' and 'sd' (the standard error). This one has {len(table)} rows and the columns "
-            f"{list(table)}, for the variables {names}. Rename its columns, or pass fits."
+            "A table describes one variable, with a row per study and the columns 'mean' and 'sd' "
+            "(the standard error), or 'events' and 'n' (the patients), or 'events' and 'exposure'. "
+            f"This one has {len(table)} rows and the columns {list(table)}, for the variables "
+            f"{names}. Rename its columns, or pass fits."
         )
     labels = pd.Index(table.get("study", table.index)).map(str)
-    mean, sd = (read_numbers(f"The column {c!r}", table[c]) for c in ("mean", "sd"))
+    first, second = (read_numbers(f"The column {c!r}", table[c])[:, 0] for c in columns)
     support = stated.get(names[0], supports.REAL)
-    if (bad := labels[(sd[:, 0] <= 0) | ~support.holds(mean)]).size:
-        raise ValueError(
-            f"Each 'sd' must be above 0, and each 'mean' inside the support '{support}'. Correct "
-            f"or remove the studies {listed(bad)}."
+    counts = Counts(first, second, "n" in columns) if "events" in columns else None
+    if counts:
+        _check_counts(counts, labels, support)
+        mean, variance = counts.moments()
+    else:
+        inside = (second > 0) & support.holds(first[:, None])
+        rule = f"Each 'sd' must be above 0, and each 'mean' inside the support '{support}'"
+        _require(inside, labels, rule)
+        mean, variance = (
+            support.unconstrain(first),
+            (second * np.exp(support.log_slope(first))) ** 2,
         )
-    if (twice := pd.MultiIndex.from_arrays([labels, mean[:, 0], sd[:, 0]]).duplicated()).any():
+    if (twice := pd.MultiIndex.from_arrays([labels, first, second]).duplicated()).any():
         raise ValueError(f"The table repeats the studies {listed(labels[twice])}. Give each once.")
     if labels.has_duplicates:
         labels = pd.Index(f"{label} ({row + 1})" for row, label in enumerate(labels))
-    variances = (sd * np.exp(support.log_slope(mean)))[:, None] ** 2
     variables = [Variable(names[0], {}, support)]
-    return Studies(labels.tolist(), variables, support.unconstrain(mean), variances)
+    return Studies(labels.tolist(), variables, mean[:, None], variance[:, None, None], None, counts)
+
+
+def _check_counts(counts: Counts, labels: pd.Index, support: Support) -> None:
+    events, totals = counts.events, counts.totals
+    _require((events >= 0) & (events % 1 == 0), labels, "'events' must be whole numbers from 0")
+    if counts.binomial:
+        _require((totals > 0) & (totals % 1 == 0), labels, "'n' must be whole numbers from 1")
+        _require(events <= totals, labels, "'events' cannot exceed 'n', the number of patients")
+        natural, meanings = supports.UNIT, ("log odds", "probability")
+    else:
+        _require(totals > 0, labels, "Each 'exposure' must be above 0")
+        natural, meanings = supports.POSITIVE, ("log rate", "rate")
+    if support not in (supports.REAL, natural):
+        raise ValueError(
+            f"These counts give a prior for the {meanings[0]} or, with the support '{natural}', "
+            f"for the {meanings[1]}. The support '{support}' is neither: change or remove it."
+        )
+
+
+def _require(holds: np.ndarray, labels: pd.Index, rule: str) -> None:
+    if not holds.all():
+        raise ValueError(f"{rule}. Correct or remove the studies {listed(labels[~holds])}.")
 
 
 def _named_fits(earlier: object) -> dict[str, Fit]:
@@ -105,8 +154,8 @@ def _named_fits(earlier: object) -> dict[str, Fit]:
         earlier = {f"study {number + 1}": fit for number, fit in enumerate(earlier)}
     if not isinstance(earlier, Mapping):
         raise TypeError(
-            "The studies must be a list or a dict of fits, or a DataFrame with the columns 'mean' "
-            f"and 'sd'; got {type(earlier).__name__}."
+            "The studies must be a list or a dict of fits, or a DataFrame of estimates or of "
+            f"counts; got {type(earlier).__name__}."
         )
     if not earlier:
         raise ValueError("There are no studies to learn from. Pass at least one fit.")

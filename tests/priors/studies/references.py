@@ -26,6 +26,27 @@ def normal_likelihood(estimates, errors):
     return log_likelihood
 
 
+def count_likelihood(probabilities, grid):
+    """From each study's probability of its count, at each true value on ``grid``."""
+    edges = np.r_[-np.inf, (grid[1:] + grid[:-1]) / 2, np.inf]
+
+    def log_likelihood(mean, spread):
+        def given(one):
+            cells = np.diff(special.ndtr((edges - mean) / one))
+            return np.log(cells @ probabilities.T + 1e-300).sum(axis=1)
+
+        return np.column_stack([given(one) for one in spread[0]])
+
+    return log_likelihood
+
+
+def binomial_likelihood(events, n, grid):
+    pairs = np.broadcast(events, n)
+    return count_likelihood(
+        np.array([stats.binom.pmf(*x, special.expit(grid)) for x in pairs]), grid
+    )
+
+
 def quantiles(density, grid, levels):
     return np.interp(levels, np.cumsum(density) / density.sum(), grid + (grid[1] - grid[0]) / 2)
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 rng = np.random.default_rng(0)
 TERMS = {"term": ["a", "b", "c"]}
 TABLE = pd.DataFrame({"mean": [0.1, 0.3], "sd": [0.1, 0.2]})
+COUNTS = pd.DataFrame({"study": ["Oslo", "Lima"], "events": [0, 3], "n": [20, 30]})
 
 
 def read(fits, names, support=None, sizes=None):
@@ -133,6 +134,17 @@ def test_a_table_on_a_bounded_scale_is_converted():
         (TABLE.assign(sd=[0.1, 0]), {}, "remove the studies 1"),
         (TABLE.assign(mean=[0.1, None]), {}, "'mean' holds NaN"),
         (pd.concat([TABLE, TABLE]), {}, "repeats the studies 0 and 1"),
+        (COUNTS.assign(mean=1, sd=1), {}, "both counts .* and estimates"),
+        (COUNTS.drop(columns="n"), {}, "or 'events' and 'n'"),
+        (COUNTS.assign(events=[-1, 3]), {}, "'events' must be whole .* studies Oslo"),
+        (COUNTS.assign(events=[0, 0.3]), {}, "'events' must be whole .* studies Lima"),
+        (COUNTS.assign(events=[0, None]), {}, r"'events' holds NaN .* rows \[1\]"),
+        (COUNTS.assign(events=[0, 31]), {}, "cannot exceed 'n'.* studies Lima"),
+        (COUNTS.assign(n=[0, 30.5]), {}, "'n' must be whole .* studies Oslo and Lima"),
+        (COUNTS.assign(exposure=[0, 2.5]), {}, "'exposure' must be above 0.* studies Oslo"),
+        (COUNTS.assign(events=0), {}, "Oslo and Lima have no events.*priors="),
+        (COUNTS.assign(events=[20, 30]), {}, "nothing but events"),
+        (COUNTS, {"support": {"b": "positive"}}, "log odds or, with the support 'unit'"),
         (TABLE, {"vague": 1.5}, "vague must lie between 0 and 1"),
         (TABLE, {"density": "t"}, "'mixture', 'gaussian', 'laplace'"),
         (TABLE, {"priors": {"tau": None}}, r"It takes \['mean', 'spread'\]"),
