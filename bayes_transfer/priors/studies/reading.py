@@ -24,6 +24,8 @@ type Earlier = Sequence[Fit] | Mapping[str, Fit] | Fit | pd.DataFrame
 
 MAX_ELEMENTS = 64
 _DRAWS_PER_ELEMENT = 10
+# The skewness of the posterior of a log rate after about four events.
+_SKEWED = 0.5
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,7 @@ def _from_fits(fits: dict[str, Fit], names: list[str], stated: Mapping[str, Supp
             f"These variables have {len(elements)} elements, and the limit is {MAX_ELEMENTS}. Name "
             "only those that carry over to the next study, or learn a prior for each group of them."
         )
-    moments, seen = {}, dict[str, set[bytes]]()
+    moments, seen, skews = {}, dict[str, set[bytes]](), []
     for study, *own in zip(fits, *parts, strict=True):
         joined = np.hstack(own)
         rows = {row.tobytes() for row in joined.astype(np.float32)}
@@ -207,6 +209,17 @@ def _from_fits(fits: dict[str, Fit], names: list[str], stated: Mapping[str, Supp
             warn(f"{study} has the same draws as {same[0]}, so it is counted once.")
             continue
         seen[study], moments[study] = rows, _moments(study, joined, posteriors[study], elements)
+        if not used_learnt_prior(posteriors[study]):  # That prior's tails would add their own.
+            white = (joined - joined.mean(axis=0)) / joined.std(axis=0)
+            skews.append((white**3).mean(axis=0))
+    if skews and (skewed := np.abs(np.mean(skews, axis=0)) > _SKEWED).any():
+        warn(
+            f"The fits' draws of {listed(np.array(elements)[skewed])} are skewed, as they are when "
+            "each study has few events or groups. Then the fits' own priors are not weak beside "
+            "their data, and are counted once for each study, so the learnt prior may be shifted "
+            "and too narrow. For counts, pass a table of 'events' with 'n' or 'exposure'. "
+            "Otherwise leave that variable out, or fit one hierarchical model to all the rows."
+        )
     estimates, covariances = map(np.array, zip(*moments.values(), strict=True))
     return Studies(list(moments), variables, estimates, covariances)
 

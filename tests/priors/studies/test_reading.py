@@ -66,7 +66,16 @@ def test_a_support_maps_onto_the_real_line_and_back(support):
 def test_a_bound_that_no_fit_records_needs_evidence(name, draw, support, doubtful, recwarn):
     studies = read([fit_of(TERMS, **{name: draw()}) for _ in range(3)], [name])
     assert str(studies.variables[0].support) == support
-    assert len(recwarn) == doubtful
+    assert sum("do not record" in str(each.message) for each in recwarn) == doubtful
+
+
+def test_fits_of_few_events_are_named_as_skewed():
+    def fits(events):
+        return [fit_of(p=rng.beta(1 + k, 100 - k, 4000), b=rng.normal(size=4000)) for k in events]
+
+    read(fits([6, 9, 23]), ["b", "p"])
+    with pytest.warns(UserWarning, match="draws of p are skewed.*'events'"):
+        read(fits([0, 2, 1]), ["b", "p"])
 
 
 def test_what_the_user_states_or_a_fit_records_comes_before_a_guess(tmp_path):
