@@ -6,7 +6,9 @@ import runpy
 import time
 import warnings
 import zipfile
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -41,21 +43,8 @@ def counted(function, *arguments, **options):
 @app.command()
 def spondylitis(table: Path):
     """The next placebo arm's rate, from a CSV file of responders ``r`` out of ``n``."""
-    trials, grid = pd.read_csv(table), np.linspace(-8, 6, 1401)
+    trials, grid = pd.read_csv(table), np.linspace(-8, 6, 701)
     r, n, rate = trials["r"].to_numpy(), trials["n"].to_numpy(), special.expit(grid)
-    summaries = {
-        "maximum likelihood": (special.logit(r / n), np.sqrt(1 / r + 1 / (n - r))),
-        "posterior moments": (
-            special.digamma(r) - special.digamma(n - r),
-            np.sqrt(special.polygamma(1, r) + special.polygamma(1, n - r)),
-        ),
-    }
-
-    def binomial(mean, spread):
-        nodes, weights = np.polynomial.hermite_e.hermegauss(60)
-        p = special.expit(mean[..., None] + spread[..., None] * nodes)
-        pairs = zip(r, n, strict=True)
-        return sum(np.log(stats.binom.pmf(k, m, p) @ weights + 1e-300) for k, m in pairs)
 
     def exact(name, log_likelihood, information):
         density = references.next_study(log_likelihood, stats.norm(0, 2), stats.halfnorm(), grid)
@@ -68,11 +57,14 @@ def spondylitis(table: Path):
     def report(name, mean, sd, ends, size):
         print(f"{name:40} {mean:.3f} {sd:.3f} {special.expit(ends).round(3)} ESS {size:.0f}")
 
-    exact("binomial, quadrature", binomial, (r * (n - r) / n).sum() / n.sum())
-    for name, (mean, sd) in summaries.items():
-        exact(f"{name}, quadrature", references.normal_likelihood(mean, sd), sum(sd**-2) / n.sum())
-        estimates = trials.assign(mean=mean, sd=sd)
-        prior = learn(estimates, ["log_odds"], vague=0, priors=STATED, random_state=0)
+    mean, sd = special.logit(r / n), np.sqrt(1 / r + 1 / (n - r))
+    forms = {
+        "counts": (references.binomial_likelihood(r, n, grid), trials.assign(events=r)),
+        "estimates": (references.normal_likelihood(mean, sd), trials.assign(mean=mean, sd=sd)),
+    }
+    for name, (log_likelihood, studies) in forms.items():
+        exact(f"{name}, quadrature", log_likelihood, sum(sd**-2) / n.sum())
+        prior = learn(studies, ["log_odds"], vague=0, priors=STATED, random_state=0)
         draws = prior.sample(400_000)["log_odds"].to_numpy().ravel()
         rates, size = special.expit(draws), prior.summary()["ess_rows"].item()
         ends = np.quantile(draws, [0.025, 0.975])
@@ -106,6 +98,55 @@ def coverage(repeats: int = 210):
             pd.DataFrame(rows).groupby("studies")["covered"].sem().round(3).tolist(),
         )
         show(rows, "studies")
+
+
+def forms_of(events, n, rng):
+    """The same binomial counts as a table, as estimates, and as exact fits under three priors."""
+    cells, grid = np.array([events, n - events]) + 0.5, np.linspace(-60, 10, 7001)
+    estimates = {"mean": np.log(cells[0] / cells[1]), "sd": np.sqrt((1 / cells).sum(axis=0))}
+    forms = {
+        "counts": pd.DataFrame({"events": events, "n": n}),
+        "estimates": pd.DataFrame(estimates),
+    }
+    likelihoods = np.outer(events, grid) - n * np.logaddexp(0, grid)
+    priors = {
+        "N(0, 10)": stats.norm(0, 10),
+        "N(0, 2.5)": stats.norm(0, 2.5),
+        "uniform": stats.logistic,
+    }
+    for name, prior in priors.items():
+        forms[f"fits, {name}"] = [
+            references.fit_of(log_odds=references.quantiles(density, grid, rng.random(4000)))
+            for density in special.softmax(likelihoods + prior.logpdf(grid), axis=1)
+        ]
+    return forms
+
+
+@app.command()
+def rare(repeats: int = 20):
+    """`coverage` for studies of 100 patients, of which the median one expects so many events."""
+    rng, rows = np.random.default_rng(0), []
+    cases = [*product([0.5, 1, 2], [0.25, 1]), (1, 2)]
+    for (expected, spread), count, _ in product(cases, [3, 8, 20], range(repeats)):
+        mean = special.logit(expected / 100)
+        events = rng.binomial(100, special.expit(rng.normal(mean, spread, count)))
+        if not events.any():  # Such counts are refused.
+            continue
+        for form, studies in forms_of(events, 100, rng).items():
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                prior = learn(studies, ["log_odds"], random_state=rng)
+            row = {"events": expected, "spread": spread, "studies": count, "form": form}
+            row["unconverged"] = any(w.category is bt.ConvergenceWarning for w in caught)
+            row["skewed"] = any("skewed" in str(w.message) for w in caught)
+            for name, vague in {"vague=0": 0, "covered": prior._density.vague}.items():
+                draws = replace(prior._density, vague=vague).sample(40_000, rng)
+                lower, median, upper = np.quantile(draws, [0.05, 0.5, 0.95])
+                row[name] = np.diff(stats.norm.cdf([lower, upper], mean, spread)).item()
+            rows.append(row | {"error of the median": median - mean, "width": upper - lower})
+    cells = pd.DataFrame(rows).groupby(["form", "events", "spread", "studies"])
+    table = cells.mean().assign(se=cells["covered"].sem(), tables=cells.size())
+    print(table.round(2).to_string())
 
 
 @app.command()
