@@ -188,10 +188,8 @@ class TableEstimator[Findings, Checks](BayesianEstimator[Fitted[Findings]]):
             raise ValueError(f"Pass `{role}` or `by`, but not both.")
         if (name := columns.label(site)) not in sites:
             raise ValueError(f"{role} must be one of {sites[:30]}; got {site!r}.")
-        own, prob = (
-            self._profiles().by_site[sites.index(name)],
-            validation.probability("prob", prob),
-        )
+        own = self._profiles().by_site[sites.index(name)]
+        prob = validation.probability("prob", prob)
         return effects.table(self._state, self._effects(), prob, own)
 
     def _split(self, by: Hashable) -> Self:

@@ -135,6 +135,17 @@ def test_the_pymc_model_holds_the_earlier_rows(network):
     assert abs(level.mean() - drawn.mean()) > 0.5 * drawn.std()
 
 
+def test_a_file_without_rows_holds_no_likelihood_of_a_first_single_row(network, tmp_path):
+    X, y, _ = site(10, 40)
+    twice = network().adapt(X[:1], y[:1]).adapt(X[1:20], y[1:20])
+    for data in (True, False):
+        twice.save(tmp_path / "fit.nc", data=data)
+        loaded = bt.load(tmp_path / "fit.nc")
+        assert all(("earlier_rows" in m.model.named_vars) == data for m in loaded.members_)
+    found, expected = (fit.adapt(X[20:], y[20:]).predict(NEW) for fit in (loaded, twice))
+    np.testing.assert_allclose(found, expected)
+
+
 def test_the_vague_weight_may_be_none_or_all(network):
     X, y, _ = site(10, 20)
     none, alone = (network().adapt(X, y, vague=weight) for weight in (0, 1))

@@ -76,4 +76,5 @@ def _member(member: Member, lengths: set[int], rare: np.ndarray) -> Member:
         groups[name] = group.drop_dims(["group", "row", *unnamed], errors="ignore")
     # Coefficients with and without a site give a small site's rows back.
     held_out = np.zeros_like(member.held_out)
-    return replace(member, held_out=held_out, idata=xr.DataTree.from_dict(groups))
+    regression, idata = replace(regression, earlier_rows=None), xr.DataTree.from_dict(groups)
+    return replace(member, regression=regression, held_out=held_out, idata=idata)
