@@ -145,6 +145,8 @@ def _in_local_unit(terms: Terms, schema: Schema, j: int, values: np.ndarray) -> 
     recoded = "balance" in facts and len(distinct) == 2 and outside.sum() == 1
     recoded = recoded and np.isclose(np.ptp(distinct), high - low)
     unlike = "balance" not in facts and is_in_another_unit(values, centre, scale)
+    if len(distinct) < FEWEST_ROWS:  # One heavy rainfall beside dry days is no other unit.
+        unlike = unlike and not ((low <= distinct) & (distinct <= high)).any()
     if not (unlike or recoded) or (len(distinct) == 1 and len(values) >= FEWEST_ROWS):
         return terms, False
     if len(distinct) < FEWEST_ROWS:

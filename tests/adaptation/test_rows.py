@@ -166,6 +166,15 @@ def test_each_kind_of_outcome(family, tmp_path):
     )
 
 
+def test_one_large_value_of_a_mostly_zero_number_is_no_other_unit():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"rain": rng.exponential(1, 600).round(1) * (rng.random(600) < 0.1)})
+    fit = bt.MultiTaskRegressor(**QUICK).fit(X, X["rain"] + rng.normal(size=600), X.index % 3)
+    here = pd.DataFrame({"rain": [0] * 9 + [X["rain"].max()]})
+    local = fit.adapt(here, here["rain"] + rng.normal(size=10))
+    assert local.effects().loc["rain", "mean"] == pytest.approx(1, abs=0.3)
+
+
 def test_the_file_and_the_report_hold_no_row(quick, tmp_path):
     X, y, _ = site(10, 37)
     X = X.set_axis([f"VISIT{i}" for i in range(37)]).assign(dose=lambda x: x["dose"] + 2)
