@@ -1,6 +1,5 @@
 """How new classes fare beside old ones."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -29,19 +28,18 @@ def main():
 
 
 @app.command()
-def online(images: Path, episodes: int = 10, inference: str = "auto", draws: int = 100):
+def online(images: Path, episodes: int = 10, inference: str = "auto"):
     """Five classes beside ImageNet's: their accuracy, and the points that the old ones lose."""
     layer, (old, names) = softmax_layer("resnet18"), old_classes(images)
     before = np.mean(layer.classes[(old @ layer.weights.T + layer.bias).argmax(axis=1)] == names)
-    clf = bt.fewshot.OnlineClassifier(inference=inference, draws=draws, random_state=0)
+    clf = bt.fewshot.OnlineClassifier(inference=inference, random_state=0)
     table = {}
     for data in scoring_features(images, "resnet18"):
         rng, scores = np.random.default_rng(0), np.zeros((episodes, 2, 2))
         for row in scores:
             for figures, shots in zip(row, (1, 5), strict=True):
                 X, y, new, truth = data.episode(rng, [shots] * WAYS)
-                with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
-                    clf.fit(X, y.astype(str))
+                clf.fit(X, y.astype(str))
                 figures[:] = clf.score(new, truth.astype(str)), before - clf.score(old, names)
         table[data.name] = 100 * scores.mean(axis=0).ravel()
     for name, row in (table | {"mean": np.mean([*table.values()], axis=0)}).items():

@@ -10,10 +10,13 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import bayes_transfer as bt
-from tests.benchmarks.episodes import scoring_features
+from tests.benchmarks.episodes import blind_features, scoring_features
 
 app = typer.Typer()
 WAYS, ROWS, AUDITED, AUDITED_TO_ACCEPT, PRECISION = 5, 300, 40, 30, 0.9
+SETS = "flowers,vegetables,cartons,pacs"
+# The faces are left out: five new photos of each are too few for a batch.
+BLIND_SETS = "clothes,clip art,numerals,newsgroups,newswire,genres,chat"
 
 
 def draw_batch(data, rng, shots):
@@ -100,12 +103,13 @@ def coverage(
     backbone: str = "dinov2-small",
     shots: int = 5,
     batches: int = 30,
-    sets: str = "flowers,vegetables,cartons,pacs",
+    sets: str = "",
     peers: bool = True,
+    blind: bool = False,
 ):
     """The coverage and width of 90% intervals; "rare" classes have at most 15 rows."""
-    table = {}
-    for data in scoring_features(images, backbone, sets):
+    table, sets = {}, sets or (BLIND_SETS if blind else SETS)
+    for data in (blind_features if blind else scoring_features)(images, backbone, sets):
         rng = np.random.default_rng(0)
         with warnings.catch_warnings(record=True) as caught:
             rows = [batch_figures(data, rng, backbone, shots, peers) for _ in range(batches)]

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import bayes_transfer as bt
+from bayes_transfer.backbones import zoo
 from models.image_sets import scoring_sets
+from tests.benchmarks import blind_sets
 
 
 @dataclass(frozen=True)
@@ -48,3 +50,12 @@ def scoring_features(folder, backbone, only=None):
             for name in wanted:
                 split = name != data.name
                 yield whole.part(name, data.groups == (name == "cartons")) if split else whole
+
+
+def blind_features(folder, backbone, only=None):
+    """Each set that took no part in the design: texts or images, whichever the backbone reads."""
+    texts = zoo.reads(backbone) == "texts"
+    for data in (blind_sets.text_sets if texts else blind_sets.image_sets)(folder):
+        if not only or data.name in only:
+            X = bt.extract_features(data.texts if texts else data.images, backbone)
+            yield Features(data.name, X.to_numpy().astype(float), data.labels)

@@ -16,12 +16,12 @@ import typer
 
 import bayes_transfer as bt
 from bayes_transfer.backbones import zoo
-from bayes_transfer.diagnostics.calibration import measures
 from models import image_sets, text_sets
-from tests.benchmarks.quality import peer_probabilities
+from tests.benchmarks import blind_sets
+from tests.benchmarks.quality import cells, peer_probabilities
 
 app = typer.Typer()
-QUERIES = 10
+QUERIES, SHOWN = 10, ("plain", "names", "shuffled", "default", "ours")
 
 
 def episode(rng, labels, shots, later=None):
@@ -38,21 +38,19 @@ def compare(name, data, ways, shots, episodes, methods):
     """Print the accuracy, NLL and ECE of each of ``methods(classes, labelled, new)``, pooled."""
     rng, found, truths = np.random.default_rng(1), defaultdict(list), []
     shots = np.resize(shots, min(ways, len(np.unique(data.labels))))
-    with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):  # Few draws.
+    with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(episodes):
             classes, *rows = episode(rng, data.labels, shots, getattr(data, "later", None))
             for method, probabilities in methods(classes, *rows).items():
                 found[method].append(probabilities)
             truths.append(np.searchsorted(classes, data.labels[rows[1]]))
-    scores = {k: measures(np.vstack(p), np.concatenate(truths)) for k, p in found.items()}
-    cells = (
-        f"{k} {100 * x['accuracy']:.1f}, {x['nll']:.2f}, {x['ece']:.3f}" for k, x in scores.items()
-    )
-    print(f"{name}, {len(shots)} x {shots[:2]} | {' | '.join(cells)}", flush=True)
+    missed = sum(each.category is bt.ConvergenceWarning for each in caught)
+    line = f"{cells(found, np.concatenate(truths), SHOWN)} | {missed} missed checks"
+    print(f"{name}, {len(shots)} x {shots[:2]} | {line}", flush=True)
 
 
-def ours(X, labels, labelled, new, inference, draws, **settings):
-    clf = bt.FewShotClassifier(inference=inference, draws=draws, random_state=0, **settings)
+def ours(X, labels, labelled, new, inference, **settings):
+    clf = bt.FewShotClassifier(inference=inference, random_state=0, **settings)
     return clf.fit(X[labelled], labels[labelled]).predict_proba(X[new])
 
 
@@ -68,20 +66,21 @@ def quality(
     ways: int = 20,
     episodes: int = 20,
     inference: str = "auto",
-    draws: int = 200,
     fitting: bool = False,
+    blind: bool = False,
     shots: str = "1,5,0,5 0",
 ):
     """Without descriptions, with the classes' names, and with each name given to another class.
 
     The shots "5 0" leave every other class without an example. With --fitting, the sets are those
-    that the priors were fitted on.
+    that the priors were fitted on, and with --blind those that took no part in the design.
     """
-    for data in (text_sets.fitting_sets if fitting else text_sets.scoring_sets)(texts):
+    sets = text_sets.fitting_sets if fitting else text_sets.scoring_sets
+    for data in (blind_sets.text_sets if blind else sets)(texts):
         X = bt.extract_features(data.texts, backbone).to_numpy().astype(float)
 
         def methods(classes, labelled, new, X=X, y=data.labels):
-            given = X, y, labelled, new, inference, draws
+            given = X, y, labelled, new, inference
             found = {"names": ours(*given, backbone=backbone, descriptions=named(classes))}
             if len(set(y[labelled])) < len(classes):
                 return found
@@ -104,7 +103,7 @@ def photos(
         X, default = (bt.extract_features(data.images, b) for b in ("siglip", zoo.DEFAULT))
 
         def methods(classes, labelled, new, X=X, default=default, y=data.labels):
-            given, form = (y, labelled, new, inference, 200), "a photo of {}"
+            given, form = (y, labelled, new, inference), "a photo of {}"
             found = {
                 "names": ours(X, *given, backbone="siglip", descriptions=named(classes, 0, form))
             }

@@ -1,7 +1,6 @@
 """Whether the classifier is honest on random labels, copies and other occasions."""
 
 import io
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +18,7 @@ DEFAULT = "dinov2-small"
 
 
 def fit(backbone, X, y, **arguments):
-    with warnings.catch_warnings(action="ignore", category=bt.ConvergenceWarning):
-        return bt.FewShotClassifier(backbone, draws=100, random_state=0).fit(X, y, **arguments)
+    return bt.FewShotClassifier(backbone, random_state=0).fit(X, y, **arguments)
 
 
 def pooled(results):
