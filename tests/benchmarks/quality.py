@@ -51,7 +51,7 @@ def peer_probabilities(X, y, new):
 
     models = {"logistic": LogisticRegression(max_iter=1000)}
     if folds:
-        search = {"alphas": PENALTIES, "scoring": "neg_log_loss", "use_legacy_attributes": False}
+        search = {"alphas": PENALTIES, "scoring": "neg_log_loss"}
         models["logistic CV"] = LogisticRegressionCV(cv=folds, max_iter=1000, **search)
     for form, scaled in (("", False), (" standardised", True)):
         rows, queries = map(StandardScaler(with_std=scaled).fit(X).transform, (X, new))
