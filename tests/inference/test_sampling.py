@@ -99,6 +99,14 @@ def test_a_funnel_warns_with_advice():
         bt.sample(model, draws=250, random_state=0)
 
 
+def test_chains_that_seldom_change_modes_run_until_they_pass():
+    with pm.Model() as model:
+        pm.NormalMixture("x", [0.7, 0.3], [-2.6, 2.6], 1)
+    posterior = bt.sample(model, random_state=0)["posterior"]
+    assert posterior["x"].shape == (4, 1000) and az.ess(posterior)["x"] > 600
+    assert float((posterior["x"] > 0).mean()) == pytest.approx(0.3, abs=0.04)
+
+
 def test_too_few_draws_warn():
     data, *_ = problem(0)
     with pytest.warns(ConvergenceWarning, match="Tail ESS.*larger `draws`"):

@@ -35,6 +35,8 @@ _TRANSPORTED_WINDOWS = 3
 # Impatient chains give up if, well into warm-up, a draw takes more steps than the first of these.
 # Above the second they do not run again.
 _STALLED_STEPS, _SLOW_STEPS = 300, 50
+# Chains with a larger R-hat than the first have not found each other, and a longer run is no use.
+_APART, _MOST_THINNING = 1.2, 24
 # The most rows of uniform numbers that each kernel's trajectory reads.
 _REACH = {"nuts": kernels.MAX_STEPS, "hmc": 1}
 
@@ -78,8 +80,24 @@ def _checked(target: CompiledModel, options: Options, rng: np.random.Generator) 
             check = convergence.check(idata := target.result(*chains.draw(draws, thin)))
             # A few divergences yield to still smaller steps. Many need another model.
             repeat = 0 < check.divergences < count * draws / 100
+        if automatic and options.patient and (thin := _longer(check, idata)):
+            del idata
+            bar.reset(thin * count * draws)
+            check = convergence.check(idata := target.result(*chains.draw(draws, thin)))
     idata["posterior"].attrs |= check.as_attrs()
     return idata
+
+
+def _longer(check: convergence.Convergence, idata: xr.DataTree) -> int:
+    """The thinning of one more run, if the chains only mix slowly and steps are cheap; or zero."""
+    steps = idata["sample_stats"]["n_steps"]
+    if check.passed or check.needs_smaller_steps or steps.size < AMPLE_DRAWS:
+        return 0
+    if check.r_hat > _APART or steps.mean() > _EASY_STEPS:
+        return 0
+    # The last run kept every other draw. This one aims at four times the least ESS that passes.
+    wanted = 8 * convergence.MIN_ESS / min(check.ess_bulk, check.ess_tail)
+    return int(np.clip(wanted, 4, _MOST_THINNING))
 
 
 class _Chains:
@@ -126,10 +144,16 @@ class _Chains:
 
     def draw(self, draws: int, thin: int = 1) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Positions (chain, draw, parameter) and their statistics, of every ``thin``-th step."""
-        positions, statistics, _ = self._run(draws * thin, 0.0, keep=True)
-        diverging = statistics["diverging"].reshape(-1, draws, thin).any(axis=2)
-        kept = {name: values[:, ::thin] for name, values in statistics.items()}
-        return positions[:, ::thin], kept | {"diverging": diverging}
+        positions, parts = [], []
+        for count in filter(None, map(len, np.array_split(range(draws), thin))):
+            drawn, statistics, _ = self._run(count * thin, 0.0, keep=True)
+            diverging = statistics["diverging"].reshape(-1, count, thin).any(axis=2)
+            positions.append(np.ascontiguousarray(drawn[:, ::thin]))
+            parts.append(
+                {k: x[:, ::thin] for k, x in statistics.items()} | {"diverging": diverging}
+            )
+        joined = positions[0] if thin == 1 else np.hstack(positions)
+        return joined, {name: np.hstack([part[name] for part in parts]) for name in parts[0]}
 
     def _run(
         self, length: int, accept: float, keep: bool
