@@ -21,6 +21,7 @@ from bayes_transfer.regression.design.observations import PerRow, Sizes
 from bayes_transfer.regression.estimator import Candidate, Classifier, Regressor
 from bayes_transfer.regression.one_site import OneSiteEstimator
 from bayes_transfer.regression.preparation import Prepared
+from bayes_transfer.regression.results.effects import between
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.queries import Query
 from bayes_transfer.runtime.files import PathLike, writable_path
@@ -82,8 +83,8 @@ class InvariantEstimator(OneSiteEstimator[Findings, Checks]):
         environments, as `effects` are. It is over ``(draw, sample)``, and a classifier's is also
         over ``class``.
         """
-        query = super()._query
-        return query(X, sizes).contrast(query(baseline, sizes))
+        after, before = super()._query(X, sizes), super()._query(baseline, sizes)
+        return after.labelled(between(after.fitted, after.rows, before.rows), "contrast")
 
     def effects(
         self, prob: float = 0.9, environment: Hashable = None, *, by: Hashable = None

@@ -19,7 +19,6 @@ from bayes_transfer.regression.design.observations import (
     check_trials,
     given_columns,
 )
-from bayes_transfer.regression.results.effects import between
 from bayes_transfer.regression.results.fitted import Fitted
 from bayes_transfer.regression.results.prediction import Mixture
 from bayes_transfer.runtime import memory
@@ -69,10 +68,10 @@ class Query:
         coords = self._coords | {"draw": np.arange(len(names)), "member": ("draw", names)}
         return xr.Dataset(variables, coords)
 
-    def contrast(self, baseline: Self) -> xr.DataArray:
-        drawn = between(self.fitted, self.rows, baseline.rows).swapaxes(0, 1)
-        coords = self._coords | {"draw": np.arange(len(drawn))}
-        return xr.DataArray(drawn, coords, ("draw", "sample", "class")[: drawn.ndim], "contrast")
+    def labelled(self, drawn: np.ndarray, name: str) -> xr.DataArray:
+        """Label draws that are row x draw, and perhaps by class."""
+        dims, coords = ("draw", "sample", "class"), {"draw": np.arange(drawn.shape[1])}
+        return xr.DataArray(drawn.swapaxes(0, 1), self._coords | coords, dims[: drawn.ndim], name)
 
     def held_fixed(self) -> list[Hashable]:
         """The predictors with a term for the sites' means that seem to be set to one value."""
