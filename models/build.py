@@ -143,7 +143,7 @@ def _with_pools(
     descriptions: DescriptionPrior | None = None,
 ) -> Hyperprior:
     """Unlabelled rows are blended in by way of a first hyperprior, which is fitted without them."""
-    draw = partial(episodes, descriptions=descriptions, growth=settings.get("growth"))
+    draw = partial(episodes, descriptions=descriptions)
     drawn = [episode for case in cases for episode in draw(*case, rng)]
     first = fit_hyperprior(drawn, **settings)
     for data, nuisance, repeats in cases:

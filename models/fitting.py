@@ -107,7 +107,6 @@ def episodes(
     pooled_with: Hyperprior | None = None,
     linear: bool = False,
     descriptions: DescriptionPrior | None = None,
-    growth: float | None = None,
 ) -> Iterator[Episode]:
     """``repeats`` episodes of each design that ``data`` has classes enough for.
 
@@ -145,7 +144,7 @@ def episodes(
             further = described.geometry()
         else:
             support = Support.fit(X, labels, Embedding.fit(X, nuisance))
-        support = replace(support, scores=support.scores * support.groups.discount(labels, growth))
+        support = replace(support, scores=support.scores * support.groups.discount(labels))
 
         picked = np.resize(rng.permutation(len(shots) * _QUERIES_PER_CLASS), _QUERIES_SCORED)
         queries = data.X[np.concatenate([rows[-_QUERIES_PER_CLASS:] for rows in members])[picked]]
@@ -172,7 +171,7 @@ def episodes(
         yield Episode(
             geometry,
             testable(support.groups.held_out),
-            likelihood @ support.groups.weight,
+            likelihood @ support.groups.held_out,
             np.exp(
                 log_probability(temperatures * scores.T.astype("f4"), picked // _QUERIES_PER_CLASS)
             ),
@@ -181,12 +180,7 @@ def episodes(
 
 
 def fit_hyperprior(
-    drawn: Sequence[Episode],
-    sd: float,
-    null: float,
-    deviation: float,
-    penalty: float,
-    growth: float | None = None,
+    drawn: Sequence[Episode], sd: float, null: float, deviation: float, penalty: float
 ) -> Hyperprior:
     """Maximise the queries' posterior predictive likelihood, the temperature summed on its grid.
 
@@ -220,7 +214,7 @@ def fit_hyperprior(
     median[0] -= median @ shift
     strangeness = np.concatenate([episode.one_shot_strangeness for episode in drawn])
     moments = strangeness.mean(), strangeness.std()
-    return Hyperprior(median.round(4), sd, null, deviation, *moments, growth)
+    return Hyperprior(median.round(4), sd, null, deviation, *moments)
 
 
 def simulate(width: int, rng: np.random.Generator) -> FeatureSet:

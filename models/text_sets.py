@@ -5,6 +5,7 @@ No text or class is on both sides. README.md describes the files.
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ import pandas as pd
 from gensim.test.utils import datapath
 
 FORTUNES, WORDNET = Path("/usr/share/games/fortunes"), Path("/usr/share/wordnet")
+CORPORA = Path(os.environ.get("NLTK_DATA", Path.home() / "nltk_data"), "corpora")
 _TOPICS = (
     *("art", "computers", "drugs", "education", "food", "kids", "law", "literature", "love"),
     *("medicine", "pets", "politics", "science", "sports", "work"),
@@ -30,6 +32,12 @@ _KINDS = (
     *("feeling", "food", "group", "location", "motive", "object", "person", "phenomenon", "plant"),
     *("possession", "process", "quantity", "relation", "shape", "state", "substance", "time"),
 )
+# The commonest dialogue acts of the Switchboard corpus, by their tags.
+_ACTS = {
+    **{"sd": "statement", "sv": "opinion", "%": "abandoned remark", "aa": "agreement"},
+    **{"ba": "appreciation", "qy": "yes-no question", "qw": "wh-question", "fc": "closing"},
+    **{"bf": "summary", "ad": "directive"},
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class LabelledTexts:
 
 
 def fitting_sets(folder: Path) -> Iterator[LabelledTexts]:
-    """The sets that priors are fitted on: from easy requests to opinions that share a topic."""
+    """The sets that priors are fitted on: from easy requests to classes that are not topics."""
     yield _sample("intents", _intents(folder, 0), 30)
     summaries = subprocess.check_output(["apt-cache", "dumpavail"], text=True).split("\n\n")
     fields = (dict(re.findall(r"^(Description|Section): (.*)", x, re.M)) for x in summaries)
@@ -62,6 +70,8 @@ def fitting_sets(folder: Path) -> Iterator[LabelledTexts]:
     lines = Path(datapath("pang_lee_polarity.cor")).read_text("cp1252").splitlines()
     opinions = [(x[13:], "positive" if "__pos" in x[:12] else "negative") for x in lines]
     yield _sample("opinions", pd.DataFrame(opinions, columns=["text", "label"]), 100)
+    for name, pairs in (("authors", _authors()), ("registers", _registers()), ("acts", _acts())):
+        yield _sample(name, pd.DataFrame(pairs, columns=["text", "label"]), 30)
 
 
 def scoring_sets(folder: Path) -> Iterator[LabelledTexts]:
@@ -74,6 +84,27 @@ def scoring_sets(folder: Path) -> Iterator[LabelledTexts]:
 def _intents(folder: Path, half: int) -> pd.DataFrame:
     table = pd.read_csv(folder / "intents.csv").query("label != 'oos'")
     return table[pd.factorize(table["label"], sort=True)[0] % 2 == half]
+
+
+def _authors() -> Iterator[tuple[str, str]]:
+    for path in sorted(CORPORA.glob("gutenberg/*-*.txt")):
+        sentences = re.split(r"(?<=[.!?]) ", " ".join(path.read_text("latin-1").split()))
+        yield from ((x, path.name.partition("-")[0]) for x in sentences if 40 < len(x) < 300)
+
+
+def _registers() -> Iterator[tuple[str, str]]:
+    for line in (CORPORA / "masc_tagged/categories.txt").read_text().splitlines():
+        file, register = line.split()
+        for tagged in (CORPORA / "masc_tagged" / file).read_text("latin-1").splitlines():
+            if len(words := tagged.split()) >= 8:
+                yield " ".join(word.rpartition("_")[0] for word in words), register
+
+
+def _acts() -> Iterator[tuple[str, str]]:
+    transcript = (CORPORA / "switchboard/discourse").read_text()
+    for act, marked in re.findall(r"^(\S+) \S+ utt\d+: (.*)", transcript, re.M):
+        if act in _ACTS:
+            yield " ".join(re.sub(r"\{\w|<.*?>|[][}+/#-]", " ", marked).split()), _ACTS[act]
 
 
 def _sample(name: str, table: pd.DataFrame, per_class: int) -> LabelledTexts:

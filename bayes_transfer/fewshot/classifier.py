@@ -133,10 +133,7 @@ class FewShotClassifier(SoftmaxEstimator):
 
         With a dict of ``descriptions``, ``X`` may be an empty list.
         """
-        self._fit(self._read_all(X, y, group, unlabelled, environment))
-        if not len(self._fitted.samples):
-            warn(UNCHECKED)
-        return self
+        return self._fit(self._read_all(X, y, group, unlabelled, environment))
 
     def partial_fit(
         self,
@@ -346,6 +343,11 @@ class FewShotClassifier(SoftmaxEstimator):
         self._shares(labelled.classes, labelled.labels)
         labelled = labelled.with_groups(group).with_unlabelled(unlabelled)
         return labelled.with_environments(environment, partial)
+
+    def _fit(self, labelled: Labelled) -> Self:
+        if super()._fit(labelled)._state.unchecked:
+            warn(UNCHECKED)
+        return self
 
     def _pose(self, labelled: Labelled, point: bool) -> posing.Posed:
         X, labels, backbone = labelled.table.values, labelled.labels, labelled.reader.backbone

@@ -433,7 +433,7 @@ class SoftmaxEstimator(ClassifierMixin, BayesianEstimator[Fitted]):
     def _overview(self) -> tuple[str, pd.DataFrame | None]:
         fitted, method = self._state, method_of(self._state.idata)
         text = f"{len(fitted.samples)} labelled examples; {len(self.classes_)} classes."
-        text += f" {UNCHECKED}" * (not len(fitted.samples))
+        text += f" {UNCHECKED}" * fitted.unchecked
         if check := check_of(fitted.idata):
             passed = f"{method.title} passed its convergence check."
             text += f" {passed if check.passed else check.advice()}"

@@ -88,6 +88,11 @@ class Fitted:
         return self.arrays.support
 
     @property
+    def unchecked(self) -> bool:
+        """Whether the fit would hold examples out to check itself, but has too few."""
+        return self.old is None and not self.support.held_out.any()
+
+    @property
     def old(self) -> OldClasses | None:
         return self.arrays.linear.old if self.arrays.linear else None
 

@@ -13,7 +13,7 @@ from bayes_transfer.inference.compiling.sizes import pad, standard_size
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.labels.audits import Audit
 from bayes_transfer.labels.covariates import Covariate
-from bayes_transfer.labels.model import build_model
+from bayes_transfer.labels.model import CONCENTRATION, build_model
 from bayes_transfer.labels.predictions import Predictions
 
 # The strata of confidence, and the shares of the rows that are surer than each but the first.
@@ -136,7 +136,7 @@ class Batch:
     def data(self, padded: bool) -> dict[str, np.ndarray]:
         """The arguments of `build_model`. If ``padded``, most batches share one compilation."""
         (some, weight), audited = self.representative, self.audit.rows
-        weight = weight * len(self) / (len(self) + len(self.audit.classes))
+        weight = weight * len(self) / (len(self) + CONCENTRATION * len(self.audit.classes))
         data: dict[str, np.ndarray] = {}
         for prefix, index, weights, least in (
             ("", some, weight, _REPRESENTATIVE),
@@ -165,17 +165,16 @@ class Batch:
         wrong = wrong * np.minimum(0.5, _WRONG / wrong.sum(axis=0).clip(1))
         concentration = wrong + _RIGHT * own * (counts[:, None] > 0)
         # A class that is never predicted is taken to be all but absent. The classifier may be blind
-        # to it, though, so if there is an audit then that decides, under Jeffreys's prior.
-        absent = np.r_[counts == 0, np.zeros(classes - labels)]
-        absent *= 0.5 if len(self.audit.rows) else _RIGHT
+        # to it, though, so if there is an audit then that decides.
+        absent = np.r_[counts == 0, np.zeros(classes - labels)] * (not len(self.audit.rows))
         scores = np.zeros((labels, classes))
         scores[counts > 0] = self.rows(np.unique(guess, return_index=True)[1])["scores"]
         return {
             "label_scores": scores,
             "concentration": concentration,
-            "exponent": 1 - concentration.sum(axis=0) - absent,
+            "exponent": CONCENTRATION - concentration.sum(axis=0) - _RIGHT * absent,
             "frequency": self._mean_terms[self.owner == 0].astype(float),
-            "floor": np.array(1 / (len(self) + classes)),
+            "floor": np.array(1 / (len(self) / CONCENTRATION + classes)),
         }
 
     def _errors(self, weight: np.ndarray) -> dict[str, np.ndarray]:

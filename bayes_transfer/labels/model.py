@@ -12,6 +12,9 @@ from bayes_transfer.inference.deferred import pm, pt
 # The variables that `logits` reads, beside the coefficients of the `HINTS`, which a model may lack.
 PARAMETERS = ("intercept", "sharpness", "slope", "fade")
 HINTS = {"pattern": "pull", "likeness": "resemblance"}
+# The concentration of the shares' Dirichlet prior. Jeffreys's lets a class be absent, or fill the
+# batch, where a uniform prior would draw such counts towards the others.
+CONCENTRATION = 0.5
 # It only trims the Dirichlet prior's far tails, which chains could not cross.
 _CONFUSION_SD = 8.0
 
@@ -131,8 +134,8 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknow
     if unknown:  # Such scores may allow for the classes' base rates already, wholly or in part.
         error += pm.Beta("allowed", 0.5, 0.5) * read("base_rates", "class")
         # A class can be far more common than its mean probability only if the classifier misses
-        # most of it. So that mean is the scale of a half-Cauchy factor in the share's prior.
-        excess = len(model.coords["class"]) * model["share"] / pt.exp(model["base_rates"])
+        # most of it. So the share's prior has a half-Cauchy factor, with twice that mean as scale.
+        excess = len(model.coords["class"]) * model["share"] / pt.exp(model["base_rates"]) / 2
         pm.Potential("recall_prior", -read("has_scores", "class") @ pt.log1p(excess**2))
     centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
     error = pm.Deterministic("error", error - centre, dims="class")
@@ -145,7 +148,8 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknow
     shifted, unshifted = (
         (_softmax(x) * balance).sum(axis=1) + floor for x in (plain + intercept[:, None], plain)
     )
-    pm.Potential("share_prior", pt.log(shifted / unshifted))
+    dirichlet = (CONCENTRATION - 1) * pt.log(model["share"])
+    pm.Potential("share_prior", dirichlet + pt.log(shifted / unshifted))
 
 
 def _softmax(logs: pt.TensorVariable) -> pt.TensorVariable:

@@ -74,3 +74,28 @@ def text_sets(folder):
     rooms = map(ElementTree.parse, sorted(corpora.glob("nps_chat/*.xml")))
     posts = [(post.get("class"), post.text.strip()) for x in rooms for post in x.iter("Post")]
     yield distinct("chat", [post for post in posts if post[1]])
+
+    words = (corpora / "senseval/line.pos").read_text()
+    senses = re.findall(r'senseid="(\w+)"/>\s*<context>(.*?)</context>', words, re.S)
+    yield distinct("senses", [(k, " ".join(re.sub("<.*?>", " ", x).split())) for k, x in senses])
+
+    reports = [
+        (path.name, " ".join(word.rpartition("/")[0] for word in line.split()))
+        for path in sorted(corpora.glob("problem_reports/[a-z]*"))
+        for line in path.read_text("latin-1").splitlines()
+        if line.strip()
+    ]
+    yield distinct("bugs", reports)
+
+    addresses = [
+        (path.stem.split("-")[1], paragraph.strip())
+        for path in sorted(corpora.glob("state_union/*-*.txt"))
+        for paragraph in path.read_text("latin-1").splitlines()
+        if len(paragraph.split()) >= 30
+    ]
+    yield distinct("speeches", addresses)
+
+    path = folder / "orangecontrib/text/datasets/friends-transcripts.tab"
+    lines = pd.read_csv(path, sep="\t", skiprows=[1, 2]).dropna(subset="Quote")
+    lines = lines[lines["Author"].isin(lines["Author"].value_counts().index[:6])]
+    yield distinct("speakers", lines[["Author", "Quote"]].to_numpy())

@@ -16,13 +16,15 @@ app = typer.Typer()
 WAYS, ROWS, AUDITED, AUDITED_TO_ACCEPT, PRECISION = 5, 300, 40, 30, 0.9
 SETS = "flowers,vegetables,cartons,pacs"
 # The faces are left out: five new photos of each are too few for a batch.
-BLIND_SETS = "clothes,clip art,numerals,newsgroups,newswire,genres,chat"
+BLIND_SETS = (
+    "clothes,clip art,numerals,newsgroups,newswire,genres,chat,senses,bugs,speeches,speakers"
+)
 
 
-def draw_batch(data, rng, shots):
-    """Shares are Dirichlet(1). A class with too few images repeats some."""
+def draw_batch(data, rng, shots, concentration):
+    """The shares are Dirichlet. A class with too few images repeats some."""
     X, y, rest, classes = data.episode(rng, [shots] * WAYS, queries=ROWS)
-    counts = rng.multinomial(ROWS, rng.dirichlet(np.ones(WAYS)))
+    counts = rng.multinomial(ROWS, rng.dirichlet(np.full(WAYS, concentration)))
     rows = [np.resize(np.flatnonzero(classes == c), n) for c, n in enumerate(counts)]
     rows = rng.permutation(np.concatenate(rows))
     return X, y, rest[rows], classes[rows]
@@ -30,10 +32,10 @@ def draw_batch(data, rng, shots):
 
 def scored(name, lower, upper, counts):
     held = (np.asarray(lower) <= counts) & (counts <= np.asarray(upper))
-    rare = held[counts <= 15].mean() if (counts <= 15).any() else np.nan
     return {
         f"{name} coverage": held.mean(),
-        f"{name} rare": rare,
+        f"{name} rare": held[counts <= 15].mean() if (counts <= 15).any() else np.nan,
+        f"{name} absent": held[counts == 0].mean() if (counts == 0).any() else np.nan,
         f"{name} width": np.mean(upper - lower),
     }
 
@@ -73,8 +75,8 @@ def accepted_by_mapie(probabilities, right):
     return controller.predict(confidence).astype(bool)
 
 
-def batch_figures(data, rng, backbone, shots, peers):
-    X, y, new, truth = draw_batch(data, rng, shots)
+def batch_figures(data, rng, backbone, shots, concentration, peers):
+    X, y, new, truth = draw_batch(data, rng, shots, concentration)
     clf = bt.FewShotClassifier(backbone, random_state=0).fit(X, y)
     counts, probabilities = np.bincount(truth, minlength=WAYS), clf.predict_proba(new)
     right, figures = probabilities.argmax(axis=1) == truth, {}
@@ -103,6 +105,7 @@ def coverage(
     backbone: str = "dinov2-small",
     shots: int = 5,
     batches: int = 30,
+    concentration: float = 1.0,
     sets: str = "",
     peers: bool = True,
     blind: bool = False,
@@ -112,7 +115,8 @@ def coverage(
     for data in (blind_features if blind else scoring_features)(images, backbone, sets):
         rng = np.random.default_rng(0)
         with warnings.catch_warnings(record=True) as caught:
-            rows = [batch_figures(data, rng, backbone, shots, peers) for _ in range(batches)]
+            settings = backbone, shots, concentration, peers
+            rows = [batch_figures(data, rng, *settings) for _ in range(batches)]
         table[data.name] = pd.DataFrame(rows).astype(float).mean()
         table[data.name]["missed checks"] = sum(w.category is bt.ConvergenceWarning for w in caught)
     print(pd.DataFrame(table).round(2).to_string())

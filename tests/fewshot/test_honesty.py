@@ -33,6 +33,47 @@ def test_random_labels_give_probabilities_near_the_base_rates():
     assert measures(np.vstack(twelve), rng.integers(12, size=8 * 90))["coverage"] > 0.88
 
 
+@pytest.mark.parametrize("prior", ["hierarchical", bt.fewshot.GaussianPrior()], ids=type)
+def test_a_class_of_one_example_is_no_evidence_that_the_features_tell_classes_apart(prior):
+    rng, y, found = np.random.default_rng(0), np.repeat(np.arange(6), [5, 5, 1, 1, 1, 1]), []
+    prior = prior if isinstance(prior, str) else prior.fit(0.01 * rng.normal(size=(50, 64)))
+    clf = bt.FewShotClassifier(None, prior=prior, draws=100, random_state=0)
+    for _ in range(20):
+        X = rng.permutation(embeddings(rng, [30] * 5)[0])
+        found.append(confidence(clf.fit(X[: len(y)], y), X[60:]))
+    assert np.mean(found) < 1 / 6 + 0.07
+
+
+def test_two_examples_a_class_are_not_timid():
+    rng, probabilities, truths = np.random.default_rng(0), [], []
+    for _ in range(60):
+        X, y, new, truth = embeddings(rng, [2] * 5)
+        probabilities.append(fit(X, y).predict_proba(new))
+        truths.append(truth)
+    assert measures(np.vstack(probabilities), np.concatenate(truths))["ece"] < 0.07
+
+
+def test_a_fit_that_can_hold_nothing_out_says_so(recwarn):
+    X, y, *_ = embeddings(np.random.default_rng(0), [3] * 3)
+    for rows, group in ((slice(None, None, 3), None), (slice(None), ["Monday"] * 9)):
+        with pytest.warns(UserWarning, match="nothing has checked"):
+            clf = fit(X[rows], y[rows], "map", group=group)
+        assert "nothing has checked" in clf._repr_mimebundle_()["text/html"]
+    recwarn.clear()
+    assert "nothing has checked" not in fit(X, y, "map")._repr_mimebundle_()["text/html"]
+    bt.fewshot.evaluate(
+        X,
+        y,
+        ways=3,
+        shots=[1],
+        queries=2,
+        episodes=2,
+        methods=[clf.set_params(inference="laplace")],
+        backbone=None,
+    )
+    assert not any("nothing has checked" in str(w.message) for w in recwarn)
+
+
 @pytest.mark.parametrize("shots", [1, 3])
 def test_near_copies_add_no_confidence(shots):
     rng, gains = np.random.default_rng(0), []

@@ -75,9 +75,9 @@ def test_names_lower_the_log_loss_at_one_example():
 
 
 @pytest.mark.parametrize("examples", [0, 1, 2])
-def test_a_class_needs_no_example(examples, tmp_path, recwarn):
-    clf = fit({name: name for name in TOPICS}, LABELLED[:examples], inference="map")
-    assert any("nothing has checked" in str(w.message) for w in recwarn) == (not examples)
+def test_a_class_needs_no_example(examples, tmp_path):
+    with pytest.warns(UserWarning, match="nothing has checked"):
+        clf = fit({name: name for name in TOPICS}, LABELLED[:examples], inference="map")
     assert clf.score(NEW["answer"], NEW["topic"]) > 0.85
     clf.report(tmp_path / "report.html")
     assert "othing has checked" in (tmp_path / "report.html").read_text("utf-8")

@@ -54,6 +54,14 @@ def test_a_rare_class_is_not_counted_by_its_predictions(rare):
     assert "prior" in clf.count(new).attrs["assumes"]
 
 
+def test_an_absent_class_is_seldom_reported_as_present():
+    rng, lower = np.random.default_rng(0), []
+    for _ in range(10):
+        clf, new, _ = batch(rng, [0, 0, 0.85, 0.05, 0.1], 0.45)
+        lower.append(clf.count(new)["lower"][:2])
+    assert np.count_nonzero(lower) <= 8 and np.max(lower) <= 2
+
+
 @pytest.mark.filterwarnings("ignore:The audit names")
 def test_audited_rows_of_another_class_find_more_like_them(tmp_path):
     rng = np.random.default_rng(2)

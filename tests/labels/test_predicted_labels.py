@@ -188,7 +188,7 @@ def test_with_hard_labels_the_shares_have_the_posterior_of_dirichlet_priors():
     predicted, truth = np.arange(2000) % 5 == 0, np.arange(40) % 10 < 3
     found = fit(predicted, dict(enumerate(truth))).idata_["posterior"]["share"][..., 1]
     rng = np.random.default_rng(0)
-    share, (hit, rejection) = rng.random(10**6), rng.beta(3, 0.5, (2, 10**6))
+    share, (hit, rejection) = rng.beta(0.5, 0.5, 10**6), rng.beta(3, 0.5, (2, 10**6))
     cells = np.array([[rejection, 1 - hit], [1 - rejection, hit]]) * [1 - share, share]
     seen, rest = pd.crosstab(predicted[:40], truth).to_numpy(), np.bincount(predicted[40:])
     logs = np.tensordot(seen, np.log(cells + 1e-300)) + rest @ np.log(cells.sum(axis=1))

@@ -7,6 +7,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from bayes_transfer.backbones import zoo
+
 MAX_FOLDS = 10  # As is usual in cross-validation.
 # Two embeddings of one class are near-copies if their squared distance is below this share of the
 # mean to the nearest other class. Saving a photo again, resizing it or trimming it moves it less.
@@ -75,13 +77,15 @@ class Groups:
         """The number of independent examples of each class, of at least so many ``classes``."""
         return np.bincount(labels[self.first], minlength=classes).astype(float)
 
-    def discount(self, labels: np.ndarray, growth: float | None) -> np.ndarray:
+    def discount(self, labels: np.ndarray) -> np.ndarray:
         """(row, 1): the factor that puts a held-out row's scores on the scale of the whole fit's.
 
-        They come from fewer examples, and so suit a temperature that is lower by this power.
+        A mean of n examples suits a temperature in proportion to ``(n / (n + 1)) ** growth``, and a
+        held-out row meets means of one example fewer.
         """
         folds = np.clip(self.shots(labels)[labels], 2, MAX_FOLDS)
-        return np.where(self.fold >= 0, 1 - 1 / folds, 1)[:, None] ** (growth or 0)
+        growth = zoo.constants()["temperature"]["growth"]
+        return np.where(self.fold >= 0, 1 - 1 / folds**2, 1)[:, None] ** growth
 
     def splits(self) -> list[np.ndarray]:
         """For each fold, which rows it holds out."""

@@ -19,6 +19,7 @@ from bayes_transfer.diagnostics import calibration
 from bayes_transfer.fewshot.episodes import methods as known
 from bayes_transfer.fewshot.episodes.sampling import Episodes, Method, check_sizes
 from bayes_transfer.fewshot.reading import Samples, choose_source, labelled_samples
+from bayes_transfer.fewshot.review.report import UNCHECKED
 from bayes_transfer.inference.compiling.sizes import blas_threads_for
 from bayes_transfer.inference.convergence import ConvergenceWarning
 from bayes_transfer.inference.sampling import method_named
@@ -145,6 +146,7 @@ def _score(shared: tuple[list[Method], float], job: tuple[int, Episodes]) -> tup
     (prepared, prob), (method, episodes) = shared, job
     with blas_threads_for(len(episodes.labels) ** 2), warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", ConvergenceWarning)
+        warnings.filterwarnings("ignore", UNCHECKED)  # The queries check them.
         probabilities = prepared[method](episodes)
     for other in (w for w in seen if w.category is not ConvergenceWarning):
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)

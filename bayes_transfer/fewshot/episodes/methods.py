@@ -188,7 +188,7 @@ def _hierarchical(
     labelled, new = np.pad(labelled, [(0, 0), (0, 0), (0, 1)]), np.dstack([new, outside])
     groups = Groups.independent(labels, episodes.shots)
     full, scores, _ = support.held_out_fits(labelled, labels, groups, True, width)
-    scores = scores * groups.discount(labels, hyperprior.growth)
+    scores = scores * groups.discount(labels)
     middle = whole[episodes.labelled].mean(axis=(1, 2))
     kept = labelled.var(axis=1).sum(axis=1) / np.maximum(1 - np.vecdot(middle, middle), 1e-300)
     geometry = support.geometry(full.centre(labelled), labels, full, kept, width)
@@ -205,7 +205,7 @@ def _tempered(
 ) -> np.ndarray:
     prior = hyperprior.temperature(geometry, groups.held_out)
     offsets = np.zeros(scores.shape[1:])
-    marginal = Marginal.of(prior, scores, offsets, episodes.labels, groups.weight)
+    marginal = Marginal.of(prior, scores, offsets, episodes.labels, groups.held_out)
     return special.softmax(marginal.mode[:, None, None] * new, axis=2)
 
 

@@ -22,7 +22,6 @@ class Hyperprior:
     null : the prior probability that the features say nothing of the classes
     deviation : the variance of a one-shot class's weights, divided by the temperature
     strangeness_mean, strangeness_sd : the moments of `Strangeness` in a one-shot class's own images
-    growth : the temperature that suits class means grows as this power of their examples, if any
     """
 
     median: np.ndarray
@@ -31,7 +30,6 @@ class Hyperprior:
     deviation: float
     strangeness_mean: float
     strangeness_sd: float
-    growth: float | None = None
 
     def median_temperature(self, geometry: np.ndarray) -> np.ndarray:
         return np.clip(np.exp(geometry @ self.median), 1.0, 300.0)

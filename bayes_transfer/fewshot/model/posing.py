@@ -16,7 +16,7 @@ from bayes_transfer.fewshot.centres.support import NoveltyScale, Support
 from bayes_transfer.fewshot.model.builder import Environments, Rows, Task
 from bayes_transfer.fewshot.model.hyperpriors import Hyperprior, shipped_priors
 from bayes_transfer.fewshot.model.reduced import components_for
-from bayes_transfer.fewshot.model.temperature import Marginal, softening
+from bayes_transfer.fewshot.model.temperature import Marginal, TemperaturePrior, softening
 from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
 from bayes_transfer.inference.compiling.sizes import pad
 from bayes_transfer.priors.base import WeightPrior
@@ -156,7 +156,7 @@ def hierarchical(
     For a ``point`` estimate the deviations are averaged out.
     """
     labels, groups = support.labels, support.groups
-    plain = support.scores * groups.discount(labels, hyperprior.growth)
+    plain = support.scores * groups.discount(labels)
     support = replace(support, scores=plain)
     pool, pooled, further = None, 0.0, described.geometry() if described else np.zeros(0)
     if unlabelled is not None:
@@ -164,11 +164,11 @@ def hierarchical(
         pool, support = with_pool(X, support, unlabelled, median, described)
         pooled = pool.clusters.share
     prior = hyperprior.temperature(np.r_[support.geometry(pooled), further], groups.held_out)
-    scores, rows, worth = support.scores, _labelled(support), np.zeros(1)
+    scores, worth = support.scores, np.zeros(1)
     if described:
         added = (1 - pooled) * (described.scores(support.rows, plain) - plain)
         support, worth = replace(support, scores=scores + added), described.worth()
-    marginal = Marginal.of(prior, support.scores, rows["offsets"], labels, groups.weight)
+    marginal = _marginal(support, prior, support.scores)
 
     # If features are Normal(mean, I / t), the weights t * mean have a variance of t / n. A pool
     # that takes over all of the scores is worth one more example of each class.
@@ -190,9 +190,9 @@ def hierarchical(
     left_out = squares if point else np.maximum(squares - np.vecdot(design, design), 0)
     soft = softening(variance * left_out)[:, None]
     terms = {"scores": scores} | inputs.described(support.rows, plain)
-    rows |= {name: values / soft for name, values in terms.items()}
+    rows = _labelled(support, prior, {name: values / soft for name, values in terms.items()})
     if point:
-        marginal = Marginal.of(prior, support.scores / soft, rows["offsets"], labels, groups.weight)
+        marginal = _marginal(support, prior, support.scores / soft)
         return Posed(Task(rows, prior, trust=trust), inputs, marginal, support=support)
     rows |= {"design": design, "unseen_design": np.zeros((len(X), inputs.sketch.shape[1] + 1))}
     loadings = loadings_for(np.sqrt(variances), weighted, labels)
@@ -209,8 +209,8 @@ def with_inferred_scale(
     hyperprior = shipped_priors(None).linear
     assert hyperprior is not None
     prior = hyperprior.temperature(geometry, groups.held_out)
-    rows = _labelled(support) | {"scores": scores} | ({} if point else {"design": X})
-    marginal = Marginal.of(prior, scores, rows["offsets"], labels, groups.weight)
+    rows = _labelled(support, prior, {"scores": scores}) | ({} if point else {"design": X})
+    marginal = _marginal(support, prior, scores)
     shift = np.zeros((len(centre), 1)) + point * weight_prior.weights_.mean(axis=0)
     inputs = LinearInputs(shift, times_factor(centre, density.factor.T))
     return Posed(Task(rows, prior), inputs, marginal, weight_prior, support)
@@ -224,12 +224,27 @@ def literal(X: np.ndarray, labels: np.ndarray, prior: WeightPrior, inputs: Linea
     return Posed(Task(rows), inputs, prior=prior)
 
 
-def _labelled(support: Support) -> Rows:
-    """A class without examples is all but ruled out among them."""
-    labels, weight = support.labels, support.groups.weight
-    shots = np.maximum(support.groups.shots(labels, support.scores.shape[1]), 1e-12)
-    rows = {"offsets": np.tile(np.log(shots), (len(labels), 1)), "labels": labels}
+def _labelled(support: Support, prior: TemperaturePrior, terms: Rows) -> Rows:
+    """The labelled rows' data, with the ``terms`` that the temperature multiplies.
+
+    A row that is not held out agrees with its centre whatever the classes are, which is no
+    evidence about the temperature. So its scores join the offsets, at the prior's median.
+    """
+    held_out, weight = support.held_out[:, None], support.groups.weight
+    offsets = _log_shots(support) + ~held_out * np.exp(prior.location) * terms["scores"]
+    rows = {name: held_out * values for name, values in terms.items()}
+    rows |= {"offsets": offsets, "labels": support.labels}
     return rows | ({"weight": weight} if (weight < 1).any() else {})
+
+
+def _marginal(support: Support, prior: TemperaturePrior, scores: np.ndarray) -> Marginal:
+    offsets = _log_shots(support)[None]
+    return Marginal.of(prior, scores, offsets, support.labels, support.groups.held_out)
+
+
+def _log_shots(support: Support) -> np.ndarray:
+    """A class without examples is all but ruled out among them."""
+    return np.log(np.maximum(support.groups.shots(support.labels, support.scores.shape[1]), 1e-12))
 
 
 def principal_basis(rows: np.ndarray, components: int) -> np.ndarray:

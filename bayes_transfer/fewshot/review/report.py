@@ -39,8 +39,8 @@ _SHOWN, _EXCERPT = 12, 300
 # No text in UTF-8 begins as a JPEG file does.
 _JPEG = b"\xff\xd8"
 UNCHECKED = (
-    "There are no labelled examples, so nothing has checked the descriptions or the confidence of "
-    "these predictions. Label a few samples, or audit some, before you report them."
+    "No class has two independent examples, so nothing has checked these predictions, which on a "
+    "hard task are far too sure. Label more samples, or audit some, before you report them."
 )
 
 
