@@ -13,6 +13,9 @@ import bayes_transfer as bt
 from bayes_transfer.backbones.features import embed
 from bayes_transfer.cli import app
 from bayes_transfer.data.texts import find_texts
+from bayes_transfer.fewshot.centres.descriptions import Described
+from bayes_transfer.fewshot.centres.embedding import Embedding
+from bayes_transfer.fewshot.model.hyperpriors import shipped_priors
 from bayes_transfer.inference import forward
 from tests.samples import TINY, TOPICS, image_folder, tiny_tokenizer, topics
 
@@ -50,12 +53,25 @@ def test_a_misleading_description_gives_way(described):
     assert mixed.score(NEW["answer"], NEW["topic"]) == 1
 
 
+def test_one_example_exposes_descriptions_that_were_mixed_up_among_related_classes():
+    """Classes come in fours that share much, so a neighbour's description agrees somewhat."""
+    rng, prior = np.random.default_rng(0), shipped_priors("minilm").descriptions
+    means = 0.7 * rng.normal(size=(5, 384)).repeat(4, axis=0) + rng.normal(size=(20, 384))
+    X, vectors = means + 1.2 * rng.normal(size=(2, 20, 384))
+    apt, mixed = (
+        Described.fit(X, np.arange(20), Embedding.fit(X), None, given, prior)[0].trust.apt()
+        for given in (vectors, np.roll(vectors, 1, axis=0))
+    )
+    assert apt.min() > 0.9 and mixed.max() < 0.1
+
+
 def test_the_draws_are_those_of_the_model_that_the_user_sees(described):
     """The trust's posterior is by importance sampling from the prior, with NumPy's densities."""
     given = described._state.arrays.task
     drawn = described.sample_prior_predictive(LABELLED["answer"], LABELLED["topic"], draws=4000)
     trust, logits = (drawn["prior"][name].to_numpy()[0] for name in ("trust", "logits"))
     each = stats.norm.pdf(given.trust.agreement[:, None], [given.trust.typical, 0], given.trust.sd)
+    each[:, 1] *= np.exp(given.trust.rival)
     weight = (np.c_[trust, 1 - trust] @ each.T).prod(axis=1)
     weight *= special.softmax(logits, axis=2)[:, range(9), given.rows["labels"]].prod(axis=1)
     posterior = described.idata_["posterior"]

@@ -20,6 +20,8 @@ from bayes_transfer.fewshot.centres.support import Strangeness, Support
 _TRUST_GRID, _TYPICAL_GRID = np.linspace(-6, 6, 121), np.linspace(-3.5, 2.5, 25)
 # The prior variance of the agreement by chance counts as so many observations.
 _NOISE_WEIGHT = 4
+# The prior probability that a class whose description misleads is described by another's.
+_MIXED_UP = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,15 @@ class Trust:
     """The part of the model that says how much of each class's centre its description gives::
 
         logit(trust) ~ Normal(location, scale)
-        agreement_c  ~ trust * Normal(typical, sd_c0) + (1 - trust) * Normal(0, sd_c1)
+        agreement_c  ~ trust * Normal(typical, sd_c0) + (1 - trust) * exp(rival_c) Normal(0, sd_c1)
         share_c      = P(c's is apt | trust, agreement_c) * worth / (worth + 2 shots_c - 1)
 
     ``agreement`` is the mean cosine of a class's examples with its description, both measured from
     the middle of the classes. Only the ``checked`` classes have one. Each example after the first
     counts twice, as it also shows the scatter. A class without ``shots`` has a share of one.
+
+    Descriptions may have been mixed up, so that a class agrees with another's. ``rival`` is the log
+    likelihood ratio of its agreements with all the others, if its own misleads and if it is apt.
     """
 
     location: float
@@ -66,6 +71,7 @@ class Trust:
     checked: np.ndarray
     agreement: np.ndarray
     sd: np.ndarray
+    rival: np.ndarray
 
     @classmethod
     def of(
@@ -73,7 +79,7 @@ class Trust:
     ) -> "Trust":
         """Estimate the ``typical`` agreement, and how far an agreement varies by chance."""
         checked = np.flatnonzero((shots > 0) & (np.count_nonzero(shots) > 1))
-        agreement = chance = np.zeros(0)
+        cosines, chance = np.zeros((0, 0)), np.zeros(0)
         if k := len(checked):
             means, directions = (x[checked] - x[checked].mean(axis=0) for x in (means, directions))
             cosines = means @ unit_rows(directions).T
@@ -82,22 +88,28 @@ class Trust:
             chance = prior.noise * (1 + 1 / shots[checked]) / 2
             squares = (others.var(axis=1) * (k - 1)) @ (1 / chance)
             chance *= (squares + _NOISE_WEIGHT) / (k * (k - 2) + _NOISE_WEIGHT) * k / (k - 1)
-            agreement = cosines.diagonal()
 
         def given(typical: float) -> "Trust":
             sd = np.sqrt(np.c_[chance + (prior.spread * typical) ** 2, chance])
             worth = prior.worth * (1 - typical) / typical
-            return cls(prior.trust, prior.trust_sd, typical, worth, shots, checked, agreement, sd)
+            ratios = stats.norm.logpdf(cosines[..., None], [typical, 0], sd[:, None]) @ [1, -1]
+            np.fill_diagonal(ratios, 0)
+            chances = np.where(np.eye(k), 1 - _MIXED_UP, _MIXED_UP / max(k - 1, 1))
+            rival = special.logsumexp(ratios, axis=1, b=chances)
+            agreements = checked, cosines.diagonal().copy(), sd, rival
+            return cls(prior.trust, prior.trust_sd, typical, worth, shots, *agreements)
 
         grid = prior.typical + prior.typical_sd * _TYPICAL_GRID
-        fits = [special.logsumexp(given(a).log_density()[1]) for a in special.expit(grid)]
+        each = map(given, special.expit(grid))
+        fits = [special.logsumexp(x.log_density()[1]) + x.rival.sum() for x in each]
         return given(special.expit(special.softmax(fits - _TYPICAL_GRID**2 / 2) @ grid))
 
     @cached_property
     def evidence(self) -> np.ndarray:
         """Each description's log likelihood ratio, of apt to misleading."""
         logs = stats.norm.logpdf(self.agreement[:, None], [self.typical, 0], self.sd)
-        return np.bincount(self.checked, logs[:, 0] - logs[:, 1], len(self.shots)).astype(float)
+        ratios = logs[:, 0] - logs[:, 1] - self.rival
+        return np.bincount(self.checked, ratios, len(self.shots)).astype(float)
 
     def log_density(self) -> tuple[np.ndarray, np.ndarray]:
         """A grid of logits of the trust, and their log density given the agreements alone."""

@@ -169,7 +169,11 @@ def _description_share(given: Trust) -> pt.TensorVariable:
     if len(given.checked):
         model = pm.modelcontext(None)
         model.add_coord("checked", [model.coords["class"][c] for c in given.checked])
-        parts = pt.stack([trust, 1 - trust]), [given.typical, 0], given.sd
+        # An event with these chances, given an apt and a misleading one, has the rivals' ratio.
+        chances = pt.stack([trust, 1 - trust]) * special.expit(np.outer(given.rival, [-1, 1]))
+        total = chances.sum(axis=1)
+        pm.Bernoulli("rivalry", total, observed=np.ones(len(given.rival)), dims="checked")
+        parts = chances / total[:, None], [given.typical, 0], given.sd
         pm.NormalMixture("agreement", *parts, observed=given.agreement, dims="checked")
     return description_share(pm.math.logit(trust), pt.as_tensor(given.terms()))
 
