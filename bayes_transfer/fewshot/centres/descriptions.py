@@ -203,8 +203,11 @@ class Described:
         apt, typical = trust.apt().mean() * bool(len(trust.checked)), np.log(trust.typical)
         chance = np.log(trust.sd[:, 1].mean() / 0.1) if len(trust.checked) else 0
         one_shot, none = trust.shots.max() == 1, not trust.shots.any()
+        # Descriptions that were mixed up show an easy task as well as apt ones do.
+        mixed = (1 - trust.apt()[trust.checked]) @ (1 - (1 - _MIXED_UP) * np.exp(-trust.rival))
         return np.array(
             [
+                mixed / len(trust.shots),
                 *(
                     share,
                     share * typical,
