@@ -125,6 +125,15 @@ class Batch:
         return not self.predictions.soft and len(self.known) * len(self.audit.classes) <= _MAX_PAIRS
 
     @property
+    def _least(self) -> float:
+        """The part of one row below which no share falls.
+
+        Calibrated scores let it be next to nothing. Others may be so sure that chains cannot follow
+        a share that far, so they get the prior's own count.
+        """
+        return 0.01 if self.predictions.soft and not self.predictions.unknown else CONCENTRATION
+
+    @property
     def known(self) -> np.ndarray:
         """The classifier's own classes."""
         return self.audit.classes[: self.predictions.scores.shape[1]]
@@ -136,7 +145,7 @@ class Batch:
     def data(self, padded: bool) -> dict[str, np.ndarray]:
         """The arguments of `build_model`. If ``padded``, most batches share one compilation."""
         (some, weight), audited = self.representative, self.audit.rows
-        weight = weight * len(self) / (len(self) + CONCENTRATION * len(self.audit.classes))
+        weight = weight * len(self) / (len(self) + self._least * len(self.audit.classes))
         data: dict[str, np.ndarray] = {}
         for prefix, index, weights, least in (
             ("", some, weight, _REPRESENTATIVE),
@@ -174,7 +183,7 @@ class Batch:
             "concentration": concentration,
             "exponent": CONCENTRATION - concentration.sum(axis=0) - _RIGHT * absent,
             "frequency": self._mean_terms[self.owner == 0].astype(float),
-            "floor": np.array(1 / (len(self) / CONCENTRATION + classes)),
+            "floor": np.array(1 / (len(self) / self._least + classes)),
         }
 
     def _errors(self, weight: np.ndarray) -> dict[str, np.ndarray]:

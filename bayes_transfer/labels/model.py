@@ -48,8 +48,8 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
     predictions are those of `_confusion_prior` for hard labels, and otherwise of `_error_prior`.
 
     Each array of the rows comes twice. As ``audited_...`` it holds the rows whose classes are
-    observed. The others represent the batch, with a ``weight`` whose shortfall from one is that of
-    the shares' Dirichlet prior. A row with a weight of zero is padding.
+    observed. The others represent the batch, with a ``weight`` whose shortfall from one keeps each
+    share above zero. A row with a weight of zero is padding.
     """
     classes, terms = data["slope_sd"].shape
     sizes = {"class": classes, "term": terms, "predictor": len(data["scale_sd"])}

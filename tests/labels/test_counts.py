@@ -54,6 +54,16 @@ def test_a_rare_class_is_not_counted_by_its_predictions(rare):
     assert "prior" in clf.count(new).attrs["assumes"]
 
 
+def test_without_information_or_an_audit_the_counts_follow_their_prior():
+    rng = np.random.default_rng(0)
+    clf = bt.FewShotClassifier(None, random_state=0)
+    clf.fit(rng.normal(size=(100, 64)), np.arange(100) % 5)
+    counts = clf.count_draws(rng.normal(size=(300, 64)))["predictions"]["count"].to_numpy()
+    prior, ends = stats.betabinom(300, 0.5, 2), np.array([0, 5, 36, 200])
+    found = (counts.reshape(-1, 1) <= ends).mean(axis=0)
+    np.testing.assert_allclose(found, prior.cdf(ends), atol=0.025)
+
+
 def test_an_absent_class_is_seldom_reported_as_present():
     rng, lower = np.random.default_rng(0), []
     for _ in range(10):
