@@ -1,4 +1,4 @@
-"""Labelled images and texts that took no part in the design. Tune nothing on them.
+"""Labelled images and texts on which nothing was fitted or chosen. Tune nothing on them.
 
 They are read from a folder into which their packages were unpacked, as docs/figures.md describes.
 """
