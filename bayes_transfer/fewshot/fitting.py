@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import xarray as xr
-from scipy import optimize
+from scipy import optimize, special
 
 from bayes_transfer.fewshot.model import reduced
-from bayes_transfer.fewshot.model.builder import softmax_model, with_weights
+from bayes_transfer.fewshot.model.builder import Rows, softmax_model, with_weights
 from bayes_transfer.fewshot.model.posing import Posed
 from bayes_transfer.fewshot.model.temperature import transported
 from bayes_transfer.fewshot.weights.problems import Completion, problem_for
@@ -21,9 +21,6 @@ from bayes_transfer.priors.base import WeightPrior
 
 # Fewer draws of whole weights are kept, down to 100, where they would exceed this many numbers.
 _MAX_WEIGHTS = 2**26
-# With at most this many independent examples, the deviations can give the temperature a mode near
-# zero that its approximate marginal does not show. It is one of the padded sizes.
-_FEW = 23
 # The default draws of this many parameters take 2 GiB.
 MAX_SAMPLED = 2**17
 
@@ -73,10 +70,9 @@ def _with_gaussian_deviations(
         normal = optimize.brentq(lambda z: transported(z, coefficients, np)[0] - peak, -1e4, 1e4)
         return infer(replace(recipe, mode=np.array([normal])), options, rng, coords)
     jump, prior = None, task.temperature
-    if prior is not None and prior.null and method_named(options.inference).chains:
-        independent = task.rows.get("weight", np.ones(len(task.rows["labels"]))).sum()
-        if independent <= _FEW or marginal.grid[0] < prior.location - 6 * prior.scale:
-            marginal, jump = marginal.widened(prior), reduced.redraw_temperature
+    chains = method_named(options.inference).chains
+    if prior is not None and prior.null and chains and _doubtful(task.rows, marginal.typical):
+        marginal, jump = marginal.widened(prior), reduced.redraw_temperature
     recipe = replace(reduced.recipe_of(task, marginal), standardised=True, jump=jump)
     sizes = {"component": task.rows["design"].shape[1], "contrast": task.loadings.shape[1]}
     idata = infer(recipe, options, rng, {**coords, **{k: np.arange(n) for k, n in sizes.items()}})
@@ -86,6 +82,18 @@ def _with_gaussian_deviations(
         unseen, {"direction": range(unseen.shape[2])}, ("chain", "draw", "direction", "contrast")
     )
     return idata
+
+
+def _doubtful(rows: Rows, temperature: np.ndarray) -> bool:
+    """Whether the temperature may have a second mode near zero. This only guides the sampler.
+
+    The deviations can explain a part of each label without the scores, which the approximate
+    marginal leaves out. So the log likelihood that the scores add must grow with the examples.
+    """
+    own = np.arange(len(rows["labels"])), rows["labels"]
+    logits = np.stack([rows["offsets"], rows["offsets"] + temperature * rows["scores"]])
+    without, with_scores = special.log_softmax(logits, axis=2)[:, *own]
+    return bool(np.sum(rows.get("weight", 1) * (with_scores - without - 0.5)) < 10)
 
 
 def _under_weight_prior(

@@ -203,3 +203,12 @@ def test_both_modes_of_the_temperature_get_their_weight(separation):
     assert float(found) == pytest.approx(
         expected, abs=4 * np.sqrt(expected * (1 - expected) / 1500)
     )
+
+
+@pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarning")
+@pytest.mark.parametrize(("seed", "separation"), [(1, 0.16), (0, 0.2)])
+def test_chains_cross_to_a_mode_that_only_the_deviations_of_many_classes_make(seed, separation):
+    X, y, _, _ = embeddings(np.random.default_rng(seed), [5] * 15, 384, separation=separation)
+    posterior = bt.FewShotClassifier("minilm", random_state=0).fit(X, y).idata_["posterior"]
+    low = (posterior["temperature"] < 5).mean("draw")
+    assert low.min() > 0.02 and low.max() < 0.25
