@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy import linalg, special
+from scipy import linalg, special, stats
 
 from bayes_transfer.fewshot.centres import ridge
 from bayes_transfer.fewshot.centres.descriptions import Described
@@ -20,7 +20,7 @@ from bayes_transfer.fewshot.model.temperature import Marginal, TemperaturePrior,
 from bayes_transfer.fewshot.shortcuts.discovery import Shortcuts
 from bayes_transfer.inference.compiling.sizes import pad
 from bayes_transfer.priors.base import WeightPrior
-from bayes_transfer.priors.densities import times_factor
+from bayes_transfer.priors.densities import Density, times_factor
 
 # The random directions that stand in for all that the labelled rows do not span. The correlation of
 # two new rows is then off by about one over the root of this number.
@@ -183,9 +183,7 @@ def hierarchical(
     directions, trust = (described.directions, described.trust) if described else (None, None)
     inputs = EmbeddedInputs(*fixed, variance * point, directions)
 
-    # Averaging over the deviations softens the scores, so the temperature is higher beside them.
-    factor = float(softening(variance))
-    prior, marginal = prior.times(factor), replace(marginal, grid=marginal.grid + np.log(factor))
+    prior, marginal = _beside_deviations(prior, marginal, variance)
     design, squares = support.rows @ basis, np.vecdot(support.rows, support.rows)
     left_out = squares if point else np.maximum(squares - np.vecdot(design, design), 0)
     soft = softening(variance * left_out)[:, None]
@@ -209,8 +207,11 @@ def with_inferred_scale(
     hyperprior = shipped_priors(None).linear
     assert hyperprior is not None
     prior = hyperprior.temperature(geometry, groups.held_out)
-    rows = _labelled(support, prior, {"scores": scores}) | ({} if point else {"design": X})
     marginal = _marginal(support, prior, scores)
+    if not point:
+        variance = _logit_variance(X, density, groups.shots(labels))
+        prior, marginal = _beside_deviations(prior, marginal, variance)
+    rows = _labelled(support, prior, {"scores": scores}) | ({} if point else {"design": X})
     shift = np.zeros((len(centre), 1)) + point * weight_prior.weights_.mean(axis=0)
     inputs = LinearInputs(shift, times_factor(centre, density.factor.T))
     return Posed(Task(rows, prior), inputs, marginal, weight_prior, support)
@@ -222,6 +223,25 @@ def literal(X: np.ndarray, labels: np.ndarray, prior: WeightPrior, inputs: Linea
     if inputs.old is None:
         rows["offsets"] += np.log(np.bincount(labels))
     return Posed(Task(rows), inputs, prior=prior)
+
+
+def _beside_deviations(
+    prior: TemperaturePrior, marginal: Marginal, variance: float
+) -> tuple[TemperaturePrior, Marginal]:
+    """Averaging over deviations softens the scores, so the temperature is higher beside them."""
+    factor = float(softening(variance))
+    return prior.times(factor), replace(marginal, grid=marginal.grid + np.log(factor))
+
+
+def _logit_variance(X: np.ndarray, density: Density, shots: np.ndarray) -> float:
+    """The variance that the deviations leave in a logit. The examples narrow what all rows share.
+
+    It comes from quartiles, since a prior's own variance may not exist.
+    """
+    logits = X @ density.sample(200, np.random.default_rng(0)).T
+    shared = logits.mean(axis=0)
+    own, shared = (stats.iqr(x, axis=-1, scale="normal") ** 2 for x in (logits - shared, shared))
+    return own.mean() + shared * np.mean(1 / shots)
 
 
 def _labelled(support: Support, prior: TemperaturePrior, terms: Rows) -> Rows:

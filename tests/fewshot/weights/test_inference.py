@@ -7,7 +7,7 @@ import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from scipy import optimize, special
+from scipy import optimize, special, stats
 from sklearn.linear_model import LogisticRegression
 
 import bayes_transfer as bt
@@ -187,7 +187,8 @@ def test_an_inferred_scale_agrees_with_sampling_the_plain_model(name):
     weights = temperature * fast._state.inputs.centre + plain["deviation"].values.reshape(-1, 3, 9)
     expected = special.softmax(weights @ new.T / 3, axis=1).mean(axis=0).T
     np.testing.assert_allclose(fast.predict_proba(new / 3), expected, atol=0.06)
-    np.testing.assert_allclose(fast.weights_.std("draw") / weights.std(axis=0), 1, atol=0.2)
+    spreads = (stats.iqr(draws, axis=0) for draws in (fast.weights_, weights))
+    np.testing.assert_allclose(np.divide(*spreads), 1, atol=0.2)
 
 
 def test_the_inferred_scale_calibrates_a_prior_that_is_too_narrow():
@@ -203,6 +204,17 @@ def test_the_inferred_scale_calibrates_a_prior_that_is_too_narrow():
         for flag in (False, True)
     ]
     assert errors[0] < 0.06 and errors[1] > 0.4
+
+
+@pytest.mark.filterwarnings("ignore:No class has two")
+@pytest.mark.parametrize("spread", [0.1, 1])
+def test_sampling_the_deviations_leaves_one_example_as_sure_as_its_map_estimate(spread):
+    rng = np.random.default_rng(0)
+    prior, gaps = GaussianPrior().fit(rng.normal(0, spread, (500, 64))), []
+    for X, y, new, _ in (embeddings(rng, [1] * 5) for _ in range(5)):
+        fits = (classifier(prior, name, False).fit(X + 0.3, y) for name in ("nuts", "map"))
+        gaps.append(np.subtract(*(f.predict_proba(new + 0.3).max(axis=1).mean() for f in fits)))
+    assert np.mean(gaps) == pytest.approx(0, abs=0.04)
 
 
 def test_the_picture_has_old_and_new_weights():
