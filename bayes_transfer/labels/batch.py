@@ -13,7 +13,7 @@ from bayes_transfer.inference.compiling.sizes import pad, standard_size
 from bayes_transfer.inference.deferred import pm
 from bayes_transfer.labels.audits import Audit
 from bayes_transfer.labels.covariates import Covariate
-from bayes_transfer.labels.model import CONCENTRATION, build_model
+from bayes_transfer.labels.model import build_model
 from bayes_transfer.labels.predictions import Predictions
 
 # The strata of confidence, and the shares of the rows that are surer than each but the first.
@@ -29,6 +29,8 @@ _SLOPE_SD, _FADE_SD, _NEW_SLOPE_SD, _NEW_ERROR_SD = 0.9, 0.35, 1.0, 3.0
 _RIGHT, _WRONG = 3.0, 1.5
 # So many rows stand for the batch where the model needs its mean probabilities.
 _REPRESENTATIVE = 300
+# The part of one row below which no share falls.
+_LEAST = 0.1
 # A group's mean prediction is shrunk to the batch's by this many rows.
 _SHRINKAGE = 5
 
@@ -125,15 +127,6 @@ class Batch:
         return not self.predictions.soft and len(self.known) * len(self.audit.classes) <= _MAX_PAIRS
 
     @property
-    def _least(self) -> float:
-        """The part of one row below which no share falls.
-
-        Calibrated scores let it be next to nothing. Others may be so sure that chains cannot follow
-        a share that far, so they get the prior's own count.
-        """
-        return 0.01 if self.predictions.soft and not self.predictions.unknown else CONCENTRATION
-
-    @property
     def known(self) -> np.ndarray:
         """The classifier's own classes."""
         return self.audit.classes[: self.predictions.scores.shape[1]]
@@ -145,8 +138,8 @@ class Batch:
     def data(self, padded: bool) -> dict[str, np.ndarray]:
         """The arguments of `build_model`. If ``padded``, most batches share one compilation."""
         (some, weight), audited = self.representative, self.audit.rows
-        weight = weight * len(self) / (len(self) + self._least * len(self.audit.classes))
-        data: dict[str, np.ndarray] = {}
+        floor = 1 / (len(self) / _LEAST + len(self.audit.classes))
+        weight, data = weight * floor * len(self) / _LEAST, {"floor": np.array(floor)}
         for prefix, index, weights, least in (
             ("", some, weight, _REPRESENTATIVE),
             ("audited_", audited, np.ones(len(audited)), 50),
@@ -154,7 +147,7 @@ class Batch:
             size = standard_size(max(len(index), least)) if padded else len(index)
             arrays = self.rows(index) | {"weight": weights}
             data |= {prefix + name: pad(x.astype(float), size) for name, x in arrays.items()}
-        data |= self._confusions() if self.tabulated else self._errors(data["weight"])
+        data |= self._confusions() if self.tabulated else self._errors()
         data["audited_labels"] = pad(self.audit.position[audited], size)
         # An audit of mostly doubtful rows tells little of what hides among the sure ones.
         sure = self.confidence.values == 0
@@ -181,24 +174,15 @@ class Batch:
         return {
             "label_scores": scores,
             "concentration": concentration,
-            "exponent": CONCENTRATION - concentration.sum(axis=0) - _RIGHT * absent,
+            "exponent": -concentration.sum(axis=0) - _RIGHT * absent,
             "frequency": self._mean_terms[self.owner == 0].astype(float),
-            "floor": np.array(1 / (len(self) / self._least + classes)),
         }
 
-    def _errors(self, weight: np.ndarray) -> dict[str, np.ndarray]:
-        """Those of the priors on the bias and the sharpness. ``weight`` is the padded rows'."""
-        predictions, some, classes = self.predictions, self.representative[0], self.audit.classes
-        scores, soft = predictions.scores[some].astype(float), predictions.soft
-        # What a hard label leaves to the other classes is a convention, and so no share of theirs.
-        own = predictions.guess[some, None] == np.arange(len(classes))
+    def _errors(self) -> dict[str, np.ndarray]:
+        """Those of the priors on the bias and the sharpness."""
+        predictions, classes = self.predictions, self.audit.classes
         arrays = {
-            "balance": weight[:, None] * pad(1.0 * (own | ~own.any(axis=0) | soft), len(weight)),
-            "floor": np.array((1 - weight.sum()) / len(classes) if soft else 1e-12),
-            "margins": pad(scores - scores.max(axis=1, keepdims=True), len(weight), len(classes)),
             "error_sd": np.r_[predictions.error_sd, [_NEW_ERROR_SD] * self.audit.new],
-            # A hard label bounds the error, so long tails would give it a second mode at the bound.
-            "error_degrees": np.array(4.0 if soft else 100.0),
             "sharpness_sd": np.array(predictions.sharpness_sd),
         }
         if predictions.unknown:

@@ -12,9 +12,10 @@ from bayes_transfer.inference.deferred import pm, pt
 # The variables that `logits` reads, beside the coefficients of the `HINTS`, which a model may lack.
 PARAMETERS = ("intercept", "sharpness", "slope", "fade")
 HINTS = {"pattern": "pull", "likeness": "resemblance"}
-# The concentration of the shares' Dirichlet prior. Jeffreys's lets a class be absent, or fill the
-# batch, where a uniform prior would draw such counts towards the others.
-CONCENTRATION = 0.5
+# The shares are in proportion to independent weights, each the square of a Student-t variable with
+# so many degrees of freedom. Normal variables would give Jeffreys's Dirichlet(0.5), which lets a
+# class be absent but, among many, all but rules out that one fills the batch.
+_SHARE_DEGREES = 2.0
 # It only trims the Dirichlet prior's far tails, which chains could not cross.
 _CONFUSION_SD = 8.0
 
@@ -105,7 +106,7 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
 
 
 def _confusion_prior(model: pm.Model, read: Reader) -> None:
-    """Dirichlet priors on the shares, and on the labels that each true class is given.
+    """The prior on the shares, and Dirichlet priors on the labels that each true class is given.
 
     The batch fixes how often each label is given. What is then left of those priors is this density
     of each label's log odds, at the mean covariates.
@@ -113,43 +114,51 @@ def _confusion_prior(model: pm.Model, read: Reader) -> None:
     logs = pt.special.log_softmax(read("label_scores", "label", "class") + model["confusion"], 1)
     share = model["frequency"] @ pt.exp(logs) + read("floor")
     prior = (read("concentration", "label", "class") * logs).sum()
-    prior += read("exponent", "class") @ pt.log(share)
-    pm.Potential("confusion_prior", prior)
+    pm.Potential("confusion_prior", prior + read("exponent", "class") @ pt.log(share))
+    _share_prior(share)
 
 
 def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknown: bool) -> None:
     """Priors on the shares, and on the classifier's bias or ``error``.
 
     Where a class is common, a prediction of it is more often right. So the intercept is the log of
-    the class's share plus that error, and both follow from it. ``balance`` weights the rows whose
-    probabilities stand for each class's share, and ``margins`` are the scores less each row's best.
+    the class's share plus that error, and both follow from it. They are worked out for the scores
+    as given. With the sharpness, fade and confusions in them, a batch of many classes would drive
+    those to wherever the priors have most room, though only an audit can tell of them.
+
     ``unknown`` marks the probabilities of an unknown classifier.
     """
-    implied = intercept = model["intercept"]
-    if "pattern" in batch:  # The shares that the covariates would give without any prediction.
-        moved = model["slope"] * read("is_covariate", "term") @ batch["terms"].T
-        moved += intercept[:, None] + model["pull"] * batch["pattern"].T
-        implied = pt.log(_softmax(moved) @ model["weight"])
-    error, error_sd = implied - pt.log(model["share"]), read("error_sd", "class")
+    weight, scores = model["weight"], batch["scores"].T
+    others = model["intercept"][:, None] + pt.zeros_like(scores)
+    if "pattern" in batch:
+        others += model["slope"] * read("is_covariate", "term") @ batch["terms"].T
+    for name in filter(batch.__contains__, HINTS):
+        others += model[HINTS[name]] * batch[name].T
+    chances = _softmax(others + scores) + 1e-12
+    share = chances @ weight + read("floor")
+    # With covariates, the shares that the rows would have without scores stand for the intercept.
+    error, error_sd = pt.log(_softmax(others) @ weight / share), read("error_sd", "class")
     if unknown:  # Such scores may allow for the classes' base rates already, wholly or in part.
         error += pm.Beta("allowed", 0.5, 0.5) * read("base_rates", "class")
         # A class can be far more common than its mean probability only if the classifier misses
         # most of it. So the share's prior has a half-Cauchy factor, with twice that mean as scale.
-        excess = len(model.coords["class"]) * model["share"] / pt.exp(model["base_rates"]) / 2
+        excess = len(model.coords["class"]) * share / pt.exp(model["base_rates"]) / 2
         pm.Potential("recall_prior", -read("has_scores", "class") @ pt.log1p(excess**2))
     centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
     error = pm.Deterministic("error", error - centre, dims="class")
-    prior = pm.StudentT.dist(read("error_degrees"), sigma=error_sd)
-    pm.Potential("error_prior", pm.logp(prior, error))
-    # The Jacobian from the error and the shares to the intercept, at slopes of zero. Its value at
-    # an intercept of zero is divided out, so that it says nothing of the sharpness.
-    plain = model["sharpness"] * read("margins", "row", "class").T
-    balance, floor = read("balance", "row", "class").T, read("floor")
-    shifted, unshifted = (
-        (_softmax(x) * balance).sum(axis=1) + floor for x in (plain + intercept[:, None], plain)
-    )
-    dirichlet = (CONCENTRATION - 1) * pt.log(model["share"])
-    pm.Potential("share_prior", dirichlet + pt.log(shifted / unshifted))
+    # Under long tails, one class could claim the rows of many others at little cost.
+    pm.Potential("error_prior", pm.logp(pm.Normal.dist(0, error_sd), error))
+    # The Jacobian from the batch's predictions to the shares, by its diagonal. It is small where a
+    # class's share is made up of rows that are predicted as others.
+    own = (chances * pt.exp(scores)) @ weight / (chances @ weight)
+    pm.Potential("jacobian", pt.log(own))
+    _share_prior(share)
+
+
+def _share_prior(share: pt.TensorVariable) -> None:
+    """The density of the shares' log ratios. ``level`` is the mean log of their weights."""
+    logs = pt.log(share) - pt.log(share).mean() + pm.Normal("level", 0, 10)
+    pm.Potential("share_prior", logs / 2 - (_SHARE_DEGREES + 1) / 2 * pt.softplus(logs))
 
 
 def _softmax(logs: pt.TensorVariable) -> pt.TensorVariable:

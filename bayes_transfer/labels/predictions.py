@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import optimize, special
 
 from bayes_transfer.data import validation
 from bayes_transfer.data.columns import check_distinct, label
@@ -13,6 +14,8 @@ from bayes_transfer.runtime.types import ColumnLike, TableLike
 
 # The prior median of a hard label's chance of being right.
 _ACCURACY = 0.88
+# The prior standard deviation, in logits, of an unknown classifier's bias towards each class.
+_ERROR_SD = 1.2
 # An unknown classifier's probabilities are taken to be at least this: many write 0 for "unlikely".
 _FLOOR = 1e-4
 # How far a row's probabilities may sum from one, as they do when they were rounded.
@@ -41,14 +44,24 @@ class Predictions:
     def of_labels(cls, positions: np.ndarray, classes: int) -> Self:
         chances = np.full((len(positions), classes), (1 - _ACCURACY) / max(classes - 1, 1), "f4")
         chances[np.arange(len(positions)), positions] = _ACCURACY
-        # The confusions already let a label lean towards any class, so the bias can be small.
-        return cls(np.log(chances), np.full(classes, 0.3), 0.35, 1.0)
+        return cls(np.log(chances), np.full(classes, _ERROR_SD), 0.35, 1.0)
 
     @classmethod
     def of_probabilities(cls, probabilities: np.ndarray) -> Self:
-        """They come from an unknown classifier, which may be far from calibrated."""
-        scores = np.log(probabilities + _FLOOR, dtype="f4")
-        return cls(scores, np.ones(scores.shape[1]), 0.7, 0.4, unknown=True)
+        """They come from an unknown classifier, which may be far from calibrated.
+
+        So they are tempered until, over the predicted classes, they are no surer than hard labels.
+        """
+        scores, guess = np.log(probabilities + _FLOOR, dtype=float), probabilities.argmax(axis=1)
+        weights = 1 / np.bincount(guess)[guess]
+
+        def excess(factor: float) -> float:
+            confidence = special.softmax(factor * scores, axis=1).max(axis=1)
+            return np.average(confidence, weights=weights) - _ACCURACY
+
+        if excess(1) > 0:
+            scores = special.log_softmax(optimize.brentq(excess, 0, 1, xtol=1e-4) * scores, axis=1)
+        return cls(scores.astype("f4"), np.full(scores.shape[1], _ERROR_SD), 0.7, 0.4, True)
 
     @classmethod
     def calibrated(cls, probabilities: np.ndarray, error_sd: np.ndarray) -> Self:

@@ -21,10 +21,11 @@ BLIND_SETS = (
 )
 
 
-def draw_batch(data, rng, shots, concentration):
+def draw_batch(data, rng, ways, shots, concentration):
     """The shares are Dirichlet. A class with too few images repeats some."""
-    X, y, rest, classes = data.episode(rng, [shots] * WAYS, queries=ROWS)
-    counts = rng.multinomial(ROWS, rng.dirichlet(np.full(WAYS, concentration)))
+    ways = min(ways, len(set(data.labels)))
+    X, y, rest, classes = data.episode(rng, [shots] * ways, queries=ROWS)
+    counts = rng.multinomial(ROWS, rng.dirichlet(np.full(ways, concentration)))
     rows = [np.resize(np.flatnonzero(classes == c), n) for c, n in enumerate(counts)]
     rows = rng.permutation(np.concatenate(rows))
     return X, y, rest[rows], classes[rows]
@@ -36,6 +37,7 @@ def scored(name, lower, upper, counts):
         f"{name} coverage": held.mean(),
         f"{name} rare": held[counts <= 15].mean() if (counts <= 15).any() else np.nan,
         f"{name} absent": held[counts == 0].mean() if (counts == 0).any() else np.nan,
+        f"{name} largest": held[counts.argmax()],
         f"{name} width": np.mean(upper - lower),
     }
 
@@ -51,7 +53,8 @@ def count_peers(X, y, new, truth, probabilities):
     from quapy.method.confidence import BayesianCC
     from sklearn.linear_model import LogisticRegression
 
-    counts, seen = np.bincount(truth, minlength=WAYS), np.eye(WAYS)[truth[:AUDITED]]
+    indicators = np.eye(probabilities.shape[1])[truth]
+    counts, seen = indicators.sum(axis=0), indicators[:AUDITED]
     given = seen, probabilities[:AUDITED], probabilities[AUDITED:]
     ppi = np.clip(ppi_mean_ci(*given, alpha=0.1), 0, 1) * (ROWS - AUDITED) + seen.sum(axis=0)
     with validation_enabled(False):  # NumPyro 0.22's check of a multinomial cannot be traced.
@@ -75,23 +78,27 @@ def accepted_by_mapie(probabilities, right):
     return controller.predict(confidence).astype(bool)
 
 
-def batch_figures(data, rng, backbone, shots, concentration, peers):
-    X, y, new, truth = draw_batch(data, rng, shots, concentration)
+def batch_figures(data, rng, backbone, ways, shots, concentration, peers, accept):
+    X, y, new, truth = draw_batch(data, rng, ways, shots, concentration)
     clf = bt.FewShotClassifier(backbone, random_state=0).fit(X, y)
-    counts, probabilities = np.bincount(truth, minlength=WAYS), clf.predict_proba(new)
+    ways = len(clf.classes_)
+    counts, probabilities = np.bincount(truth, minlength=ways), clf.predict_proba(new)
     right, figures = probabilities.argmax(axis=1) == truth, {}
     for name, audited in (("count", 0), ("audited", AUDITED)):
         found = clf.count(new, np.where(np.arange(ROWS) < audited, truth, None))
         figures |= scored(name, found["lower"].values, found["upper"].values, counts)
-    seen = np.bincount(truth[:AUDITED], minlength=WAYS)
-    rest = stats.betabinom(ROWS - AUDITED, seen + 1, AUDITED - seen + WAYS - 1)
+    seen = np.bincount(truth[:AUDITED], minlength=ways)
+    rest = stats.betabinom(ROWS - AUDITED, seen + 1, AUDITED - seen + ways - 1)
     figures |= scored("audit alone", seen + rest.ppf(0.05), seen + rest.ppf(0.95), counts)
 
+    if peers:
+        figures |= count_peers(X, y, new, truth, probabilities)
+    if not accept:
+        return figures
     audit = np.where(np.arange(ROWS) < AUDITED_TO_ACCEPT, truth, None)
     accepted = {"accept": clf.accept(new, PRECISION, audit, closed_set=True).values}
     accepted["open accept"] = clf.accept(new, PRECISION, audit).values
     if peers:
-        figures |= count_peers(X, y, new, truth, probabilities)
         accepted["MAPIE"] = accepted_by_mapie(probabilities, right)
     for name, rows in accepted.items():
         holds = not rows.any() or right[rows].mean() >= PRECISION
@@ -103,11 +110,13 @@ def batch_figures(data, rng, backbone, shots, concentration, peers):
 def coverage(
     images: Path,
     backbone: str = "dinov2-small",
+    ways: int = WAYS,
     shots: int = 5,
     batches: int = 30,
     concentration: float = 1.0,
     sets: str = "",
     peers: bool = True,
+    accept: bool = True,
     blind: bool = False,
 ):
     """The coverage and width of 90% intervals; "rare" classes have at most 15 rows."""
@@ -115,7 +124,7 @@ def coverage(
     for data in (blind_features if blind else scoring_features)(images, backbone, sets):
         rng = np.random.default_rng(0)
         with warnings.catch_warnings(record=True) as caught:
-            settings = backbone, shots, concentration, peers
+            settings = backbone, ways, shots, concentration, peers, accept
             rows = [batch_figures(data, rng, *settings) for _ in range(batches)]
         table[data.name] = pd.DataFrame(rows).astype(float).mean()
         table[data.name]["missed checks"] = sum(w.category is bt.ConvergenceWarning for w in caught)

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 from sklearn import metrics
 from sklearn.base import clone
 
@@ -59,9 +59,28 @@ def test_without_information_or_an_audit_the_counts_follow_their_prior():
     clf = bt.FewShotClassifier(None, random_state=0)
     clf.fit(rng.normal(size=(100, 64)), np.arange(100) % 5)
     counts = clf.count_draws(rng.normal(size=(300, 64)))["predictions"]["count"].to_numpy()
-    prior, ends = stats.betabinom(300, 0.5, 2), np.array([0, 5, 36, 200])
-    found = (counts.reshape(-1, 1) <= ends).mean(axis=0)
-    np.testing.assert_allclose(found, prior.cdf(ends), atol=0.025)
+    weights, ends = rng.standard_t(2, (20_000, 5)) ** 2, np.array([5, 36, 200])
+    prior = rng.multinomial(300, weights / weights.sum(axis=1, keepdims=True))
+    found, expected = ((x.reshape(-1, 1) <= ends).mean(axis=0) for x in (counts, prior))
+    np.testing.assert_allclose(found, expected, atol=0.03)
+    assert 0.05 < (counts == 0).mean() < (prior == 0).mean()  # The shares have a floor.
+
+
+@pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarning")
+@pytest.mark.parametrize("source", ["classifier", "labels", "sure probabilities"])
+def test_among_many_classes_one_may_fill_the_batch_and_the_others_remain(source):
+    counts = np.r_[400, np.random.default_rng(0).integers(3, 15, 23)]
+    X, y, new, _ = embeddings(np.random.default_rng(0), [5] * 24, queries=counts, separation=0.8)
+    clf = bt.FewShotClassifier(None, inference="map", random_state=0).fit(X, y)
+    if source == "classifier":
+        found = clf.set_params(inference="auto").fit(X, y).count(new)
+    else:
+        sure = special.softmax(3 * np.log(clf.predict_proba(new)), axis=1)
+        given = clf.predict(new) if source == "labels" else sure
+        found = bt.PredictedLabels(random_state=0).fit(given).count()
+    held = (found["lower"] <= counts) & (counts <= found["upper"])
+    assert held[0] and held.mean() > 0.85
+    assert found["mean"][0] == pytest.approx(400, rel=0.25)
 
 
 def test_an_absent_class_is_seldom_reported_as_present():

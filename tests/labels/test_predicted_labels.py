@@ -163,7 +163,7 @@ def test_without_an_audit_calibrated_probabilities_give_about_their_sum(every, d
         distance * (2 * truth - 1) + np.sqrt(2 * distance) * noise - np.log(every - 1)
     )
     rare = fit(np.c_[1 - chance, chance], None).count().sel({"class": 1})
-    assert 0.67 < rare["mean"] / chance.sum() < 1.5
+    assert 0.6 < rare["mean"] / chance.sum() < 1.67
     assert rare["lower"] < truth.sum() < rare["upper"] < 5 * truth.sum()
 
 
@@ -177,18 +177,37 @@ def test_the_priors_of_many_classes_do_not_make_the_scores_look_surer():
     assert believed.mean() < np.mean(chances.argmax(axis=1) == truth) + 0.07
 
 
+def test_without_an_audit_the_sharpness_and_the_confusions_keep_their_priors():
+    rng = np.random.default_rng(0)
+    truth = np.r_[np.zeros(300, int), rng.integers(12, size=200)]
+    chances = special.softmax(2.5 * (2.5 * np.eye(12)[truth] + rng.normal(size=(500, 12))), 1)
+    posterior = fit(chances).idata_["posterior"]
+    for name, sd in (("sharpness", 0.7), ("scale", 0.5)):
+        logs = np.log(posterior[name].to_numpy()) / sd
+        assert (logs.mean(), logs.std()) == pytest.approx((0, 1), abs=0.1)
+
+
+def test_overconfident_probabilities_are_believed_no_more_than_labels():
+    rng = np.random.default_rng(0)
+    truth = np.arange(1000) % 10 == 0
+    chance = special.expit(8 * (2 * truth - 1 + rng.normal(size=1000)))
+    assert (chance > 0.5).sum() > 200
+    assert holds(fit(np.c_[1 - chance, chance]).count(), [900, 100]).all()
+
+
 def test_a_class_that_is_never_predicted_is_as_rare_as_the_audit_shows():
     labels = fit(pd.Categorical(["deer"] * 2000, ["deer", "fox"]), dict.fromkeys(range(40), "deer"))
     upper = float(labels.count()["upper"][1]) / 1960
     assert upper == pytest.approx(stats.beta(0.5, 41).ppf(0.95), rel=0.4)
 
 
-def test_with_hard_labels_the_shares_have_the_posterior_of_dirichlet_priors():
+def test_with_hard_labels_the_shares_have_the_posterior_of_their_priors():
     """The reference weights draws of the shares and the error rates by the whole table."""
     predicted, truth = np.arange(2000) % 5 == 0, np.arange(40) % 10 < 3
     found = fit(predicted, dict(enumerate(truth))).idata_["posterior"]["share"][..., 1]
     rng = np.random.default_rng(0)
-    share, (hit, rejection) = rng.beta(0.5, 0.5, 10**6), rng.beta(3, 0.5, (2, 10**6))
+    sizes, (hit, rejection) = rng.standard_t(2, (2, 10**6)) ** 2, rng.beta(3, 0.5, (2, 10**6))
+    share = sizes[0] / sizes.sum(axis=0)
     cells = np.array([[rejection, 1 - hit], [1 - rejection, hit]]) * [1 - share, share]
     seen, rest = pd.crosstab(predicted[:40], truth).to_numpy(), np.bincount(predicted[40:])
     logs = np.tensordot(seen, np.log(cells + 1e-300)) + rest @ np.log(cells.sum(axis=1))

@@ -1,5 +1,7 @@
 """What the classifier knows of a batch beyond its probabilities, for the model of true classes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from scipy.spatial.distance import cdist
@@ -37,10 +39,11 @@ def _predictions(even: Predictive, X: np.ndarray) -> Predictions:
     """
     mean = even.mean(X)
     classes, occasion = mean.shape[1], zoo.constants()["counts"]["error_sd"]
-    some, weight = Predictions.of_probabilities(mean).representative(max(4096 // classes, 64))
+    predictions = Predictions.calibrated(mean, np.full(classes, occasion))
+    some, weight = predictions.representative(max(4096 // classes, 64))
     slope = weight @ (mean * (1 - mean))[some] + 0.01 / classes
     spread = np.minimum((weight @ even.draws(X[some])).std(axis=0) / slope, 2)
-    return Predictions.calibrated(mean, np.hypot(spread, occasion))
+    return replace(predictions, error_sd=np.hypot(spread, occasion))
 
 
 def _likeness(fitted: Fitted, batch: Batch) -> np.ndarray:
