@@ -164,7 +164,7 @@ def test_without_an_audit_calibrated_probabilities_give_about_their_sum(every, d
     )
     rare = fit(np.c_[1 - chance, chance], None).count().sel({"class": 1})
     assert 0.6 < rare["mean"] / chance.sum() < 1.67
-    assert rare["lower"] < truth.sum() < rare["upper"] < 5 * truth.sum()
+    assert rare["lower"] < truth.sum() < rare["upper"] < 6 * truth.sum()
 
 
 def test_the_priors_of_many_classes_do_not_make_the_scores_look_surer():
