@@ -61,7 +61,8 @@ class Predictions:
 
         if excess(1) > 0:
             scores = special.log_softmax(optimize.brentq(excess, 0, 1, xtol=1e-4) * scores, axis=1)
-        return cls(scores.astype("f4"), np.full(scores.shape[1], _ERROR_SD), 0.7, 0.4, True)
+        error_sd = np.full(scores.shape[1], _ERROR_SD)
+        return cls(scores.astype("f4"), error_sd, 0.7, 0.4, unknown=True)
 
     @classmethod
     def calibrated(cls, probabilities: np.ndarray, error_sd: np.ndarray) -> Self:
