@@ -16,8 +16,11 @@ from bayes_transfer.fewshot.centres.embedding import unit_rows
 # The least ridge, in units of the total within-class variance.
 _RIDGE = 0.5
 # Noise in the mean of a small class lowers its scores, so it would lose images to larger classes.
-# Its bias is therefore raised by this multiple of the mean's variance.
-_TABLE_REFUND, _EMBEDDING_REFUND = 0.2, 0.1
+# In a table, its bias is therefore raised by this multiple of the mean's variance.
+_REFUND = 0.2
+# Members of a tight class score it highly, so a middling score is evidence against it. A Gaussian
+# discriminant takes half of the members' score off the bias; embeddings are fitted best by less.
+_TIGHTNESS = 0.25
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,13 @@ class Discriminant:
         squares, noise = np.vecdot(weights, means), within[..., None] / counts
         if directional:
             lengths = np.sqrt(np.maximum(squares, 1e-12))
-            weights = weights * (lengths.mean(axis=-1, keepdims=True) / lengths)[..., None]
-            # The origin holds a share of each mean's noise, which lowers that class's scores too.
-            bias = (_EMBEDDING_REFUND + 1 / len(counts)) * noise
+            common, signal = lengths.mean(axis=-1, keepdims=True), 1 - noise / lengths**2
+            weights = weights * (common / lengths)[..., None]
+            # The origin holds a share of each mean's noise, which lowers that class's scores.
+            bias = noise / len(counts) - _TIGHTNESS * common**2 * np.maximum(signal, 0)
         else:
             trust = counts / (counts + 1)
-            bias = _TABLE_REFUND * noise - trust**2 * squares / (2 * trust.mean())
+            bias = _REFUND * noise - trust**2 * squares / (2 * trust.mean())
             weights = weights * (trust / trust.mean())[:, None]
         bias -= bias.mean(axis=-1, keepdims=True)
         within = np.where(within > 1e-12, within, np.nan)
