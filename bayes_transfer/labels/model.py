@@ -18,6 +18,9 @@ HINTS = {"pattern": "pull", "likeness": "resemblance"}
 _SHARE_DEGREES = 2.0
 # It only trims the Dirichlet prior's far tails, which chains could not cross.
 _CONFUSION_SD = 8.0
+# Each class's priors gain a little if its rows are false alarms of another. Beyond about so many
+# classes those gains would add up, until one class was given the whole batch.
+_MANY = 20
 
 # Puts one of the arrays into the model, with these dimensions.
 type Reader = Callable[..., pt.TensorVariable]
@@ -87,8 +90,8 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
             pm.Normal(HINTS[name], 1, 0.7)
 
         weight = read("weight", "row")
-        fitted, rest = logits(model.named_vars, batch, pt.exp), (1 - weight.sum()) / classes
-        share = pm.Deterministic("share", _softmax(fitted) @ weight + rest, dims="class")
+        share = _softmax(logits(model.named_vars, batch, pt.exp)) @ weight + read("floor")
+        share = pm.Deterministic("share", share, dims="class")
         if free:
             _confusion_prior(model, read)
         else:
@@ -112,7 +115,7 @@ def _confusion_prior(model: pm.Model, read: Reader) -> None:
     of each label's log odds, at the mean covariates.
     """
     logs = pt.special.log_softmax(read("label_scores", "label", "class") + model["confusion"], 1)
-    share = model["frequency"] @ pt.exp(logs) + read("floor")
+    share = model["frequency"] @ pt.exp(logs) + model["floor"]
     prior = (read("concentration", "label", "class") * logs).sum()
     pm.Potential("confusion_prior", prior + read("exponent", "class") @ pt.log(share))
     _share_prior(share)
@@ -135,15 +138,23 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknow
     for name in filter(batch.__contains__, HINTS):
         others += model[HINTS[name]] * batch[name].T
     chances = _softmax(others + scores) + 1e-12
-    share = chances @ weight + read("floor")
+    share = chances @ weight + model["floor"]
     # With covariates, the shares that the rows would have without scores stand for the intercept.
     error, error_sd = pt.log(_softmax(others) @ weight / share), read("error_sd", "class")
+    # The mean error is negative where some classes take the rows of the rest. The errors of a
+    # class can do that only as far as it is predicted, which gives this variance.
+    classes, variance = (
+        len(model.coords["class"]),
+        ((pt.exp(scores) @ weight * error_sd) ** 2).sum(),
+    )
+    pm.Potential("taking_prior", -classes / _MANY * pt.minimum(error.mean(), 0) ** 2 / variance / 8)
     if unknown:  # Such scores may allow for the classes' base rates already, wholly or in part.
         error += pm.Beta("allowed", 0.5, 0.5) * read("base_rates", "class")
         # A class can be far more common than its mean probability only if the classifier misses
         # most of it. So the share's prior has a half-Cauchy factor, with twice that mean as scale.
-        excess = len(model.coords["class"]) * share / pt.exp(model["base_rates"]) / 2
-        pm.Potential("recall_prior", -read("has_scores", "class") @ pt.log1p(excess**2))
+        cost = pt.log((4 + (classes * share / pt.exp(model["base_rates"])) ** 2) / 5)
+        cost = pt.maximum(cost, cost * min(_MANY / classes, 1))
+        pm.Potential("recall_prior", -read("has_scores", "class") @ cost)
     centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
     error = pm.Deterministic("error", error - centre, dims="class")
     # Under long tails, one class could claim the rows of many others at little cost.

@@ -19,8 +19,8 @@ _RIDGE = 0.5
 # In a table, its bias is therefore raised by this multiple of the mean's variance.
 _REFUND = 0.2
 # Members of a tight class score it highly, so a middling score is evidence against it. A Gaussian
-# discriminant takes half of the members' score off the bias; embeddings are fitted best by less.
-_TIGHTNESS = 0.25
+# discriminant lowers the bias by half the mean's squared length; embeddings suit this share.
+_TIGHTNESS = 0.2
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ class Discriminant:
         squares, noise = np.vecdot(weights, means), within[..., None] / counts
         if directional:
             lengths = np.sqrt(np.maximum(squares, 1e-12))
-            common, signal = lengths.mean(axis=-1, keepdims=True), 1 - noise / lengths**2
-            weights = weights * (common / lengths)[..., None]
+            weights = weights * (lengths.mean(axis=-1, keepdims=True) / lengths)[..., None]
             # The origin holds a share of each mean's noise, which lowers that class's scores.
-            bias = noise / len(counts) - _TIGHTNESS * common**2 * np.maximum(signal, 0)
+            # One example says nothing of how tight its class is, and a few say little.
+            bias = noise / len(counts) - _TIGHTNESS * (1 - 1 / counts) * (squares - noise)
         else:
             trust = counts / (counts + 1)
             bias = _REFUND * noise - trust**2 * squares / (2 * trust.mean())
