@@ -126,6 +126,21 @@ def test_a_large_class_does_not_swallow_the_rest():
     assert 0.12 < np.mean(shares) < 0.3
 
 
+@pytest.mark.parametrize(
+    ("shots", "lengths", "most"),
+    [([5] * 5, [1] + [0.35] * 4, 0.22), ([1] + [5] * 4, [0.3] * 5, 0.42)],
+    ids=["tight", "one example"],
+)
+def test_a_class_unlike_the_rest_does_not_draw_their_rows(shots, lengths, most):
+    rng, shares = np.random.default_rng(0), []
+    y, truth = np.repeat(range(5), shots), np.repeat(range(5), 100)
+    for _ in range(20):
+        means = rng.normal(size=(5, 64)) * np.c_[lengths]
+        X, new = (rng.normal(means[c]) for c in (y, truth))
+        shares.append(np.mean(classifier("map").fit(X, y).predict(new) == 0))
+    assert 0.18 < np.mean(shares) < most
+
+
 def test_class_frequencies_follow_bayes_rule_and_are_matched_by_name(task):
     X, y, new, _ = task
     frequencies = {"fir": 6, "ash": 1, "elm": 1, "cedar": 1, "beech": 1}

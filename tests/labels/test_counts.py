@@ -83,6 +83,21 @@ def test_among_many_classes_one_may_fill_the_batch_and_the_others_remain(source)
     assert found["mean"][0] == pytest.approx(400, rel=0.25)
 
 
+@pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarning")
+@pytest.mark.parametrize("hard", [True, False], ids=["labels", "sure probabilities"])
+def test_among_many_classes_none_takes_a_batch_that_it_does_not_fill(hard):
+    """The classifier is right on nine rows in ten."""
+    rng = np.random.default_rng(0)
+    truth = rng.choice(60, 1000, p=rng.dirichlet([0.4] * 60))
+    scores = rng.normal(size=(1000, 60)) + 3.8 * np.eye(60)[truth]
+    given = scores.argmax(axis=1) if hard else special.softmax(15 * scores, axis=1)
+    drawn = bt.PredictedLabels(random_state=0).fit(given).count_draws()["predictions"]["count"][0]
+    counts = np.bincount(truth, minlength=60)[drawn["class"]]
+    lower, upper = np.quantile(drawn, [0.05, 0.95], axis=0)
+    assert upper.max() < 500 and counts.max() < 200
+    assert ((lower <= counts) & (counts <= upper)).mean() > 0.9
+
+
 def test_an_absent_class_is_seldom_reported_as_present():
     rng, lower = np.random.default_rng(0), []
     for _ in range(10):
