@@ -143,10 +143,8 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknow
     error, error_sd = pt.log(_softmax(others) @ weight / share), read("error_sd", "class")
     # The mean error is negative where some classes take the rows of the rest. The errors of a
     # class can do that only as far as it is predicted, which gives this variance.
-    classes, variance = (
-        len(model.coords["class"]),
-        ((pt.exp(scores) @ weight * error_sd) ** 2).sum(),
-    )
+    variance = ((pt.exp(scores) @ weight * error_sd) ** 2).sum()
+    classes = len(model.coords["class"])
     pm.Potential("taking_prior", -classes / _MANY * pt.minimum(error.mean(), 0) ** 2 / variance / 8)
     if unknown:  # Such scores may allow for the classes' base rates already, wholly or in part.
         error += pm.Beta("allowed", 0.5, 0.5) * read("base_rates", "class")
