@@ -111,7 +111,7 @@ def _columns(table, classes, rng):
 
 def _noise(x, y, classes):
     """Return the deviation that a linear model leaves, unless it leaves next to none."""
-    left = np.mean((y - linear(x, y, x, classes, C=100)) ** 2)
+    left = np.mean((y - linear(x, y, x, classes, alpha=0.01)) ** 2)
     if y.nunique() < 2 or left <= (0.05 if classes else 0.001) * y.var():
         raise Unsuitable(f"The predictors and the site all but determine {y.name}.")
     return np.sqrt(left)
