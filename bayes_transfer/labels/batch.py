@@ -166,15 +166,12 @@ class Batch:
         wrong = ~own & (counts[:, None] > 0)
         wrong = wrong * np.minimum(0.5, _WRONG / wrong.sum(axis=0).clip(1))
         concentration = wrong + _RIGHT * own * (counts[:, None] > 0)
-        # A class that is never predicted is taken to be all but absent. The classifier may be blind
-        # to it, though, so if there is an audit then that decides.
-        absent = np.r_[counts == 0, np.zeros(classes - labels)] * (not len(self.audit.rows))
         scores = np.zeros((labels, classes))
         scores[counts > 0] = self.rows(np.unique(guess, return_index=True)[1])["scores"]
         return {
             "label_scores": scores,
             "concentration": concentration,
-            "exponent": -concentration.sum(axis=0) - _RIGHT * absent,
+            "exponent": -concentration.sum(axis=0),
             "frequency": self._mean_terms[self.owner == 0].astype(float),
         }
 
@@ -200,7 +197,10 @@ class Batch:
         slope_sd = np.tile(np.where(of_covariate, _SLOPE_SD, own), (len(self.audit.classes), 1))
         slope_sd[len(self.known) :] = _NEW_SLOPE_SD
         relative *= of_covariate | (not self.tabulated)
+        # The classifier may be blind to a class that it misses, so any audit decides instead.
+        missed = pad(self.predictions.missed, len(self.audit.classes)) & (not len(self.audit.rows))
         return {
+            "found": 1.0 - missed,
             "owner": self.owner,
             # Batches share a compilation if their arrays' shapes agree, so one must count these.
             "scale_sd": np.full(len(self.predictors), 0.5),

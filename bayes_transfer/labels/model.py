@@ -16,6 +16,9 @@ HINTS = {"pattern": "pull", "likeness": "resemblance"}
 # so many degrees of freedom. Normal variables would give Jeffreys's Dirichlet(0.5), which lets a
 # class be absent but, among many, all but rules out that one fills the batch.
 _SHARE_DEGREES = 2.0
+# A class that the classifier never finds can be common only if its recall is near zero. So the
+# density of its log share falls as the share to this power.
+_ABSENT = 2.5
 # It only trims the Dirichlet prior's far tails, which chains could not cross.
 _CONFUSION_SD = 8.0
 # Each class's priors gain a little if its rows are false alarms of another. Beyond about so many
@@ -50,6 +53,7 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
 
     The ``share`` of each class is the batch's mean probability of it. The priors that tie it to the
     predictions are those of `_confusion_prior` for hard labels, and otherwise of `_error_prior`.
+    A class that is not ``found`` is all but absent, and says nothing of the other classes.
 
     Each array of the rows comes twice. As ``audited_...`` it holds the rows whose classes are
     observed. The others represent the batch, with a ``weight`` whose shortfall from one keeps each
@@ -92,6 +96,7 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
         weight = read("weight", "row")
         share = _softmax(logits(model.named_vars, batch, pt.exp)) @ weight + read("floor")
         share = pm.Deterministic("share", share, dims="class")
+        read("found", "class")
         if free:
             _confusion_prior(model, read)
         else:
@@ -118,7 +123,7 @@ def _confusion_prior(model: pm.Model, read: Reader) -> None:
     share = model["frequency"] @ pt.exp(logs) + model["floor"]
     prior = (read("concentration", "label", "class") * logs).sum()
     pm.Potential("confusion_prior", prior + read("exponent", "class") @ pt.log(share))
-    _share_prior(share)
+    _share_prior(share, model["found"])
 
 
 def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknown: bool) -> None:
@@ -141,19 +146,20 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknow
     share = chances @ weight + model["floor"]
     # With covariates, the shares that the rows would have without scores stand for the intercept.
     error, error_sd = pt.log(_softmax(others) @ weight / share), read("error_sd", "class")
-    # The mean error is negative where some classes take the rows of the rest. The errors of a
-    # class can do that only as far as it is predicted, which gives this variance.
-    variance = ((pt.exp(scores) @ weight * error_sd) ** 2).sum()
-    classes = len(model.coords["class"])
-    pm.Potential("taking_prior", -classes / _MANY * pt.minimum(error.mean(), 0) ** 2 / variance / 8)
+    found, classes = model["found"], len(model.coords["class"])
     if unknown:  # Such scores may allow for the classes' base rates already, wholly or in part.
         error += pm.Beta("allowed", 0.5, 0.5) * read("base_rates", "class")
         # A class can be far more common than its mean probability only if the classifier misses
         # most of it. So the share's prior has a half-Cauchy factor, with twice that mean as scale.
         cost = pt.log((4 + (classes * share / pt.exp(model["base_rates"])) ** 2) / 5)
-        cost = pt.maximum(cost, cost * min(_MANY / classes, 1))
+        cost = pt.maximum(cost, cost * pt.minimum(_MANY / found.sum(), 1))
         pm.Potential("recall_prior", -read("has_scores", "class") @ cost)
-    centre = (error / error_sd**2).sum() / (error_sd**-2).sum()
+    # The mean error is negative where some classes take the rows of the rest. The errors of a
+    # class can do that only as far as it is predicted, which gives this variance.
+    variance = ((pt.exp(scores) @ weight * error_sd) ** 2).sum()
+    taken = pt.minimum(found @ error / found.sum(), 0)
+    pm.Potential("taking_prior", -found.sum() / _MANY * taken**2 / variance / 8)
+    centre = found @ (error / error_sd**2) / (found @ error_sd**-2)
     error = pm.Deterministic("error", error - centre, dims="class")
     # Under long tails, one class could claim the rows of many others at little cost.
     pm.Potential("error_prior", pm.logp(pm.Normal.dist(0, error_sd), error))
@@ -161,13 +167,14 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknow
     # class's share is made up of rows that are predicted as others.
     own = (chances * pt.exp(scores)) @ weight / (chances @ weight)
     pm.Potential("jacobian", pt.log(own))
-    _share_prior(share)
+    _share_prior(share, found)
 
 
-def _share_prior(share: pt.TensorVariable) -> None:
+def _share_prior(share: pt.TensorVariable, found: pt.TensorVariable) -> None:
     """The density of the shares' log ratios. ``level`` is the mean log of their weights."""
-    logs = pt.log(share) - pt.log(share).mean() + pm.Normal("level", 0, 10)
-    pm.Potential("share_prior", logs / 2 - (_SHARE_DEGREES + 1) / 2 * pt.softplus(logs))
+    logs = pt.log(share) - found @ pt.log(share) / found.sum() + pm.Normal("level", 0, 10)
+    density = logs / 2 - (_SHARE_DEGREES + 1) / 2 * pt.softplus(logs)
+    pm.Potential("share_prior", found * density - (1 - found) * _ABSENT * pt.log(share))
 
 
 def _softmax(logs: pt.TensorVariable) -> pt.TensorVariable:

@@ -32,6 +32,7 @@ class Predictions:
     sharpness_sd : of the log of the factor by which the scores are too sure or too timid
     confusion_sd : of what one predicted class says about another class, beyond the scores
     unknown : true for probabilities of which nothing says how far they may be off
+    totals : for each class, the sum of such probabilities before they were tempered
     """
 
     scores: np.ndarray
@@ -39,6 +40,7 @@ class Predictions:
     sharpness_sd: float
     confusion_sd: float
     unknown: bool | None = None
+    totals: np.ndarray | None = None
 
     @classmethod
     def of_labels(cls, positions: np.ndarray, classes: int) -> Self:
@@ -62,7 +64,7 @@ class Predictions:
         if excess(1) > 0:
             scores = special.log_softmax(optimize.brentq(excess, 0, 1, xtol=1e-4) * scores, axis=1)
         error_sd = np.full(scores.shape[1], _ERROR_SD)
-        return cls(scores.astype("f4"), error_sd, 0.7, 0.4, unknown=True)
+        return cls(scores.astype("f4"), error_sd, 0.7, 0.4, True, probabilities.sum(axis=0))
 
     @classmethod
     def calibrated(cls, probabilities: np.ndarray, error_sd: np.ndarray) -> Self:
@@ -83,6 +85,12 @@ class Predictions:
     def soft(self) -> bool:
         """Whether some rows are surer than others, as hard labels are not."""
         return bool(np.ptp(self.doubt))
+
+    @property
+    def missed(self) -> np.ndarray:
+        """Whether each class is never predicted, nor has probabilities that add up to one row."""
+        never = np.bincount(self.guess, minlength=self.scores.shape[1]) == 0
+        return never & (not self.soft if self.totals is None else self.totals < 1)
 
     def representative(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """About so many rows, and the share of the batch that each stands for.
