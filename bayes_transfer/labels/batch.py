@@ -199,8 +199,11 @@ class Batch:
         relative *= of_covariate | (not self.tabulated)
         # The classifier may be blind to a class that it misses, so any audit decides instead.
         missed = pad(self.predictions.missed, len(self.audit.classes)) & (not len(self.audit.rows))
+        # Good and Turing's estimate of the rows in all missed classes, and at most one for each.
+        unseen = 1 + (np.bincount(self.predictions.guess) == 1).sum()
         return {
             "found": 1.0 - missed,
+            "unseen": np.array(unseen / max(missed.sum(), unseen) / len(self)),
             "owner": self.owner,
             # Batches share a compilation if their arrays' shapes agree, so one must count these.
             "scale_sd": np.full(len(self.predictors), 0.5),

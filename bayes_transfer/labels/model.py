@@ -16,9 +16,9 @@ HINTS = {"pattern": "pull", "likeness": "resemblance"}
 # so many degrees of freedom. Normal variables would give Jeffreys's Dirichlet(0.5), which lets a
 # class be absent but, among many, all but rules out that one fills the batch.
 _SHARE_DEGREES = 2.0
-# A class that the classifier never finds can be common only if its recall is near zero. So the
-# density of its log share falls as the share to this power.
-_ABSENT = 2.5
+# A class that is never predicted can be common only if its recall is near zero. If recall is
+# Beta(3, 1.5), the chance of that falls with the class's size to this power.
+_RECALL = 3.0
 # It only trims the Dirichlet prior's far tails, which chains could not cross.
 _CONFUSION_SD = 8.0
 # Each class's priors gain a little if its rows are false alarms of another. Beyond about so many
@@ -53,7 +53,7 @@ def build_model(coords: Mapping[str, Any] | None = None, **data: np.ndarray) -> 
 
     The ``share`` of each class is the batch's mean probability of it. The priors that tie it to the
     predictions are those of `_confusion_prior` for hard labels, and otherwise of `_error_prior`.
-    A class that is not ``found`` is all but absent, and says nothing of the other classes.
+    A class that is not ``found`` has a share near ``unseen``, and is left out of their pooling.
 
     Each array of the rows comes twice. As ``audited_...`` it holds the rows whose classes are
     observed. The others represent the batch, with a ``weight`` whose shortfall from one keeps each
@@ -123,7 +123,7 @@ def _confusion_prior(model: pm.Model, read: Reader) -> None:
     share = model["frequency"] @ pt.exp(logs) + model["floor"]
     prior = (read("concentration", "label", "class") * logs).sum()
     pm.Potential("confusion_prior", prior + read("exponent", "class") @ pt.log(share))
-    _share_prior(share, model["found"])
+    _share_prior(share, model["found"], read("unseen"))
 
 
 def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknown: bool) -> None:
@@ -167,14 +167,17 @@ def _error_prior(model: pm.Model, read: Reader, batch: Mapping[str, Any], unknow
     # class's share is made up of rows that are predicted as others.
     own = (chances * pt.exp(scores)) @ weight / (chances @ weight)
     pm.Potential("jacobian", pt.log(own))
-    _share_prior(share, found)
+    _share_prior(share, found, read("unseen"))
 
 
-def _share_prior(share: pt.TensorVariable, found: pt.TensorVariable) -> None:
-    """The density of the shares' log ratios. ``level`` is the mean log of their weights."""
+def _share_prior(
+    share: pt.TensorVariable, found: pt.TensorVariable, unseen: pt.TensorVariable
+) -> None:
+    """The density of the shares' log ratios. ``level`` is the mean log of the found weights."""
     logs = pt.log(share) - found @ pt.log(share) / found.sum() + pm.Normal("level", 0, 10)
     density = logs / 2 - (_SHARE_DEGREES + 1) / 2 * pt.softplus(logs)
-    pm.Potential("share_prior", found * density - (1 - found) * _ABSENT * pt.log(share))
+    missed = pt.log(share) / 2 - _RECALL * pt.log1p(share / unseen / _RECALL)
+    pm.Potential("share_prior", found * density + (1 - found) * missed)
 
 
 def _softmax(logs: pt.TensorVariable) -> pt.TensorVariable:

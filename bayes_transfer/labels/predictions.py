@@ -32,7 +32,7 @@ class Predictions:
     sharpness_sd : of the log of the factor by which the scores are too sure or too timid
     confusion_sd : of what one predicted class says about another class, beyond the scores
     unknown : true for probabilities of which nothing says how far they may be off
-    totals : for each class, the sum of such probabilities before they were tempered
+    totals : for each class, the sum of another classifier's labels or probabilities as given
     """
 
     scores: np.ndarray
@@ -46,7 +46,8 @@ class Predictions:
     def of_labels(cls, positions: np.ndarray, classes: int) -> Self:
         chances = np.full((len(positions), classes), (1 - _ACCURACY) / max(classes - 1, 1), "f4")
         chances[np.arange(len(positions)), positions] = _ACCURACY
-        return cls(np.log(chances), np.full(classes, _ERROR_SD), 0.35, 1.0)
+        totals = np.bincount(positions, minlength=classes)
+        return cls(np.log(chances), np.full(classes, _ERROR_SD), 0.35, 1.0, totals=totals)
 
     @classmethod
     def of_probabilities(cls, probabilities: np.ndarray) -> Self:
@@ -63,8 +64,8 @@ class Predictions:
 
         if excess(1) > 0:
             scores = special.log_softmax(optimize.brentq(excess, 0, 1, xtol=1e-4) * scores, axis=1)
-        error_sd = np.full(scores.shape[1], _ERROR_SD)
-        return cls(scores.astype("f4"), error_sd, 0.7, 0.4, True, probabilities.sum(axis=0))
+        error_sd, totals = np.full(scores.shape[1], _ERROR_SD), probabilities.sum(axis=0)
+        return cls(scores.astype("f4"), error_sd, 0.7, 0.4, unknown=True, totals=totals)
 
     @classmethod
     def calibrated(cls, probabilities: np.ndarray, error_sd: np.ndarray) -> Self:
@@ -90,7 +91,7 @@ class Predictions:
     def missed(self) -> np.ndarray:
         """Whether each class is never predicted, nor has probabilities that add up to one row."""
         never = np.bincount(self.guess, minlength=self.scores.shape[1]) == 0
-        return never & (not self.soft if self.totals is None else self.totals < 1)
+        return never & (self.totals is not None and self.totals < 1)
 
     def representative(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """About so many rows, and the share of the batch that each stands for.

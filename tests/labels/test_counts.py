@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import special, stats
 from sklearn import metrics
@@ -96,6 +97,33 @@ def test_among_many_classes_none_takes_a_batch_that_it_does_not_fill(hard):
     lower, upper = np.quantile(drawn, [0.05, 0.95], axis=0)
     assert upper.max() < 500 and counts.max() < 200
     assert ((lower <= counts) & (counts <= upper)).mean() > 0.9
+
+
+def third_party_counts(scores, hard, sureness):
+    given = special.softmax(sureness * scores, axis=1)
+    if hard:
+        given = pd.Categorical(scores.argmax(axis=1), range(scores.shape[1]))
+    return bt.PredictedLabels(random_state=0).fit(given).count()
+
+
+@pytest.mark.parametrize("hard", [True, False], ids=["labels", "sure probabilities"])
+def test_classes_that_are_never_predicted_do_not_take_the_rows_of_a_large_batch(hard):
+    rng, counts = np.random.default_rng(0), [620, 200, 90, 40, 30, 12, 5, 3]
+    scores = rng.normal(size=(1000, 40)) + 8 * np.eye(40)[np.repeat(range(8), counts)]
+    found = third_party_counts(scores, hard, 3)
+    assert found["mean"][8:].sum() < 20
+    assert 310 < found["lower"][0] <= 620 <= found["upper"][0]
+
+
+@pytest.mark.parametrize("hard", [True, False], ids=["labels", "calibrated probabilities"])
+def test_classes_that_are_never_predicted_may_be_present_in_a_small_batch(hard):
+    rng, estimated, true = np.random.default_rng(0), 0, 0
+    for truth in rng.integers(10, size=(8, 12)):
+        scores = rng.normal(size=(12, 10)) + 1.5 * np.eye(10)[truth]
+        never = ~np.isin(range(10), scores.argmax(axis=1))
+        estimated += float(third_party_counts(scores, hard, 1.5)["mean"][never].sum())
+        true += never[truth].sum()
+    assert true / 2 < estimated < 2 * true
 
 
 def test_an_absent_class_is_seldom_reported_as_present():
