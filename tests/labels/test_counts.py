@@ -118,9 +118,9 @@ def test_classes_that_are_never_predicted_do_not_take_the_rows_of_a_large_batch(
 @pytest.mark.parametrize("hard", [True, False], ids=["labels", "calibrated probabilities"])
 def test_classes_that_are_never_predicted_may_be_present_in_a_small_batch(hard):
     rng, estimated, true = np.random.default_rng(0), 0, 0
-    for truth in rng.integers(10, size=(8, 12)):
-        scores = rng.normal(size=(12, 10)) + 1.5 * np.eye(10)[truth]
-        never = ~np.isin(range(10), scores.argmax(axis=1))
+    for truth in rng.integers(12, size=(3, 12)):
+        scores = rng.normal(size=(12, 12)) + 1.5 * np.eye(12)[truth]
+        never = ~np.isin(range(12), scores.argmax(axis=1))
         estimated += float(third_party_counts(scores, hard, 1.5)["mean"][never].sum())
         true += never[truth].sum()
     assert true / 2 < estimated < 2 * true

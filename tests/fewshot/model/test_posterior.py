@@ -206,9 +206,10 @@ def test_both_modes_of_the_temperature_get_their_weight(separation):
 
 
 @pytest.mark.filterwarnings("error::bayes_transfer.ConvergenceWarning")
-@pytest.mark.parametrize(("seed", "separation"), [(1, 0.16), (0, 0.2)])
-def test_chains_cross_to_a_mode_that_only_the_deviations_of_many_classes_make(seed, separation):
-    X, y, _, _ = embeddings(np.random.default_rng(seed), [5] * 15, 384, separation=separation)
+@pytest.mark.parametrize(("seed", "signal", "mass"), [(1, 0.16, 0.155), (0, 0.2, 0.2)])
+def test_chains_cross_to_a_mode_that_only_the_deviations_of_many_classes_make(seed, signal, mass):
+    """The mode's mass is from 32,000 draws. One chain's estimate has a standard error of 0.02."""
+    X, y, _, _ = embeddings(np.random.default_rng(seed), [5] * 15, 384, separation=signal)
     posterior = bt.FewShotClassifier("minilm", random_state=0).fit(X, y).idata_["posterior"]
     low = (posterior["temperature"] < 5).mean("draw")
-    assert low.min() > 0.02 and low.max() < 0.25
+    np.testing.assert_allclose(low, mass, atol=0.09)
