@@ -75,7 +75,7 @@ class Batch:
         guess, known = self.predictions.guess, self.predictions.scores.shape[1]
         levels, most = self.audit.classes[:known].tolist(), _MAX_PAIRS // len(self.audit.classes)
         if known > most:
-            common = np.argsort(-np.bincount(guess, minlength=known), kind="stable")
+            common = np.argsort(-self.predictions.counts, kind="stable")
             guess = np.minimum(np.argsort(common), most)[guess]
             levels = [*(levels[c] for c in common[:most]), "(others)"]
         return [Covariate("predicted", guess, levels), self.confidence, *self.covariates]
@@ -162,7 +162,7 @@ class Batch:
     def _confusions(self) -> dict[str, np.ndarray]:
         """The arrays of the Dirichlet priors, mostly label x class."""
         guess, labels, classes = self.predictions.guess, len(self.known), len(self.audit.classes)
-        counts, own = np.bincount(guess, minlength=labels), np.eye(labels, classes, dtype=bool)
+        counts, own = self.predictions.counts, np.eye(labels, classes, dtype=bool)
         wrong = ~own & (counts[:, None] > 0)
         wrong = wrong * np.minimum(0.5, _WRONG / wrong.sum(axis=0).clip(1))
         concentration = wrong + _RIGHT * own * (counts[:, None] > 0)
@@ -200,7 +200,7 @@ class Batch:
         # The classifier may be blind to a class that it misses, so any audit decides instead.
         missed = pad(self.predictions.missed, len(self.audit.classes)) & (not len(self.audit.rows))
         # Good and Turing's estimate of the rows in all missed classes, and at most one for each.
-        unseen = 1 + (np.bincount(self.predictions.guess) == 1).sum()
+        unseen = 1 + (self.predictions.counts == 1).sum()
         return {
             "found": 1.0 - missed,
             "unseen": np.array(unseen / max(missed.sum(), unseen) / len(self)),

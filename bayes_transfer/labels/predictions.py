@@ -77,6 +77,11 @@ class Predictions:
         return self.scores.argmax(axis=1)
 
     @property
+    def counts(self) -> np.ndarray:
+        """How often each class is predicted."""
+        return np.bincount(self.guess, minlength=self.scores.shape[1])
+
+    @property
     def doubt(self) -> np.ndarray:
         """The second best score less the best, which unlike a probability is never rounded to 0."""
         best = np.sort(self.scores, axis=1)[:, -2:]
@@ -90,8 +95,7 @@ class Predictions:
     @property
     def missed(self) -> np.ndarray:
         """Whether each class is never predicted, nor has probabilities that add up to one row."""
-        never = np.bincount(self.guess, minlength=self.scores.shape[1]) == 0
-        return never & (self.totals is not None and self.totals < 1)
+        return (self.counts == 0) & (self.totals is not None and self.totals < 1)
 
     def representative(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """About so many rows, and the share of the batch that each stands for.
